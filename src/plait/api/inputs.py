@@ -1,0 +1,98 @@
+"""Checks and converts what a user feeds to a model."""
+
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait.errors import ArgumentError, DTypeError, ShapeError
+from plait.ir import dtypes
+from plait.ir.dtypes import Array, DType
+from plait.ir.graph import TensorType, quoted
+
+
+class Unranked(NamedTuple):
+    """The type of an input or output of which the file gives no shape."""
+
+    dtype: DType | None
+    shape: None = None
+
+    def __repr__(self) -> str:
+        return f"{self.dtype or '?'}[...]"
+
+
+Port = TensorType | Unranked
+
+
+def in_order(ports: Mapping[str, Port], feeds: Mapping[str, Any]) -> list[Any]:
+    """The values of `feeds` in the order of the model's inputs."""
+    if not isinstance(feeds, Mapping):
+        raise DTypeError(f"the inputs must be a dict from name to array, but got a {type(feeds).__name__}.")
+    if feeds.keys() == ports.keys():
+        return [feeds[name] for name in ports]
+    missing = [name for name in ports if name not in feeds]
+    problems = [f"input {quoted(name)} is missing" for name in missing]
+    for name in map(str, feeds.keys() - ports.keys()):
+        close = get_close_matches(name, missing, 1)
+        problems.append(
+            f"there is no input {quoted(name)}" + (f" (is it {quoted(close[0])}?)" if close else "")
+        )
+    raise ArgumentError(f"{', and '.join(problems)}.\n  The model takes {describe(ports) or 'no inputs'}.")
+
+
+def describe(ports: Mapping[str, Port]) -> str:
+    return ", ".join(f"{quoted(name)} {type}" for name, type in ports.items())
+
+
+def as_input(name: str, port: Port, value: Any) -> Array:
+    """`value` as a contiguous, aligned array of the input's element type. Its shape is not checked here."""
+    if (
+        type(value) is np.ndarray
+        and value.dtype is port.dtype
+        and (flags := value.flags).c_contiguous
+        and flags.aligned
+    ):
+        return value
+    try:
+        array = np.asarray(value)
+        have = dtypes.as_dtype(array.dtype)
+    except (ValueError, DTypeError) as error:
+        raise DTypeError(f"input {quoted(name)} needs {port}, but got no array of numbers: {error}") from None
+    want = port.dtype or have
+    # Python has no way to say that the 1 in [1, 2] is meant as a float.
+    if hasattr(value, "dtype") or not (
+        array.size == 0 or (dtypes.is_integer(have) and dtypes.is_float(want))
+    ):
+        require_same_kind(name, port, TensorType(have, array.shape))
+    if dtypes.is_integer(want) and array.size:
+        low, high = dtypes.limits(want)
+        for extreme in (int(array.min()), int(array.max())):
+            if not low <= extreme <= high:
+                raise DTypeError(f"input {quoted(name)} needs {port}, but got {extreme}, which does not fit.")
+    with np.errstate(over="ignore"):
+        return np.require(array, want, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
+
+
+def require_same_kind(name: str, port: Port, given: TensorType) -> None:
+    if (
+        port.dtype is not None
+        and len({dtypes.kind(t).replace("u", "i") for t in (port.dtype, given.dtype)}) > 1
+    ):
+        raise DTypeError(
+            f"input {quoted(name)} needs {port}, but got {given}.\n"
+            f"  If that is meant, convert it with .astype('{port.dtype}')."
+        )
+
+
+def require_declared_shapes(ports: Mapping[str, Port], given: Sequence[TensorType]) -> None:
+    """Holds the inputs to their declared ranks and fixed sizes. A size's label promises nothing."""
+    for (name, port), type in zip(ports.items(), given, strict=True):
+        if port.shape is not None and (
+            len(port.shape) != type.ndim
+            or any(
+                isinstance(a, int) and isinstance(b, int) and a != b
+                for a, b in zip(port.shape, type.shape, strict=True)
+            )
+        ):
+            raise ShapeError(f"input {quoted(name)} needs {port}, but got {type}.")

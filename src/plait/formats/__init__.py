@@ -1,0 +1,1 @@
+"""File formats. Protobuf is seen nowhere else."""

@@ -1,0 +1,114 @@
+"""The table of ONNX operators, and what their converters share.
+
+A converter is a function of Tensors. It takes the node's inputs by position (None where one is left out)
+and its attributes by keyword, and returns its outputs. An attribute that it does not name is refused, so
+none is ever ignored. A graph attribute arrives as a function of Tensors. Two more keywords are passed to
+converters that name them: `opset`, and `outputs`, the number of outputs that the node has.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, TypeAlias, TypeVar
+
+from plait import ops
+from plait.errors import DTypeError, FormatError, UnsupportedError
+from plait.formats.onnx.source import SourceNode
+from plait.ir import dtypes
+from plait.ir.dtypes import Array
+from plait.ir.sizes import Expr, Shape
+from plait.ops import Tensor
+from plait.ops.checks import GREATEST_SIZE
+
+Converter: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
+_C = TypeVar("_C", bound=Converter)
+
+#: For each domain and operator, its converters by the first opset that each one serves.
+CONVERTERS: dict[tuple[str, str], dict[int, Converter]] = {}
+
+
+def converts(op_type: str, since: int = 1, domain: str = "") -> Callable[[_C], _C]:
+    """Registers the converter of an operator, from opset `since` up to that of its next converter."""
+
+    def register(converter: _C) -> _C:
+        versions = CONVERTERS.setdefault((domain, op_type), {})
+        assert since not in versions, f"{op_type} has two converters for opset {since}"
+        versions[since] = converter
+        return converter
+
+    return register
+
+
+def converter_for(node: SourceNode) -> Converter | None:
+    versions = CONVERTERS.get((node.domain, node.op_type), {})
+    return versions.get(max((since for since in versions if since <= node.opset), default=0))
+
+
+_signature = cache(inspect.signature)
+
+
+def convert(node: SourceNode, inputs: Sequence[Tensor | None], attrs: dict[str, Any]) -> Sequence[Tensor]:
+    """Builds one node."""
+    converter = converter_for(node)
+    assert converter is not None
+    signature = _signature(converter)
+    keywords = {name for name, p in signature.parameters.items() if p.kind is p.KEYWORD_ONLY}
+    context = {"opset": node.opset, "outputs": len(node.outputs)}
+    if unknown := sorted(attrs.keys() - (keywords - context.keys())):
+        need = f"attributes that plait knows in opset {node.opset}"
+        raise ops.complain(node.op_type, need, *map(ascii, unknown), kind=UnsupportedError)
+    try:
+        call = signature.bind(*inputs, **attrs, **{name: context[name] for name in keywords & context.keys()})
+    except TypeError as error:
+        raise ops.complain(
+            node.op_type, "its standard inputs and attributes", error, kind=FormatError
+        ) from None
+    results = converter(*call.args, **call.kwargs)
+    return [results] if isinstance(results, Tensor) else results
+
+
+class NotYetKnownError(UnsupportedError):
+    """The structure of the graph depends on `tensor`. Building again for particular inputs may settle it."""
+
+    def __init__(self, tensor: Tensor, what: str) -> None:
+        need = f"{what} that follows from the model's inputs by simple arithmetic"
+        super().__init__(str(ops.complain("the operator", need, "one that does not")))
+        self.tensor = tensor
+
+
+def static(tensor: Tensor, what: str) -> Array:
+    """The elements of an input that decides a rank or an attribute, such as `axes`.
+
+    If they depend on the model's inputs, the model is built again for each value of those.
+    """
+    array = ops.known(tensor)
+    if array is None or array.dtype == object:
+        raise NotYetKnownError(tensor, what)
+    return array
+
+
+def static_ints(tensor: Tensor, what: str) -> tuple[int, ...]:
+    _require_integers(tensor, what)
+    return tuple(static(tensor, what).reshape(-1).tolist())
+
+
+def as_sizes(tensor: Tensor, what: str, *, signed: bool = False) -> Shape:
+    """The elements of an integer tensor as sizes. Those that only a run can tell become new symbols.
+
+    Such a symbol cannot be negative. Where a negative element has a meaning, pass `signed`.
+    """
+    _require_integers(tensor, what)
+    if (array := ops.known(tensor)) is not None:
+        return tuple(size if isinstance(size, Expr) else int(size) for size in array.flat)
+    if not isinstance(tensor.size, int):
+        raise NotYetKnownError(ops.asarray(tensor.size), f"a length of {what}")
+    elements = ops.reshape(tensor, (tensor.size,)).astype(dtypes.int64)
+    if not signed:
+        return tuple(ops.as_size(element) for element in elements)
+    clamped = ops.clip(elements, -GREATEST_SIZE, GREATEST_SIZE)
+    return tuple(ops.as_size(ops.maximum(e, 0)) - ops.as_size(ops.maximum(-e, 0)) for e in clamped)
+
+
+def _require_integers(tensor: Tensor, what: str) -> None:
+    if not dtypes.is_integer(tensor.dtype):
+        raise ops.complain("the operator", f"integers for {what}", tensor.type, kind=DTypeError)

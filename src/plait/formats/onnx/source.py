@@ -1,0 +1,55 @@
+"""An ONNX model as plain, checked Python objects, from which a graph can be built more than once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from plait.ir.dtypes import Array, DType
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What a file says of an input or output. A size is a number, a label, or None for "any"."""
+
+    name: str
+    dtype: DType | None
+    #: None if not even the rank is given.
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Initializer:
+    """A stored tensor, from an initializer or a Constant node. The array is read-only."""
+
+    name: str
+    array: Array
+
+
+@dataclass(frozen=True, eq=False)
+class SourceNode:
+    #: Never empty: a node without a name is called after its first output.
+    name: str
+    #: Empty for `ai.onnx`.
+    domain: str
+    op_type: str
+    #: The version of `domain` that the file imports.
+    opset: int
+    #: An empty name stands for an optional input or output that is left out.
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    #: Numbers, strings, arrays, `SourceGraph`s, and tuples of them.
+    attrs: Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class SourceGraph:
+    """Every name is defined, here or in an enclosing graph, before it is used."""
+
+    #: Without those that have an initializer.
+    inputs: tuple[Declaration, ...]
+    outputs: tuple[Declaration, ...]
+    initializers: Mapping[str, Initializer]
+    #: In an order in which they can run, without Constant nodes.
+    nodes: tuple[SourceNode, ...]

@@ -1,0 +1,1 @@
+"""The intermediate representation: sizes, element types, graphs, and their verifier and printer."""

@@ -1,0 +1,260 @@
+"""The graph: immutable nodes in single-assignment form, listed in the order in which they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from plait.ir import sizes
+from plait.ir.dtypes import Array, DType
+from plait.ir.sizes import Expr, Shape, Size, Symbol
+
+Attrs: TypeAlias = Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    """An element type and a shape, whose sizes may be symbolic."""
+
+    dtype: DType
+    shape: Shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        return sizes.product(self.shape)
+
+    @property
+    def nbytes(self) -> Size:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def static_shape(self) -> tuple[int, ...] | None:
+        """The shape, if it holds no symbol."""
+        numbers = tuple(size for size in self.shape if isinstance(size, int))
+        return numbers if len(numbers) == len(self.shape) else None
+
+    def __repr__(self) -> str:
+        return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+
+
+def type_of(array: Array) -> TensorType:
+    return TensorType(array.dtype, array.shape)
+
+
+class Origin(NamedTuple):
+    """Where a node came from: a named node of a file, or a line of Python."""
+
+    name: str
+    line: int | None = None
+
+    def __str__(self) -> str:
+        if self.line is not None:
+            return f"at {self.name}:{self.line}"
+        return f"in node {quoted(self.name)}"
+
+
+def quoted(name: str) -> str:
+    """A user's name for something, made safe to print: it cannot move the cursor or end the quotes."""
+    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name).replace('"', '\\"') + '"'
+
+
+class Operator:
+    """What the graph itself needs to know about an operation. `plait.ops` adds the other rules."""
+
+    #: Whether a node must run even when nothing uses its results.
+    has_effect = False
+    #: Whether new symbols may stand in the result types, to be read from the results' shapes.
+    binds_sizes = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def infer(self, *operands: Any, **attrs: Any) -> TensorType | tuple[TensorType, ...]:
+        """The type rule: from the operands' types to the results'."""
+        raise NotImplementedError(f"{self.name} has no type rule")
+
+    def result_types(self, operands: Iterable[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
+        types = self.infer(*operands, **attrs)
+        return types if isinstance(types, tuple) else (types,)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+#: The operator of the nodes that stand for a graph's inputs.
+INPUT = Operator("input")
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Node:
+    """One application of an operator. Attributes are hashable, and may hold sizes and graphs."""
+
+    op: Operator
+    operands: tuple[Value, ...]
+    attrs: Attrs
+    types: tuple[TensorType, ...]
+    origin: Origin | None = None
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return tuple(Value(self, position) for position in range(len(self.types)))
+
+    @property
+    def result(self) -> Value:
+        assert len(self.types) == 1
+        return Value(self, 0)
+
+    def __repr__(self) -> str:
+        return f"<{self.op}: {', '.join(map(str, self.types))}>"
+
+
+class Value(NamedTuple):
+    """One result of a node."""
+
+    node: Node
+    position: int
+
+    @property
+    def type(self) -> TensorType:
+        return self.node.types[self.position]
+
+
+def input_value(type: TensorType) -> Value:
+    return Node(INPUT, (), {}, (type,)).result
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Graph:
+    """A function of tensors. A graph held by a node sees the symbols around it, but none of the values."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+
+    @property
+    def input_types(self) -> tuple[TensorType, ...]:
+        return tuple(value.type for value in self.inputs)
+
+    @property
+    def output_types(self) -> tuple[TensorType, ...]:
+        return tuple(value.type for value in self.outputs)
+
+
+class Payload:
+    """An array as an attribute. Small ones compare by content, large ones by identity."""
+
+    __slots__ = ("_key", "array")
+    _MOST_COMPARED = 64
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        content = array.tobytes() if array.size <= self._MOST_COMPARED else id(array)
+        self._key = (array.dtype, array.shape, content)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Payload) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return str(self.array.tolist()) if self.array.size <= 8 else "..."
+
+
+def map_attr(attr: Any, on_size: Callable[[Size], Size], on_graph: Callable[[Graph], Any]) -> Any:
+    """Rebuilds an attribute with its symbolic sizes and its graphs replaced."""
+    if isinstance(attr, Expr):
+        return on_size(attr)
+    if isinstance(attr, Graph):
+        return on_graph(attr)
+    if isinstance(attr, TensorType):
+        return TensorType(attr.dtype, map_attr(attr.shape, on_size, on_graph))
+    if isinstance(attr, tuple):
+        items = [map_attr(item, on_size, on_graph) for item in attr]
+        return type(attr)(*items) if hasattr(attr, "_fields") else tuple(items)
+    return attr
+
+
+def _leaves(attr: Any) -> Iterator[Any]:
+    if isinstance(attr, tuple | TensorType):
+        for item in attr if isinstance(attr, tuple) else attr.shape:
+            yield from _leaves(item)
+    else:
+        yield attr
+
+
+def subgraphs(node: Node) -> list[Graph]:
+    return [leaf for leaf in _leaves(tuple(node.attrs.values())) if isinstance(leaf, Graph)]
+
+
+def mentioned_symbols(node: Node) -> frozenset[Symbol]:
+    """The symbols in a node's types and attributes, apart from those inside its graphs."""
+    return sizes.symbols_in(_leaves((node.types, *node.attrs.values())))
+
+
+def bare_symbols(types: Iterable[TensorType]) -> dict[Symbol, tuple[int, int]]:
+    """For each symbol that is a whole size, the first type and axis from which it can be read."""
+    places: dict[Symbol, tuple[int, int]] = {}
+    for position, type in enumerate(types):
+        for axis, size in enumerate(type.shape):
+            if isinstance(size, Symbol):
+                places.setdefault(size, (position, axis))
+    return places
+
+
+def with_sizes(attr: Any, values: Mapping[Symbol, Size]) -> Any:
+    """A type, an attribute or a whole graph, with symbols replaced."""
+
+    def on_graph(graph: Graph) -> Graph:
+        moved = {value: input_value(with_sizes(value.type, values)) for value in graph.inputs}
+        nodes = []
+        for old in graph.nodes:
+            attrs = {name: with_sizes(item, values) for name, item in old.attrs.items()}
+            operands = tuple(moved[value] for value in old.operands)
+            nodes.append(Node(old.op, operands, attrs, with_sizes(old.types, values), old.origin))
+            moved.update(zip(old.results, nodes[-1].results, strict=True))
+        return Graph(
+            tuple(moved[v] for v in graph.inputs), tuple(nodes), tuple(moved[v] for v in graph.outputs)
+        )
+
+    return map_attr(attr, lambda size: sizes.substitute(size, values), on_graph)
+
+
+def must_run(node: Node) -> bool:
+    """Whether a node matters beyond its results: later nodes may lean on its checks and its symbols."""
+    return node.op.has_effect or any(must_run(inner) for graph in subgraphs(node) for inner in graph.nodes)
+
+
+def live_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[Node, ...]:
+    """The nodes that the outputs need, and those that must run anyway."""
+    needed = {value.node for value in outputs}
+    symbols: set[Symbol] = set()
+    kept = []
+    for node in reversed(nodes):
+        binds_needed = node.op.binds_sizes and not symbols.isdisjoint(bare_symbols(node.types))
+        if node in needed or binds_needed or must_run(node):
+            kept.append(node)
+            needed.update(value.node for value in node.operands)
+            symbols |= all_symbols(node)
+    return tuple(reversed(kept))
+
+
+def all_symbols(node: Node) -> frozenset[Symbol]:
+    inner = (all_symbols(inner) for graph in subgraphs(node) for inner in graph.nodes)
+    return mentioned_symbols(node).union(*inner)
+
+
+def structure(graph: Graph) -> Hashable:
+    """A key that two graphs share if they differ only in their origins."""
+    numbers = {value: number for number, value in enumerate(graph.inputs)}
+    steps = []
+    for node in graph.nodes:
+        attrs = map_attr(tuple(node.attrs.items()), lambda size: size, structure)
+        steps.append((node.op, tuple(numbers[value] for value in node.operands), attrs))
+        numbers.update({value: len(numbers) + value.position for value in node.results})
+    return graph.input_types, tuple(steps), tuple(numbers[value] for value in graph.outputs)

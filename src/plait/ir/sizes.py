@@ -1,0 +1,400 @@
+"""Symbolic sizes: integer polynomials over symbols, quotients, minima and maxima, in a normal form.
+
+A size without symbols is always a plain `int`. `==` compares normal forms, so true means "equal for
+every value of the symbols" and false means only "not known to be". `equal` and `at_most` answer yes,
+no or unknown.
+
+A remainder is written `a - b * (a // b)`, so splitting an index and joining it again cancels by plain
+arithmetic. A symbolic divisor is taken to be positive; where it is zero the quotient is zero.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+import threading
+import weakref
+from collections.abc import Iterable, Mapping
+from functools import lru_cache, reduce
+from typing import Any, TypeAlias, TypeVar
+
+from plait.errors import TracingError
+
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Terms: TypeAlias = "dict[Monomial, int]"
+
+
+class Expr:
+    """A sum of products of atoms, with integer coefficients."""
+
+    __slots__ = ("_hash", "symbols", "terms")
+    # Makes `numpy.int64(2) * size` come to `__rmul__` rather than build an array of objects.
+    __array_ufunc__ = None
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+        self.symbols: frozenset[Symbol] = frozenset().union(*(a.symbols for m in terms for a in m))
+        self._hash = hash(frozenset(terms.items()))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.terms == other.terms
+
+    def __add__(self, other: Size) -> Size:
+        return total((self, other)) if _is_size(other) else NotImplemented
+
+    def __mul__(self, other: Size) -> Size:
+        if not _is_size(other):
+            return NotImplemented
+        product: Terms = {}
+        for (left, a), (right, b) in itertools.product(self.terms.items(), terms_of(other).items()):
+            monomial = tuple(sorted(left + right, key=_age)) if left and right else left or right
+            product[monomial] = product.get(monomial, 0) + a * b
+        return from_terms(product)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other if _is_size(other) else NotImplemented
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return _floor_divide(self, _plain(other)) if _is_size(other) else NotImplemented
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return _floor_divide(_plain(other), self)
+
+    def __mod__(self, other: Size) -> Size:
+        return self - other * (self // other)
+
+    def __rmod__(self, other: Size) -> Size:
+        return other - self * (other // self)
+
+    def __bool__(self) -> bool:
+        raise TracingError(f"the size {self} is known only when the graph runs, so Python cannot test it.")
+
+    def __repr__(self) -> str:
+        return _spell(self)
+
+
+Size: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Size, ...]
+
+
+class Atom(Expr):
+    """A factor that arithmetic cannot take apart. Equal atoms are one object, younger than their parts."""
+
+    __slots__ = ("__weakref__", "age", "never_negative")
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+    _ages = itertools.count()
+
+    def __init__(self, symbols: frozenset[Symbol], never_negative: bool) -> None:
+        self.terms = {(self,): 1}
+        self.symbols = symbols
+        self.never_negative = never_negative
+        self.age = next(Atom._ages)
+
+
+class Symbol(Atom):
+    """An unknown integer, at least zero and less than `limit` if that is given. The name is only a label."""
+
+    __slots__ = ("limit", "name")
+
+    def __init__(self, name: str, limit: Size | None = None) -> None:
+        super().__init__(frozenset([self]), never_negative=True)
+        self.name, self.limit = name, limit
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Quotient(Atom):
+    """`numerator // divisor`, rounded down."""
+
+    __slots__ = ("divisor", "numerator")
+
+    def __init__(self, numerator: Size, divisor: Size) -> None:
+        parts = (numerator, divisor)
+        super().__init__(symbols_in(parts), all(map(never_negative, parts)))
+        self.numerator, self.divisor = parts
+
+    def __repr__(self) -> str:
+        parts = (self.numerator, self.divisor)
+        return "//".join(str(part) if isinstance(part, int | Symbol) else f"({part})" for part in parts)
+
+
+class Maximum(Atom):
+    """The greater of two sizes. A minimum is written `a + b - max(a, b)`, so that the two cancel."""
+
+    __slots__ = ("choices",)
+
+    def __init__(self, choices: frozenset[Size]) -> None:
+        super().__init__(symbols_in(choices), any(map(never_negative, choices)))
+        self.choices = tuple(sorted(choices, key=str))
+
+    def __repr__(self) -> str:
+        return f"max{self.choices}"
+
+
+_A = TypeVar("_A", bound=Atom)
+_age = operator.attrgetter("age")
+_atoms: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+_atoms_lock = threading.RLock()
+
+
+def _interned(kind: type[_A], *parts: Any) -> _A:
+    with _atoms_lock:
+        atom: _A | None = _atoms.get((kind, *parts))
+        if atom is None:
+            atom = _atoms[kind, *parts] = kind(*parts)
+        return atom
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, Expr) or (hasattr(value, "__index__") and hasattr(value, "denominator"))
+
+
+def _plain(size: Size) -> Size:
+    return size if isinstance(size, Expr) else operator.index(size)
+
+
+def _rank(monomial: Monomial) -> tuple[int, list[int]]:
+    """Orders monomials so that multiplying keeps their order, as long division needs."""
+    return len(monomial), [atom.age for atom in reversed(monomial)]
+
+
+def terms_of(size: Size) -> Terms:
+    return size.terms if isinstance(size, Expr) else {(): operator.index(size)}
+
+
+def from_terms(terms: Terms) -> Size:
+    terms = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
+    if len(terms) == 1:
+        ((monomial, coefficient),) = terms.items()
+        if not monomial:
+            return coefficient
+        if len(monomial) == 1 and coefficient == 1:
+            return monomial[0]
+    return Expr(terms) if terms else 0
+
+
+def symbols_in(sizes: Iterable[Size]) -> frozenset[Symbol]:
+    return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Expr)))
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    terms: Terms = {}
+    for size in sizes:
+        for monomial, coefficient in terms_of(size).items():
+            terms[monomial] = terms.get(monomial, 0) + coefficient
+    return from_terms(terms)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return reduce(operator.mul, sizes, 1)
+
+
+def ceil_divide(numerator: Size, divisor: Size) -> Size:
+    return (numerator + divisor - 1) // divisor
+
+
+def maximum(a: Size, b: Size) -> Size:
+    if never_negative(a - b):
+        return a
+    if never_negative(b - a):
+        return b
+    return _interned(Maximum, frozenset((a, b)))
+
+
+def minimum(a: Size, b: Size) -> Size:
+    return a + b - maximum(a, b)
+
+
+def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
+    """Replaces symbols, all at once. The result is an `int` if none is left."""
+    if not isinstance(size, Expr) or size.symbols.isdisjoint(values):
+        return size
+    if isinstance(size, Symbol):
+        return values[size]
+    if isinstance(size, Quotient):
+        return _floor_divide(substitute(size.numerator, values), substitute(size.divisor, values))
+    if isinstance(size, Maximum):
+        return maximum(*(substitute(choice, values) for choice in size.choices))
+    return total(
+        product(substitute(atom, values) for atom in monomial) * coefficient
+        for monomial, coefficient in size.terms.items()
+    )
+
+
+def linear_in(size: Size, atom: Atom) -> tuple[Size, Size] | None:
+    """`(slope, rest)` with `size == slope * atom + rest`, or None if either would still depend on `atom`."""
+    slope: Terms = {}
+    rest: Terms = {}
+    for monomial, coefficient in terms_of(size).items():
+        others = tuple(factor for factor in monomial if factor is not atom)
+        if len(others) < len(monomial) - 1 or any(atom in factor.symbols for factor in others):
+            return None
+        (rest if len(others) == len(monomial) else slope)[others] = coefficient
+    return from_terms(slope), from_terms(rest)
+
+
+def exact_quotient(numerator: Size, divisor: Size) -> Size | None:
+    """The quotient, if `divisor` divides `numerator` as a polynomial."""
+    if divisor == 0:
+        return None
+    quotient, remainder = _long_division(numerator, divisor)
+    return quotient if remainder == 0 else None
+
+
+def _long_division(numerator: Size, divisor: Size) -> tuple[Size, Size]:
+    lead, lead_coefficient = max(terms_of(divisor).items(), key=lambda term: _rank(term[0]))
+    quotient: Size = 0
+    remainder: Size = 0
+    while numerator != 0:
+        monomial, coefficient = max(terms_of(numerator).items(), key=lambda term: _rank(term[0]))
+        if coefficient % lead_coefficient or any(monomial.count(a) < lead.count(a) for a in lead):
+            term = from_terms({monomial: coefficient})
+            remainder, numerator = remainder + term, numerator - term
+            continue
+        factors = list(monomial)
+        for atom in lead:
+            factors.remove(atom)
+        term = from_terms({tuple(factors): coefficient // lead_coefficient})
+        quotient, numerator = quotient + term, numerator - term * divisor
+    return quotient, remainder
+
+
+def _split_coefficients(size: Size, divisor: int) -> tuple[Size, Size]:
+    terms = terms_of(size).items()
+    return from_terms({m: c // divisor for m, c in terms}), from_terms({m: c % divisor for m, c in terms})
+
+
+def _is_remainder(size: Size, divisor: Size) -> bool:
+    return never_negative(size) and never_negative(divisor - 1 - size)
+
+
+@lru_cache(maxsize=1 << 14)
+def _floor_divide(numerator: Size, divisor: Size) -> Size:
+    if divisor == 0 or numerator == 0:
+        return 0
+    if isinstance(divisor, Expr):
+        quotient, rest = _long_division(numerator, divisor)
+        if rest == 0 or _is_remainder(rest, divisor):
+            return quotient
+        return quotient + _interned(Quotient, rest, divisor)
+    if divisor < 0:
+        return _floor_divide(-numerator, -divisor)
+    if _is_remainder(numerator, divisor):
+        return 0
+    quotient, rest = _split_coefficients(numerator, divisor)
+    if _is_remainder(rest, divisor):
+        return quotient
+    terms = terms_of(rest)
+    # (16*i + j) // 32 is i // 2 when j < 16.
+    for factor in sorted({math.gcd(divisor, c) for m, c in terms.items() if m} - {1}, reverse=True):
+        high, low = _split_coefficients(rest, factor)
+        if _is_remainder(low, factor):
+            return quotient + _floor_divide(high, divisor // factor)
+    # (n // 2 + k) // 3 is (n + 2*k) // 6.
+    inner = [m[0] for m, c in terms.items() if c == 1 and len(m) == 1 and isinstance(m[0], Quotient)]
+    if len(inner) == 1 and isinstance(inner[0].divisor, int):
+        scale = inner[0].divisor
+        return quotient + _floor_divide(inner[0].numerator + (rest - inner[0]) * scale, scale * divisor)
+    return quotient + _interned(Quotient, rest, divisor)
+
+
+# Each maximum doubles the cases of a proof, so proofs give up past this many.
+_MOST_CASE_SPLITS = 6
+
+
+def never_negative(size: Size) -> bool:
+    """Whether `size >= 0` can be proved."""
+    return _prove(size, _MOST_CASE_SPLITS) if isinstance(size, Expr) else size >= 0
+
+
+@lru_cache(maxsize=1 << 16)
+def _prove(size: Size, splits: int) -> bool:
+    """Replaces the youngest atom by its least favourable bound, until only a number is left."""
+    if isinstance(size, int):
+        return size >= 0
+    if all(c > 0 and all(atom.never_negative for atom in m) for m, c in size.terms.items()):
+        return True
+    atom = max((m[-1] for m in size.terms if m), key=_age)
+    parts = linear_in(size, atom)
+    if parts is None:
+        return False
+    slope, rest = parts
+    if isinstance(atom, Maximum):
+        cases = (_prove(slope * choice + rest, splits - 1) for choice in atom.choices)
+        return splits > 0 and (any(cases) if _prove(slope, splits - 1) else all(cases))
+    rising = _prove(slope, splits)
+    if not rising and not _prove(-slope, splits):
+        return False
+    if rising and atom.never_negative and _prove(rest, splits):
+        return True
+    if isinstance(atom, Symbol):
+        return not rising and atom.limit is not None and _prove(slope * (atom.limit - 1) + rest, splits)
+    assert isinstance(atom, Quotient)
+    scale = atom.divisor
+    bound = atom.numerator - scale + 1 if rising else atom.numerator
+    # An integer is at least zero as soon as its multiple by `scale` exceeds `-scale`.
+    slack = scale - 1 if isinstance(scale, int) else 0
+    return _prove(scale, splits) and _prove(slope * bound + rest * scale + slack, splits)
+
+
+def at_most(a: Size, b: Size) -> bool | None:
+    """Whether `a <= b`, or None if that depends on the symbols or cannot be proved."""
+    if never_negative(b - a):
+        return True
+    return False if never_negative(a - b - 1) else None
+
+
+def equal(a: Size, b: Size) -> bool | None:
+    """Whether `a == b`, or None if that depends on the symbols or cannot be proved."""
+    if a == b:
+        return True
+    answers = (at_most(a, b), at_most(b, a))
+    return False if False in answers else True if all(answers) else None
+
+
+def solve(a: Size, b: Size, unknowns: Iterable[Symbol]) -> tuple[Symbol, Size] | None:
+    """Turns `a == b` into the value of one of `unknowns`, the youngest that it determines."""
+    for symbol in sorted(symbols_in([a - b]).intersection(unknowns), key=_age, reverse=True):
+        parts = linear_in(a - b, symbol)
+        if parts is not None and isinstance(parts[0], int):
+            value = exact_quotient(-parts[1], parts[0])
+            if value is not None and never_negative(value):
+                return symbol, value
+    return None
+
+
+def _spell(size: Size) -> str:
+    terms = terms_of(size)
+    for monomial, coefficient in terms.items():
+        if coefficient == -1 and len(monomial) == 1 and isinstance(monomial[0], Maximum):
+            rest = size + monomial[0] - total(monomial[0].choices)
+            if rest == 0 or len(terms_of(rest)) < len(terms) - 1:
+                return f"min{monomial[0].choices}" + ("" if rest == 0 else f" + {rest}".replace("+ -", "- "))
+    text = ""
+    for monomial, coefficient in sorted(terms.items(), key=lambda term: (not term[0], _rank(term[0]))):
+        alone = len(monomial) == 1 and coefficient == 1
+        factors = [f"({a})" if isinstance(a, Quotient) and not alone else str(a) for a in monomial]
+        if abs(coefficient) != 1 or not factors:
+            factors.insert(0, str(abs(coefficient)))
+        text += (" - " if coefficient < 0 else " + ") + "*".join(factors)
+    return text[3:] if text[1] == "+" else "-" + text[3:]
+
+
+def in_order(symbols: Iterable[Symbol]) -> list[Symbol]:
+    """The symbols, oldest first: an order that does not change from one process to the next."""
+    return sorted(symbols, key=_age)

@@ -1,0 +1,186 @@
+"""Convolution and its transpose, on [batch, channel, *space]."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait.errors import ArgumentError
+from plait.ir import dtypes, sizes
+from plait.ir.dtypes import Array
+from plait.ir.graph import Attrs, TensorType, type_of
+from plait.ir.sizes import Size
+from plait.ops.axes import replaced
+from plait.ops.checks import conform, require_at_most, require_equal
+from plait.ops.composite import composite
+from plait.ops.origins import Complaint, complain
+from plait.ops.primitive import NUMBER, Accuracy, Example, Primitive, example
+from plait.ops.shapes import permute_dims, reshape
+from plait.ops.slicing import Padding, Span, cut, pad
+from plait.ops.tensor import Tensor
+from plait.ops.tracing import apply
+from plait.ops.windows import Window, require_fit
+
+
+class Slide(NamedTuple):
+    """How a kernel moves along one spatial axis: a `Window` whose size is the kernel's."""
+
+    stride: int = 1
+    dilation: int = 1
+    low: Size = 0
+    high: Size = 0
+
+
+def windows_of(kernel_shape: Sequence[Size], slides: Sequence[Slide]) -> list[Window]:
+    return [Window(size, *slide) for size, slide in zip(kernel_shape[2:], slides, strict=True)]
+
+
+class Conv(Primitive):
+    """Cross-correlation with a kernel of shape [outputs, inputs / groups, *taps]."""
+
+    kinds = NUMBER
+    accuracy = Accuracy.ROUNDING
+
+    def infer(
+        self, x: TensorType, kernel: TensorType, *, slides: tuple[Slide, ...], groups: int
+    ) -> TensorType:
+        self.check_kind(x, kernel)
+        assert x.shape[1] == kernel.shape[1] * groups
+        space = (
+            window.length(n) for window, n in zip(windows_of(kernel.shape, slides), x.shape[2:], strict=True)
+        )
+        return TensorType(x.dtype, (x.shape[0], kernel.shape[0], *space))
+
+    def reference(self, x: Array, kernel: Array, *, slides: Any, groups: int) -> Array:
+        shape = self.infer(type_of(x), type_of(kernel), slides=slides, groups=groups).static_shape
+        assert shape is not None
+        batch, outputs, *space = shape
+        working = dtypes.working(x.dtype)
+        margins = [(max(0, slide.low), max(0, slide.high)) for slide in slides]
+        padded = np.pad(x.astype(working), [(0, 0), (0, 0), *margins])
+        grouped = kernel.astype(working).reshape(groups, outputs // groups, *kernel.shape[1:])
+        result = np.zeros((batch, groups, outputs // groups, math.prod(space)), working)
+        for taps in itertools.product(*map(range, kernel.shape[2:])):
+            seen, weights = padded, grouped
+            for axis, (tap, slide) in enumerate(zip(taps, slides, strict=True)):
+                first = margins[axis][0] - slide.low + tap * slide.dilation
+                seen = seen.take(first + np.arange(space[axis]) * slide.stride, axis + 2)
+                weights = weights[:, :, :, tap]
+            result += weights @ seen.reshape(batch, groups, kernel.shape[1], result.shape[-1])
+        return result.reshape(shape).astype(x.dtype)
+
+    def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
+        return 2 * results[0].size * sizes.product(operands[1].shape[1:])
+
+    def examples(self) -> Sequence[Example]:
+        same = Slide(low=1, high=1)
+        return [
+            example(lambda x, w: conv(x, w, [same, Slide(2, 2, 3, 0)]), (2, 17, 5, 9), (20, 17, 3, 2)),
+            example(lambda x, w: conv(x, w, [Slide(2, low=2)], groups=2), (2, 6, 19), (10, 3, 4)),
+            example(lambda x, w: conv(x, w, [same, same], groups=19), (2, 19, 4, 11), (19, 1, 3, 3)),
+            example(lambda x, w: conv(x, w, [same] * 3, groups=2), (1, 2, 3, 4, 5), (6, 1, 2, 3, 2)),
+        ]
+
+
+CONV = Conv("conv")
+
+
+def _check_ranks(operation: str, x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int) -> None:
+    if not x.ndim == kernel.ndim == len(slides) + 2:
+        raise complain(operation, f"an input and a kernel of rank {len(slides) + 2}", x.type, kernel.type)
+    if groups < 1:
+        raise complain(operation, "at least one group", groups, kind=ArgumentError)
+    complaint = Complaint(
+        operation, f"a kernel whose first size divides into {groups} groups", (kernel.type,)
+    )
+    require_equal(kernel.shape[0] % groups, 0, complaint)
+
+
+def conv(x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int = 1) -> Tensor:
+    """Convolves [batch, inputs, *space] with a kernel [outputs, inputs / groups, *taps]."""
+    _check_ranks("conv", x, kernel, slides, groups)
+    need = "as many input channels as its kernel takes" + (f" in {groups} groups" if groups > 1 else "")
+    x = conform(
+        x, replaced(x.shape, 1, kernel.shape[1] * groups), Complaint("conv", need, (x.type, kernel.type))
+    )
+    require_fit("conv", x, dict(enumerate(windows_of(kernel.shape, slides), 2)))
+    return apply(CONV, x, kernel, slides=tuple(slides), groups=groups)
+
+
+@composite(
+    "conv_transpose",
+    example(
+        lambda x, w: conv_transpose(x, w, [Slide(2, 1, 1, 0), Slide(1, 2, 0, -1)]), (2, 5, 4, 6), (5, 7, 3, 2)
+    ),
+    example(lambda x, w: conv_transpose(x, w, [Slide(3, 2, 2, 1)], groups=2), (2, 4, 9), (4, 3, 4)),
+    kinds=NUMBER,
+)
+def _conv_transpose(x: Tensor, kernel: Tensor, *, slides: tuple[Slide, ...], groups: int) -> Tensor:
+    """With a stride of s, each of the s phases of the output is a plain convolution with every s-th tap.
+
+    One convolution computes all the phases as extra channels, which are then interleaved. No zero is
+    inserted into the input, and so none is multiplied.
+    """
+    rank, inputs, outputs = len(slides), kernel.shape[0] // groups, kernel.shape[1]
+    reaches = [window.reach for window in windows_of(kernel.shape, slides)]
+    strides = [slide.stride for slide in slides]
+    dilations = [slide.dilation if slide.stride == 1 else 1 for slide in slides]
+    kernel = pad(kernel, {2 + i: Padding(gap=slides[i].dilation // dilations[i] - 1) for i in range(rank)})
+    taps = [sizes.ceil_divide(size, stride) for size, stride in zip(kernel.shape[2:], strides, strict=True)]
+    kernel = pad(
+        kernel, {2 + i: Padding(high=taps[i] * strides[i] - kernel.shape[2 + i]) for i in range(rank)}
+    )
+    kernel = reshape(kernel, (groups, inputs, outputs, *itertools.chain(*zip(taps, strides, strict=True))))
+    tap_axes, phase_axes = range(3, kernel.ndim, 2), range(4, kernel.ndim, 2)
+    kernel = cut(
+        kernel, {axis: Span(count - 1, count, -1) for axis, count in zip(tap_axes, taps, strict=True)}
+    )
+    kernel = permute_dims(kernel, (0, *phase_axes, 2, 1, *tap_axes))
+    kernel = reshape(kernel, (groups * sizes.product(strides) * outputs, inputs, *taps))
+
+    lengths = [
+        (n - 1) * slide.stride + reach - slide.low - slide.high
+        for n, slide, reach in zip(x.shape[2:], slides, reaches, strict=True)
+    ]
+    # Compute only the whole strides that the wanted outputs fall in.
+    skipped = [slide.low // slide.stride for slide in slides]
+    inner = []
+    for i, slide in enumerate(slides):
+        overlap = (taps[i] - 1) * dilations[i]
+        end = sizes.ceil_divide(slide.low + lengths[i], slide.stride)
+        inner.append(Slide(1, dilations[i], overlap - skipped[i], end - x.shape[2 + i]))
+    phases = conv(x, kernel, inner, groups)
+
+    space = phases.shape[2:]
+    phases = reshape(phases, (x.shape[0], groups, *strides, outputs, *space))
+    interleaved = itertools.chain(*((3 + rank + i, 2 + i) for i in range(rank)))
+    phases = permute_dims(phases, (0, *interleaved, 1, 2 + rank))
+    # Merging axes while the channels are last lets the back end keep them there.
+    whole = reshape(
+        phases, (x.shape[0], *(n * s for n, s in zip(space, strides, strict=True)), groups * outputs)
+    )
+    whole = cut(whole, {1 + i: Span(slide.low % slide.stride, lengths[i]) for i, slide in enumerate(slides)})
+    return permute_dims(whole, (0, rank + 1, *range(1, rank + 1)))
+
+
+def conv_transpose(x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int = 1) -> Tensor:
+    """The transpose of `conv` in its input, for a kernel [inputs, outputs / groups, *taps].
+
+    Here `low` and `high` are cut from the full result; negative amounts add zeros.
+    """
+    _check_ranks("conv_transpose", x, kernel, slides, groups)
+    complaint = Complaint(
+        "conv_transpose", "as many input channels as its kernel takes", (x.type, kernel.type)
+    )
+    x = conform(x, replaced(x.shape, 1, kernel.shape[0]), complaint)
+    for n, window in zip(x.shape[2:], windows_of(kernel.shape, slides), strict=True):
+        if window.stride < 1 or window.dilation < 1:
+            need = "strides and dilations of at least 1"
+            raise complain("conv_transpose", need, window.stride, window.dilation, kind=ArgumentError)
+        length = (n - 1) * window.stride + window.reach - window.low - window.high
+        require_at_most(
+            1, length, Complaint("conv_transpose", "padding that leaves an output", (x.type, kernel.type))
+        )
+    return _conv_transpose(x, kernel, slides=tuple(slides), groups=groups)

@@ -1,0 +1,91 @@
+"""Computing, while a graph is being built, the values that do not depend on its inputs."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from plait.errors import Error
+from plait.ir import dtypes
+from plait.ir.dtypes import Array
+from plait.ir.graph import Node, TensorType, mentioned_symbols, subgraphs
+from plait.ir.sizes import Expr
+from plait.ops.interpreter import evaluate
+from plait.ops.primitive import Primitive
+
+# A fold may always take this much more than its operands hold, and otherwise twice what they hold...
+_FREE_GROWTH = 1 << 20
+# ...until the folds of one graph have grown by this much. What is not folded is computed in each run.
+_TOTAL_GROWTH = 256 << 20
+# Symbolic elements are Python objects, meant for shapes.
+_MOST_SYMBOLIC = 64
+
+
+class Folder:
+    """Folds nodes within a budget, so that a tiny file cannot cost gigabytes before it is run."""
+
+    def __init__(self) -> None:
+        self._growth = 0
+
+    def fold(self, node: Node, operands: Sequence[Array]) -> tuple[Array, ...] | None:
+        """The results of `node`, or None. Arrays of dtype `object` hold symbolic sizes."""
+        op = node.op
+        if not isinstance(op, Primitive) or op.has_effect or op.binds_sizes or subgraphs(node):
+            return None
+        if any(type.static_shape is None for type in node.types):
+            return None
+        symbolic = any(array.dtype == object for array in operands)
+        if mentioned_symbols(node):
+            if operands:
+                return None
+            symbolic = True
+        try:
+            if symbolic:
+                return self._fold_sizes(op, node, operands)
+            return evaluate(op, operands, node.attrs) if self._affords(node, operands) else None
+        except Error:
+            # It may lie in a branch that is never taken; if not, it fails when the graph runs.
+            return None
+
+    def _affords(self, node: Node, operands: Sequence[Array]) -> bool:
+        if isinstance(node.op, Primitive) and node.op.is_view:
+            return True
+        held = sum(map(stored_bytes, operands))
+        touched = [_count(type) * type.dtype.itemsize for type in node.types]
+        growth = max(*touched, *(array.nbytes for array in operands), 0) - held
+        if growth > max(_FREE_GROWTH, held) or self._growth + growth > _TOTAL_GROWTH:
+            return False
+        self._growth += max(growth, 0)
+        return True
+
+    @staticmethod
+    def _fold_sizes(op: Primitive, node: Node, operands: Sequence[Array]) -> tuple[Array] | None:
+        types = [*node.types, *(value.type for value in node.operands)]
+        if len(node.types) != 1 or any(dtypes.is_float(t.dtype) or _count(t) > _MOST_SYMBOLIC for t in types):
+            return None
+        result = op.on_sizes(*operands, **node.attrs)
+        if result is None:
+            return None
+        result = boxed(result)
+        if any(isinstance(element, Expr) for element in result.flat):
+            return (result,) if node.types[0].dtype in (dtypes.int32, dtypes.int64) else None
+        try:
+            return (result.astype(node.types[0].dtype),)
+        except OverflowError:
+            return None
+
+
+def _count(type: TensorType) -> int:
+    return math.prod(type.static_shape or ())
+
+
+def boxed(elements: object) -> Array:
+    """An array of Python objects, even where NumPy has returned one bare element."""
+    return np.asarray(elements).astype(object)
+
+
+def stored_bytes(array: Array) -> int:
+    """The memory behind an array, which is less than `nbytes` if it repeats along an axis."""
+    return array.itemsize * math.prod(
+        n for n, stride in zip(array.shape, array.strides, strict=True) if stride
+    )

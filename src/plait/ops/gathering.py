@@ -1,0 +1,176 @@
+"""Operators whose positions come from data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from plait.errors import DTypeError, OutOfRangeError
+from plait.ir import dtypes, sizes
+from plait.ir.dtypes import Array
+from plait.ir.graph import TensorType
+from plait.ir.sizes import Expr, Size
+from plait.ops.axes import Axes, Whole, axis_map, normalize_axis, replaced, touched
+from plait.ops.checks import as_size, require_at_most
+from plait.ops.elementwise import astype, fmod, minimum, truncate_divide
+from plait.ops.origins import Complaint, complain
+from plait.ops.primitive import Example, Primitive, Sample, example
+from plait.ops.reductions import sum
+from plait.ops.shapes import broadcast_shapes, broadcast_to, expand_dims, reshape, squeeze
+from plait.ops.slicing import Span, cut, span
+from plait.ops.sources import TensorLike, asarray
+from plait.ops.tensor import Tensor
+from plait.ops.tracing import apply, current_trace, known
+
+
+class CheckIndex(Primitive):
+    """Counts negative indices from the end, and stops the run at one that is outside `length`."""
+
+    aligned = True
+
+    def infer(self, indices: TensorType, *, length: Size) -> TensorType:
+        assert indices.dtype == dtypes.int64
+        return indices
+
+    def reference(self, indices: Array, *, length: int) -> Array:
+        outside = (indices < -length) | (indices >= length)
+        if outside.any():
+            raise bad_index(int(indices[outside].flat[0]), length).error()
+        return np.where(indices < 0, indices + length, indices)
+
+    def examples(self) -> Sequence[Example]:
+        return [example(lambda indices: checked(indices, 7), Sample((3, 21), -7, 7, "int64"))]
+
+
+class Take(Primitive):
+    """Along one axis, each element comes from where `indices`, which has the result's shape, says.
+
+    The indices must be within the axis: `checked` sees to that.
+    """
+
+    aligned = moves_only = True
+
+    def infer(self, x: TensorType, indices: TensorType, *, axes: Axes) -> TensorType:
+        (axis,) = touched(axes)
+        assert indices == TensorType(dtypes.int64, replaced(x.shape, axis, axes[axis].size))
+        return TensorType(x.dtype, indices.shape)
+
+    def reference(self, x: Array, indices: Array, *, axes: Axes) -> Array:
+        return np.take_along_axis(x, indices, *touched(axes))
+
+    def on_sizes(self, x: Array, indices: Array, *, axes: Axes) -> Array | None:  # type: ignore[override]
+        return None if indices.dtype == object else self.reference(x, indices, axes=axes)
+
+    def examples(self) -> Sequence[Example]:
+        return [
+            example(take, (5, 21), Sample((2, 3), -5, 5, "int64")),
+            example(lambda x, i: take_along_axis(x, i, 1), (3, 9), Sample((3, 21), -9, 9, "int32")),
+        ]
+
+
+class Compact(Primitive):
+    """The positions at which a boolean vector is true. There must be exactly `count` of them."""
+
+    def infer(self, mask: TensorType, *, count: Size) -> TensorType:
+        assert mask.dtype == dtypes.bool_ and mask.ndim == 1
+        return TensorType(dtypes.int64, (count,))
+
+    def reference(self, mask: Array, *, count: int) -> Array:
+        return np.flatnonzero(mask).astype(dtypes.int64)
+
+    def examples(self) -> Sequence[Example]:
+        return [example(nonzero, Sample((3, 21), dtype="bool"))]
+
+
+CHECK_INDEX, TAKE, COMPACT = CheckIndex("check_index"), Take("take"), Compact("compact")
+
+
+def bad_index(index: Size, length: Size) -> Complaint:
+    return Complaint("gather", "an index within its axis", (index, ("a length of", length)), OutOfRangeError)
+
+
+def checked(indices: Tensor, length: Size) -> Tensor:
+    """A user's indices, as int64 from 0 up to `length`."""
+    if not dtypes.is_integer(indices.dtype):
+        raise complain("gather", "integer indices", indices.type, kind=DTypeError)
+    if indices.dtype == dtypes.uint64:
+        indices = minimum(indices, dtypes.limits(dtypes.int64)[1])
+    return apply(CHECK_INDEX, astype(indices, dtypes.int64), length=length)
+
+
+def lookup(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """`take` for int64 indices that are known to lie from 0 up to the length of the axis."""
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    spread = reshape(indices, (1,) * len(before) + (indices.size,) + (1,) * len(after))
+    spread = broadcast_to(spread, (*before, indices.size, *after))
+    taken = apply(TAKE, x, spread, axes=axis_map(x.ndim, {axis: Whole(indices.size)}))
+    return reshape(taken, (*before, *indices.shape, *after))
+
+
+def take(x: Tensor, indices: TensorLike, axis: int = 0) -> Tensor:
+    """Replaces an axis of `x` by the axes of `indices`. Negative indices count from the end."""
+    axis, indices = normalize_axis("gather", axis, x), asarray(indices)
+    if indices.size == 1 and dtypes.is_integer(indices.dtype) and (element := known(indices)) is not None:
+        one = _single(x.shape[axis], element.item())
+        if one is not None:
+            return reshape(cut(x, {axis: one}), (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    return lookup(x, checked(indices, x.shape[axis]), axis)
+
+
+def _single(length: Size, index: Size) -> Span | None:
+    """The span of one index, if its sign is known."""
+    if not sizes.never_negative(index) and not sizes.at_most(index, -1):
+        return None
+    start = index if sizes.never_negative(index) else index + length
+    if current_trace() and (sizes.at_most(0, start) is False or sizes.at_most(start + 1, length) is False):
+        return None  # Certain to fail, but only if it runs.
+    require_at_most(0, start, bad_index(index, length))
+    require_at_most(start + 1, length, bad_index(index, length))
+    return Span(start, 1)
+
+
+def take_along_axis(x: Tensor, indices: TensorLike, axis: int = -1) -> Tensor:
+    """Picks along one axis, element by element. On the other axes `x` and `indices` broadcast."""
+    axis, indices = normalize_axis("gather", axis, x), asarray(indices)
+    complaint = Complaint(
+        "gather", f"indices that match the operand apart from axis {axis}", (x.type, indices.type)
+    )
+    if indices.ndim != x.ndim:
+        raise complaint.error()
+    shape = broadcast_shapes([replaced(x.shape, axis, 1), indices.shape], complaint)
+    indices = broadcast_to(checked(indices, x.shape[axis]), shape)
+    x = broadcast_to(x, replaced(shape, axis, x.shape[axis]))
+    return apply(TAKE, x, indices, axes=axis_map(x.ndim, {axis: Whole(shape[axis])}))
+
+
+def nonzero(x: Tensor) -> tuple[Tensor, ...]:
+    """The indices of the elements that are not zero, one vector an axis. Their length depends on the data."""
+    mask = reshape(astype(x, dtypes.bool_), (x.size,))
+    flat = apply(COMPACT, mask, count=as_size(sum(mask), "nonzero"))
+    strides = [sizes.product(x.shape[axis + 1 :]) for axis in range(x.ndim)]
+    return tuple(
+        fmod(truncate_divide(flat, stride), size) for stride, size in zip(strides, x.shape, strict=True)
+    )
+
+
+def getitem(x: Tensor, index: Any) -> Tensor:
+    """`x[index]`, for integers, sizes, slices, None and `...`."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    consumed = len([item for item in items if item is not None and item is not ...])
+    ellipses = [i for i, item in enumerate(items) if item is ...]
+    if consumed > x.ndim or len(ellipses) > 1:
+        raise complain("indexing", "at most one index an axis", x.type, index, kind=OutOfRangeError)
+    if ellipses:
+        items[ellipses[0] : ellipses[0] + 1] = [slice(None)] * (x.ndim - consumed)
+    axis = 0
+    for item in items:
+        if item is None:
+            x, axis = expand_dims(x, axis), axis + 1
+        elif isinstance(item, slice):
+            step = 1 if item.step is None else item.step
+            x, axis = cut(x, {axis: span(x.shape[axis], item.start, item.stop, step)}), axis + 1
+        elif isinstance(item, int | np.integer | Expr):
+            x = squeeze(take(x, [item], axis), axis)
+        else:
+            raise complain("indexing", "integers, slices, None or ...", type(item).__name__, kind=DTypeError)
+    return x

@@ -1,0 +1,71 @@
+"""Matrix multiplication."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from plait.ir import dtypes, sizes
+from plait.ir.dtypes import Array
+from plait.ir.graph import Attrs, TensorType
+from plait.ir.sizes import Size
+from plait.ops.checks import common_size, retype
+from plait.ops.elementwise import promoted
+from plait.ops.origins import Complaint, complain
+from plait.ops.primitive import NUMBER, Accuracy, Example, Primitive, example
+from plait.ops.shapes import broadcast_shapes, broadcast_to, expand_dims, reshape, squeeze
+from plait.ops.sources import TensorLike
+from plait.ops.tensor import Tensor
+from plait.ops.tracing import apply
+
+
+class Matmul(Primitive):
+    """[..., m, k] by [..., k, n], where the leading axes are the same on both sides."""
+
+    kinds = NUMBER
+    accuracy = Accuracy.ROUNDING
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        self.check_kind(a, b)
+        assert a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
+        return TensorType(a.dtype, (*a.shape[:-1], b.shape[-1]))
+
+    def reference(self, a: Array, b: Array) -> Array:
+        working = dtypes.working(a.dtype)
+        product: Array = np.matmul(a.astype(working, copy=False), b.astype(working, copy=False))
+        return product.astype(a.dtype, copy=False)
+
+    def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
+        return 2 * results[0].size * operands[0].shape[-1]
+
+    def examples(self) -> Sequence[Example]:
+        return [
+            example(matmul, (2, 7, 19), (19, 70)),
+            example(lambda a, b: a.mT @ b.mT, (2, 19, 13), (2, 5, 19)),
+            example(matmul, (5, 19), (19,)),
+        ]
+
+
+MATMUL = Matmul("matmul")
+
+
+def matmul(a: TensorLike, b: TensorLike) -> Tensor:
+    """The matrix product, as in NumPy: leading axes broadcast, and a vector is a row or a column."""
+    left, right = promoted(a, b)
+    given = (left.type, right.type)
+    if left.ndim == 0 or right.ndim == 0:
+        raise complain("matmul", "at least one axis on each side", *given)
+    added = [axis for axis, x in ((-2, left), (-1, right)) if x.ndim == 1]
+    left = expand_dims(left, 0) if left.ndim == 1 else left
+    right = expand_dims(right, 1) if right.ndim == 1 else right
+    inner = common_size([left.shape[-1], right.shape[-2]], Complaint("matmul", "equal inner sizes", given))
+    left = retype(left, (*left.shape[:-1], inner))
+    right = retype(right, (*right.shape[:-2], inner, right.shape[-1]))
+    complaint = Complaint("matmul", "leading sizes that are equal or 1", given)
+    batch = broadcast_shapes([left.shape[:-2], right.shape[:-2]], complaint)
+    rows, columns = left.shape[-2], right.shape[-1]
+    if all(size == 1 for size in right.shape[:-2]):
+        # One matrix serves the whole batch, so the batch is only more rows.
+        left, right = reshape(left, (sizes.product(batch) * rows, inner)), reshape(right, (inner, columns))
+    else:
+        left, right = broadcast_to(left, (*batch, rows, inner)), broadcast_to(right, (*batch, inner, columns))
+    return squeeze(reshape(apply(MATMUL, left, right), (*batch, rows, columns)), added)

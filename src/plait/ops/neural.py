@@ -1,0 +1,89 @@
+"""Activations and normalisations, as composites."""
+
+import math
+from collections.abc import Callable
+
+from plait.ops import reductions
+from plait.ops.axes import normalize_axes
+from plait.ops.composite import composite
+from plait.ops.elementwise import astype, erf, exp, log, log1p, maximum, sqrt, tanh, widened
+from plait.ops.primitive import NUMBER, REGISTRY, example
+from plait.ops.reductions import AxisChoice
+from plait.ops.tensor import Tensor
+from plait.ops.tracing import apply
+
+
+def _calling(name: str, **attrs: bool) -> Callable[[Tensor], Tensor]:
+    """For the example of a composite that is not yet defined."""
+    return lambda x: apply(REGISTRY[name], x, **attrs)
+
+
+@composite("relu", example(_calling("relu"), (3, 21)), kinds=NUMBER)
+def relu(x: Tensor) -> Tensor:
+    """`max(x, 0)`."""
+    return maximum(x, 0)
+
+
+@composite("sigmoid", example(_calling("sigmoid"), (3, 21)))
+def sigmoid(x: Tensor) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+    return astype(1 / (1 + exp(-widened(x))), x.dtype)
+
+
+@composite("softplus", example(_calling("softplus"), (3, 21)))
+def softplus(x: Tensor) -> Tensor:
+    """`log(1 + exp(x))`, without overflow."""
+    wide = widened(x)
+    return astype(maximum(wide, 0) + log1p(exp(-abs(wide))), x.dtype)
+
+
+@composite("gelu", example(_calling("gelu"), (3, 21)), example(_calling("gelu", approximate=True), (3, 21)))
+def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
+    """`x` times the normal distribution function of `x`, or times its approximation by `tanh`."""
+    wide = widened(x)
+    if approximate:
+        curve = tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * (wide * wide * wide)))
+    else:
+        curve = erf(wide * math.sqrt(0.5))
+    return astype(0.5 * wide * (1 + curve), x.dtype)
+
+
+def _below_peak(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    wide = widened(x)
+    return wide - reductions.max(wide, axes, keepdims=True)
+
+
+@composite("softmax", example(lambda x: (softmax(x), softmax(x, 0)), (3, 37)))
+def _softmax(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    powers = exp(_below_peak(x, axes))
+    return astype(powers * (1 / reductions.sum(powers, axes, keepdims=True)), x.dtype)
+
+
+@composite("log_softmax", example(lambda x: log_softmax(x), (3, 37)))
+def _log_softmax(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    shifted = _below_peak(x, axes)
+    return astype(shifted - log(reductions.sum(exp(shifted), axes, keepdims=True)), x.dtype)
+
+
+@composite("standardize", example(lambda x: standardize(x, (1, 2), 1e-5), (3, 2, 37)))
+def _standardize(x: Tensor, *, axes: tuple[int, ...], epsilon: float) -> Tensor:
+    wide = widened(x)
+    # The variance is of the centred values: the mean square less the squared mean cancels badly.
+    centred = wide - reductions.mean(wide, axes, keepdims=True)
+    variance = reductions.mean(centred * centred, axes, keepdims=True)
+    return astype(centred * (1 / sqrt(variance + epsilon)), x.dtype)
+
+
+def softmax(x: Tensor, axis: AxisChoice = -1) -> Tensor:
+    """`exp(x)`, scaled to sum to one along `axis`."""
+    return _softmax(x, axes=normalize_axes("softmax", axis, x))
+
+
+def log_softmax(x: Tensor, axis: AxisChoice = -1) -> Tensor:
+    """The logarithm of `softmax`, without underflow."""
+    return _log_softmax(x, axes=normalize_axes("log_softmax", axis, x))
+
+
+def standardize(x: Tensor, axis: AxisChoice, epsilon: float) -> Tensor:
+    """`x` with mean 0 and variance 1 along `axis`: the heart of layer, group and instance normalisation."""
+    return _standardize(x, axes=normalize_axes("standardize", axis, x), epsilon=epsilon)

@@ -1,0 +1,165 @@
+"""Operators that keep every element and change only the axes: reshape, transpose and broadcast."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from plait.ir import sizes
+from plait.ir.dtypes import Array
+from plait.ir.graph import TensorType
+from plait.ir.sizes import Expr, Shape, Size
+from plait.ops.axes import AlongAxes, Axes, normalize_axes
+from plait.ops.checks import common_size, conform, require_at_most, require_equal
+from plait.ops.origins import Complaint, complain
+from plait.ops.primitive import Example, Primitive, example
+from plait.ops.tensor import Tensor
+from plait.ops.tracing import apply
+
+
+class Reshape(Primitive):
+    moves_only = True
+
+    def infer(self, x: TensorType, *, shape: Shape) -> TensorType:
+        return TensorType(x.dtype, shape)
+
+    def reference(self, x: Array, *, shape: tuple[int, ...]) -> Array:
+        return x.reshape(shape)
+
+    def examples(self) -> Sequence[Example]:
+        return [
+            example(lambda x: reshape(x, (-1, x.shape[2])), (2, 3, 5)),
+            example(lambda x: reshape(x.mT, (5, -1, 2)), (4, 15)),
+        ]
+
+
+class Transpose(Primitive):
+    """Axis i of the result is axis `order[i]` of the operand."""
+
+    moves_only = is_view = True
+
+    def infer(self, x: TensorType, *, order: tuple[int, ...]) -> TensorType:
+        assert sorted(order) == list(range(x.ndim))
+        return TensorType(x.dtype, tuple(x.shape[axis] for axis in order))
+
+    def reference(self, x: Array, *, order: tuple[int, ...]) -> Array:
+        return x.transpose(order)
+
+    def examples(self) -> Sequence[Example]:
+        return [example(lambda x: x.mT, (35, 50)), example(lambda x: permute_dims(x, (2, 0, 1)), (2, 19, 33))]
+
+
+class Repeated(NamedTuple):
+    """An axis of length one, repeated `size` times."""
+
+    size: Size
+
+    def length(self, length: Size) -> Size:
+        assert length == 1, "only a literal 1 broadcasts"
+        return self.size
+
+
+class Broadcast(AlongAxes):
+    moves_only = is_view = True
+
+    def reference(self, x: Array, *, axes: Axes) -> Array:
+        return np.broadcast_to(
+            x, [n if entry is None else entry.size for n, entry in zip(x.shape, axes, strict=True)]
+        )
+
+    def examples(self) -> Sequence[Example]:
+        return [
+            example(lambda x, y: broadcast_to(x, y.shape), (3, 1), (2, 3, 21)),
+            example(lambda x, y: broadcast_to(x, y.shape), (21,), (3, 21)),
+        ]
+
+
+RESHAPE, TRANSPOSE, BROADCAST = Reshape("reshape"), Transpose("transpose"), Broadcast("broadcast")
+
+
+def as_shape(shape: Size | Iterable[Size]) -> Shape:
+    given = shape if isinstance(shape, Iterable) else [shape]
+    return tuple(size if isinstance(size, Expr) else operator.index(size) for size in given)
+
+
+def reshape(x: Tensor, shape: Size | Iterable[Size]) -> Tensor:
+    """The same elements in row-major order. One size may be -1, for whatever is left."""
+    shape = as_shape(shape)
+    complaint = Complaint("reshape", "a shape with as many elements as its operand", (x.type, shape))
+    if shape.count(-1) == 1:
+        rest = sizes.product(size for size in shape if size != -1)
+        if rest == 0:
+            raise complain("reshape", "no size of 0 beside a size of -1", shape)
+        shape = tuple(x.size // rest if size == -1 else size for size in shape)
+    for size in shape:
+        if size not in x.shape:
+            require_at_most(0, size, complaint)
+    require_equal(x.size, sizes.product(shape), complaint)
+    return x if shape == x.shape else apply(RESHAPE, x, shape=shape)
+
+
+def expand_dims(x: Tensor, axis: int | Sequence[int] = 0) -> Tensor:
+    """Inserts axes of length one, at positions counted in the result."""
+    added = len(axis) if isinstance(axis, Sequence) else 1
+    new, old = normalize_axes("expand_dims", axis, x, added=added), iter(x.shape)
+    return reshape(x, [1 if i in new else next(old) for i in range(x.ndim + added)])
+
+
+def squeeze(x: Tensor, axis: int | Sequence[int]) -> Tensor:
+    """Removes axes of length one."""
+    gone = normalize_axes("squeeze", axis, x)
+    complaint = Complaint("squeeze", f"a length of 1 along axes {list(gone)}", (x.type,))
+    x = conform(x, [1 if i in gone else size for i, size in enumerate(x.shape)], complaint)
+    return reshape(x, [size for i, size in enumerate(x.shape) if i not in gone])
+
+
+def permute_dims(x: Tensor, axes: Iterable[int]) -> Tensor:
+    """Axis i of the result is axis `axes[i]` of `x`."""
+    order = normalize_axes("transpose", axes, x)
+    if len(order) != x.ndim:
+        raise complain("transpose", "each axis once", f"{list(order)} for {x.type}")
+    return x if order == tuple(range(x.ndim)) else apply(TRANSPOSE, x, order=order)
+
+
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    """The permutation that undoes `order`."""
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    """Moves axes to new positions, and keeps the others in their order."""
+    old, new = normalize_axes("moveaxis", source, x), normalize_axes("moveaxis", destination, x)
+    if len(old) != len(new):
+        raise complain("moveaxis", "as many destinations as sources", source, destination)
+    others = (axis for axis in range(x.ndim) if axis not in old)
+    return permute_dims(x, [old[new.index(i)] if i in new else next(others) for i in range(x.ndim)])
+
+
+def broadcast_to(x: Tensor, shape: Size | Iterable[Size]) -> Tensor:
+    """Adds leading axes, and repeats those whose length is a literal 1. Other sizes must be equal."""
+    shape = as_shape(shape)
+    if x.shape == shape:
+        return x
+    complaint = Complaint("broadcast", "sizes that are equal or 1", (x.type, shape))
+    if x.ndim > len(shape) or any(isinstance(size, int) and size < 0 for size in shape):
+        raise complaint.error()
+    x = reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
+    x = conform(x, [1 if have == 1 else want for have, want in zip(x.shape, shape, strict=True)], complaint)
+    axes = tuple(None if have == want else Repeated(want) for have, want in zip(x.shape, shape, strict=True))
+    return apply(BROADCAST, x, axes=axes) if any(axes) else x
+
+
+def broadcast_shapes(shapes: Sequence[Shape], complaint: Complaint) -> Shape:
+    """The shape to which all of `shapes` broadcast."""
+    ndim = max(map(len, shapes), default=0)
+    columns = zip(*((1,) * (ndim - len(shape)) + shape for shape in shapes), strict=True)
+    return tuple(common_size([n for n in column if n != 1] or [1], complaint) for column in columns)
+
+
+def broadcast_together(operation: str, *operands: Tensor) -> Sequence[Tensor]:
+    if all(x.shape == operands[0].shape for x in operands):
+        return operands
+    complaint = Complaint(operation, "sizes that are equal or 1", tuple(x.type for x in operands))
+    shape = broadcast_shapes([x.shape for x in operands], complaint)
+    return [broadcast_to(x, shape) for x in operands]

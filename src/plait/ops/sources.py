@@ -1,0 +1,114 @@
+"""Tensors that come from nothing: constants, sizes as elements, and counting."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import plait.ops as ops
+from plait.errors import DTypeError
+from plait.ir import dtypes
+from plait.ir.dtypes import Array, DType
+from plait.ir.graph import Payload, TensorType, type_of
+from plait.ir.sizes import Expr, Shape, Size
+from plait.ops.folding import boxed
+from plait.ops.origins import complain
+from plait.ops.primitive import Example, Primitive, example
+from plait.ops.tensor import Tensor, Thunk
+from plait.ops.tracing import apply
+
+#: A Tensor, an array, a number, a symbolic size, or nested lists of numbers and sizes.
+TensorLike: TypeAlias = Any
+
+
+class Constant(Primitive):
+    moves_only = is_view = True
+
+    def infer(self, *, payload: Payload) -> TensorType:
+        return type_of(payload.array)
+
+    def reference(self, *, payload: Payload) -> Array:
+        return payload.array
+
+    def examples(self) -> Sequence[Example]:
+        return [example(lambda x: ops.concat([x, asarray([1, 0, 1], x.dtype)]), (4,))]
+
+
+class Sizes(Primitive):
+    """A vector whose elements are symbolic sizes."""
+
+    def infer(self, *, elements: Shape) -> TensorType:
+        return TensorType(dtypes.int64, (len(elements),))
+
+    def reference(self, *, elements: Shape) -> Array:
+        return np.array(elements, dtypes.int64)
+
+    def on_sizes(self, *, elements: Shape) -> Array:  # type: ignore[override]
+        return boxed(elements)
+
+    def examples(self) -> Sequence[Example]:
+        return [example(lambda x: apply(self, elements=(*x.shape, x.size // 2 - 9)), (3, 5))]
+
+
+class Iota(Primitive):
+    """0, 1, 2 and so on."""
+
+    def infer(self, *, length: Size) -> TensorType:
+        return TensorType(dtypes.int64, (length,))
+
+    def reference(self, *, length: int) -> Array:
+        return np.arange(length, dtype=dtypes.int64)
+
+    def examples(self) -> Sequence[Example]:
+        return [example(lambda x: iota(x.size), (3, 7))]
+
+
+CONSTANT, SIZES, IOTA = Constant("constant"), Sizes("sizes"), Iota("iota")
+
+
+def constant(array: Array) -> Tensor:
+    """Wraps an array without copying it. It must have one of plait's dtypes, and must never change."""
+    thunk = Thunk(CONSTANT, (), {}, None)
+    thunk.results = (array,)
+    return Tensor(type_of(array), thunk=thunk)
+
+
+def asarray(value: TensorLike, dtype: Any = None) -> Tensor:
+    """`value` as a Tensor. Python floats become float32, and Python integers int64. Arrays are copied."""
+    wanted = None if dtype is None else dtypes.as_dtype(dtype)
+    if not isinstance(value, Tensor):
+        value = _from_python(value, wanted)
+    tensor: Tensor = value
+    return tensor if wanted is None else ops.astype(tensor, wanted)
+
+
+def _from_python(value: TensorLike, wanted: DType | None) -> Tensor:
+    try:
+        array = np.array(value)
+        if array.dtype == object and any(isinstance(element, Expr) for element in array.flat):
+            elements = tuple(e if isinstance(e, Expr) else int(e) for e in array.flat)
+            return ops.reshape(apply(SIZES, elements=elements), array.shape)
+        if not hasattr(value, "dtype"):
+            default = dtypes.float32 if array.dtype == dtypes.float64 else array.dtype
+            with np.errstate(over="ignore"):
+                array = np.array(value, default if wanted is None else wanted)
+    except (ValueError, OverflowError) as error:
+        raise complain(
+            "asarray", f"a regular array of {wanted or 'numbers'}", error, kind=DTypeError
+        ) from None
+    return constant(array.astype(dtypes.as_dtype(array.dtype), copy=False))
+
+
+def iota(length: Size) -> Tensor:
+    """The int64 vector 0, 1, ... `length` - 1. The length must not be negative."""
+    return apply(IOTA, length=length)
+
+
+def positions(shape: Shape, axis: int) -> Tensor:
+    """Each element's index along `axis`, shaped to broadcast against `shape`."""
+    return ops.reshape(iota(shape[axis]), [n if i == axis else 1 for i, n in enumerate(shape)])
+
+
+def full(shape: Sequence[Size], value: TensorLike, dtype: Any = None) -> Tensor:
+    """A tensor of `shape` in which every element is `value`."""
+    return ops.broadcast_to(asarray(value, dtype), shape)

@@ -1,0 +1,227 @@
+"""Building graphs: while a trace is open, each operation on tensors is recorded as a node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any, Self
+
+from plait.errors import TracingError
+from plait.ir import sizes
+from plait.ir.dtypes import Array
+from plait.ir.graph import (
+    INPUT,
+    Attrs,
+    Graph,
+    Node,
+    Operator,
+    Payload,
+    TensorType,
+    Value,
+    bare_symbols,
+    input_value,
+    live_nodes,
+    mentioned_symbols,
+    subgraphs,
+    with_sizes,
+)
+from plait.ir.sizes import Size, Symbol
+from plait.ops.folding import Folder
+from plait.ops.origins import current_origin, originating
+from plait.ops.primitive import REGISTRY
+from plait.ops.tensor import Tensor, Thunk
+
+_current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+class Trace:
+    """Records one graph, as a context manager. One opened inside another may capture its values."""
+
+    def __init__(self, *, nested: bool = True) -> None:
+        self.parent = _current.get() if nested else None
+        self.inputs: list[Value] = []
+        #: The tensor outside that each hidden input stands for.
+        self.captured: dict[Value, Tensor] = {}
+        #: Sizes that checks have shown to be zero, and to be at least zero. A branch's are its own.
+        self.zeros: list[Size] = []
+        self._margins: set[Size] = set()
+        self._nodes: list[Node] = []
+        self._lifted: dict[Value | tuple[Thunk, int], Value] = {}
+        self._known: dict[Value, Array | None] = {}
+        self._binders: dict[Symbol, tuple[Trace, Node]] = self.parent._binders if self.parent else {}
+        self._folder: Folder = self.parent._folder if self.parent else Folder()
+
+    def __enter__(self) -> Self:
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
+
+    def input(self, type: TensorType, known: Array | None = None) -> Tensor:
+        """A new input. `known` lets a weight serve where a value is needed while building."""
+        value = input_value(type)
+        self.inputs.append(value)
+        self._known[value] = known
+        return self.tensor(value)
+
+    def tensor(self, value: Value) -> Tensor:
+        return Tensor(value.type, trace=self, value=value)
+
+    def value(self, tensor: Tensor) -> Value:
+        """The tensor as a value of this graph: data becomes a constant, and an outer value is captured."""
+        if tensor._trace is self:
+            assert tensor._value is not None
+            return tensor._value
+        key = tensor._value or (tensor._thunk, tensor._position)
+        if key not in self._lifted:
+            self._lifted[key] = self._lift(tensor)  # type: ignore[index]
+        return self._lifted[key]  # type: ignore[index]
+
+    def _lift(self, tensor: Tensor) -> Value:
+        if tensor._trace is None:
+            return self.value(*self.apply(REGISTRY["constant"], (), {"payload": Payload(tensor.compute())}))
+        if self.parent is None:
+            raise _escaped(tensor)
+        self.parent.value(tensor)
+        value = input_value(tensor.type)
+        self.captured[value] = tensor
+        return value
+
+    def apply(self, op: Operator, operands: Sequence[Tensor], attrs: Attrs) -> tuple[Tensor, ...]:
+        return self.record(self.node(op, operands, attrs))
+
+    def node(self, op: Operator, operands: Sequence[Tensor], attrs: Attrs) -> Node:
+        """A typed node that is not yet part of the graph."""
+        types = op.result_types((operand.type for operand in operands), attrs)
+        return Node(op, tuple(map(self.value, operands)), attrs, types, current_origin())
+
+    def record(self, node: Node) -> tuple[Tensor, ...]:
+        self._nodes.append(node)
+        if node.op.binds_sizes:
+            for symbol in bare_symbols(node.types):
+                self._binders.setdefault(symbol, (self, node))
+        return tuple(map(self.tensor, node.results))
+
+    def finish(self, outputs: Iterable[Tensor]) -> Graph:
+        """The graph, without dead nodes. Its inputs are the declared ones, then the captured ones."""
+        values = tuple(map(self.value, outputs))
+        return Graph((*self.inputs, *self.captured), live_nodes(self._nodes, values), values)
+
+    def learn(self, size: Size, *, zero: bool) -> bool:
+        """Notes that `size` is zero, or at least zero. Returns whether that is news, and so needs a check."""
+        trace: Trace | None = self
+        while trace:
+            if size in trace._margins and (not zero or -size in trace._margins):
+                return False
+            trace = trace.parent
+        self._margins.update((size, -size) if zero else (size,))
+        if zero:
+            self.zeros.append(size)
+        return True
+
+    def known(self, value: Value) -> Array | None:
+        """The elements of `value` if they follow from constants and sizes alone."""
+        pending = [value]
+        while pending:
+            node = pending[-1].node
+            if pending[-1] in self._known:
+                pending.pop()
+            elif node.op is INPUT:
+                assert self.parent is not None
+                self._known[node.result] = self.parent.known(self.parent.value(self.captured[node.result]))
+            elif unvisited := [operand for operand in node.operands if operand not in self._known]:
+                pending.extend(unvisited)
+            else:
+                operands = [array for operand in node.operands if (array := self._known[operand]) is not None]
+                results = self._folder.fold(node, operands) if len(operands) == len(node.operands) else None
+                self._known.update(zip(node.results, results or [None] * len(node.types), strict=True))
+        return self._known[value]
+
+
+def current_trace() -> Trace | None:
+    return _current.get()
+
+
+def apply_all(op: Operator, operands: Sequence[Tensor], attrs: Attrs) -> tuple[Tensor, ...]:
+    """Applies a primitive: as a node of the open trace, or else as work to do when a result is needed."""
+    if trace := _current.get():
+        return trace.apply(op, operands, attrs)
+    for operand in operands:
+        if operand._thunk is None:
+            raise _escaped(operand)
+    types = op.result_types((operand.type for operand in operands), attrs)
+    thunk = Thunk(op, tuple(operands), attrs, current_origin())
+    return tuple(Tensor(type, thunk=thunk, position=position) for position, type in enumerate(types))
+
+
+def apply(op: Operator, *operands: Tensor, **attrs: Any) -> Tensor:
+    """Applies a primitive that has one result."""
+    (result,) = apply_all(op, operands, attrs)
+    return result
+
+
+def known(tensor: Tensor) -> Array | None:
+    """A tensor's elements, or None if only a run can tell. They are symbolic sizes if of dtype `object`."""
+    if tensor._trace is None:
+        return tensor.compute()
+    assert tensor._value is not None
+    return tensor._trace.known(tensor._value)
+
+
+def ancestors(tensor: Tensor) -> set[Value]:
+    """The values on which a traced tensor's elements or sizes depend, in its trace and the enclosing ones."""
+    seen: set[Value] = set()
+    pending = [(tensor._trace, tensor._value)]
+    while pending:
+        trace, value = pending.pop()
+        if trace is None or value is None or value in seen:
+            continue
+        seen.add(value)
+        symbols = mentioned_symbols(value.node) & trace._binders.keys()
+        for owner, node in [(trace, value.node), *map(trace._binders.__getitem__, symbols)]:
+            pending.extend((owner, operand) for operand in node.operands)
+        if (outer := trace.captured.get(value)) is not None:
+            pending.append((outer._trace, outer._value))
+    return seen
+
+
+def record(function: Callable[..., Tensor | Sequence[Tensor]], types: Iterable[TensorType]) -> Graph:
+    """The graph of a function that uses no traced value but its arguments."""
+    with Trace(nested=False) as trace:
+        results = function(*map(trace.input, types))
+        return trace.finish([results] if isinstance(results, Tensor) else results)
+
+
+def replay(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Applies each node of `graph` afresh. The inputs must have exactly its input types."""
+    tensors = dict(zip(graph.inputs, inputs, strict=True))
+    for node in graph.nodes:
+        with originating(node.origin):
+            results = apply_all(node.op, [tensors[value] for value in node.operands], node.attrs)
+        tensors.update(zip(node.results, results, strict=True))
+    return [tensors[value] for value in graph.outputs]
+
+
+def instantiate(graph: Graph, types: Sequence[TensorType]) -> Graph:
+    """A copy of `graph` for inputs of the given sizes. The symbols that it binds itself are made anew."""
+    values: dict[Symbol, Size] = {
+        symbol: types[position].shape[axis]
+        for symbol, (position, axis) in bare_symbols(graph.input_types).items()
+    }
+    pending = [graph]
+    while pending:
+        for node in pending.pop().nodes:
+            pending.extend(subgraphs(node))
+            if node.op.binds_sizes:
+                for symbol in sizes.in_order(bare_symbols(node.types).keys() - values.keys()):
+                    values[symbol] = Symbol(symbol.name)
+    copy: Graph = with_sizes(graph, values)
+    return copy
+
+
+def _escaped(tensor: Tensor) -> TracingError:
+    return TracingError(
+        f"a {tensor.type} was kept from a function that has been traced, and used {current_origin()}.\n"
+        "  Return it from that function instead."
+    )

@@ -1,0 +1,1 @@
+"""Mutable state: variables, and modules that hold them."""
