@@ -7,15 +7,16 @@ converters that name them: `opset`, and `outputs`, the number of outputs that th
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence, Sized
 from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 from plait import ops
-from plait.errors import DTypeError, FormatError, UnsupportedError
+from plait.errors import ArgumentError, DTypeError, FormatError, UnsupportedError
 from plait.formats.onnx.source import SourceNode
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
+from plait.ir.graph import quoted
 from plait.ir.sizes import Expr, Shape
 from plait.ops import Tensor
 from plait.ops.checks import GREATEST_SIZE
@@ -112,3 +113,27 @@ def as_sizes(tensor: Tensor, what: str, *, signed: bool = False) -> Shape:
 def _require_integers(tensor: Tensor, what: str) -> None:
     if not dtypes.is_integer(tensor.dtype):
         raise ops.complain("the operator", f"integers for {what}", tensor.type, kind=DTypeError)
+
+
+def chosen(operation: str, attribute: str, value: str, choices: Collection[str]) -> str:
+    """`value`, which must be one of `choices`."""
+    if value not in choices:
+        need = f"{attribute} to be one of {', '.join(choices)}"
+        raise ops.complain(operation, need, quoted(value), kind=ArgumentError)
+    return value
+
+
+def require_length(operation: str, what: str, items: Sized, length: int) -> None:
+    if len(items) != length:
+        raise ops.complain(operation, f"{what} of length {length}", f"a length of {len(items)}")
+
+
+def require_rank(operation: str, x: Tensor, least: int, most: int | None = None) -> None:
+    if x.ndim < least or (most is not None and x.ndim > most):
+        ranks = f"{least} or more" if most is None else " or ".join(map(str, range(least, most + 1)))
+        raise ops.complain(operation, f"a tensor of rank {ranks}", x.type)
+
+
+def along(vector: Tensor, axis: int, x: Tensor) -> Tensor:
+    """A vector, shaped to broadcast along one axis of `x`."""
+    return ops.reshape(vector, (vector.size, *(1,) * (x.ndim - 1 - axis)))

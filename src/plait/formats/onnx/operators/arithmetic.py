@@ -1,0 +1,163 @@
+"""Element-wise arithmetic, comparisons, logic and casts."""
+
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+
+from plait import ops
+from plait.errors import DTypeError
+from plait.formats.onnx.converters import Converter, chosen, converts
+from plait.formats.onnx.element_types import element_type
+from plait.ir import dtypes
+from plait.ops import Tensor
+from plait.ops.origins import current_origin
+
+Binary = Callable[[Tensor, Tensor], Tensor]
+
+
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    return a / b if dtypes.is_float(a.dtype) else ops.truncate_divide(a, b)
+
+
+_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+    "Abs": ops.abs,
+    "BitwiseNot": ops.bitwise_invert,
+    "Ceil": ops.ceil,
+    "Cos": ops.cos,
+    "Erf": lambda x: ops.erf(x).astype(x.dtype),
+    "Exp": ops.exp,
+    "Expm1": ops.expm1,
+    "Floor": ops.floor,
+    "Identity": lambda x: x,
+    "IsNaN": ops.isnan,
+    "Log": ops.log,
+    "Log1p": ops.log1p,
+    "Neg": ops.negative,
+    "Not": ops.bitwise_invert,
+    "Reciprocal": lambda x: 1 / x,
+    "Round": ops.round,
+    "Sign": ops.sign,
+    "Sin": ops.sin,
+    "Sqrt": ops.sqrt,
+    "Tanh": ops.tanh,
+}
+_BINARY: dict[str, Binary] = {
+    "Add": ops.add,
+    "And": ops.bitwise_and,
+    "BitwiseAnd": ops.bitwise_and,
+    "BitwiseOr": ops.bitwise_or,
+    "BitwiseXor": ops.bitwise_xor,
+    "Div": _divide,
+    "Equal": ops.equal,
+    "Greater": ops.greater,
+    "GreaterOrEqual": ops.greater_equal,
+    "Less": ops.less,
+    "LessOrEqual": ops.less_equal,
+    "Mul": ops.multiply,
+    "Or": ops.bitwise_or,
+    "Sub": ops.subtract,
+    "Xor": ops.bitwise_xor,
+}
+_VARIADIC: dict[str, Binary] = {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add}
+
+
+def _require_one_type(operation: str, *operands: Tensor) -> None:
+    if len({x.dtype for x in operands}) > 1:
+        raise ops.complain(operation, "one element type", *(x.type for x in operands), kind=DTypeError)
+
+
+def _lined_up(a: Tensor, b: Tensor, broadcast: int, axis: int | None) -> Tensor:
+    """Before opset 7, `axis` says where the axes of `b` begin among those of `a`."""
+    if not broadcast or axis is None:
+        return b
+    trailing = a.ndim - ops.normalize_axis("broadcast", axis, a) - b.ndim
+    return ops.reshape(b, (*b.shape, *(1,) * trailing))
+
+
+def _unary(function: Callable[[Tensor], Tensor]) -> Converter:
+    return lambda x: function(x)
+
+
+def _binary(name: str, function: Binary) -> Converter:
+    def converter(a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
+        _require_one_type(name, a, b)
+        return function(a, _lined_up(a, b, broadcast, axis))
+
+    return converter
+
+
+def _variadic(name: str, function: Binary) -> Converter:
+    def converter(*operands: Tensor) -> Tensor:
+        _require_one_type(name, *operands)
+        return reduce(function, operands)
+
+    return converter
+
+
+for _name in _UNARY:
+    converts(_name)(_unary(_UNARY[_name]))
+for _name in _BINARY:
+    converts(_name)(_binary(_name, _BINARY[_name]))
+for _name in _VARIADIC:
+    converts(_name)(_variadic(_name, _VARIADIC[_name]))
+
+
+@converts("Mean")
+def mean(*operands: Tensor) -> Tensor:
+    return (reduce(ops.add, map(ops.widened, operands)) / len(operands)).astype(operands[0].dtype)
+
+
+@converts("Pow")
+def power(base: Tensor, exponent: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
+    exponent = _lined_up(base, exponent, broadcast, axis)
+    if dtypes.is_float(base.dtype):
+        return ops.pow(ops.widened(base), exponent).astype(base.dtype)
+    common = dtypes.float64 if dtypes.is_float(exponent.dtype) else base.dtype
+    return ops.pow(base.astype(common), exponent.astype(common)).astype(base.dtype)
+
+
+@converts("Mod")
+def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    _require_one_type("Mod", a, b)
+    return ops.fmod(a, b) if fmod else ops.remainder(a, b)
+
+
+@converts("BitShift")
+def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
+    _require_one_type("BitShift", x, amount)
+    left = chosen("BitShift", "direction", direction, ("LEFT", "RIGHT")) == "LEFT"
+    return x << amount if left else x >> amount
+
+
+@converts("IsInf")
+def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    return ((x == -np.inf) & bool(detect_negative)) | ((x == np.inf) & bool(detect_positive))
+
+
+@converts("Where")
+def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    _require_one_type("Where", a, b)
+    return ops.where(condition, a, b)
+
+
+@converts("Clip")
+def clip_by_attributes(x: Tensor, *, min: float | None = None, max: float | None = None) -> Tensor:
+    return ops.clip(x, min, max).astype(x.dtype)
+
+
+@converts("Clip", since=11)
+def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    bounds = [None if bound is None else ops.reshape(bound, ()).astype(x.dtype) for bound in (low, high)]
+    return ops.clip(x, *bounds)
+
+
+@converts("Cast", since=6)
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    """`saturate` and `round_mode` concern only float8 types, which `element_type` refuses."""
+    return x.astype(element_type(to, f"the result of Cast {current_origin()}"))
+
+
+@converts("CastLike")
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return x.astype(like.dtype)

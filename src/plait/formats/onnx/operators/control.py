@@ -1,0 +1,26 @@
+"""Control flow."""
+
+from collections.abc import Callable, Sequence
+
+from plait import ops
+from plait.errors import Error
+from plait.formats.onnx.converters import NotYetKnownError, converts
+from plait.ops import Tensor
+
+Branch = Callable[[], Sequence[Tensor]]
+
+
+@converts("If")
+def branch(condition: Tensor, *, then_branch: Branch, else_branch: Branch) -> list[Tensor]:
+    try:
+        return ops.cond(condition, then_branch, else_branch)
+    except NotYetKnownError:
+        raise
+    except Error as error:
+        if ops.known(condition) is not None:
+            raise
+        # The branches differ in rank, or one makes no sense for these inputs. Once the condition is known,
+        # only the branch that runs is built.
+        undecided = NotYetKnownError(condition, "a condition")
+        undecided.args = (f"{undecided}\n  One graph cannot hold both branches: {error}",)
+        raise undecided from None
