@@ -1,0 +1,35 @@
+"""Races plait against onnxruntime and OpenVINO on real models, and prints the results as Markdown.
+
+The models are kept in the user's cache folder, or in PLAIT_BENCH_DIR if that is set.
+"""
+
+import sys
+
+from benchmarks import BenchmarkError
+from benchmarks.arguments import make_parser, positive
+from benchmarks.cases import RACES
+from benchmarks.race import run_race, was_timed
+from benchmarks.report import race_report
+
+
+def main() -> None:
+    parser = make_parser("benchmarks", __doc__, RACES)
+    parser.add_argument("--rounds", type=positive, default=3, metavar="N", help="default: %(default)s")
+    options = parser.parse_args()
+
+    for name in options.names:  # A missing model should stop the run before it has taken minutes.
+        RACES[name].source.path()
+    results = {}
+    for name in options.names:
+        print(f"Timing {name}", file=sys.stderr)
+        results[name] = run_race(RACES[name], options.threads, options.rounds)
+    print(race_report(results, options.threads, options.rounds))
+    if failed := [name for name, result in results.items() if not was_timed(result["plait"])]:
+        raise BenchmarkError(f"plait failed or was wrong on {', '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except BenchmarkError as error:
+        sys.exit(str(error))

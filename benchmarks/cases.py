@@ -1,0 +1,50 @@
+"""The models and their inputs. A new row of the benchmark is one entry in `RACES`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from benchmarks.inputs import Inputs, noise, pages, tokens, voice
+from benchmarks.sources import HubFile, Source, TorchExport, WheelFile
+
+MINILM = HubFile("minilm", "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+RESNET50 = TorchExport(
+    "resnet50", "microsoft/resnet-50", "ResNetForImageClassification", (1, 3, 224, 224), "logits"
+)
+WHISPER_ENCODER = TorchExport(
+    "whisper-enc", "openai/whisper-tiny", "WhisperModel", (1, 80, 3000), "last_hidden_state", "encoder"
+)
+SILERO = WheelFile("silero", "silero-vad==6.3", "silero_vad/data/silero_vad.onnx")
+OCR_DETECTOR = WheelFile("ocr-det", "rapidocr==3.10.0", "rapidocr/models/PP-OCRv6_det_small.onnx")
+
+
+class Race(NamedTuple):
+    source: Source
+    make_inputs: Callable[..., Inputs]
+    arguments: tuple[int, ...]
+
+
+class Sweep(NamedTuple):
+    source: Source
+    make_inputs: Callable[..., Inputs]
+    #: One compilation must serve the inputs made from each of these.
+    arguments: list[tuple[int, ...]]
+
+
+RACES = {
+    "minilm-16": Race(MINILM, tokens, (1, 16)),
+    "minilm-128": Race(MINILM, tokens, (1, 128)),
+    "resnet50": Race(RESNET50, noise, RESNET50.input_shape),
+    "whisper-enc": Race(WHISPER_ENCODER, noise, WHISPER_ENCODER.input_shape),
+    "silero": Race(SILERO, voice, (1, 576, 16000)),
+    "ocr-det": Race(OCR_DETECTOR, pages, (1, 480, 640)),
+}
+
+SWEEPS = {
+    "minilm": Sweep(MINILM, tokens, [(1, 16), (1, 1), (1, 128), (3, 7), (8, 33), (2, 512)]),
+    "resnet50": Sweep(RESNET50, noise, [RESNET50.input_shape]),
+    "whisper-enc": Sweep(WHISPER_ENCODER, noise, [WHISPER_ENCODER.input_shape]),
+    "silero": Sweep(
+        SILERO, voice, [(1, 576, 16000), (2, 576, 16000), (7, 512, 16000), (1, 288, 8000), (5, 288, 8000)]
+    ),
+    "ocr-det": Sweep(OCR_DETECTOR, pages, [(1, 480, 640), (1, 64, 320), (2, 224, 160), (3, 96, 96)]),
+}

@@ -1,0 +1,48 @@
+"""The engines behind one interface. Each imports its library only when asked, since that is timed too."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from benchmarks.inputs import Inputs
+
+#: In the order of the file.
+Outputs = list[NDArray[Any]]
+Runner = Callable[[Inputs], Outputs]
+
+
+def load_plait(path: Path, threads: int) -> Runner:
+    import plait
+
+    compiled = plait.load(path).compile(threads=threads)
+    return lambda inputs: list(compiled.run(inputs).values())
+
+
+def load_onnxruntime(path: Path, threads: int) -> Runner:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3  # Errors only.
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda inputs: session.run(None, inputs)
+
+
+def load_openvino(path: Path, threads: int) -> Runner:
+    # Makes importing it fail even where it is installed. OpenVINO then uses a stub.
+    sys.modules["openvino_telemetry"] = None
+    import openvino
+
+    # Left alone, it computes in 16 bits on a CPU that can.
+    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    request = openvino.Core().compile_model(path, "CPU", options).create_infer_request()
+    return lambda inputs: list(request.infer(inputs, share_inputs=True).values())
+
+
+#: By the name of the package.
+ENGINES = {"plait": load_plait, "onnxruntime": load_onnxruntime, "openvino": load_openvino}
