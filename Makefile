@@ -1,0 +1,49 @@
+# Every target sets up what it needs. Only make and Python 3.11 or newer must be installed.
+#   make test ARGS="-k cli"    make bench ARGS="silero --rounds 5"    make demo PYTHON=python3.12
+
+PYTHON ?= python3
+VENV := .venv
+# The peers and PyTorch are large, so they stay out of the environment for everyday work.
+BENCH_VENV := .venv-bench
+
+.PHONY: demo test lint bench agreement
+# Two pips must not write to one environment at once.
+.NOTPARALLEL:
+
+demo: $(VENV)/demo.stamp
+	$(VENV)/bin/python examples/demo.py
+
+test: $(VENV)/dev.stamp
+	$(VENV)/bin/python -m pytest -n auto $(ARGS)
+
+lint: $(VENV)/dev.stamp
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+bench: $(BENCH_VENV)/bench.stamp
+	@$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
+
+agreement: $(BENCH_VENV)/bench.stamp
+	@$(BENCH_VENV)/bin/python -m benchmarks.agreement $(ARGS)
+
+$(VENV)/demo.stamp: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/python -m pip install --quiet --editable ".[demo]"
+	@touch $@
+
+$(VENV)/dev.stamp: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/python -m pip install --quiet --editable ".[demo,dev]"
+	@touch $@
+
+# OpenVINO comes without its dependencies, which are NumPy and a telemetry client.
+$(BENCH_VENV)/bench.stamp: pyproject.toml | $(BENCH_VENV)/bin/pip
+	$(BENCH_VENV)/bin/python -m pip install --quiet --editable ".[bench]"
+	$(BENCH_VENV)/bin/python -m pip install --quiet --no-deps openvino
+	@touch $@
+
+# pip is the last thing that venv writes, so an attempt that failed halfway is made again.
+$(VENV)/bin/pip $(BENCH_VENV)/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
+	"plait needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(@:/bin/pip=)
