@@ -1,0 +1,36 @@
+"""Lists the commands, and turns an error into a message and an exit status."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+import plait
+from plait.cli.bench import bench
+from plait.cli.run import run
+from plait.cli.terminal import complain
+
+# Without a markup mode, typer prints plain text and never imports rich.
+app = typer.Typer(
+    help="Run ONNX models as native code.",
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(run)
+app.command()(bench)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        status: int | None = app(arguments or ["--help"], prog_name="plait", standalone_mode=False)
+    except typer.TyperException as error:
+        complain(error.format_message())
+        return error.exit_code
+    except plait.Error as error:
+        complain(f"{type(error).__name__}: {error}")
+        return 1
+    return status or 0

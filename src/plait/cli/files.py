@@ -1,0 +1,89 @@
+"""Arrays in .npy and .npz files. Nothing here ever pickles or unpickles."""
+
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+import plait
+from plait.cli.terminal import quoted
+
+LONGEST_ZIP_NAME = 0xFFFF
+
+
+def read_npy(path: Path) -> NDArray[Any]:
+    with _reading(path, "an .npy file"), path.open("rb") as file:
+        return _read_array(file)
+
+
+def read_npz(path: Path) -> dict[str, NDArray[Any]]:
+    arrays = {}
+    with _reading(path, "an .npz file"), zipfile.ZipFile(path) as archive:
+        for member in archive.namelist():
+            with archive.open(member) as file:
+                arrays[member.removesuffix(".npy")] = _read_array(file)
+    return arrays
+
+
+def require_npz_destination(path: Path) -> None:
+    """Finds the usual slips before any time is spent on the model."""
+    if path.suffix != ".npz":
+        raise plait.ArgumentError(f"the output file's name must end in .npz, but got {quoted(path)}.")
+    if not os.path.isdir(path.parent):
+        raise plait.MissingFileError(f"there is no folder {quoted(path.parent)} for the output file.")
+
+
+def write_npz(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
+    """Replaces the file whole or not at all. `np.savez` would take the name "file" for its own argument."""
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".plait-{os.urandom(8).hex()}.partial")
+    try:
+        with zipfile.ZipFile(partial, "x") as archive:
+            for name, array in arrays.items():
+                with archive.open(_member_name(name), "w", force_zip64=True) as file:
+                    npy.write_array(file, in_numpy_type(array), allow_pickle=False)
+        partial.replace(target)
+    except OSError as error:
+        raise plait.ArgumentError(f"cannot write {quoted(path)}: {error.strerror or error}.") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def in_numpy_type(array: NDArray[Any]) -> NDArray[Any]:
+    """NumPy's files have no bfloat16, and would hold it as raw bytes. float32 holds it exactly."""
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def _member_name(name: str) -> str:
+    member = f"{name}.npy"
+    if "\0" in member or len(member.encode()) > LONGEST_ZIP_NAME:
+        raise plait.UnsupportedError(f"an .npz file cannot hold the name of output {quoted(name[:80])}.")
+    return member
+
+
+def _read_array(file: IO[bytes]) -> NDArray[Any]:
+    try:
+        return npy.read_array(file, allow_pickle=False)
+    except ValueError as error:
+        if "allow_pickle" in str(error):  # NumPy's advice, to allow pickles, cannot be followed here.
+            raise ValueError("it holds Python objects or an oversized header, which are unsafe") from None
+        raise
+
+
+@contextmanager
+def _reading(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise plait.MissingFileError(f"there is no file {quoted(path)}.") from None
+    except OSError as error:
+        raise plait.MissingFileError(f"cannot read {quoted(path)}: {error.strerror or error}.") from None
+    except Exception as error:  # NumPy, zipfile and the decompressors raise a dozen kinds for a damaged file.
+        raise plait.FormatError(f"cannot read {quoted(path)} as {kind}: {str(error).rstrip('.')}.") from None

@@ -1,0 +1,52 @@
+"""The values that `-i` names."""
+
+import json
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import plait
+from plait.cli.files import read_npy, read_npz
+from plait.cli.terminal import quoted
+
+
+def read_inputs(arguments: Iterable[str], names: Collection[str]) -> dict[str, Any]:
+    """The values by name, for a model whose inputs are `names`. A later value replaces an earlier one."""
+    values: dict[str, Any] = {}
+    for argument in arguments:
+        # An input's name may itself hold "=", and so may a path.
+        known = [name for name in names if argument.startswith(f"{name}=")]
+        if not known and argument.endswith(".npz"):
+            values.update(read_npz(Path(argument)))
+        elif "=" in argument:
+            name = max(known, key=len, default=argument.partition("=")[0])
+            values[name] = _value(name, argument.removeprefix(f"{name}="))
+        else:
+            raise plait.ArgumentError(
+                f"-i needs NAME=FILE.npy, NAME=LITERAL or FILE.npz, but got {quoted(argument)}.\n"
+                f"  The model's inputs are {', '.join(map(quoted, names)) or 'none'}."
+            )
+    return values
+
+
+def _value(name: str, text: str) -> Any:
+    if text.endswith(".npy"):
+        return read_npy(Path(text))
+    if text.endswith(".npz"):
+        raise plait.ArgumentError(
+            f"an .npz file names its own arrays: write -i {quoted(text)}, with no name."
+        )
+    try:
+        literal = json.loads(text)
+        numeric = np.asarray(literal).dtype.kind in "biuf"
+    except (ValueError, RecursionError):
+        numeric = False
+    if not numeric:
+        raise plait.ArgumentError(
+            f"input {quoted(name)} needs an .npy file or a literal such as 3, 0.5, true or [[1, 2], [3, 4]],"
+            f" but got {quoted(text)}."
+        )
+    # Left as Python numbers, which take the type of the input.
+    return literal

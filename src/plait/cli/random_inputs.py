@@ -1,0 +1,68 @@
+"""Seeded values for the inputs that the user did not give, and the free sizes that they need."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import plait
+from plait.cli.terminal import quoted
+
+
+def free_labels(model: plait.Model, names: Iterable[str]) -> list[str]:
+    """The labels of the free sizes of these inputs, each once."""
+    sizes = (size for name in names for size in model.inputs[name].shape or ())
+    return list(dict.fromkeys(str(size) for size in sizes if not isinstance(size, int)))
+
+
+def chosen_sizes(model: plait.Model, settings: Iterable[str], given: Mapping[str, Any]) -> dict[str, int]:
+    """The sizes, by label, that `--set` and the shapes of the given inputs decide."""
+    labels = free_labels(model, model.inputs)
+    chosen = dict(_setting(text, labels) for text in settings)
+    found: dict[str, int] = {}
+    for name, label, size in _sizes_of(model, given):
+        if chosen.get(label, size) != size:
+            raise plait.ArgumentError(
+                f"--set makes size {quoted(label)} {chosen[label]}, but in input {quoted(name)} it is {size}."
+            )
+        found.setdefault(label, size)
+    return found | chosen
+
+
+def random_inputs(model: plait.Model, names: Iterable[str], sizes: Mapping[str, int]) -> dict[str, Any]:
+    generator = np.random.default_rng(0)
+    return {name: _random(name, model.inputs[name], sizes, generator) for name in names}
+
+
+def _setting(text: str, labels: list[str]) -> tuple[str, int]:
+    label, equals, digits = text.rpartition("=")
+    # No size needs more than the 19 digits of an int64, and `int` refuses a very long number.
+    if not (equals and digits.isdecimal() and len(digits) <= 19):
+        raise plait.ArgumentError(f"--set needs LABEL=SIZE, such as batch=1, but got {quoted(text)}.")
+    if label not in labels:
+        choice = f"Its labels are {', '.join(map(quoted, labels))}" if labels else "It has no free sizes"
+        raise plait.ArgumentError(f"the model has no size {quoted(label)}.\n  {choice}.")
+    return label, int(digits)
+
+
+def _sizes_of(model: plait.Model, given: Mapping[str, Any]) -> Iterator[tuple[str, str, int]]:
+    """A wrong name or rank is passed over, since the run explains it."""
+    for name, port in model.inputs.items():
+        if name in given and port.shape is not None and len(port.shape) == np.ndim(given[name]):
+            for declared, size in zip(port.shape, np.shape(given[name]), strict=True):
+                if not isinstance(declared, int):
+                    yield name, str(declared), size
+
+
+def _random(name: str, port: Any, sizes: Mapping[str, int], generator: "np.random.Generator") -> NDArray[Any]:
+    if port.shape is None:
+        raise plait.ArgumentError(f"the model gives no shape for input {quoted(name)}, so pass it with -i.")
+    shape = [size if isinstance(size, int) else sizes[str(size)] for size in port.shape]
+    try:
+        if port.dtype.kind in "biu":
+            # An integer may be an index or a mask. 0 and 1 suit both.
+            return generator.integers(0, 2, shape, port.dtype)
+        return generator.standard_normal(shape, np.float32).astype(port.dtype, copy=False)
+    except (MemoryError, ValueError):
+        raise plait.OutOfMemoryError(f"input {quoted(name)} of shape {shape} is too large to make.") from None
