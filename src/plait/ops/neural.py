@@ -6,7 +6,7 @@ from collections.abc import Callable
 from plait.ops import reductions
 from plait.ops.axes import normalize_axes
 from plait.ops.composite import composite
-from plait.ops.elementwise import astype, erf, exp, log, log1p, maximum, sqrt, tanh, widened
+from plait.ops.elementwise import astype, erf, exp, log1p, maximum, sqrt, tanh, widened
 from plait.ops.primitive import NUMBER, REGISTRY, example
 from plait.ops.reductions import AxisChoice
 from plait.ops.tensor import Tensor
@@ -62,7 +62,10 @@ def _softmax(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
 @composite("log_softmax", example(lambda x: log_softmax(x), (3, 37)))
 def _log_softmax(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
     shifted = _below_peak(x, axes)
-    return astype(shifted - log(reductions.sum(exp(shifted), axes, keepdims=True)), x.dtype)
+    # The peak's own 1 stays out of the sum, which would round away the little that the others add to it.
+    peaks = astype(shifted == 0, shifted.dtype)
+    ties = reductions.sum(peaks, axes, keepdims=True) - 1
+    return astype(shifted - log1p(reductions.sum(exp(shifted) - peaks, axes, keepdims=True) + ties), x.dtype)
 
 
 @composite("standardize", example(lambda x: standardize(x, (1, 2), 1e-5), (3, 2, 37)))
