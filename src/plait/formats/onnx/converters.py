@@ -8,18 +8,20 @@ converters that name them: `opset`, and `outputs`, the number of outputs that th
 
 import inspect
 from collections.abc import Callable, Collection, Sequence, Sized
-from functools import cache
+from functools import cache, wraps
 from typing import Any, TypeAlias, TypeVar
 
 from plait import ops
 from plait.errors import ArgumentError, DTypeError, FormatError, UnsupportedError
+from plait.formats.onnx.element_types import element_type
 from plait.formats.onnx.source import SourceNode
 from plait.ir import dtypes
-from plait.ir.dtypes import Array
+from plait.ir.dtypes import Array, DType
 from plait.ir.graph import quoted
-from plait.ir.sizes import Expr, Shape
+from plait.ir.sizes import Expr, Shape, Size
 from plait.ops import Tensor
 from plait.ops.checks import GREATEST_SIZE
+from plait.ops.origins import current_origin
 
 Converter: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
 _C = TypeVar("_C", bound=Converter)
@@ -137,3 +139,32 @@ def require_rank(operation: str, x: Tensor, least: int, most: int | None = None)
 def along(vector: Tensor, axis: int, x: Tensor) -> Tensor:
     """A vector, shaped to broadcast along one axis of `x`."""
     return ops.reshape(vector, (vector.size, *(1,) * (x.ndim - 1 - axis)))
+
+
+def require_at_least(operation: str, what: str, value: int, least: int) -> None:
+    if value < least:
+        raise ops.complain(operation, f"{what} to be at least {least}", value, kind=ArgumentError)
+
+
+def static_int(tensor: Tensor, what: str) -> int:
+    return static_ints(ops.reshape(tensor, ()), what)[0]
+
+
+def one_size(tensor: Tensor, what: str) -> Size:
+    _require_integers(tensor, what)
+    return ops.as_size(tensor, what)
+
+
+def named_type(code: int, attribute: str) -> DType:
+    """The element type that an attribute of the current node names."""
+    return element_type(code, f"the attribute {quoted(attribute)} {current_origin()}")
+
+
+def rounding_once(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Runs a converter of several steps in the working type of its first operand."""
+
+    @wraps(function)
+    def converter(x: Tensor, *others: Tensor | None, **attrs: Any) -> Tensor:
+        return function(ops.widened(x), *others, **attrs).astype(x.dtype)
+
+    return converter

@@ -1,52 +1,169 @@
-"""Turns an ONNX file into plain, checked objects."""
+"""Turns an ONNX model into plain, checked objects, with functions inlined and constants as initializers."""
 
-import os
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
-from plait.formats.onnx.element_types import element_type
+from plait.errors import FormatError, UnsupportedError
+from plait.formats.onnx import operators  # noqa: F401  (fills the table)
+from plait.formats.onnx.converters import converter_for
+from plait.formats.onnx.ordering import defined_twice, ordered
+from plait.formats.onnx.parsing import MOST_NESTING, Parsed, parse, text, too_deep
+from plait.formats.onnx.schemas import require_well_formed, standard_body
+from plait.formats.onnx.scopes import Attributes, Scope, attributes_of, bare_node, domain_of, opsets_of
 from plait.formats.onnx.source import Declaration, Initializer, SourceGraph, SourceNode
+from plait.formats.onnx.tensors import TensorReader, declaration, read_only
+from plait.ir.dtypes import Array
+from plait.ir.graph import quoted
+
+#: Functions that each call the next twice would otherwise turn a tiny file into billions of nodes.
+MOST_INLINED = 200_000
+
+_Kind = onnx.AttributeProto
+_FIELDS = {_Kind.FLOAT: "f", _Kind.INT: "i", _Kind.FLOATS: "floats", _Kind.INTS: "ints"}
 
 
 def read(source: Any) -> SourceGraph:
-    """The main graph of the model in a file, in bytes or in an `onnx.ModelProto`."""
-    if isinstance(source, bytes):
-        source = onnx.load_from_string(source)
-    model = source if isinstance(source, onnx.ModelProto) else onnx.load(os.fspath(source))
-    return _graph(model.graph, {item.domain: item.version for item in model.opset_import})
+    """The main graph of the model at a path or "hf://" address, in bytes, or in an `onnx.ModelProto`."""
+    return _Reader(parse(source)).main_graph()
 
 
-def _graph(graph: onnx.GraphProto, opsets: dict[str, int]) -> SourceGraph:
-    stored = {t.name: Initializer(t.name, numpy_helper.to_array(t)) for t in graph.initializer}
-    nodes = []
-    for node in graph.node:
-        attrs = {attr.name: _plain(onnx.helper.get_attribute_value(attr), opsets) for attr in node.attribute}
-        if node.op_type == "Constant":
-            (value,) = attrs.values()
-            array = np.asarray(value, np.float32 if attrs.keys() & {"value_float", "value_floats"} else None)
-            stored[node.output[0]] = Initializer(node.output[0], array)
-        else:
-            name, names = node.name or node.output[0], (tuple(node.input), tuple(node.output))
-            nodes.append(SourceNode(name, node.domain, node.op_type, opsets[node.domain], *names, attrs))
-    inputs = tuple(_declaration(item) for item in graph.input if item.name not in stored)
-    return SourceGraph(inputs, tuple(map(_declaration, graph.output)), stored, tuple(nodes))
+@dataclass
+class _Body:
+    """A graph being read."""
+
+    stored: dict[str, Initializer] = field(default_factory=dict)
+    #: Each node with the names that it uses, in its subgraphs too.
+    needs: dict[SourceNode, list[str]] = field(default_factory=dict)
+
+    def store(self, name: str, array: Array) -> None:
+        if name in self.stored:
+            raise defined_twice(name)
+        self.stored[name] = Initializer(name, array)
 
 
-def _plain(value: Any, opsets: dict[str, int]) -> Any:
-    if isinstance(value, onnx.GraphProto):
-        return _graph(value, opsets)
-    if isinstance(value, onnx.TensorProto):
-        return numpy_helper.to_array(value)
-    if isinstance(value, list):
-        return tuple(_plain(item, opsets) for item in value)
-    return value.decode() if isinstance(value, bytes) else value
+class _Reader:
+    def __init__(self, parsed: Parsed) -> None:
+        self._model, self._tensors = parsed.model, TensorReader(parsed)
+        self._functions = {(domain_of(f.domain), text(f.name), f.overload): f for f in parsed.model.functions}
+        self._outer_names: dict[SourceGraph, list[str]] = {}
+        # Each call of a function shares its arrays. The message is kept so that its id stays its own.
+        self._arrays: dict[int, tuple[Any, Array]] = {}
+        self._inlined, self._call_numbers = 0, itertools.count(1)
 
+    def main_graph(self) -> SourceGraph:
+        # Before IR version 3, files named no opsets.
+        implied = {"": 1} if self._model.ir_version in (1, 2) else {}
+        graph = self._graph(self._model.graph, Scope(implied | opsets_of(self._model.opset_import)), 0)
+        if undefined := self._outer_names[graph]:
+            raise FormatError(f"the model uses the tensor {quoted(undefined[0])}, but nothing defines it.")
+        if not graph.outputs:
+            raise FormatError("the model has no outputs.")
+        return replace(graph, outputs=tuple({item.name: item for item in graph.outputs}.values()))
 
-def _declaration(info: onnx.ValueInfoProto) -> Declaration:
-    type = info.type.tensor_type
-    shape = tuple(d.dim_value if d.dim_value > 0 else d.dim_param.strip("?") or None for d in type.shape.dim)
-    dtype = element_type(type.elem_type, info.name) if type.elem_type else None
-    return Declaration(info.name, dtype, shape if type.HasField("shape") else None)
+    def _graph(self, proto: onnx.GraphProto, scope: Scope, depth: int) -> SourceGraph:
+        body = _Body()
+        for dense in proto.initializer:
+            body.store(scope.name(dense.name), self._array(dense, dense.name))
+        for sparse in proto.sparse_initializer:
+            body.store(scope.name(sparse.values.name), self._array(sparse, sparse.values.name))
+        inputs: dict[str, Declaration] = {}
+        for info in proto.input:
+            if (name := scope.name(info.name)) in inputs:
+                raise defined_twice(name)
+            if name not in body.stored:
+                inputs[name] = declaration(info, name, "input")
+        outputs = tuple(declaration(info, scope.name(info.name), "output") for info in proto.output)
+        self._add_nodes(body, proto.node, scope, depth)
+        for name in inputs.keys() & body.stored.keys():
+            raise defined_twice(name)
+        nodes, outer_names = ordered(body.needs, {*inputs, *body.stored}, [item.name for item in outputs])
+        graph = SourceGraph(tuple(inputs.values()), outputs, body.stored, nodes)
+        self._outer_names[graph] = outer_names
+        return graph
+
+    def _add_nodes(self, body: _Body, protos: Iterable[onnx.NodeProto], scope: Scope, depth: int) -> None:
+        if depth > MOST_NESTING:
+            raise too_deep()
+        for proto in protos:
+            self._inlined += bool(scope.calls)
+            if self._inlined > MOST_INLINED:
+                raise UnsupportedError(f"the model's functions expand to more than {MOST_INLINED:,} nodes.")
+            node, attributes = bare_node(proto, scope), attributes_of(proto, scope)
+            key = (node.domain, node.op_type, proto.overload)
+            supported, constant = converter_for(node) is not None, key[:2] == ("", "Constant")
+            function = self._functions.get(key)
+            if function is None and (supported or constant or (function := standard_body(node))):
+                require_well_formed(node, {name: item.type for name, (item, _) in attributes.items()})
+            if function:
+                inside = scope.called(key, function, node, attributes, next(self._call_numbers))
+                self._inline(body, node, function, inside, depth)
+            elif constant:
+                body.store(node.outputs[0], self._constant(node, attributes))
+            else:
+                # An operator without a converter is refused later, with any others in its subgraphs.
+                attrs = {
+                    name: self._value(item, written, node.name, depth)
+                    for name, (item, written) in attributes.items()
+                    if supported or item.type == _Kind.GRAPH
+                }
+                inner = [
+                    n for g in attrs.values() if isinstance(g, SourceGraph) for n in self._outer_names[g]
+                ]
+                body.needs[replace(node, attrs=attrs)] = [*filter(None, node.inputs), *inner]
+
+    def _inline(
+        self, body: _Body, call: SourceNode, function: onnx.FunctionProto, scope: Scope, depth: int
+    ) -> None:
+        self._add_nodes(body, function.node, scope, depth + 1)
+        for inner, outer in zip(map(scope.name, function.output), call.outputs, strict=False):
+            if outer:
+                body.needs[SourceNode(call.name, "", "Identity", 1, (inner,), (outer,), {})] = [inner]
+
+    def _constant(self, node: SourceNode, attributes: Attributes) -> Array:
+        if len(attributes) != 1 or len(node.outputs) != 1:
+            raise FormatError(
+                f"the Constant in node {quoted(node.name)} needs exactly one value and one output."
+            )
+        ((item, scope),) = attributes.values()
+        if item.type in (_Kind.STRING, _Kind.STRINGS):
+            raise UnsupportedError(f"node {quoted(node.name)} holds a string, which plait does not support.")
+        value = self._value(item, scope, node.name, 0)
+        if isinstance(value, np.ndarray):
+            return value
+        return read_only(
+            np.array(value, np.float32 if item.type in (_Kind.FLOAT, _Kind.FLOATS) else np.int64)
+        )
+
+    def _value(self, item: onnx.AttributeProto, scope: Scope, owner: str, depth: int) -> Any:
+        match item.type:
+            case _Kind.FLOAT | _Kind.INT:
+                return getattr(item, _FIELDS[item.type])
+            case _Kind.FLOATS | _Kind.INTS:
+                return tuple(getattr(item, _FIELDS[item.type]))
+            case _Kind.STRING:
+                return text(item.s)
+            case _Kind.STRINGS:
+                return tuple(map(text, item.strings))
+            case _Kind.TENSOR | _Kind.SPARSE_TENSOR:
+                return self._array(item.t if item.type == _Kind.TENSOR else item.sparse_tensor, owner)
+            case _Kind.GRAPH:
+                return self._graph(item.g, scope, depth + 1)
+        raise UnsupportedError(
+            f"node {quoted(owner)} has an attribute of a kind that plait does not support."
+        )
+
+    def _array(self, proto: onnx.TensorProto | onnx.SparseTensorProto, name: str) -> Array:
+        if id(proto) not in self._arrays:
+            owner = f"the tensor {quoted(text(name))}"
+            if isinstance(proto, onnx.TensorProto):
+                self._arrays[id(proto)] = proto, self._tensors.dense(proto, owner)
+            else:
+                self._arrays[id(proto)] = proto, self._tensors.sparse(proto, owner)
+        return self._arrays[id(proto)][1]

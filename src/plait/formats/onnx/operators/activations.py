@@ -1,23 +1,11 @@
 """Activation functions, and the softmax family."""
 
 from collections.abc import Callable
-from functools import wraps
-from typing import Any
 
 from plait import ops
-from plait.formats.onnx.converters import Converter, along, chosen, converts
+from plait.formats.onnx.converters import Converter, along, chosen, converts, rounding_once
 from plait.ir import sizes
 from plait.ops import Tensor
-
-
-def rounding_once(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Runs a function of several steps in the working type of its first operand."""
-
-    @wraps(function)
-    def converter(x: Tensor, *others: Tensor | None, **attrs: Any) -> Tensor:
-        return function(ops.widened(x), *others, **attrs).astype(x.dtype)
-
-    return converter
 
 
 def _hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
@@ -32,17 +20,33 @@ def _selu(x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507
     return gamma * _elu(x, alpha=alpha)
 
 
+def _celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return ops.where(x < 0, alpha * ops.expm1(ops.minimum(x, 0) / alpha), x)
+
+
+def _leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return ops.where(x < 0, x * alpha, x)
+
+
+def _swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return x * ops.sigmoid(x if alpha == 1 else x * alpha)
+
+
+def _thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return ops.where(x > alpha, x, 0)
+
+
 _SEVERAL_STEPS: dict[str, Callable[..., Tensor]] = {
-    "Celu": lambda x, *, alpha=1.0: ops.maximum(x, 0) + ops.minimum(alpha * ops.expm1(x / alpha), 0),
+    "Celu": _celu,
     "Elu": _elu,
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda x: x * _hard_sigmoid(x, alpha=1 / 6),
-    "LeakyRelu": lambda x, *, alpha=0.01: ops.where(x < 0, x * alpha, x),
+    "LeakyRelu": _leaky_relu,
     "Mish": lambda x: x * ops.tanh(ops.softplus(x)),
     "Selu": _selu,
     "Softsign": lambda x: x / (1 + abs(x)),
-    "Swish": lambda x, *, alpha=1.0: x * ops.sigmoid(x if alpha == 1 else x * alpha),
-    "ThresholdedRelu": lambda x, *, alpha=1.0: ops.where(x > alpha, x, 0),
+    "Swish": _swish,
+    "ThresholdedRelu": _thresholded_relu,
 }
 for _name, _function in _SEVERAL_STEPS.items():
     converts(_name)(rounding_once(_function))
@@ -55,6 +59,13 @@ converts("Softplus")(lambda x: ops.softplus(x))
 @converts("Gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return ops.gelu(x, approximate=chosen("Gelu", "approximate", approximate, ("none", "tanh")) == "tanh")
+
+
+@converts("GeGLU")
+@rounding_once
+def gated_gelu(gate: Tensor, value: Tensor, *, approximate: str = "none") -> Tensor:
+    complaint = ops.Complaint("GeGLU", "two inputs of one shape", (gate.shape, value.shape))
+    return gelu(gate, approximate=approximate) * ops.conform(value, gate.shape, complaint)
 
 
 @converts("PRelu")

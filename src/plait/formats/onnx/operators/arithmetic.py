@@ -6,12 +6,10 @@ from functools import reduce
 import numpy as np
 
 from plait import ops
-from plait.errors import DTypeError
-from plait.formats.onnx.converters import Converter, chosen, converts
-from plait.formats.onnx.element_types import element_type
+from plait.errors import DTypeError, UnsupportedError
+from plait.formats.onnx.converters import Converter, chosen, converts, named_type
 from plait.ir import dtypes
 from plait.ops import Tensor
-from plait.ops.origins import current_origin
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 
@@ -120,7 +118,11 @@ def power(base: Tensor, exponent: Tensor, *, broadcast: int = 0, axis: int | Non
 @converts("Mod")
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     _require_one_type("Mod", a, b)
-    return ops.fmod(a, b) if fmod else ops.remainder(a, b)
+    if chosen("Mod", "fmod", str(fmod), ("0", "1")) == "1":
+        return ops.fmod(a, b)
+    rest = ops.remainder(a, b)
+    # Even a zero takes the sign of the divisor.
+    return ops.where(rest == 0, ops.sign(b) * 0, rest) if dtypes.is_float(a.dtype) else rest
 
 
 @converts("BitShift")
@@ -155,7 +157,17 @@ def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Te
 @converts("Cast", since=6)
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """`saturate` and `round_mode` concern only float8 types, which `element_type` refuses."""
-    return x.astype(element_type(to, f"the result of Cast {current_origin()}"))
+    return x.astype(named_type(to, "to"))
+
+
+@converts("BitCast")
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    dtype = named_type(to, "to")
+    if dtype.itemsize != x.dtype.itemsize:
+        raise ops.complain("BitCast", "types of one width", x.dtype, dtype, kind=DTypeError)
+    if dtype != x.dtype and (dtypes.is_float(dtype) or dtypes.is_float(x.dtype)):
+        raise ops.complain("BitCast", "integer types", x.dtype, dtype, kind=UnsupportedError)
+    return x.astype(dtype)
 
 
 @converts("CastLike")

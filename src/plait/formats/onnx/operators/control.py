@@ -24,3 +24,14 @@ def branch(condition: Tensor, *, then_branch: Branch, else_branch: Branch) -> li
         undecided = NotYetKnownError(condition, "a condition")
         undecided.args = (f"{undecided}\n  One graph cannot hold both branches: {error}",)
         raise undecided from None
+
+
+@converts("OptionalHasElement")
+def has_element(x: Tensor | None = None) -> Tensor:
+    """Optional values are refused when a model is read, so `x` is a plain tensor or is left out."""
+    return ops.asarray(x is not None)
+
+
+@converts("OptionalGetElement")
+def get_element(x: Tensor) -> Tensor:
+    return x

@@ -3,14 +3,22 @@
 from collections.abc import Iterable
 
 from plait import ops
-from plait.formats.onnx.converters import along, converts, require_length
+from plait.formats.onnx.converters import (
+    NotYetKnownError,
+    along,
+    chosen,
+    converts,
+    require_at_least,
+    require_length,
+    require_rank,
+)
 from plait.formats.onnx.operators.windows import Ints, auto_padded, given_windows, padding_mode, shared_out
 from plait.ir import sizes
 from plait.ir.sizes import Shape
-from plait.ops import Complaint, Slide, Tensor, Window
+from plait.ops import Complaint, Slide, Span, Tensor, Window
 
 
-def _conformed(operation: str, kernel: Tensor, kernel_shape: Ints) -> Tensor:
+def conformed(operation: str, kernel: Tensor, kernel_shape: Ints) -> Tensor:
     if not kernel_shape:
         return kernel
     complaint = Complaint(operation, "weights that match kernel_shape", (kernel.type, tuple(kernel_shape)))
@@ -21,7 +29,7 @@ def _slides(windows: Iterable[Window]) -> list[Slide]:
     return [Slide(*window[1:]) for window in windows]
 
 
-def _biased(operation: str, y: Tensor, bias: Tensor | None) -> Tensor:
+def biased(operation: str, y: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return y
     complaint = Complaint(operation, "one bias for each output channel", (bias.type, y.type))
@@ -41,10 +49,10 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    kernel = _conformed("Conv", kernel, kernel_shape)
+    kernel = conformed("Conv", kernel, kernel_shape)
     windows = given_windows("Conv", x, kernel.shape[2:], strides, dilations, pads)
     slides = _slides(auto_padded("Conv", x, windows, auto_pad).values())
-    return _biased("Conv", ops.conv(x, kernel, slides, group), bias)
+    return biased("Conv", ops.conv(x, kernel, slides, group), bias)
 
 
 @converts("ConvTranspose")
@@ -63,7 +71,7 @@ def conv_transpose(
     strides: Ints = None,
 ) -> Tensor:
     name = "ConvTranspose"
-    kernel = _conformed(name, kernel, kernel_shape)
+    kernel = conformed(name, kernel, kernel_shape)
     windows = given_windows(name, x, kernel.shape[2:], strides, dilations, pads)
     mode = padding_mode(name, auto_pad)
     extras = output_padding or (0,) * len(windows)
@@ -86,4 +94,35 @@ def conv_transpose(
         elif mode == "VALID":
             window = window._replace(low=0, high=0)
         trimmed.append(window._replace(high=window.high - extras[i]))
-    return _biased(name, ops.conv_transpose(x, kernel, _slides(trimmed), group), bias)
+    return biased(name, ops.conv_transpose(x, kernel, _slides(trimmed), group), bias)
+
+
+@converts("CausalConvWithState")
+def causal_conv(
+    x: Tensor,
+    kernel: Tensor,
+    bias: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> list[Tensor]:
+    name = "CausalConvWithState"
+    for operand in (x, kernel):
+        require_rank(name, operand, 3, 3)
+    (batch, channels, length), window = x.shape, Window(kernel.shape[2], dilation=dilation)
+    require_at_least(name, "dilation", dilation, 1)
+    if not isinstance(channels, int):
+        raise NotYetKnownError(ops.asarray(channels), "a number of groups")
+    remembered = (batch, channels, window.reach - 1)
+    if past is not None:
+        past = ops.conform(
+            past, remembered, Complaint(name, "a state as long as the kernel's reach", (past.type,))
+        )
+    whole = ops.concat([ops.full(remembered, 0, x.dtype) if past is None else past, x], 2)
+    # One more output than is wanted lets the input be empty.
+    y = ops.conv(ops.widened(whole), ops.widened(kernel), [Slide(1, dilation, high=1)], max(channels, 1))
+    y = biased(name, ops.cut(y, {2: Span(0, length)}), bias)
+    if chosen(name, "activation", activation, ("none", "silu", "swish")) != "none":
+        y = y * ops.sigmoid(y)
+    return [y.astype(x.dtype), ops.cut(whole, {2: Span(length, window.reach - 1)})]

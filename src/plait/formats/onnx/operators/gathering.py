@@ -2,7 +2,7 @@
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.onnx.converters import NotYetKnownError, converts, require_rank
+from plait.formats.onnx.converters import NotYetKnownError, along, converts, require_rank
 from plait.ir import dtypes, sizes
 from plait.ops import Complaint, Span, Tensor
 
@@ -51,3 +51,19 @@ def nonzero(x: Tensor) -> Tensor:
     if x.ndim == 0:
         return ops.stack(ops.nonzero(x[None]))[:0]
     return ops.stack(ops.nonzero(x))
+
+
+@converts("Compress")
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    require_rank("Compress", condition, 1, 1)
+    (kept,) = ops.nonzero(condition)
+    return ops.take(ops.reshape(x, (x.size,)), kept) if axis is None else ops.take(x, kept, axis)
+
+
+@converts("ReverseSequence")
+def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    batch_axis, time_axis = ops.normalize_axes("ReverseSequence", (batch_axis, time_axis), x)
+    complaint = Complaint("ReverseSequence", "one length for each sequence", (lengths.type, x.type))
+    lengths = along(ops.conform(lengths, [x.shape[batch_axis]], complaint), batch_axis, x)
+    steps = ops.positions(x.shape, time_axis)
+    return ops.take_along_axis(x, ops.where(steps < lengths, lengths - 1 - steps, steps), time_axis)

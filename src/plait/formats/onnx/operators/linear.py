@@ -21,10 +21,11 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
     broadcast: int = 1,
+    opset: int,
 ) -> Tensor:
-    for x in (a, b):
-        require_rank("Gemm", x, 2, 2)
-    result = _scaled((a.mT if transA else a) @ (b.mT if transB else b), alpha)
+    require_rank("Gemm", a, *((1,) if opset >= 29 else (2, 2)))
+    require_rank("Gemm", b, 2, 2)
+    result = _scaled((a.mT if transA and a.ndim > 1 else a) @ (b.mT if transB else b), alpha)
     if c is not None and beta != 0:
         if not broadcast:
             complaint = ops.Complaint("Gemm", "C to have the product's shape", (c.type, result.type))
@@ -35,3 +36,15 @@ def gemm(
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x * (int(factor) if factor.is_integer() and x.dtype.kind == "i" else factor)
+
+
+@converts("GroupedMatMul")
+def grouped_matmul(
+    x: Tensor, matrices: Tensor, groups: Tensor, bias: Tensor | None = None, *, transB: int = 0
+) -> Tensor:
+    for operand, rank in ((x, 2), (matrices, 3), (groups, 2)):
+        require_rank("GroupedMatMul", operand, rank, rank)
+    # Multiplying by every matrix and then choosing costs less memory than a matrix for each row.
+    products = ops.moveaxis(x @ (matrices.mT if transB else matrices), 0, 1)
+    chosen = ops.take_along_axis(products, groups[..., None], 1)
+    return chosen if bias is None else chosen + ops.take(bias, groups)

@@ -1,21 +1,37 @@
-"""Normalisations."""
+"""Normalisations, and dropout."""
+
+from collections.abc import Sequence
 
 from plait import ops
-from plait.formats.onnx.converters import converts
-from plait.formats.onnx.element_types import element_type
-from plait.ir import dtypes
-from plait.ir.dtypes import DType
-from plait.ops import Tensor
-from plait.ops.origins import current_origin
+from plait.errors import ArgumentError, UnsupportedError
+from plait.formats.onnx.converters import (
+    along,
+    converts,
+    named_type,
+    require_at_least,
+    require_rank,
+    rounding_once,
+    static,
+)
+from plait.formats.onnx.operators.reductions import euclidean_norm
+from plait.ir import dtypes, sizes
+from plait.ops import Complaint, Tensor, Window
 
 
-def _stash(code: int) -> DType:
-    return element_type(code, f"the stash_type {current_origin()}")
-
-
-def _at_least(x: Tensor, stash_type: int) -> Tensor:
+def _stashed(x: Tensor, stash_type: int) -> Tensor:
     """`x` in the type for statistics, unless it has more digits than that already."""
-    return x.astype(dtypes.promote(x.dtype, _stash(stash_type)))
+    return x.astype(dtypes.promote(x.dtype, named_type(stash_type, "stash_type")))
+
+
+def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    mean = ops.mean(x, axes, keepdims=True)
+    centred = x - mean
+    return mean, ops.mean(centred * centred, axes, keepdims=True)
+
+
+def _per_channel(operation: str, values: Tensor, x: Tensor) -> Tensor:
+    complaint = Complaint(operation, "one value for each channel", (values.type, x.type))
+    return along(ops.conform(values, x.shape[1:2], complaint), 1, x).astype(x.dtype)
 
 
 @converts("LayerNormalization")
@@ -30,14 +46,139 @@ def layer_normalization(
     outputs: int,
 ) -> list[Tensor]:
     axes = range(ops.normalize_axis("LayerNormalization", axis, x), x.ndim)
-    wide = _at_least(x, stash_type)
+    wide = _stashed(x, stash_type)
     y = ops.standardize(wide, axes, epsilon).astype(x.dtype) * ops.broadcast_to(scale, x.shape)
     y = y if bias is None else y + ops.broadcast_to(bias, x.shape)
     if outputs == 1:
         return [y]
-    mean = ops.mean(wide, axes, keepdims=True)
-    variance = ops.mean((wide - mean) * (wide - mean), axes, keepdims=True)
-    return [
-        y,
-        *(statistic.astype(_stash(stash_type)) for statistic in (mean, 1 / ops.sqrt(variance + epsilon))),
-    ]
+    mean, variance = _moments(wide, axes)
+    stash = named_type(stash_type, "stash_type")
+    return [y, mean.astype(stash), (1 / ops.sqrt(variance + epsilon)).astype(stash)]
+
+
+@converts("RMSNormalization")
+@converts("SimplifiedLayerNormalization")
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Tensor]:
+    axes = range(ops.normalize_axis("RMSNormalization", axis, x), x.ndim)
+    wide = _stashed(x, stash_type)
+    inverse = 1 / ops.sqrt(ops.mean(wide * wide, axes, keepdims=True) + epsilon)
+    y = (wide * inverse).astype(scale.dtype) * ops.broadcast_to(scale, x.shape)
+    return [y, inverse.astype(named_type(stash_type, "stash_type"))]
+
+
+@converts("InstanceNormalization")
+@rounding_once
+def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    require_rank("InstanceNormalization", x, 2)
+    scale, bias = (_per_channel("InstanceNormalization", values, x) for values in (scale, bias))
+    return ops.standardize(x, range(2, x.ndim), epsilon) * scale + bias
+
+
+@converts("GroupNormalization")
+@rounding_once
+def group_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    opset: int,
+) -> Tensor:
+    name = "GroupNormalization"
+    require_rank(name, x, 2)
+    require_at_least(name, "num_groups", num_groups, 1)
+    complaint = Complaint(name, f"channels that divide into {num_groups} groups", (x.type,))
+    ops.require_equal(x.shape[1] % num_groups, 0, complaint)
+    grouped = (x.shape[0], num_groups, x.shape[1] // num_groups * sizes.product(x.shape[2:]))
+    y = ops.standardize(ops.reshape(_stashed(x, stash_type), grouped), 2, epsilon).astype(x.dtype)
+    # Before opset 21, the scale and the bias go by group.
+    y = y if opset < 21 else ops.reshape(y, x.shape)
+    return ops.reshape(y * _per_channel(name, scale, y) + _per_channel(name, bias, y), x.shape)
+
+
+@converts("BatchNormalization")
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    is_test: int = 0,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+    opset: int,
+    outputs: int,
+) -> list[Tensor]:
+    require_rank("BatchNormalization", x, 1)
+    wide = ops.widened(x)
+    if x.ndim == 1 or not spatial:
+        wide = ops.reshape(wide, (x.shape[0], sizes.product(x.shape[1:])))
+    factor, shift, centre, spread = (
+        _per_channel("BatchNormalization", ops.reshape(values, (values.size,)), wide)
+        for values in (scale, bias, mean, variance)
+    )
+    statistics = []
+    if not is_test if opset < 7 else outputs > 1 if opset < 14 else training_mode:
+        centre, spread = _moments(wide, (0, *range(2, wide.ndim)))
+        saved = [ops.reshape(centre, mean.shape), ops.reshape(spread, variance.shape)]
+        running = [
+            old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), saved, strict=True)
+        ]
+        statistics = [values.astype(mean.dtype) for values in (*running, *saved)]
+    y = (wide - centre) * (factor / ops.sqrt(spread + epsilon)) + shift
+    return [ops.reshape(y, x.shape).astype(x.dtype), *statistics]
+
+
+@converts("MeanVarianceNormalization")
+@rounding_once
+def mean_variance_normalization(
+    x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
+    mean, variance = _moments(x, ops.normalize_axes("MeanVarianceNormalization", axes or None, x))
+    return (x - mean) / (ops.sqrt(variance) + epsilon)
+
+
+@converts("LpNormalization")
+@rounding_once
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    if p not in (1, 2):
+        raise ops.complain("LpNormalization", "p to be 1 or 2", p, kind=ArgumentError)
+    norm = ops.sum(abs(x), axis, keepdims=True) if p == 1 else euclidean_norm(x, (axis,))
+    return x / ops.where(norm == 0, 1, norm)
+
+
+@converts("LRN")
+@rounding_once
+def local_response_normalization(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    require_rank("LRN", x, 2)
+    squares = ops.sum_pool(x * x, {1: Window(size, low=(size - 1) // 2, high=size // 2)})
+    return x / (bias + alpha / size * squares) ** beta
+
+
+def _undropped(x: Tensor, drops: bool, opset: int) -> list[Tensor]:
+    if drops:
+        raise ops.complain("Dropout", "to be in inference mode", "training mode", kind=UnsupportedError)
+    return [x, ops.full(x.shape, 1, dtypes.bool_ if opset >= 10 else x.dtype)]
+
+
+@converts("Dropout")
+def dropout_by_attributes(x: Tensor, *, is_test: int = 0, ratio: float = 0.5, opset: int) -> list[Tensor]:
+    return _undropped(x, opset < 7 and not is_test and ratio != 0, opset)
+
+
+@converts("Dropout", since=12)
+def dropout(
+    x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None, *, seed: int = 0, opset: int
+) -> list[Tensor]:
+    """`seed` matters only where elements are dropped, which is refused."""
+    trains = training is not None and static(training, "training_mode").any()
+    return _undropped(x, bool(trains and (ratio is None or static(ratio, "ratio").any())), opset)

@@ -1,26 +1,127 @@
-"""Resize."""
+"""Resize and Upsample: the lengths and scales that a node asks for. `resampling` does the work."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import reduce
 
 from plait import ops
-from plait.errors import UnsupportedError
-from plait.formats.onnx.converters import converts, static
-from plait.ops import Tensor
+from plait.errors import ArgumentError
+from plait.formats.onnx.converters import as_sizes, chosen, converts, require_length
+from plait.formats.onnx.operators.resampling import ROUNDINGS, TRANSFORMS, Method, Stretch, resample
+from plait.ir import dtypes, sizes
+from plait.ir.sizes import Size
+from plait.ops import Complaint, Tensor
+
+# With a scale such as 2 or 3/4, the float32 product is exact for any plausible length.
+_SMALL = 64
+
+
+@converts("Upsample")
+def first_upsample(x: Tensor, *, height_scale: float, width_scale: float, mode: str = "nearest") -> Tensor:
+    return upsample_by_attribute(x, scales=(1.0, 1.0, height_scale, width_scale), mode=mode)
+
+
+@converts("Upsample", since=7)
+def upsample_by_attribute(x: Tensor, *, scales: Sequence[float], mode: str = "nearest") -> Tensor:
+    return upsample(x, ops.asarray(scales, dtypes.float32), mode=mode)
+
+
+@converts("Resize")
+@converts("Upsample", since=9)
+def upsample(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
+    mode = chosen("Resize", "mode", mode.replace("bilinear", "linear"), ("nearest", "linear"))
+    return resample(x, _by_scales(x, range(x.ndim), scales), Method(mode, "asymmetric", "by_direction"))
 
 
 @converts("Resize", since=11)
 def resize(
     x: Tensor,
-    roi: Tensor,
-    scales: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    lengths: Tensor | None = None,
     *,
-    mode: str,
-    coordinate_transformation_mode: str,
-    nearest_mode: str,
+    antialias: int = 0,
+    axes: Sequence[int] = (),
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:
-    factors = static(scales, "scales").tolist()
-    how = (mode, coordinate_transformation_mode, nearest_mode)
-    if how != ("nearest", "asymmetric", "floor") or any(factor % 1 or factor < 1 for factor in factors):
-        raise ops.complain("Resize", "nearest by a whole factor", how, kind=UnsupportedError)
-    for axis, factor in enumerate(map(int, factors)):
-        if factor != 1:
-            x = ops.lookup(x, ops.truncate_divide(ops.iota(x.shape[axis] * factor), factor), axis)
-    return x
+    method = Method(
+        chosen("Resize", "mode", mode, ("nearest", "linear", "cubic")),
+        chosen("Resize", "coordinate_transformation_mode", coordinate_transformation_mode, TRANSFORMS),
+        chosen("Resize", "nearest_mode", nearest_mode, ROUNDINGS),
+        bool(antialias),
+        bool(exclude_outside),
+        cubic_coeff_a,
+        extrapolation_value,
+    )
+    axes = ops.normalize_axes("Resize", axes or None, x)
+    roi, scales, lengths = (None if t is None or t.size == 0 else t for t in (roi, scales, lengths))
+    if scales is not None and lengths is None:
+        stretches = _by_scales(x, axes, scales)
+    elif lengths is not None and scales is None:
+        stretches = _by_lengths(x, axes, as_sizes(lengths, "sizes"), keep_aspect_ratio_policy)
+    else:
+        got = "neither" if scales is None else "both"
+        raise ops.complain("Resize", "either scales or sizes", got, kind=ArgumentError)
+    if method.transform == "tf_crop_and_resize" and roi is not None:
+        complaint = Complaint("Resize", "a start and an end in roi for each axis", (roi.type,))
+        starts, ends = ops.reshape(ops.conform(roi, [2 * len(axes)], complaint), (2, len(axes)))
+        stretches = [s._replace(region=(starts[i], ends[i])) for i, s in enumerate(stretches)]
+    return resample(x, stretches, method)
+
+
+def _by_scales(x: Tensor, axes: Sequence[int], scales: Tensor) -> list[Stretch]:
+    complaint = Complaint("Resize", "one scale for each axis", (scales.type, x.type))
+    scales = ops.conform(scales, [len(axes)], complaint).astype(dtypes.float32)
+    known = ops.known(scales)
+    if known is not None and not all(0 < scale < 2**31 for scale in known):
+        raise ops.complain("Resize", "finite scales above 0", known.tolist(), kind=ArgumentError)
+    stretches = []
+    for i, axis in enumerate(axes):
+        length, exact = x.shape[axis], None if known is None else Fraction(float(known[i]))
+        if exact is not None and (exact.denominator == 1 or max(exact.as_integer_ratio()) <= _SMALL):
+            stretches.append(
+                Stretch(axis, length * exact.numerator // exact.denominator, exact.as_integer_ratio())
+            )
+        else:
+            # A scale decides a shape, so it must not stay a weight that training could change.
+            scale = scales[i] if known is None else ops.asarray(known[i])
+            scaled = ops.where(scale > 0, scale * length, -1).astype(dtypes.int64)
+            stretches.append(Stretch(axis, ops.as_size(scaled, "resized"), scale))
+    return stretches
+
+
+def _by_lengths(x: Tensor, axes: Sequence[int], lengths: Sequence[Size], policy: str) -> list[Stretch]:
+    require_length("Resize", "sizes", lengths, len(axes))
+    for length in lengths:
+        ops.require_at_most(0, length, Complaint("Resize", "sizes of at least 0", (tuple(lengths),)))
+    wanted = dict(zip(axes, lengths, strict=True))
+    if (
+        chosen("Resize", "keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
+        == "stretch"
+    ):
+        return [Stretch(axis, length, _ratio(length, x.shape[axis])) for axis, length in wanted.items()]
+    pick = sizes.minimum if policy == "not_larger" else sizes.maximum
+    # Rounding keeps the order, so the length for the chosen scale is the chosen one of those for all scales.
+    scale = reduce(
+        ops.minimum if policy == "not_larger" else ops.maximum,
+        (ops.asarray(length, dtypes.float64) / x.shape[axis] for axis, length in wanted.items()),
+    )
+    stretches = []
+    for axis in axes:
+        rounded = (
+            (2 * n * x.shape[axis] + x.shape[other]) // (2 * x.shape[other]) for other, n in wanted.items()
+        )
+        stretches.append(Stretch(axis, reduce(pick, rounded), scale))
+    return stretches
+
+
+def _ratio(new: Size, old: Size) -> tuple[Size, Size]:
+    if (factor := sizes.exact_quotient(new, old)) is not None:
+        return factor, 1
+    return new, old

@@ -139,3 +139,15 @@ def _continued(x: Tensor, axis: int, padding: Padding, mode: str) -> Tensor:
         places = ops.fmod(abs(places), period)
         places = ops.minimum(places, period - places)
     return ops.lookup(x, places, axis)
+
+
+@converts("CenterCropPad")
+def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Sequence[int] | None = None) -> Tensor:
+    wanted, axes = as_sizes(shape, "the shape"), ops.normalize_axes("CenterCropPad", axes, x)
+    require_length("CenterCropPad", "a shape", wanted, len(axes))
+    paddings = {}
+    for axis, length in zip(axes, wanted, strict=True):
+        growth = length - x.shape[axis]
+        low = sizes.maximum(growth, 0) // 2 - sizes.maximum(-growth, 0) // 2
+        paddings[axis] = Padding(low, growth - low)
+    return ops.pad(x, paddings)

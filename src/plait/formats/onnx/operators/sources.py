@@ -1,13 +1,11 @@
 """Operators that make a tensor from a few numbers."""
 
 from plait import ops
-from plait.formats.onnx.converters import as_sizes, converts
-from plait.formats.onnx.element_types import element_type
+from plait.formats.onnx.converters import along, as_sizes, converts, named_type, one_size, require_rank
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.sizes import Size
 from plait.ops import Complaint, Tensor
-from plait.ops.origins import current_origin
 
 
 @converts("ConstantOfShape")
@@ -24,7 +22,7 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     if not dtypes.is_float(dtype):
         working = dtypes.int64
     elif dtype.itemsize == 2:
-        working = element_type(stash_type, f"the stash_type of Range {current_origin()}")
+        working = named_type(stash_type, "stash_type")
     else:
         working = dtype
     start, limit, delta = (ops.reshape(x, ()).astype(working) for x in (start, limit, delta))
@@ -42,3 +40,32 @@ def _count(distance: Tensor, delta: Tensor) -> Size:
         count = -(-distance // delta)
     # A step of 0 never arrives, which the check on the size then reports.
     return ops.as_size(ops.where(delta == 0, -1, ops.maximum(count, 0)), "range")
+
+
+def _diagonal_numbers(x: Tensor) -> Tensor:
+    """For each element of the last two axes, how far it lies above the main diagonal."""
+    return ops.iota(x.shape[-1]) - ops.iota(x.shape[-2])[:, None]
+
+
+@converts("EyeLike")
+def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    require_rank("EyeLike", x, 2, 2)
+    return (_diagonal_numbers(x) == k).astype(x.dtype if dtype is None else named_type(dtype, "dtype"))
+
+
+@converts("Trilu")
+def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    require_rank("Trilu", x, 2)
+    numbers, edge = _diagonal_numbers(x), 0 if k is None else ops.reshape(k, ())
+    return ops.where(numbers >= edge if upper else numbers <= edge, x, ops.asarray(0, x.dtype))
+
+
+@converts("OneHot")
+def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1, opset: int) -> Tensor:
+    axis = ops.normalize_axis("OneHot", axis, indices, added=1)
+    classes = one_size(depth.astype(dtypes.int64), "depth")
+    off, on = ops.conform(values, [2], Complaint("OneHot", "two values", (values.type,)))
+    indices = ops.expand_dims(indices.astype(dtypes.int64), axis)
+    if opset >= 11:
+        indices = ops.where(indices < 0, indices + classes, indices)
+    return ops.where(indices == along(ops.iota(classes), axis, indices), on, off)

@@ -1,0 +1,166 @@
+"""Attention, rotary embedding, and the update of a cache of keys and values."""
+
+from functools import reduce
+
+import numpy as np
+
+from plait import ops
+from plait.errors import ArgumentError
+from plait.formats.onnx.converters import along, chosen, converts, named_type, require_at_least, require_rank
+from plait.ir import dtypes, sizes
+from plait.ir.sizes import Shape
+from plait.ops import Complaint, Padding, Tensor
+
+
+def _by_head(operation: str, x: Tensor, heads: int) -> Tensor:
+    """`x` as [batch, head, position, feature]."""
+    require_rank(operation, x, 3, 4)
+    if x.ndim == 4:
+        if heads:
+            ops.require_equal(x.shape[1], heads, Complaint(operation, f"{heads} heads", (x.type,)))
+        return x
+    require_at_least(operation, "the number of heads", heads, 1)
+    return ops.moveaxis(ops.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 2, 1)
+
+
+def _heads_joined(x: Tensor) -> Tensor:
+    batch, heads, length, features = x.shape
+    return ops.reshape(ops.moveaxis(x, 1, 2), (batch, length, heads * features))
+
+
+def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
+    """Each head of `b` serves several neighbours in `a`, which become more rows rather than copy `b`."""
+    batch, heads, rows, inner = a.shape
+    complaint = Complaint("Attention", "a whole number of query heads for each key head", (heads, b.shape[1]))
+    ops.require_equal(heads // sizes.maximum(b.shape[1], 1) * b.shape[1], heads, complaint)
+    product = ops.reshape(a, (batch, b.shape[1], heads // sizes.maximum(b.shape[1], 1) * rows, inner)) @ b
+    return ops.reshape(product, (batch, heads, rows, b.shape[3]))
+
+
+def _visible(shape: Shape, offset: Tensor, before: int, after: int) -> list[Tensor]:
+    """Which keys lie close enough to each query. A bound of -1 is none."""
+    distance = ops.positions(shape, 3) - (ops.positions(shape, 2) + offset)
+    return [side <= bound for side, bound in ((-distance, before), (distance, after)) if bound >= 0]
+
+
+def _bias(scores: Tensor, mask: Tensor | None, allowed: list[Tensor]) -> Tensor | None:
+    bias = None
+    if mask is not None:
+        require_rank("Attention", mask, 1, 4)
+        missing = scores.shape[3] - mask.shape[-1]
+        ops.require_at_most(
+            0, missing, Complaint("Attention", "a mask no longer than the keys", (mask.type,))
+        )
+        if mask.dtype == dtypes.bool_:
+            mask = ops.where(mask, 0.0, -np.inf)
+        bias = ops.pad(mask.astype(scores.dtype), {mask.ndim - 1: Padding(high=missing)}, -np.inf)
+    if not allowed:
+        return bias
+    return ops.where(reduce(ops.bitwise_and, allowed), 0.0 if bias is None else bias, -np.inf).astype(
+        scores.dtype
+    )
+
+
+@converts("Attention")
+def attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None = None,
+    past_keys: Tensor | None = None,
+    past_values: Tensor | None = None,
+    key_counts: Tensor | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    left_window_size: int = -1,
+    q_num_heads: int = 0,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int | None = None,
+) -> list[Tensor]:
+    name = "Attention"
+    chosen(name, "qk_matmul_output_mode", str(qk_matmul_output_mode), ("0", "1", "2", "3"))
+    require_at_least(name, "window sizes", min(left_window_size, right_window_size), -1)
+    q = ops.widened(_by_head(name, queries, q_num_heads))
+    keys, values = (_by_head(name, x, kv_num_heads) for x in (keys, values))
+    offset = ops.asarray(0)
+    if past_keys is not None and past_values is not None and key_counts is None:
+        keys, values = ops.concat([past_keys, keys], 2), ops.concat([past_values, values], 2)
+        offset = ops.asarray(past_keys.shape[2])
+    elif past_keys is not None or past_values is not None:
+        need = "past_key and past_value together, and without nonpad_kv_seqlen"
+        raise ops.complain(name, need, "another combination", kind=ArgumentError)
+
+    factor = 1 / ops.sqrt(ops.asarray(q.shape[3], q.dtype)) if scale is None else scale
+    raw = _grouped_product(q, keys.astype(q.dtype).mT) * factor
+    capped = softcap * ops.tanh(raw / softcap) if softcap else raw
+    allowed = []
+    if key_counts is not None:
+        offset = along(key_counts, 0, q) - q.shape[2]
+        allowed.append(ops.positions(raw.shape, 3) < along(key_counts, 0, q))
+    allowed += _visible(raw.shape, offset, left_window_size, 0 if is_causal else right_window_size)
+    bias = _bias(raw, mask, allowed)
+    scores = capped if bias is None else capped + ops.broadcast_to(bias, raw.shape)
+    precision = q.dtype if softmax_precision is None else named_type(softmax_precision, "softmax_precision")
+    weights = ops.softmax(scores.astype(dtypes.promote(precision, q.dtype))).astype(q.dtype)
+    if bias is not None:
+        # A query that may see no key gives zeros rather than NaN.
+        weights = ops.where(ops.max(bias, -1, keepdims=True) == -np.inf, 0, weights)
+    y = _grouped_product(weights, values.astype(q.dtype)).astype(queries.dtype)
+    stage = (raw, capped, scores, weights)[qk_matmul_output_mode].astype(queries.dtype)
+    return [y if queries.ndim == 4 else _heads_joined(y), keys, values, stage]
+
+
+@converts("RotaryEmbedding")
+def rotary_embedding(
+    x: Tensor,
+    cosines: Tensor,
+    sines: Tensor,
+    positions: Tensor | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Tensor:
+    name = "RotaryEmbedding"
+    require_at_least(name, "rotary_embedding_dim", rotary_embedding_dim, 0)
+    heads = ops.widened(_by_head(name, x, num_heads))
+    width = rotary_embedding_dim or heads.shape[3]
+    turned, rest = ops.split(heads, [width, heads.shape[3] - width], 3)
+    if positions is not None:
+        cosines, sines = ops.take(cosines, positions), ops.take(sines, positions)
+    cos, sin = (
+        ops.broadcast_to(t, (heads.shape[0], heads.shape[2], width // 2))[:, None] for t in (cosines, sines)
+    )
+    pair_axis = 4 if interleaved else 3
+    pairs = ops.reshape(turned, (*heads.shape[:3], *((width // 2, 2) if interleaved else (2, width // 2))))
+    a, b = (ops.take(pairs, i, pair_axis) for i in range(2))
+    turned = ops.reshape(ops.stack([a * cos - b * sin, a * sin + b * cos], pair_axis), turned.shape)
+    y = ops.concat([turned, rest], 3).astype(x.dtype)
+    return y if x.ndim == 4 else _heads_joined(y)
+
+
+@converts("TensorScatter")
+def update_cache(
+    cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Tensor:
+    name = "TensorScatter"
+    axis = ops.normalize_axis(name, axis, cache)
+    require_at_least(name, "an axis", axis, 1)
+    require_rank(name, update, cache.ndim, cache.ndim)
+    room, length = cache.shape[axis], update.shape[axis]
+    complaint = Complaint(name, "an update that fits in the cache", (update.type, cache.type))
+    ops.require_at_most(length, room, complaint)
+    update = ops.conform(update, (*cache.shape[:axis], length, *cache.shape[axis + 1 :]), complaint)
+    starts = ops.asarray(0) if starts is None else along(starts, 0, cache)
+    if chosen(name, "mode", mode, ("linear", "circular")) == "circular":
+        sources = (ops.positions(cache.shape, axis) - starts) % room
+    else:
+        sources = ops.positions(cache.shape, axis) - ops.checked(starts, room - length + 1)
+    written = (sources >= 0) & (sources < length)
+    # One element of padding gives the other places something to read, even from an empty update.
+    padded = ops.pad(update, {axis: Padding(high=1)})
+    return ops.where(written, ops.take_along_axis(padded, ops.where(written, sources, length), axis), cache)

@@ -1,0 +1,176 @@
+"""Quantised values: to them, from them, and products of them."""
+
+from plait import ops
+from plait.errors import DTypeError
+from plait.formats.onnx.converters import along, converts, named_type, require_at_least
+from plait.formats.onnx.operators.convolution import conv
+from plait.formats.onnx.operators.windows import Ints
+from plait.ir import dtypes, sizes
+from plait.ir.dtypes import DType
+from plait.ops import Complaint, Tensor
+
+
+def _spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """Scales or zero points, of the whole tensor, an axis or its blocks, shaped to broadcast against `x`."""
+    require_at_least("quantisation", "block_size", block_size, 0)
+    if values.size == 1 and not block_size:
+        return ops.reshape(values, ())
+    axis = ops.normalize_axis("quantisation", axis, x)
+    complaint = Complaint(
+        "quantisation", f"scales and zero points that match axis {axis}", (values.type, x.type)
+    )
+    if not block_size:
+        return along(ops.conform(values, [x.shape[axis]], complaint), axis, x)
+    blocks = (*x.shape[:axis], sizes.ceil_divide(x.shape[axis], block_size), *x.shape[axis + 1 :])
+    owners = ops.truncate_divide(ops.iota(x.shape[axis]), block_size)
+    return ops.lookup(ops.conform(values, blocks, complaint), owners, axis)
+
+
+def _codes(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+    """Rounds ties to even. The cast saturates."""
+    rounded = ops.round(ops.widened(steps))
+    return (rounded if zero is None else rounded + zero).astype(dtype)
+
+
+def _centred(codes: Tensor, zero: Tensor | None) -> Tensor:
+    if not dtypes.is_integer(codes.dtype):
+        raise ops.complain("dequantisation", "integer codes", codes.type, kind=DTypeError)
+    wide = codes.astype(dtypes.int32)
+    return wide if zero is None else wide - zero.astype(dtypes.int32)
+
+
+@converts("QuantizeLinear")
+def quantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    """`saturate` concerns only float8 types, which are refused."""
+    implied = dtypes.uint8 if zero is None else zero.dtype
+    dtype = named_type(output_dtype, "output_dtype") if output_dtype else implied
+    if not dtypes.is_integer(dtype) or (zero is not None and zero.dtype != dtype):
+        raise ops.complain("QuantizeLinear", "one integer type for codes", dtype, implied, kind=DTypeError)
+    division = named_type(precision, "precision") if precision else scale.dtype
+    division = division if dtypes.is_float(division) else dtypes.float64
+    steps = x.astype(division) / _spread(scale, x, axis, block_size).astype(division)
+    return _codes(steps, None if zero is None else _spread(zero, x, axis, block_size), dtype)
+
+
+@converts("DequantizeLinear")
+def dequantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    steps = _centred(x, None if zero is None else _spread(zero, x, axis, block_size))
+    values = steps * ops.widened(_spread(scale, x, axis, block_size))
+    return values.astype(named_type(output_dtype, "output_dtype") if output_dtype else scale.dtype)
+
+
+@converts("DynamicQuantizeLinear")
+def quantize_dynamically(x: Tensor) -> list[Tensor]:
+    low, high = ops.minimum(ops.min(x), 0), ops.maximum(ops.max(x), 0)
+    scale = ops.where(high == low, 1, (high - low) / 255)
+    zero = _codes(-low / scale, None, dtypes.uint8)
+    return [_codes(x / scale, zero, dtypes.uint8), scale, zero]
+
+
+def _by_row(values: Tensor) -> Tensor:
+    return values[:, None] if values.ndim == 1 and values.size != 1 else _alone(values)
+
+
+def _alone(values: Tensor) -> Tensor:
+    return ops.reshape(values, ()) if values.size == 1 else values
+
+
+@converts("MatMulInteger")
+def integer_matmul(
+    a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> Tensor:
+    return _centred(a, None if a_zero is None else _by_row(a_zero)) @ _centred(
+        b, None if b_zero is None else _alone(b_zero)
+    )
+
+
+@converts("QLinearMatMul")
+def quantized_matmul(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+) -> Tensor:
+    factor = ops.widened(_by_row(a_scale)) * _alone(b_scale) / _by_row(scale)
+    return _codes(integer_matmul(a, b, a_zero, b_zero) * factor, _by_row(zero), zero.dtype)
+
+
+@converts("ConvInteger")
+def integer_conv(
+    x: Tensor,
+    kernel: Tensor,
+    x_zero: Tensor | None = None,
+    kernel_zero: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    return conv(
+        _centred(x, None if x_zero is None else ops.reshape(x_zero, ())),
+        _centred(kernel, None if kernel_zero is None else _spread(kernel_zero, kernel, 0)),
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+
+
+@converts("QLinearConv")
+def quantized_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    kernel: Tensor,
+    kernel_scale: Tensor,
+    kernel_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    sums = integer_conv(
+        *(x, kernel, x_zero, kernel_zero),
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    sums = sums if bias is None else sums + _spread(bias, sums, 1)
+    factor = ops.reshape(x_scale, ()) * _spread(kernel_scale, sums, 1) / ops.reshape(scale, ())
+    return _codes(sums * factor, ops.reshape(zero, ()), zero.dtype)

@@ -1,0 +1,139 @@
+"""Stored tensors as read-only arrays, and the declared types of inputs and outputs."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import onnx
+
+from plait.errors import FormatError, MissingFileError, UnsupportedError
+from plait.formats.onnx.element_types import element_type
+from plait.formats.onnx.parsing import Parsed, text
+from plait.formats.onnx.skimming import TOKEN_LENGTH
+from plait.formats.onnx.source import Declaration
+from plait.ir import dtypes
+from plait.ir.dtypes import Array, DType
+from plait.ir.graph import TensorType, quoted
+from plait.ops.checks import GREATEST_SIZE
+
+_MOST_AXES = 64  # NumPy's limit.
+# Sparse tensors are stored dense. Those of one model may grow by this many bytes, plus this factor.
+_FREE_GROWTH, _GROWTH_FACTOR = 256 << 20, 100
+# Where elements lie if they are not raw bytes. All the narrower types use `int32_data`.
+_FIELDS = {
+    dtypes.float32: ("float_data", dtypes.float32),
+    dtypes.float64: ("double_data", dtypes.float64),
+    dtypes.int64: ("int64_data", dtypes.int64),
+    dtypes.uint32: ("uint64_data", dtypes.uint64),
+    dtypes.uint64: ("uint64_data", dtypes.uint64),
+}
+
+
+class TensorReader:
+    """Decodes the tensors of one model. `owner` names the tensor in errors."""
+
+    def __init__(self, parsed: Parsed) -> None:
+        self._payloads, self._place = parsed.payloads, parsed.place
+        self._allowance = _FREE_GROWTH
+
+    def dense(self, proto: onnx.TensorProto, owner: str) -> Array:
+        dtype, shape = element_type(proto.data_type, owner), _shape(proto.dims, owner)
+        if proto.HasField("segment"):
+            raise UnsupportedError(f"{owner} is stored in segments, which plait does not support.")
+        type = TensorType(dtype, shape)
+        if proto.data_location == onnx.TensorProto.EXTERNAL:
+            payload = self._external(proto, math.prod(shape) * dtype.itemsize, owner)
+        elif raw := proto.raw_data:
+            payload = np.frombuffer(raw, np.uint8)
+            if len(raw) == TOKEN_LENGTH:
+                payload = self._payloads.get(raw, payload)
+        else:
+            payload = _listed(proto, dtype).view(np.uint8)
+        if payload.size != type.nbytes:
+            raise FormatError(
+                f"{owner} is {type}, which takes {type.nbytes} bytes, but it holds {payload.size}."
+            )
+        # Generated code counts on booleans being 0 or 1, and on aligned elements.
+        elements = payload != 0 if dtype == dtypes.bool_ else payload.view(dtype)
+        return read_only(np.require(elements, requirements="A").reshape(shape))
+
+    def sparse(self, proto: onnx.SparseTensorProto, owner: str) -> Array:
+        values, indices = self.dense(proto.values, owner), self.dense(proto.indices, owner)
+        shape = _shape(proto.dims, owner)
+        self._allowance += (
+            _GROWTH_FACTOR * (values.nbytes + indices.nbytes) - math.prod(shape) * values.itemsize
+        )
+        if self._allowance < 0:
+            raise UnsupportedError(f"{owner} is sparse, and too large to store dense: {list(shape)}.")
+        extents = shape if indices.ndim == 2 else (math.prod(shape),)
+        if (
+            indices.dtype != dtypes.int64
+            or values.ndim != 1
+            or indices.shape not in (values.shape, (values.size, len(shape)))
+            or ((indices < 0) | (indices >= extents)).any()
+        ):
+            raise FormatError(f"{owner} is sparse, with indices that do not fit its values or its shape.")
+        array = np.zeros(extents, values.dtype)
+        array[tuple(indices.T) if indices.ndim == 2 else indices] = values
+        return read_only(array.reshape(shape))
+
+    def _external(self, proto: onnx.TensorProto, nbytes: int, owner: str) -> Array:
+        entries = {entry.key: text(entry.value) for entry in proto.external_data}
+        if not (location := entries.get("location")):
+            raise FormatError(f"{owner} is kept in another file, but does not say which.")
+        if self._place is None:
+            raise MissingFileError(
+                f"{owner} is kept in {quoted(location)}, which a model in memory cannot find.\n"
+                "  Load the model from its path."
+            )
+        try:
+            offset, length = int(entries.get("offset") or 0), int(entries.get("length") or nbytes)
+        except ValueError:
+            raise FormatError(f"{owner} has an offset or a length that is not a number.") from None
+        contents = self._place.data(location)
+        if not 0 <= offset <= offset + length <= len(contents):
+            raise FormatError(
+                f"{owner} needs {length} bytes at offset {offset} of {quoted(location)},\n"
+                f"  which is past the end of its {len(contents)} bytes."
+            )
+        return np.frombuffer(contents[offset : offset + length], np.uint8)
+
+
+def _listed(proto: onnx.TensorProto, dtype: DType) -> Array:
+    field, stored = _FIELDS.get(dtype, ("int32_data", dtypes.int32))
+    elements = np.array(getattr(proto, field), stored)
+    # A 16-bit float is listed as its bits.
+    return elements.astype(dtypes.uint16 if dtype.itemsize == 2 else dtype, copy=False)
+
+
+def _shape(dims: Iterable[int], owner: str) -> tuple[int, ...]:
+    shape = tuple(dims)
+    if len(shape) > _MOST_AXES:
+        raise FormatError(f"{owner} has {len(shape)} axes, but at most {_MOST_AXES} are possible.")
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > GREATEST_SIZE:
+        raise FormatError(f"{owner} has a negative or overflowing size: {list(shape)}.")
+    return shape
+
+
+def read_only(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
+
+
+def declaration(info: onnx.ValueInfoProto, name: str, role: str) -> Declaration:
+    """What the file says of an input or output, which is called `name` in the graph."""
+    owner = f"{role} {quoted(text(info.name))}"
+    if (kind := info.type.WhichOneof("value")) not in (None, "tensor_type"):
+        what = str(kind).removesuffix("_type").replace("_", " ")
+        raise UnsupportedError(f"{owner} is of the type {what}, but plait supports only dense tensors.")
+    type = info.type.tensor_type
+    dtype = element_type(type.elem_type, owner) if type.elem_type else None
+    if not type.HasField("shape"):
+        return Declaration(name, dtype, None)
+    # Exporters say "any" with -1, 0 or "?".
+    numbers = _shape((0 if dim.dim_value == -1 else dim.dim_value for dim in type.shape.dim), owner)
+    labels = (text(dim.dim_param) for dim in type.shape.dim)
+    shape = (
+        n or (None if label in ("", "?", "-1") else label) for n, label in zip(numbers, labels, strict=True)
+    )
+    return Declaration(name, dtype, tuple(shape))
