@@ -27,7 +27,7 @@ Port = TensorType | Unranked
 
 def in_order(ports: Mapping[str, Port], feeds: Mapping[str, Any]) -> list[Any]:
     """The values of `feeds` in the order of the model's inputs."""
-    if not isinstance(feeds, Mapping):
+    if type(feeds) is not dict and not isinstance(feeds, Mapping):
         raise DTypeError(f"the inputs must be a dict from name to array, but got a {type(feeds).__name__}.")
     if feeds.keys() == ports.keys():
         return [feeds[name] for name in ports]
@@ -39,6 +39,13 @@ def in_order(ports: Mapping[str, Port], feeds: Mapping[str, Any]) -> list[Any]:
             f"there is no input {quoted(name)}" + (f" (is it {quoted(close[0])}?)" if close else "")
         )
     raise ArgumentError(f"{', and '.join(problems)}.\n  The model takes {describe(ports) or 'no inputs'}.")
+
+
+def as_inputs(ports: Mapping[str, Port], feeds: Mapping[str, Any]) -> list[Array]:
+    return [
+        as_input(name, port, value)
+        for (name, port), value in zip(ports.items(), in_order(ports, feeds), strict=True)
+    ]
 
 
 def describe(ports: Mapping[str, Port]) -> str:

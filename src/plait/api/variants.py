@@ -5,24 +5,24 @@ their own: where a size of 1 has to broadcast, where two sizes with one label di
 attribute depends on an input's value. Those are built on demand and kept in a bounded cache.
 """
 
-import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from plait.api.inputs import Port, describe, require_declared_shapes
 from plait.errors import ShapeError
 from plait.formats.onnx.importer import NeedsInputsError
 from plait.ir import sizes
 from plait.ir.dtypes import Array
-from plait.ir.graph import Graph, TensorType, bare_symbols, with_sizes
+from plait.ir.graph import Graph, TensorType, bare_symbols, type_of, with_sizes
 from plait.ir.sizes import Size, Symbol
 from plait.ops.checks import CHECK
 from plait.state.variable import Variable
 
 MOST_VARIANTS = 16
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,16 +63,13 @@ class Variants:
     def __init__(self, declared: Mapping[str, Port], general: Variant | None, build: Builder) -> None:
         self.declared, self.general, self._build = declared, general, build
         self._special: deque[Variant] = deque(maxlen=MOST_VARIANTS)
-        self._lock = threading.Lock()
 
     def find(
         self, types: Sequence[TensorType], arrays: Sequence[Array | None], *, exact: bool = False
     ) -> Variant:
         """A graph that accepts the inputs. With `exact`, one whose input sizes are all as given."""
         require_declared_shapes(self.declared, types)
-        with self._lock:
-            candidates = [*([self.general] if self.general else []), *self._special]
-        for variant in candidates:
+        for variant in [*([self.general] if self.general else []), *self._special.copy()]:
             if (not exact or variant.graph.input_types[: len(types)] == tuple(types)) and variant.accepts(
                 types, arrays
             ):
@@ -83,9 +80,20 @@ class Variants:
             with suppress(ShapeError, NeedsInputsError):
                 loose = Variant(*self._build(self._loosened(types), {}))
                 variant = loose if loose.accepts(types, arrays) else variant
-        with self._lock:
-            self._special.appendleft(variant)
+        self._special.appendleft(variant)
         return variant
+
+    def run(self, arrays: Sequence[Array], attempt: Callable[[Variant], _T]) -> _T:
+        """Calls `attempt` with a graph for `arrays`."""
+        types = [type_of(array) for array in arrays]
+        variant = self.find(types, arrays)
+        try:
+            return attempt(variant)
+        except ShapeError:
+            # A check inside a branch has failed. With every size a number, a size of 1 can broadcast there.
+            if (exact := self.find(types, arrays, exact=True)) is variant:
+                raise
+        return attempt(exact)
 
     def _built(self, types: Sequence[TensorType], arrays: Sequence[Array | None]) -> Variant:
         available = {
@@ -109,7 +117,7 @@ class Variants:
                 return Variant(graph, weights, pinned)
 
     def _loosened(self, types: Sequence[TensorType]) -> list[TensorType]:
-        """The declared types, but with each size of 1 fixed, and a label shared only where its sizes agree."""
+        """The declared types, with each size of 1 fixed, and a label shared only where its sizes agree."""
         symbols: dict[Hashable, Symbol] = {}
 
         def loosen(label: Any, size: Size) -> Size:

@@ -61,10 +61,12 @@ class Primitive(Operator):
     #: Whether the reference returns a view, and so costs no memory.
     is_view = False
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, registered: bool = True) -> None:
+        """A primitive that only lowering makes is not `registered`: no transform ever meets it."""
         super().__init__(name)
-        assert name not in REGISTRY, f"two primitives are called {name}"
-        REGISTRY[name] = self
+        if registered:
+            assert name not in REGISTRY, f"two primitives are called {name}"
+            REGISTRY[name] = self
 
     def reference(self, *operands: Any, **attrs: Any) -> Any:
         """What the primitive means, in NumPy. Sizes arrive as numbers, and graphs as functions of arrays."""

@@ -99,6 +99,24 @@ def reshape(x: Tensor, shape: Size | Iterable[Size]) -> Tensor:
     return x if shape == x.shape else apply(RESHAPE, x, shape=shape)
 
 
+def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """The shortest runs of old and of new axes that hold the same elements. Axes of length 1 are left out."""
+    before, after = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new))
+    if 0 in old or 0 in new:
+        return [(before, after)]
+    groups = []
+    while before or after:
+        ends = {sizes.product(new[axis] for axis in after[:n]): n for n in range(len(after), 0, -1)}
+        counts = (
+            (n, ends.get(sizes.product(old[axis] for axis in before[:n]))) for n in range(1, len(before))
+        )
+        # A run must leave axes on both sides or on neither, which can fail where sizes are equal only by a check.
+        m, n = next(((m, n) for m, n in counts if n and n < len(after)), (len(before), len(after)))
+        groups.append((before[:m], after[:n]))
+        before, after = before[m:], after[n:]
+    return groups
+
+
 def expand_dims(x: Tensor, axis: int | Sequence[int] = 0) -> Tensor:
     """Inserts axes of length one, at positions counted in the result."""
     added = len(axis) if isinstance(axis, Sequence) else 1

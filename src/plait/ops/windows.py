@@ -90,7 +90,10 @@ def unfold(x: Tensor, windows: Mapping[int, Window], fill: Any = 0) -> Tensor:
     require_fit("unfold", x, windows)
     x = pad(x, {axis: Padding(window.low, window.high) for axis, window in windows.items()}, fill)
     for axis, window in windows.items():
-        x = apply(UNFOLD, x, axes=axis_map(x.ndim, {axis: window._replace(low=0, high=0)}))
+        if (window.size, window.stride) == (1, 1):
+            x = expand_dims(x, -1)
+        else:
+            x = apply(UNFOLD, x, axes=axis_map(x.ndim, {axis: window._replace(low=0, high=0)}))
     return x
 
 

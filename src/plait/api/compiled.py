@@ -1,0 +1,94 @@
+"""A model as native code, with its weights frozen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from plait.api.inputs import Port, as_inputs
+from plait.api.variants import Variant, Variants
+from plait.errors import ArgumentError, ShapeError
+from plait.ir.dtypes import Array
+from plait.ir.graph import Graph
+from plait.ops import Tensor
+from plait.state.variable import Variable
+
+if TYPE_CHECKING:
+    from plait.backends.cpu.executable import Call, Executable
+
+_MOST_REMEMBERED_SHAPES = 256
+
+
+class CompiledModel:
+    """What `Model.compile` returns. It may be run from several threads at once."""
+
+    def __init__(
+        self,
+        inputs: Mapping[str, Port],
+        outputs: Mapping[str, Port],
+        variants: Variants,
+        weights: Mapping[Variable, Tensor],
+        threads: int | None,
+        checked: bool,
+    ) -> None:
+        self.inputs, self.outputs = dict(inputs), dict(outputs)
+        self._variants, self._weights = variants, weights
+        self._compile = compiler(threads, checked)
+        self._executables: WeakKeyDictionary[Variant, Executable] = WeakKeyDictionary()
+        self._calls: dict[tuple[Any, ...], tuple[Executable, Call]] = {}
+        if variants.general:
+            self._executable(variants.general)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """From a dict of arrays by input name to one by output name, in the model's order."""
+        arrays = as_inputs(self._variants.declared, inputs)
+        key = tuple([(array.shape, array.dtype) for array in arrays])
+        if remembered := self._calls.get(key):
+            try:
+                return dict(zip(self.outputs, remembered[0].run(remembered[1], arrays), strict=True))
+            except ShapeError:
+                pass  # A check inside a branch has failed. The slow way finds a remedy or a better message.
+        results = self._variants.run(arrays, lambda variant: self._run_variant(variant, arrays, key))
+        return dict(zip(self.outputs, results, strict=True))
+
+    def _run_variant(self, variant: Variant, arrays: Sequence[Array], key: tuple[Any, ...]) -> list[Array]:
+        executable = self._executable(variant)
+        call = executable.prepare([array.shape for array in arrays])
+        results = executable.run(call, arrays)
+        if not variant.pinned:
+            if len(self._calls) >= _MOST_REMEMBERED_SHAPES:
+                self._calls.clear()
+            self._calls[key] = executable, call
+        return results
+
+    def _executable(self, variant: Variant) -> Executable:
+        if (executable := self._executables.get(variant)) is None:
+            first = len(variant.graph.inputs) - len(variant.weights)
+            constants = {
+                first + i: self._weights.get(w, w.value).compute() for i, w in enumerate(variant.weights)
+            }
+            executable = self._executables[variant] = self._compile(variant.graph, constants)
+        return executable
+
+    def _is_current(self) -> bool:
+        return all(weight.value is frozen for weight, frozen in self._weights.items())
+
+
+def compiler(
+    threads: int | None, checked: bool = False
+) -> Callable[[Graph, Mapping[int, Array]], Executable]:
+    """A function from a graph, and the inputs to freeze by position, to code for this machine."""
+    # Importing LLVM is slow, so only a compilation pays for it.
+    from plait.backends.cpu.executable import CheckedExecutable, Executable, Options
+    from plait.backends.cpu.pool import MOST_THREADS, available_threads
+    from plait.kernel.target import host
+
+    if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= MOST_THREADS):
+        raise ArgumentError(f"threads must be a whole number from 1 to {MOST_THREADS}, but got {threads!r}.")
+    return partial(
+        CheckedExecutable if checked else Executable,
+        options=Options(host(), int(threads or available_threads())),
+    )

@@ -1,0 +1,198 @@
+"""The code of a whole run: checks, the arena's layout, branches and launches."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial, reduce
+from itertools import islice
+from typing import NamedTuple, TypeAlias
+
+from plait.backends.cpu import frame, kernels, pool, runtime
+from plait.backends.cpu.kernels.kernel import PARAMETERS, Kernel
+from plait.ir import sizes
+from plait.ir.graph import Node, all_symbols, bare_symbols, structure
+from plait.ir.sizes import Size, Symbol
+from plait.kernel import memory
+from plait.kernel.function import Function, Module
+from plait.kernel.values import I32, I64, PTR, U8, Value, intrinsic, maximum, minimum
+from plait.lowering.arithmetic import Arithmetic
+from plait.lowering.planning import Plan, Stage, Step
+from plait.ops.checks import BIND_SIZE, GREATEST_SIZE
+from plait.ops.control import COND
+
+#: `run(frame)` returns 0, or the number of what failed. `run_arrays` takes ndarrays in place of addresses.
+RUN, RUN_ARRAYS = "plait_run", "plait_run_arrays"
+# LLVM takes more than linear time over a long function.
+_STEPS_PER_FUNCTION = 64
+# Handing work to a spinning thread and waiting for it costs about this much.
+_CYCLES_PER_THREAD = 4000
+_ALIGNMENT = 64
+# An ndarray's address field follows the header that every Python object has. NumPy's C API fixes that.
+_NDARRAY_DATA = object.__basicsize__
+
+
+class _Launch(NamedTuple):
+    kernel: str
+    tasks: Size
+    cycles: Size
+    can_fail: bool
+
+
+class _Saturating(Arithmetic):
+    """A size that would overflow sticks at the greatest integer, and so fails to allocate."""
+
+    def _add(self, a: Value, b: Value) -> Value:
+        return intrinsic("sadd.sat", a, b)
+
+    def _multiply(self, a: Value, b: Value) -> Value:
+        return self.function.call_external("llvm.smul.fix.sat.i64", I64, a, b, self.function.constant(I32, 0))
+
+
+class _Part:
+    """One of the functions that a run calls in turn. They share nothing but the frame."""
+
+    def __init__(self, function: Function, plan: Plan) -> None:
+        self.function, (self.frame,) = function, function.parameters
+        self._plan = plan
+        self.exact, self.saturating = Arithmetic(function, self._fetch), _Saturating(function, self._fetch)
+
+    def _fetch(self, symbol: Symbol) -> Value:
+        # A symbol's word is written once, before its first use.
+        return memory.load(I64, frame.word(self.frame, self._plan.symbols[symbol]), constant=True)
+
+    def pass_on(self, status: Value) -> None:
+        with self.function.when(status.ne(0)):
+            self.function.return_(status)
+
+
+_Action: TypeAlias = Callable[[_Part], None]
+
+
+class Driver:
+    """Writes a plan into a module.
+
+    With `separate`, each slot is a block of its own. With `timed`, each launch adds its time to a word.
+    """
+
+    def __init__(self, module: Module, plan: Plan, threads: int, *, separate: bool = False, timed: bool = False) -> None:
+        self._module, self._plan, self._threads, self._separate = module, plan, threads, separate
+        self._launches: dict[Hashable, list[_Launch]] = {}
+        #: What each status from 1 on means: the node that failed, or None if memory ran out.
+        self.failures: list[Node | None] = [None]
+        #: The first word of each block of the arena.
+        self.blocks: list[int] = []
+        #: The word that holds the nanoseconds of each fused node, if they are timed.
+        self.timers: dict[Node, int] | None = {} if timed else None
+        with module.function(RUN, [PTR], I32, export=True) as function:
+            part = _Part(function, plan)
+            self._call(part, plan.stages)
+            function.return_(function.constant(I32, 0))
+        with module.function(RUN_ARRAYS, [PTR], I32, export=True) as function:
+            with function.loop(
+                frame.RESERVED, frame.RESERVED + len(plan.graph.inputs) + len(plan.provided)
+            ) as word:
+                place = frame.word(function.parameters[0], word)
+                memory.store(memory.load(PTR, memory.load(PTR, place).offset(_NDARRAY_DATA)), place)
+            function.return_(function.call(f"@{RUN}", I32, *function.parameters))
+
+    @property
+    def kernel_count(self) -> int:
+        return sum(map(len, self._launches.values()))
+
+    def _call(self, caller: _Part, stages: Iterable[Stage]) -> None:
+        actions = self._actions(stages)
+        while batch := list(islice(actions, _STEPS_PER_FUNCTION)):
+            with self._module.function("steps", [PTR], I32) as function:
+                part = _Part(function, self._plan)
+                for action in batch:
+                    action(part)
+                function.return_(function.constant(I32, 0))
+            caller.pass_on(caller.function.call(function.name, I32, caller.frame))
+
+    def _actions(self, stages: Iterable[Stage]) -> Iterator[_Action]:
+        for stage in stages:
+            yield from (partial(self._check, node=node) for node in stage.checks)
+            for slots in (
+                [[slot] for slot in stage.slots] if self._separate else [stage.slots] * bool(stage.slots)
+            ):
+                yield partial(self._lay_out, needs={slot.word: slot.needs for slot in slots})
+            for step in stage.steps:
+                writer = {BIND_SIZE: self._bind_size, COND: self._cond}.get(step.node.op, self._launch)  # type: ignore[call-overload]
+                yield partial(writer, step=step, bound=stage.bound)
+
+    def _fail_if(self, part: _Part, condition: Value, node: Node | None) -> None:
+        if node is not None:
+            self.failures.append(node)
+        with part.function.when(condition):
+            part.function.return_(part.function.constant(I32, 1 if node is None else len(self.failures)))
+
+    def _check(self, part: _Part, node: Node) -> None:
+        margin = part.saturating.value(node.attrs["margin"])
+        self._fail_if(part, margin.ne(0) if node.attrs["zero"] else margin < 0, node)
+
+    def _lay_out(self, part: _Part, needs: dict[int, dict[Size, None]]) -> None:
+        self.blocks.append(self._plan.new_words(runtime.BLOCK_WORDS))
+        offsets, total = [], part.function.index(0)
+        for slot in needs.values():
+            size = minimum(
+                reduce(maximum, map(part.saturating.value, slot), part.function.index(0)), GREATEST_SIZE
+            )
+            offsets.append((total + (_ALIGNMENT - 1)) & -_ALIGNMENT)
+            total = offsets[-1] + size
+        frame.write(total, part.frame, frame.CULPRIT)
+        block = part.function.call_external(
+            runtime.RESERVE, PTR, frame.word(part.frame, self.blocks[-1]), total
+        )
+        self._fail_if(part, block.eq(0), None)
+        for word, offset in zip(needs, offsets, strict=True):
+            frame.write(block.offset(offset), part.frame, word)
+
+    def _bind_size(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
+        count = memory.load(I64, frame.read(PTR, part.frame, step.words[0]))
+        frame.write(count, part.frame, frame.CULPRIT)
+        self._fail_if(part, (count < 0) | (count > GREATEST_SIZE), step.node)
+        frame.write(count, part.frame, self._plan.symbols[step.node.attrs["symbol"]])
+
+    def _cond(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
+        taken = memory.load(U8, frame.read(PTR, part.frame, step.words[0])).ne(0)
+        for condition, branch, stages in zip(
+            (taken, ~taken), step.node.attrs["branches"], step.inner, strict=True
+        ):
+            with part.function.when(condition):
+                self._call(part, stages)
+                for symbol, (position, axis) in bare_symbols(step.node.types).items():
+                    if symbol not in bound:
+                        size = part.exact.value(branch.output_types[position].shape[axis])
+                        frame.write(size, part.frame, self._plan.symbols[symbol])
+
+    def _launch(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
+        function, body = part.function, step.node.attrs["body"]
+        symbols = sizes.in_order(
+            all_symbols(step.node).union(*(sizes.symbols_in(t.shape) for t in body.input_types))
+        )
+        table = self._module.table(I32, [*step.words, *(self._plan.symbols[symbol] for symbol in symbols)])
+        key = structure(body)
+        if key not in self._launches:
+            self._launches[key] = [
+                self._kernel(write, len(step.words), symbols) for write in kernels.writers(body)
+            ]
+        started = None if self.timers is None else pool.now(function)
+        for launch in self._launches[key]:
+            arguments = (part.frame, function.address_of(table))
+            tasks, threads = part.exact.value(launch.tasks), launch.cycles // _CYCLES_PER_THREAD
+            if self._threads == 1 or sizes.at_most(threads, 1):
+                function.run(launch.kernel, *arguments, function.index(0), tasks)
+            else:
+                count = minimum(part.exact.value(threads), self._threads)
+                function.run_external(
+                    pool.LAUNCH, function.address_of(launch.kernel), *arguments, tasks, count
+                )
+            if launch.can_fail:
+                self._fail_if(part, frame.read(I64, part.frame, frame.FAILED).ne(0), body.outputs[0].node)
+        if self.timers is not None and started is not None:
+            word = self.timers[step.node] = self._plan.new_words()
+            frame.write(frame.read(I64, part.frame, word) + (pool.now(function) - started), part.frame, word)
+
+    def _kernel(self, write: Callable[[Kernel], None], buffers: int, symbols: Sequence[Symbol]) -> _Launch:
+        with self._module.function("kernel", PARAMETERS) as function:
+            kernel = Kernel(function, buffers, symbols, self._threads)
+            write(kernel)
+        return _Launch(function.name, kernel.task_count, kernel.cycles, kernel.can_fail)

@@ -1,0 +1,21 @@
+"""The frame: an array of 64-bit words that holds all the state of one run. Code holds no addresses."""
+
+from plait.kernel import memory
+from plait.kernel.values import Type, Value
+
+#: A kernel that meets bad data sets FAILED to 1, and CULPRIT to the number at fault.
+FAILED, CULPRIT = 0, 1
+#: The words before those of the plan.
+RESERVED = 2
+
+
+def word(frame: Value, number: Value | int) -> Value:
+    return frame.offset(number, 8)
+
+
+def read(type: Type, frame: Value, number: Value | int) -> Value:
+    return memory.load(type, word(frame, number))
+
+
+def write(value: Value, frame: Value, number: int) -> None:
+    memory.store(value, word(frame, number))

@@ -1,0 +1,220 @@
+"""Kernels anchored on a contraction: blocking for the caches, row pointers, and the epilogue."""
+
+from collections.abc import Sequence
+
+from plait.backends.cpu.kernels.depth import Depth
+from plait.backends.cpu.kernels.grid import cycles_per_vector
+from plait.backends.cpu.kernels.kernel import Kernel, Range
+from plait.backends.cpu.kernels.microkernel import Microkernel
+from plait.backends.cpu.tiles import tile_of_width
+from plait.ir import sizes
+from plait.ir.sizes import Size, Symbol, ceil_divide, maximum, minimum
+from plait.kernel import memory
+from plait.kernel.values import Value, select
+from plait.lowering.evaluation import Operands, Point
+from plait.lowering.indexing import any_index, flatten, loops_of
+from plait.lowering.nests import Nest
+from plait.lowering.scalar_code import register_type
+from plait.lowering.scalars import Load, Program
+
+# Where the depth is cut into blocks, the sums of a task wait on the stack.
+_MOST_SUM_BYTES = 64 << 10
+_LONGEST_UNROLLED_TAPS = 3
+
+
+def write(kernel: Kernel, program: Program) -> None:
+    _Contraction(kernel, program).write()
+
+
+class _Contraction:
+    """A task is a block of rows by a group of panels. The group stays in the second-level cache, and the
+    next one is fetched while the tiles of the block pass over it."""
+
+    def __init__(self, kernel: Kernel, program: Program) -> None:
+        anchor = program.anchor
+        assert anchor is not None
+        self._kernel, self._arithmetic, self._program = kernel, kernel.arithmetic, program
+        self._operands = Operands(program, kernel.arithmetic, kernel.buffers)
+        (a, packed), batch = anchor.operands, anchor.attrs["batch"]
+        *free, self._column = program.space
+        depth_index = any_index(a.type.shape[len(free) :])
+        load = program.at(a, (*free, *depth_index))
+        assert isinstance(load, Load)
+        self._load, self._size = load, load.dtype.itemsize
+        self._result, self._offset = program.result()
+        self._product = program.at(anchor.result, program.space)
+        self._batch, self._batch_shape = free[:batch], a.type.shape[:batch]
+        self._packed, self._packed_shape = (
+            kernel.buffers[program.body.inputs.index(packed)],
+            packed.type.shape,
+        )
+
+        # Rows are counted flat. Operand and result each take them apart only as far as they need to.
+        self._rows_read = Nest(loops_of(free[batch:]), load.expressions)
+        self._rows_written = Nest(loops_of(free[batch:]), [self._offset, *program.expressions(self._result)])
+        self._depth = Depth(depth_index, load.offset, load.guards)
+        self._rows, self._columns = self._rows_read.count, anchor.attrs["columns"]
+        self._panels, width = packed.type.shape[batch], packed.type.shape[-1]
+        assert isinstance(width, int)
+        self._tile = tile_of_width(width, load.dtype, kernel.target)
+        self._choose_blocks()
+
+    def _choose_blocks(self) -> None:
+        depth, tile, cache, threads = (
+            self._depth,
+            self._tile,
+            self._kernel.target.level2,
+            self._kernel.threads,
+        )
+        row_bytes = tile.columns * self._size
+        # The depth is cut along its taps, or if it has none, along its first run.
+        self._slices = depth.tap_count if depth.taps else depth.runs[0]
+        self._slice_length = sizes.product(depth.runs if depth.taps else depth.runs[1:])
+        fitting = maximum(cache // 4 // (self._slice_length * row_bytes), 1)
+        self._depth_blocks = maximum(ceil_divide(self._slices, fitting), 1)
+        self._slices_each = ceil_divide(self._slices, self._depth_blocks)
+
+        self._panels_each: Size = 1
+        length = depth.nest.count
+        if self._depth_blocks == 1 and isinstance(length, int):
+            fitting_panels = max(cache // 8 // max(length * row_bytes, 1), 1)
+            if sizes.at_most(self._panels, fitting_panels):
+                self._panels_each = maximum(self._panels, 1)
+            else:
+                # Groups no larger than it takes to repay a tile's pointers and to write long stretches.
+                self._panels_each = min(fitting_panels, max(256 // max(length, 1), 1))
+        self._groups = ceil_divide(self._panels, self._panels_each)
+
+        self._tiles = ceil_divide(self._rows, tile.rows)
+        tallest = maximum(
+            cache
+            * 3
+            // 8
+            // (minimum(depth.run_length, cache // 4 // row_bytes) * self._size * tile.rows + 1),
+            8,
+        )
+        if self._depth_blocks != 1:
+            tallest = minimum(tallest, _MOST_SUM_BYTES // (row_bytes * tile.rows))
+        wanted = 1 if threads == 1 else threads * (8 if self._groups == 1 else 2)
+        for_threads = ceil_divide(wanted, maximum(sizes.product(self._batch_shape) * self._groups, 1))
+        self._row_blocks = maximum(ceil_divide(self._tiles, tallest), minimum(for_threads, self._tiles))
+
+    def write(self) -> None:
+        kernel, arithmetic, tile = self._kernel, self._arithmetic, self._tile
+        function, opaque = kernel.function, arithmetic.opaque
+        tile_bytes = tile.rows * tile.columns * self._size
+        sums = function.stack(tile_bytes if self._depth_blocks == 1 else _MOST_SUM_BYTES)
+        assert isinstance(self._depth.tap_count, int)
+        table = function.stack(8 * tile.rows * max(self._depth.tap_count, 1))
+        counts = [*self._batch_shape, self._row_blocks, self._groups]
+        with kernel.tasks(counts, self._cycles()) as (*batch, block, group):
+            at = {
+                loop: position
+                for loop, position in zip(self._batch, batch, strict=True)
+                if isinstance(loop, Symbol)
+            }
+            first, last = (
+                opaque((block + end) * opaque(self._tiles) // opaque(self._row_blocks)) for end in (0, 1)
+            )
+            panels = kernel.chunk(group, self._panels_each, self._panels)
+            with (
+                arithmetic.loop(0, self._depth_blocks) as depth_block,
+                arithmetic.loop(0, opaque(last - first)) as number,
+            ):
+                slices = kernel.chunk(depth_block, self._slices_each, self._slices)
+                rows = kernel.chunk(first + number, tile.rows, self._rows)
+                self._point_to_rows(table, at, rows, slices)
+                here = sums if self._depth_blocks == 1 else arithmetic.address(sums, number, tile_bytes)
+                with arithmetic.loop(*panels) as panel:
+                    self._multiply(table, self._panel(batch, panel, slices[0]), here, rows, slices, number)
+                    with function.when(arithmetic.value(depth_block + 1 - self._depth_blocks) >= 0):
+                        self._finish(here, at, rows, panel)
+
+    def _cycles(self) -> Size:
+        vectors = sizes.product(self._batch_shape) * self._panels * self._tile.vectors
+        # Few rows still have to stream the whole panel, at about the cost of four more.
+        products = (self._rows + 4) * self._depth.nest.count // 2
+        return vectors * (products + self._rows * cycles_per_vector(self._program, self._result))
+
+    def _panel(self, batch: Sequence[Size], panel: Size, first_slice: Size) -> Value:
+        shape = self._packed_shape[: len(batch) + 1]
+        number = flatten(
+            [0 if size == 1 else i for i, size in zip([*batch, panel], shape, strict=True)], shape
+        )
+        row = number * self._depth.nest.count + first_slice * self._slice_length
+        return self._arithmetic.address(self._packed, row, self._tile.columns * self._size)
+
+    def _point_to_rows(self, table: Value, at: dict[Symbol, Size], rows: Range, slices: Range) -> None:
+        """Fills the table. Rows beyond the last repeat it, so that a tile never reads outside the operand."""
+        arithmetic, depth, load, function = self._arithmetic, self._depth, self._load, self._kernel.function
+        runs = [0 if depth.taps else slices[0], *[0] * (len(depth.runs) - 1)]
+        with arithmetic.loop(0, self._tile.rows) as row:
+            flat = rows[0] + row
+            if sizes.exact_quotient(self._rows, self._tile.rows) is None:
+                flat = self._kernel.least(flat, self._rows - 1)
+            place = at | self._rows_read.at(arithmetic.unflatten(flat, self._rows_read.extents))
+            for taps in arithmetic.nested_steps(depth.taps, _LONGEST_UNROLLED_TAPS):
+                point = Point(self._operands, place | depth.nest.at([*taps, *runs]))
+                pointer = arithmetic.address(
+                    self._kernel.buffers[load.buffer], point.resolve(load.offset), self._size
+                )
+                if (inside := point.holds(map(point.resolve, load.guards))) is not None:
+                    assert isinstance(depth.run_length, int)
+                    pointer = select(
+                        inside,
+                        pointer,
+                        function.address_of(function.module.zeros(depth.run_length * self._size)),
+                    )
+                memory.store(
+                    pointer, arithmetic.address(table, flatten(taps, depth.taps) * self._tile.rows + row, 8)
+                )
+
+    def _multiply(
+        self, table: Value, panel: Value, sums: Value, rows: Range, slices: Range, number: Size
+    ) -> None:
+        arithmetic, depth, tile = self._arithmetic, self._depth, self._tile
+        count, height = slices[1] - slices[0], arithmetic.value(rows[1] - rows[0])
+        taps, length = (count, depth.runs[0]) if depth.taps else (1, count)
+        if depth.taps:
+            table = arithmetic.address(table, slices[0] * tile.rows, 8)
+        # What follows in memory is needed next. Each of the first tiles of a block fetches one share of it.
+        shares = self._panels_each * tile.vectors + self._kernel.least(number, tile.vectors - 1)
+        ahead = arithmetic.address(panel, shares * count * self._slice_length, tile.lanes * self._size)
+        heights = self._heights()
+        for shorter, taller in zip([0, *heights], heights, strict=False):
+            micro = Microkernel(
+                register_type(self._load.dtype),
+                tile._replace(rows=taller),
+                tile.rows,
+                depth.strides,
+                tuple(depth.runs[1:]),
+            )
+            with self._kernel.function.when((height > shorter) & (height <= taller)):
+                micro.call(
+                    arithmetic, table, taps, length, panel, sums, arithmetic.value(slices[0]) > 0, ahead
+                )
+
+    def _heights(self) -> list[int]:
+        """The tile heights for which there is code."""
+        full = self._tile.rows
+        if isinstance(self._rows, int):
+            return sorted({min(self._rows, full), self._rows % full} - {0})
+        return sorted({1, full // 3, 2 * full // 3, full} - {0})
+
+    def _finish(self, sums: Value, at: dict[Symbol, Size], rows: Range, panel: Size) -> None:
+        kernel, arithmetic, tile = self._kernel, self._arithmetic, self._tile
+        span = kernel.chunk(panel, tile.vectors, ceil_divide(self._columns, tile.lanes))
+        vector_type = register_type(self._load.dtype).times(tile.lanes)
+        with arithmetic.loop(0, rows[1] - rows[0]) as row:
+            place = at | self._rows_written.at(
+                arithmetic.unflatten(rows[0] + row, self._rows_written.extents)
+            )
+            for group in kernel.vectors(span, self._columns, tile.lanes, tile.vectors):
+                for position, lanes in group:
+                    offset = (row - panel) * tile.columns + position - lanes.symbol
+                    product = memory.load(vector_type, arithmetic.address(sums, offset, self._size))
+                    column = dict.fromkeys(loops_of([self._column]), position)
+                    point = Point(self._operands, place | column, lanes, {self._product: product})
+                    point.store(
+                        point.value(self._result), kernel.buffers[-1], self._offset, self._result.dtype
+                    )

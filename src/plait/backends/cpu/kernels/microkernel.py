@@ -1,0 +1,122 @@
+"""The inner loop of every product and convolution. One copy serves all kernels with the same tile and walk."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from plait.backends.cpu.tiles import Tile
+from plait.ir import sizes
+from plait.ir.sizes import Size, Symbol
+from plait.kernel import memory
+from plait.kernel.function import Function, Module, Variable
+from plait.kernel.values import BOOL, I64, PTR, Type, Value, multiply_add
+from plait.lowering.arithmetic import Arithmetic
+
+CACHE_LINE = 64
+# With this many products in a turn of the loop, its counting and branching cost nothing.
+_PRODUCTS_PER_TURN = 48
+_LONGEST_UNROLLED = 4
+
+
+class Microkernel(NamedTuple):
+    """Adds up, for a tile of rows and one packed panel, the products over part of the depth.
+
+    The rows are read in place. A table holds a pointer to each row for each tap; from there a nest of loops
+    walks on with `strides`. The first loop's length is an argument, and the others' are `lengths`.
+    """
+
+    element: Type
+    tile: Tile
+    #: How many pointers the table holds for each tap. A tile at the edge uses fewer.
+    table_rows: int
+    strides: tuple[Size, ...]
+    lengths: tuple[Size, ...]
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return sizes.in_order(sizes.symbols_in([*self.strides, *self.lengths]))
+
+    def call(
+        self,
+        arithmetic: Arithmetic,
+        table: Value,
+        taps: Size,
+        length: Size,
+        panel: Value,
+        sums: Value,
+        resume: Value,
+        ahead: Value,
+    ) -> None:
+        """Leaves the tile in `sums`; with `resume`, adds to what is there. Meanwhile fetches from `ahead`."""
+        module = arithmetic.function.module
+        numbers = map(arithmetic.value, (taps, length, *self.symbols))
+        arithmetic.function.run(
+            module.once(self, lambda: self._define(module)), table, panel, sums, ahead, resume, *numbers
+        )
+
+    def _define(self, module: Module) -> str:
+        with module.function(
+            "tile", [PTR, PTR, PTR, PTR, BOOL, *[I64] * (2 + len(self.symbols))]
+        ) as function:
+            self._write(function)
+        return function.name
+
+    def _write(self, function: Function) -> None:
+        table, first_row, sums, first_ahead, resume, taps, length, *numbers = function.parameters
+        arithmetic = Arithmetic(function)
+        for symbol, number in zip(self.symbols, numbers, strict=True):
+            arithmetic.bind(symbol, number)
+        rows, vectors, lanes = self.tile
+        vector, size = self.element.times(lanes), self.element.bits // 8
+        places = [sums.offset(i, lanes * size) for i in range(rows * vectors)]
+        totals = [Variable(function.constant(vector, 0)) for _ in places]
+        with function.when(resume):
+            for total, place in zip(totals, places, strict=True):
+                total.set(memory.load(vector, place))
+
+        row_bytes = self.tile.columns * size
+        panel, ahead = Variable(first_row), Variable(first_ahead)
+        with function.loop(0, taps) as tap:
+            starts = [memory.load(PTR, table.offset(tap * self.table_rows + row, 8)) for row in range(rows)]
+            for offsets in self._turns(arithmetic, [arithmetic.name(length), *self.lengths], self.strides):
+                here, fetched = panel.get(), ahead.get()
+                for step, offset in enumerate(offsets):
+                    if step * self.fetch_bytes % CACHE_LINE == 0:
+                        memory.prefetch(fetched.offset(step * self.fetch_bytes))
+                    columns = [
+                        memory.load(vector, here.offset(step * vectors + v, lanes * size))
+                        for v in range(vectors)
+                    ]
+                    for row, start in enumerate(starts):
+                        element = memory.load(self.element, arithmetic.address(start, offset, size))
+                        for column, total in zip(columns, totals[row * vectors :], strict=False):
+                            total.set(multiply_add(element, column, total.get()))
+                panel.set(here.offset(len(offsets) * row_bytes))
+                ahead.set(fetched.offset(len(offsets) * self.fetch_bytes))
+        for total, place in zip(totals, places, strict=True):
+            memory.store(total.get(), place)
+
+    @property
+    def fetch_bytes(self) -> int:
+        """How far it fetches ahead for each step of the depth: one vector, while it reads a row of them."""
+        return self.tile.lanes * self.element.bits // 8
+
+    def _turns(
+        self, arithmetic: Arithmetic, lengths: Sequence[Size], strides: Sequence[Size], base: Size = 0
+    ) -> Iterator[list[Size]]:
+        """Writes the loops. Each item is the offsets that one turn of an innermost loop reads."""
+        (length, *deeper), stride = lengths, strides[0]
+        if deeper:
+            with arithmetic.loop(0, length) as position:
+                yield from self._turns(arithmetic, deeper, strides[1:], base + position * stride)
+        elif isinstance(length, int) and length <= _LONGEST_UNROLLED:
+            yield [base + step * stride for step in range(length)]
+        else:
+            unroll = min(
+                _LONGEST_UNROLLED, max(1, _PRODUCTS_PER_TURN // (self.tile.rows * self.tile.vectors))
+            )
+            split = length // unroll * unroll
+            with arithmetic.loop(0, split, unroll) as position:
+                yield [base + (position + step) * stride for step in range(unroll)]
+            if split != length:
+                with arithmetic.loop(split, length) as position:
+                    yield [base + position * stride]

@@ -1,0 +1,111 @@
+"""Kernels without an anchor: element-wise chains, copies through views, gathers and concatenation."""
+
+from plait.backends.cpu.kernels.grid import Grid, Patch, cycles_per_vector, vector_cost, vector_width
+from plait.backends.cpu.kernels.kernel import Kernel, Vector
+from plait.ir import sizes
+from plait.ir.sizes import Size, Symbol
+from plait.kernel import memory
+from plait.kernel.values import Value, transposed
+from plait.lowering.evaluation import Operands, Point
+from plait.lowering.indexing import Index, any_index, extent, flatten, loops_of, stride
+from plait.lowering.nests import Nest
+from plait.lowering.planning import typical
+from plait.lowering.scalar_code import from_memory, memory_type, to_memory
+from plait.lowering.scalars import Load, Program, Scalar
+from plait.ops.axes import replaced, touched
+
+
+def write(kernel: Kernel, program: Program) -> None:
+    _Pointwise(kernel, program, program.space, *program.result()).write()
+
+
+def write_piece(kernel: Kernel, program: Program, piece: int) -> None:
+    """Computes one operand of a concatenation into its place."""
+    concat = program.output.node
+    (axis,), value = touched(concat.attrs["axes"]), concat.operands[piece]
+    index = any_index(value.type.shape)
+    start = sizes.total(earlier.type.shape[axis] for earlier in concat.operands[:piece])
+    offset = flatten(replaced(index, axis, start + index[axis]), program.output.type.shape)
+    _Pointwise(kernel, program, index, program.at(value, index), offset).write()
+
+
+class _Pointwise:
+    def __init__(self, kernel: Kernel, program: Program, index: Index, result: Scalar, offset: Size) -> None:
+        self._kernel, self._result, self._offset = kernel, result, offset
+        self._operands = Operands(program, kernel.arithmetic, kernel.buffers)
+        self._nest = Nest(loops_of(index), [offset, *program.expressions(result)], kernel.target.lanes)
+        self._cycles = cycles_per_vector(program, result)
+        loads = (scalar for scalar in program.walk([result]) if isinstance(scalar, Load))
+        self._loads = {load: self._nest.restated(load.offset) for load in loads}
+
+    def write(self) -> None:
+        nest, lanes = self._nest, self._kernel.target.lanes
+        for row in reversed(nest.loops[:-1]):
+            if crossing := self._crossing(row, nest.loops[-1]):
+                return self._write_squares(
+                    Grid(nest, vector_width(nest.loops[-1], lanes), nest.loops[-1], row), crossing
+                )
+        # A scatter costs about twice what a gather does.
+        offsets = [*self._loads.values(), *[nest.restated(self._offset)] * 2]
+        column = min(reversed(nest.loops), key=lambda loop: vector_cost(loop, offsets, self._cycles, lanes))
+        return self._write_rows(Grid(nest, vector_width(column, lanes), column))
+
+    def _crossing(self, row: Symbol, column: Symbol) -> list[Load]:
+        """The loads that run down the rows, while the result runs along the columns."""
+        if min(typical(extent(row)), typical(extent(column))) < 4:
+            return []
+        lookups = self._operands.program.lookups
+        return [
+            load
+            for load, offset in self._loads.items()
+            if stride(offset, row) == 1 and stride(offset, column) not in (0, 1)
+            if sizes.symbols_in([offset]).isdisjoint(lookups)
+        ]
+
+    def _store(
+        self, at: dict[Symbol, Size], vector: Vector, given: dict[Scalar, Value] | None = None
+    ) -> None:
+        point = Point(self._operands, at, vector.lanes, given)
+        point.store(point.value(self._result), self._kernel.buffers[-1], self._offset, self._result.dtype)
+
+    def _write_rows(self, grid: Grid) -> None:
+        kernel = self._kernel
+        with grid.patches(kernel, self._cycles) as patch, kernel.arithmetic.loop(*patch.rows) as row:
+            for (vector,) in kernel.vectors(patch.vectors, extent(grid.column), grid.width):
+                self._store(grid.at(patch, row, vector.position), vector)
+
+    def _write_squares(self, grid: Grid, crossing: list[Load]) -> None:
+        """Loads squares down the rows and turns them in registers, in place of a gather for each vector."""
+        kernel, width, height = self._kernel, grid.width, extent(grid.row)
+        arithmetic = kernel.arithmetic
+        with (
+            grid.patches(kernel, self._cycles + 8, rows=width) as patch,
+            arithmetic.loop(*patch.vectors) as across,
+            arithmetic.loop(patch.rows[0] // width, sizes.ceil_divide(patch.rows[1], width)) as down,
+        ):
+            squares = {
+                load: self._turned(grid, patch, load, kernel.vector(down, width, height), across)
+                for load in crossing
+            }
+            vector = kernel.vector(across, width, extent(grid.column))
+            first, last = kernel.chunk(down, width, height)
+            with arithmetic.loop(0, last - first) as row:
+                given: dict[Scalar, Value] = {}
+                for load, square in squares.items():
+                    place = arithmetic.address(square, row * width, load.dtype.itemsize)
+                    given[load] = from_memory(memory.load(memory_type(load.dtype).times(width), place), load.dtype)
+                self._store(grid.at(patch, first + row, vector.position), vector, given)
+
+    def _turned(self, grid: Grid, patch: Patch, load: Load, rows: Vector, across: Size) -> Value:
+        """Puts one square on the stack, a row of the result at a time."""
+        kernel, width, length = self._kernel, grid.width, extent(grid.column)
+        columns = [across * width + lane for lane in range(width)]
+        if sizes.exact_quotient(length, width) is None:
+            columns = [kernel.least(column, length - 1) for column in columns]
+        loaded = [
+            Point(self._operands, grid.at(patch, rows.position, c), rows.lanes).value(load) for c in columns
+        ]
+        square = kernel.function.stack(width * width * load.dtype.itemsize)
+        for row, vector in enumerate(transposed([to_memory(vector, load.dtype) for vector in loaded])):
+            memory.store(vector, square.offset(row * width, load.dtype.itemsize))
+        return square

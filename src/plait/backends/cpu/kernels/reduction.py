@@ -1,0 +1,204 @@
+"""Kernels anchored on reductions.
+
+Vectors run either along the reduced axes, a row at a time, or across them, for several results at once.
+Softmax and the norms are of the first kind, with several passes over each row. Pooling and depthwise
+convolution are of the second.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from plait import ops
+from plait.backends.cpu.kernels.grid import Grid, cycles_per_vector, is_costly, vector_cost, vector_width
+from plait.backends.cpu.kernels.kernel import Kernel, Range, Vector
+from plait.ir import dtypes, sizes
+from plait.ir.sizes import Size, Symbol
+from plait.kernel.function import Variable
+from plait.kernel.values import F32, F64, Value, fold_lanes, multiply_add, select
+from plait.lowering.evaluation import Operands, Point
+from plait.lowering.indexing import extent, loops_of
+from plait.lowering.nests import Nest
+from plait.lowering.scalar_code import CODE, register_type, rounded
+from plait.lowering.scalars import Apply, Load, Program, Reduction, Scalar
+from plait.ops.axes import touched
+
+# Float32 sums move to a float64 total after this many terms, so their error does not grow with their length.
+_TERMS_PER_BLOCK = 256
+# Enough independent chains to hide the latency of an addition.
+_CHAINS = 4
+# Neighbouring windows computed together, which share their loads.
+_WINDOWS = 8
+_LONGEST_UNROLLED = 11
+
+
+def write(kernel: Kernel, program: Program) -> None:
+    _Reductions(kernel, program).write()
+
+
+class _Totals:
+    """Several running values of one reduction."""
+
+    def __init__(self, kernel: Kernel, reduction: Reduction, count: int, width: int, *, long: bool) -> None:
+        self._kernel, self._reduction, self.combine = kernel, reduction, CODE[reduction.op.combine]
+        type = register_type(reduction.dtype).times(width)
+        self._identity = kernel.function.constant(type, reduction.op.identity(reduction.dtype))
+        self._running = [Variable(self._identity) for _ in range(count)]
+        blocked = long and reduction.op is ops.sum and type == F32.times(width)
+        self._carried = [Variable(self._identity.to(F64)) for _ in range(count if blocked else 0)]
+
+    @contextmanager
+    def blocks(self, length: Size, step: int = 1) -> Iterator[Range]:
+        """Loops over the ranges of an axis within which a sum may stay in float32."""
+        if not self._carried:
+            yield 0, length
+            return
+        block = _TERMS_PER_BLOCK * step
+        with self._kernel.arithmetic.loop(0, sizes.ceil_divide(length, block)) as number:
+            yield self._kernel.chunk(number, block, length)
+            for running, carried in zip(self._running, self._carried, strict=True):
+                carried.set(carried.get() + running.get().to(F64))
+                running.set(self._identity)
+
+    def add(self, which: int, point: Point, mask: Value | None = None) -> None:
+        running, term = self._running[which], self._reduction.term
+        is_product = isinstance(term, Apply) and term.op is ops.multiply and term not in point.values
+        if is_product and self._reduction.op is ops.sum and dtypes.working(term.dtype) == term.dtype:
+            a, b = map(point.value, term.parts)
+            new = multiply_add(a, b, running.get())
+        else:
+            new = self.combine(running.get(), point.value(term))
+        running.set(new if mask is None else select(mask, new, running.get()))
+
+    def values(self) -> list[Value]:
+        return [total.get().to(self._identity.type) for total in self._carried or self._running]
+
+
+class _Reductions:
+    def __init__(self, kernel: Kernel, program: Program) -> None:
+        assert program.anchor is not None
+        self._kernel, self._program = kernel, program
+        self._operands = Operands(program, kernel.arithmetic, kernel.buffers)
+        self._result, self._offset = program.result()
+        self._reductions = [
+            scalar for scalar in program.walk([self._result]) if isinstance(scalar, Reduction)
+        ]
+        self._cycles = cycles_per_vector(program, self._result)
+        expressions = [self._offset, *program.expressions(self._result)]
+        reduced = loops_of(program.space[axis] for axis in touched(program.anchor.attrs["axes"]))
+        self._kept = Nest(
+            [loop for loop in loops_of(program.space) if loop not in reduced],
+            expressions,
+            kernel.target.lanes,
+        )
+        self._reduced = Nest(reduced, expressions, kernel.target.lanes)
+        self._fills_rows = not sizes.symbols_in([self._offset]).isdisjoint(reduced)
+
+    def write(self) -> None:
+        lanes, last = self._kernel.target.lanes, self._kept.loops[-1]
+        loads = [scalar for scalar in self._program.walk(self._reductions) if isinstance(scalar, Load)]
+        offsets = [self._reduced.restated(self._kept.restated(load.offset)) for load in loads]
+        costs = {
+            loop: vector_cost(loop, offsets, self._cycles, lanes)
+            for loop in (*reversed(self._reduced.loops), last)
+        }
+        along = min(reversed(self._reduced.loops), key=costs.__getitem__)
+        if self._fills_rows or len(self._reductions) > 1:
+            self._write_rows(self._reduced.loops[-1])
+        elif costs[along] < costs[last]:
+            self._write_rows(along)
+        else:
+            self._write_across(Grid(self._kept, vector_width(last, lanes), last))
+
+    def _store(self, point: Point) -> None:
+        point.store(point.value(self._result), self._kernel.buffers[-1], self._offset, self._result.dtype)
+
+    def _write_across(self, grid: Grid) -> None:
+        kernel, (reduction,), reduced = self._kernel, self._reductions, self._reduced
+        *outer, inner = reduced.extents
+        slides = sizes.at_most(inner, _LONGEST_UNROLLED)
+        rows, vectors = (_WINDOWS, 1) if slides and not sizes.at_most(extent(grid.row), 3) else (1, _CHAINS)
+        with grid.patches(
+            kernel, self._cycles // 3, terms=reduced.count, rows=rows, vectors=vectors
+        ) as patch:
+            for block in kernel.blocks(patch.rows, extent(grid.row), rows):
+                for group in kernel.vectors(patch.vectors, extent(grid.column), grid.width, vectors):
+                    places = [(grid.at(patch, row, v.position), v.lanes) for row in block for v in group]
+                    long = not sizes.at_most(reduced.count, _TERMS_PER_BLOCK)
+                    totals = _Totals(kernel, reduction, len(places), grid.width, long=long)
+                    with kernel.arithmetic.loops(outer) as positions, totals.blocks(inner) as (start, stop):
+                        for step in kernel.arithmetic.steps(stop - start, _LONGEST_UNROLLED):
+                            term = reduced.at([*positions, start + step])
+                            for which, (at, lanes) in enumerate(places):
+                                totals.add(which, Point(self._operands, at | term, lanes))
+                    for (at, lanes), total in zip(places, totals.values(), strict=True):
+                        self._store(
+                            Point(self._operands, at, lanes, {reduction: rounded(total, reduction.dtype)})
+                        )
+
+    def _write_rows(self, along: Symbol) -> None:
+        kernel, grid = self._kernel, Grid(self._kept, 1, None)
+        width = vector_width(along, kernel.target.lanes)
+        count = sizes.ceil_divide(extent(along), width)
+        others = [loop for loop in self._reduced.loops if loop is not along]
+        parked, parked_by = self._worth_parking()
+        with (
+            grid.patches(kernel, self._cycles, terms=self._reduced.count) as patch,
+            kernel.arithmetic.loop(*patch.rows) as row,
+        ):
+            at = grid.at(patch, row, 0)
+            given: dict[Scalar, Value] = {}
+
+            def point(positions: list[Size], vector: Vector) -> Point:
+                where = {**dict(zip(others, positions, strict=True)), along: vector.position}
+                result = Point(
+                    self._operands,
+                    at | self._reduced.at([where[loop] for loop in self._reduced.loops]),
+                    vector.lanes,
+                    given,
+                )
+                if parked and parked_by in given:
+                    result.values[parked] = result.load(
+                        kernel.buffers[-1], self._offset, parked.dtype, constant=False
+                    )
+                return result
+
+            for reduction in self._reductions:
+                long = not sizes.at_most(self._reduced.count, _TERMS_PER_BLOCK * width)
+                totals = _Totals(kernel, reduction, _CHAINS, width, long=long)
+                with (
+                    kernel.arithmetic.loops(list(map(extent, others))) as positions,
+                    totals.blocks(count, _CHAINS) as span,
+                ):
+                    for group in kernel.vectors(span, extent(along), width, _CHAINS):
+                        for which, vector in enumerate(group):
+                            here = point(positions, vector)
+                            if parked and reduction is parked_by:
+                                here.store(here.value(parked), kernel.buffers[-1], self._offset, parked.dtype)
+                            totals.add(which, here, vector.lanes.mask)
+                a, b, c, d = totals.values()
+                total = fold_lanes(totals.combine(totals.combine(a, b), totals.combine(c, d)), totals.combine)
+                given[reduction] = rounded(total, reduction.dtype)
+
+            if not self._fills_rows:
+                self._store(Point(self._operands, at | self._reduced.at_step(0), None, given))
+                return
+            with kernel.arithmetic.loops(list(map(extent, others))) as positions:
+                for (vector,) in kernel.vectors((0, count), extent(along), width):
+                    self._store(point(positions, vector))
+
+    def _worth_parking(self) -> tuple[Scalar, Reduction] | tuple[None, None]:
+        """A costly value that both a reduction and the result need, such as the powers of a softmax.
+
+        The reduction's pass leaves it in the result's row, where later passes find it.
+        """
+        walk = self._program.walk
+        needed = set(walk([self._result], into_reductions=False)) if self._fills_rows else set()
+        for reduction in self._reductions:
+            for scalar in reversed(list(walk([reduction.term], into_reductions=False))):
+                if (
+                    scalar in needed
+                    and scalar.dtype == self._result.dtype
+                    and any(map(is_costly, walk([scalar], into_reductions=False)))
+                ):
+                    return scalar, reduction
+        return None, None

@@ -1,0 +1,33 @@
+"""Kernels that go through their operand in order, on one thread."""
+
+from collections.abc import Callable
+
+from plait.backends.cpu.kernels.kernel import Kernel
+from plait.ir.graph import Node, Operator
+from plait.kernel import memory
+from plait.kernel.function import Variable
+from plait.kernel.values import I64, U8, select
+from plait.ops.gathering import CHECK_INDEX, COMPACT
+
+
+def _check_index(kernel: Kernel, node: Node) -> None:
+    function, (source, result) = kernel.function, kernel.buffers
+    length = kernel.arithmetic.value(node.attrs["length"])
+    with function.loop(0, kernel.arithmetic.value(node.result.type.size)) as position:
+        index = memory.load(I64, source.offset(position, 8))
+        with function.when((index < -length) | (index >= length)):
+            kernel.fail(index)
+        memory.store(select(index < 0, index + length, index), result.offset(position, 8))
+
+
+def _compact(kernel: Kernel, node: Node) -> None:
+    function, (mask, result) = kernel.function, kernel.buffers
+    count, found = kernel.arithmetic.value(node.attrs["count"]), Variable(function.index(0))
+    with function.loop(0, kernel.arithmetic.value(node.operands[0].type.size)) as position:
+        # Writing every position and keeping only some leaves the processor no branch to guess.
+        with function.when(found.get() < count):
+            memory.store(position, result.offset(found.get(), 8))
+        found.set(found.get() + memory.load(U8, mask.offset(position)).ne(0).to(I64))
+
+
+WRITERS: dict[Operator, Callable[..., None]] = {CHECK_INDEX: _check_index, COMPACT: _compact}

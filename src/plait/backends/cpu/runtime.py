@@ -1,0 +1,68 @@
+"""The native support of all plans in a process: the thread pool, and the growth of arenas."""
+
+import ctypes
+import os
+import sys
+from functools import cache
+
+from plait.backends.cpu import pool
+from plait.kernel import jit, memory
+from plait.kernel.function import Module
+from plait.kernel.target import host
+from plait.kernel.values import I32, I64, PTR, select
+
+RESERVE = "plait_reserve"
+#: A block of the arena is described by two words of the frame: its address and its size.
+BLOCK_WORDS = 2
+_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.free.argtypes, libc.free.restype = [ctypes.c_void_p], None
+
+
+def _write_reserve(module: Module) -> None:
+    """`reserve(block, size)` makes a block at least that large and returns its address, or null.
+
+    It is called on entering a stage, when nothing in the block is alive, so no value ever moves.
+    """
+    with module.function(RESERVE, [PTR, I64], PTR, export=True) as function:
+        block, size = function.parameters
+        null = function.constant(PTR, 0)
+        with function.when(size >= memory.load(I64, block.offset(8))):
+            function.run_external("free", memory.load(PTR, block))
+            memory.store(null, block)
+            memory.store(function.index(0), block.offset(8))
+            # The margin saves a sequence that grows a little at a time from allocating in every run.
+            capacity, huge = size + (size >> 3) + 64, size >= _HUGE_PAGE
+            alignment = select(huge, function.index(_HUGE_PAGE), 64)
+            with function.when(
+                function.call_external("posix_memalign", I32, block, alignment, capacity).ne(0)
+            ):
+                memory.store(null, block)
+                function.return_(null)
+            memory.store(capacity, block.offset(8))
+            if sys.platform == "linux":
+                with function.when(huge):
+                    advice = function.constant(I32, _MADV_HUGEPAGE)
+                    function.call_external("madvise", I32, memory.load(PTR, block), capacity, advice)
+        function.return_(memory.load(PTR, block))
+
+
+@cache
+def _library() -> jit.Library:
+    module = Module(host())
+    pool.write(module)
+    _write_reserve(module)
+    library = jit.Library(jit.machine_code(module), [pool.LAUNCH, pool.RESET, RESERVE], {})
+    # Workers run this code until the process ends, so not even the interpreter's shutdown may free it.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+    reset = ctypes.CFUNCTYPE(None)(library.addresses[pool.RESET])
+    reset()
+    os.register_at_fork(after_in_child=reset)
+    return library
+
+
+def symbols() -> dict[str, int]:
+    """The addresses to link a plan against."""
+    with jit.lock:
+        return dict(_library().addresses)

@@ -1,0 +1,1 @@
+"""A small language over LLVM IR: loops, vectors, vector maths and targets. It knows no graph."""

@@ -1,0 +1,200 @@
+"""Elementary functions as vector code, for float32 and float64.
+
+NaN, the infinities and subnormal numbers behave as in NumPy. Each docstring gives the greatest error in
+units in the last place (ulp), which the tests hold on every instruction set.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from plait.kernel import coefficients
+from plait.kernel.function import Variable
+from plait.kernel.values import (
+    F32,
+    F64,
+    Type,
+    Value,
+    fold_lanes,
+    intrinsic,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+    unify,
+)
+
+
+class _Format(NamedTuple):
+    fraction_bits: int
+    bias: int
+    #: ln 2 in two parts, the first so short that its product with an exponent is exact.
+    ln2: tuple[float, float]
+    expm1: Sequence[float]
+    log: Sequence[float]
+
+
+_FORMATS = {
+    32: _Format(
+        23, 127, (0.693145751953125, 1.4286068203094173e-06), coefficients.EXPM1_32, coefficients.LOG_32
+    ),
+    64: _Format(
+        52, 1023, (0.6931471803691238, 1.9082149292705877e-10), coefficients.EXPM1_64, coefficients.LOG_64
+    ),
+}
+# Pi / 2 in four parts. The first three have 33 bits, so their products with up to 2**20 turns are exact.
+_QUARTER_TURN = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32)
+_GREATEST_REDUCED_ANGLE = 1e6
+
+
+def _integers(x: Value) -> Type:
+    return Type("i", x.type.bits)
+
+
+def _polynomial(x: Value, terms: Sequence[float]) -> Value:
+    result = x.like(terms[-1])
+    for term in reversed(terms[:-1]):
+        result = multiply_add(result, x, term)
+    return result
+
+
+def _clamp(x: Value, low: float, high: float) -> Value:
+    return minimum(maximum(x, low), high)
+
+
+def _nearest(x: Value, scale: float) -> tuple[Value, Value]:
+    """The whole number nearest `x * scale`, as a float and as an integer. Adding a huge number rounds it."""
+    shift = x.like(1.5 * 2.0 ** _FORMATS[x.type.bits].fraction_bits)
+    shifted = multiply_add(x, scale, shift)
+    return shifted - shift, shifted.viewed(_integers(x)) - shift.viewed(_integers(x))
+
+
+def _power_of_two(exponent: Value) -> Value:
+    form = _FORMATS[exponent.type.bits]
+    return ((exponent + form.bias) << form.fraction_bits).viewed(Type("f", exponent.type.bits))
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value, Value]:
+    """`p`, and `n` as a float and an integer, with `exp(x) == (1 + p) * 2**n`."""
+    form = _FORMATS[x.type.bits]
+    n, whole = _nearest(x, 1 / math.log(2))
+    r = multiply_add(n, -form.ln2[1], multiply_add(n, -form.ln2[0], x))
+    return multiply_add(_polynomial(r, form.expm1), r * r, r), n, whole
+
+
+def _scaled(x: Value, exponent: Value, whole: Value) -> Value:
+    """`x * 2**exponent`, where the power alone may be out of range."""
+    function = x.function
+    if x.type == F32.times(16) and "avx512f" in function.target.features:
+        all_lanes, current_rounding = (
+            function.constant(Type("i", 16), -1),
+            function.constant(Type("i", 32), 4),
+        )
+        return function.call_external(
+            "llvm.x86.avx512.mask.scalef.ps.512", x.type, x, exponent, x, all_lanes, current_rounding
+        )
+    half = whole >> 1
+    return x * _power_of_two(half) * _power_of_two(whole - half)
+
+
+def exp(x: Value) -> Value:
+    """2 ulp."""
+    form = _FORMATS[x.type.bits]
+    # Underflow takes some processors a hundred cycles, and masked attention scores would meet it all the time.
+    vanishes = x < -(form.bias + form.fraction_bits) * math.log(2)
+    p, n, whole = _exp_parts(select(vanishes, 0, minimum(x, (form.bias + 2) * math.log(2))))
+    return select(vanishes, 0, _scaled(p + 1, n, whole))
+
+
+def expm1(x: Value) -> Value:
+    """3 ulp."""
+    p, _, whole = _exp_parts(_clamp(x, -40, 40))
+    scale = _power_of_two(whole)
+    return select(x > 40, exp(x), select(x.eq(0), x, multiply_add(p, scale, scale - 1)))
+
+
+def log(x: Value) -> Value:
+    """2 ulp."""
+    form, integers = _FORMATS[x.type.bits], _integers(x)
+    subnormal = x < 2.0 ** (1 - form.bias)
+    bits = select(subnormal, x * 2.0**form.fraction_bits, x).viewed(integers)
+    # x = (1 + f) * 2**exponent, with 1 + f between sqrt(1/2) and sqrt(2).
+    exponent = (bits - x.like(math.sqrt(0.5)).viewed(integers)) >> form.fraction_bits
+    f = (bits - (exponent << form.fraction_bits)).viewed(x.type) - 1
+    n = exponent.to(Type("i", 32)).to(x.type) - select(subnormal, x.like(form.fraction_bits), 0)
+    s = f / (f + 2)
+    near = multiply_add(-s, multiply_add(-s * s, _polynomial(s * s, form.log), f), f)
+    result = multiply_add(n, form.ln2[0], multiply_add(n, form.ln2[1], near))
+    special = select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
+    return select((x > 0) & (x < math.inf), result, special)
+
+
+def log1p(x: Value) -> Value:
+    """3 ulp."""
+    u = x + 1
+    rounded_away = select((u > 0) & (u < math.inf), (x - (u - 1)) / u, 0)
+    return select(u.eq(1), x, log(u) + rounded_away)
+
+
+def _odd_rational(x: Value, reach: float, fit: tuple[Sequence[float], Sequence[float]]) -> Value:
+    """A function that is odd, and is 1 to the last place from `reach` on."""
+    square = x * x
+    curve = x * _polynomial(square, fit[0]) / _polynomial(square, fit[1])
+    return select(square >= reach**2, intrinsic("copysign", 1, x), _clamp(curve, -1, 1))
+
+
+def tanh(x: Value) -> Value:
+    """7 ulp."""
+    if x.type.bits == 32:
+        return _odd_rational(x, 9, coefficients.TANH_32)
+    p = expm1(2 * minimum(abs(x), 20))
+    return intrinsic("copysign", p / (p + 2), x)
+
+
+def erf(x: Value) -> Value:
+    """7 ulp."""
+    if x.type.bits == 32:
+        return _odd_rational(x, 4, coefficients.ERF_32)
+    size = minimum(abs(x), 6)
+    far = 1 - exp(-size * size) * _polynomial((size - 2) / (size + 2), coefficients.ERF_FAR_64)
+    return select(size < 1, x * _polynomial(x * x, coefficients.ERF_NEAR_64), intrinsic("copysign", far, x))
+
+
+def sin(x: Value) -> Value:
+    """2 ulp. Beyond a million radians it calls the C library, one element at a time."""
+    return select(x.eq(0), x, _sine(x, 0, "sin"))
+
+
+def cos(x: Value) -> Value:
+    """As `sin`."""
+    return _sine(x, 1, "cos")
+
+
+def _sine(x: Value, quarters_ahead: int, name: str) -> Value:
+    r = wide = x.to(F64)
+    n, quarters = _nearest(wide, 2 / math.pi)
+    for part in _QUARTER_TURN:
+        r = multiply_add(n, -part, r)
+    quarters, square = quarters + quarters_ahead, r * r
+    sine = multiply_add(_polynomial(square, coefficients.SIN_64), square * r, r)
+    cosine = multiply_add(_polynomial(square, coefficients.COS_64), square, 1)
+    size = select((quarters & 1).ne(0), cosine, sine)
+    result = Variable(select((quarters & 2).ne(0), -size, size))
+    huge = abs(wide) > _GREATEST_REDUCED_ANGLE
+    with x.function.when(fold_lanes(huge, Value.__or__)):
+        exact = x.function.call_external(f"llvm.{name}.{wide.type.suffix}", wide.type, wide)
+        result.set(select(huge, exact, result.get()))
+    return result.get().to(x.type)
+
+
+def pow(base: Value, exponent: Value) -> Value:
+    """1 ulp. In float64 it calls the C library, one element at a time."""
+    base, exponent = unify(base, exponent)
+    if base.type.bits == 64:
+        return intrinsic("pow", base, exponent)
+    size = select(abs(base).eq(1), 1, exp(exponent.to(F64) * log(abs(base).to(F64))).to(F32))
+    whole = intrinsic("trunc", exponent).eq(exponent)
+    odd = whole & intrinsic("trunc", exponent * 0.5).ne(exponent * 0.5)
+    undefined = (base < 0) & (base > -math.inf) & ~whole
+    signed = select(odd, intrinsic("copysign", size, base), size)
+    return select(exponent.eq(0), 1, select(undefined, math.nan, signed))

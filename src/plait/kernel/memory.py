@@ -1,0 +1,66 @@
+"""Loads and stores. A vector needs only its element's alignment, and masked-out lanes touch no memory."""
+
+from plait.kernel.values import BOOL, I32, PTR, Type, Value
+
+
+def _alignment(type: Type) -> int:
+    return type.bits // 8
+
+
+def load(type: Type, pointer: Value, mask: Value | None = None, *, constant: bool = False) -> Value:
+    """Reads consecutive elements, or gathers through a vector of pointers. Masked-out lanes are zero.
+
+    `constant` promises that the memory does not change in this function, so that equal loads are shared.
+    """
+    function = pointer.function
+    emit = function.stable if constant else function.effect
+    if mask is None and pointer.lanes == 1:
+        return emit(type, f"load {type}, {pointer}, align {_alignment(type)}")
+    return emit(type, f"call {type} {_masked('load', 'gather', type, pointer, mask, None)}")
+
+
+def store(value: Value, pointer: Value, mask: Value | None = None) -> None:
+    """Writes consecutive elements, or scatters through a vector of pointers."""
+    if mask is None and pointer.lanes == 1:
+        pointer.function.do(f"store {value}, {pointer}, align {_alignment(value.type)}")
+    else:
+        pointer.function.do(f"call void {_masked('store', 'scatter', value.type, pointer, mask, value)}")
+
+
+def _masked(
+    plain: str, spread: str, type: Type, pointer: Value, mask: Value | None, stored: Value | None
+) -> str:
+    function = pointer.function
+    mask = function.constant(BOOL.times(type.lanes), 1) if mask is None else mask.splat(type.lanes)
+    arguments = [pointer, function.constant(I32, _alignment(type)), mask]
+    arguments = [*arguments, function.constant(type, 0)] if stored is None else [stored, *arguments]
+    name = f"llvm.masked.{plain if pointer.lanes == 1 else spread}.{type.suffix}.{pointer.type.suffix}"
+    callee = function.module.declare(name, type if stored is None else None, [a.type for a in arguments])
+    return f"{callee}({', '.join(map(str, arguments))})"
+
+
+def prefetch(pointer: Value, *, level: int = 2, write: bool = False) -> None:
+    """Asks for a line to be brought into the cache at `level`. Any address is harmless."""
+    function = pointer.function
+    callee = function.module.declare("llvm.prefetch.p0", None, [PTR, I32, I32, I32])
+    function.run(callee, pointer, *(function.constant(I32, number) for number in (write, 4 - level, 1)))
+
+
+def atomic_load(type: Type, pointer: Value) -> Value:
+    return pointer.function.effect(type, f"load atomic {type}, {pointer} seq_cst, align {_alignment(type)}")
+
+
+def atomic_store(value: Value, pointer: Value, ordering: str = "seq_cst") -> None:
+    pointer.function.do(f"store atomic {value}, {pointer} {ordering}, align {_alignment(value.type)}")
+
+
+def atomic_add(pointer: Value, amount: Value) -> Value:
+    """Returns what was there before."""
+    return pointer.function.effect(amount.type, f"atomicrmw add {pointer}, {amount} seq_cst")
+
+
+def atomic_replace(pointer: Value, expected: Value, new: Value) -> Value:
+    """Writes `new` if `expected` is there, and returns whether it was."""
+    function = pointer.function
+    pair = function.effect(new.type, f"cmpxchg {pointer}, {expected}, {new} seq_cst seq_cst")
+    return function.effect(BOOL, f"extractvalue {{{new.type}, i1}} {pair.name}, 1")

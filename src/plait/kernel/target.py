@@ -1,0 +1,87 @@
+"""What code generation needs to know about a processor."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from plait.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: frozenset[str]
+    #: Cache sizes in bytes, for one core. The defaults are small enough for any processor of the last decade.
+    level1: int = 32 << 10
+    level2: int = 512 << 10
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512vl" in self.features else 32 if "avx" in self.features else 16
+
+    @property
+    def lanes(self) -> int:
+        """How many elements a kernel takes at a time: one register of 32-bit ones."""
+        return self.vector_bytes // 4
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+
+    @property
+    def has_multiply_add(self) -> bool:
+        return not self.is_x86 or "fma" in self.features
+
+    @property
+    def converts_float16(self) -> bool:
+        return not self.is_x86 or "f16c" in self.features
+
+
+_SSE2 = frozenset({"sse", "sse2", "cmov", "64bit"})
+_AVX2 = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2"}
+_AVX512 = _AVX2 | {"avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512cd"}
+_X86_LEVELS = {"x86-64": _SSE2, "x86-64-v3": _AVX2, "x86-64-v4": _AVX512}
+
+
+@cache
+def host() -> Target:
+    """This machine."""
+    import llvmlite.binding as llvm
+
+    triple = llvm.get_process_triple()
+    if not triple.startswith(("x86_64", "aarch64", "arm64")) or "windows" in triple:
+        raise UnsupportedError(
+            f"plait makes code for x86-64 and AArch64 on Linux and macOS, not for {triple}."
+        )
+    features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    target = Target(triple, llvm.get_host_cpu_name(), features)
+    return replace(target, level1=_cache_size(1) or target.level1, level2=_cache_size(2) or target.level2)
+
+
+def runnable() -> dict[str, Target]:
+    """By name, the host and each standard instruction set that it can run too."""
+    machine = host()
+    levels = _X86_LEVELS.items() if machine.is_x86 else ()
+    older = {
+        name: replace(machine, cpu=name, features=needed)
+        for name, needed in levels
+        if needed <= machine.features
+    }
+    return {"host": machine, **older}
+
+
+def _cache_size(level: int) -> int | None:
+    with suppress(OSError, ValueError):
+        for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+            found_level, kind, size = (
+                (folder / name).read_text().strip() for name in ("level", "type", "size")
+            )
+            if int(found_level) == level and kind != "Instruction":
+                return int(size.removesuffix("K")) << 10
+    return None

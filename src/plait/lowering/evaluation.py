@@ -1,0 +1,134 @@
+"""Writes the code of a scalar program at one point, for one element or for a vector of neighbours."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from plait.ir import sizes
+from plait.ir.dtypes import DType
+from plait.ir.sizes import Size, Symbol
+from plait.kernel import memory
+from plait.kernel.values import Value, select
+from plait.lowering.arithmetic import Arithmetic
+from plait.lowering.scalar_code import CODE, cast, from_memory, memory_type, register_type, rounded, to_memory
+from plait.lowering.scalars import Apply, Guarded, Literal, Load, Position, Program, Scalar
+from plait.ops.elementwise import CAST
+
+#: Up to this stride, loading the whole stretch and shuffling it beats a gather.
+WIDEST_SHUFFLED_STRIDE = 4
+
+
+class Lanes(NamedTuple):
+    """The symbol that counts the lanes of a vector, and which of them are in use (None for all)."""
+
+    symbol: Symbol
+    width: int
+    mask: Value | None = None
+
+
+class Operands(NamedTuple):
+    """What all the points of one kernel share."""
+
+    program: Program
+    arithmetic: Arithmetic
+    buffers: Sequence[Value]
+
+
+class Point:
+    """The program where its loops have the values `at`. What is the same in every lane stays scalar."""
+
+    def __init__(
+        self,
+        operands: Operands,
+        at: Mapping[Symbol, Size],
+        lanes: Lanes | None = None,
+        given: Mapping[Scalar, Value] | None = None,
+    ) -> None:
+        self._program, self._arithmetic, self._buffers = operands
+        self._function = self._arithmetic.function
+        self._at, self.lanes = dict(at), lanes
+        #: The scalars computed so far. A kernel puts in those that it computes itself.
+        self.values = dict(given or {})
+
+    def value(self, scalar: Scalar) -> Value:
+        if scalar not in self.values:
+            self.values[scalar] = self._compute(scalar)
+        return self.values[scalar]
+
+    def _compute(self, scalar: Scalar) -> Value:
+        match scalar:
+            case Literal():
+                return self._function.constant(register_type(scalar.dtype), scalar.number)
+            case Position():
+                return self._arithmetic.value(self.resolve(scalar.size))
+            case Load():
+                return self.load(self._buffers[scalar.buffer], scalar.offset, scalar.dtype, scalar.guards)
+            case Guarded():
+                inside = self.value(scalar.inside)
+                holds = self.holds(map(self.resolve, scalar.guards))
+                return inside if holds is None else select(holds, inside, self.value(scalar.outside))
+            case Apply():
+                operands = [self.value(operand) for operand in scalar.operands]
+                result = cast(operands[0], scalar.dtype) if scalar.op is CAST else CODE[scalar.op](*operands)
+                return rounded(result, scalar.dtype)
+        raise AssertionError(f"the kernel has not supplied its {scalar}")
+
+    def resolve(self, size: Size) -> Size:
+        """`size` in terms of symbols that have values in the code."""
+        for found in sizes.in_order(
+            (sizes.symbols_in([size]) & self._program.lookups.keys()) - self._at.keys()
+        ):
+            self._at[found] = self._arithmetic.name(self.value(self._program.lookups[found]), found.limit)
+        return sizes.substitute(size, self._at)
+
+    def holds(self, guards: Iterable[Size]) -> Value | None:
+        """Whether no resolved guard is negative, or None if that is certain."""
+        tests = [self._arithmetic.value(guard) >= 0 for guard in guards if not sizes.never_negative(guard)]
+        return reduce(Value.__and__, sorted(tests, key=lambda test: test.depth)) if tests else None
+
+    def _lane_stride(self, offset: Size) -> tuple[int, Size] | None:
+        """The fixed distance between lanes, and the offset of the first."""
+        parts = sizes.linear_in(offset, self.lanes.symbol) if self.lanes else (0, offset)
+        if parts is None or not isinstance(parts[0], int) or self._arithmetic.varies(parts[1]):
+            return None
+        return parts[0], parts[1]
+
+    def load(
+        self, buffer: Value, offset: Size, dtype: DType, guards: Sequence[Size] = (), *, constant: bool = True
+    ) -> Value:
+        offset, holds = self.resolve(offset), self.holds(map(self.resolve, guards))
+        stride, first = self._lane_stride(offset) or (None, 0)
+        element, size = memory_type(dtype), dtype.itemsize
+        width, mask = self.lanes[1:] if self.lanes else (1, None)
+        if stride == 0 and (holds is None or holds.lanes == 1):
+            width, mask = 1, None
+        elif holds is not None and (holds.lanes > 1 or mask is not None):
+            mask, holds = holds if mask is None else holds & mask, None
+
+        if width == 1 or stride == 1:
+            pointer = self._or_zeros(self._arithmetic.address(buffer, first, size), holds)
+            return from_memory(memory.load(element.times(width), pointer, mask, constant=constant), dtype)
+        if stride and abs(stride) <= WIDEST_SHUFFLED_STRIDE and mask is None:
+            lowest = min(0, (width - 1) * stride)
+            pointer = self._or_zeros(self._arithmetic.address(buffer, first + lowest, size), holds)
+            stretch = memory.load(element.times((width - 1) * abs(stride) + 1), pointer, constant=constant)
+            return from_memory(stretch.shuffle([lane * stride - lowest for lane in range(width)]), dtype)
+        pointers = self._arithmetic.address(buffer, offset, size).splat(width)
+        return from_memory(
+            memory.load(element.times(width), pointers, holds if mask is None else mask, constant=constant),
+            dtype,
+        )
+
+    def _or_zeros(self, pointer: Value, holds: Value | None) -> Value:
+        if holds is None:
+            return pointer
+        longest = 8 * WIDEST_SHUFFLED_STRIDE * self._function.target.lanes
+        return select(holds, pointer, self._function.address_of(self._function.module.zeros(longest)))
+
+    def store(self, value: Value, buffer: Value, offset: Size, dtype: DType) -> None:
+        offset = self.resolve(offset)
+        width, mask = self.lanes[1:] if self.lanes else (1, None)
+        stride, first = self._lane_stride(offset) or (None, 0)
+        pointer = self._arithmetic.address(buffer, first if stride == 1 else offset, dtype.itemsize)
+        pointer = pointer if stride == 1 else pointer.splat(width)
+        memory.store(to_memory(value, dtype).splat(width), pointer, mask)

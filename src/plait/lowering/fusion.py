@@ -1,0 +1,261 @@
+"""Fusion: decides which values are stored, and gathers the nodes that compute each one into a kernel.
+
+Epilogues are settled first, going forwards from each anchor. Then one backward pass pulls views and
+element-wise nodes into the kernels that read them, wherever that computes no element twice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from plait.ir.dtypes import Array
+from plait.ir.graph import Attrs, Graph, Node, TensorType, Value, input_value, live_nodes, map_attr
+from plait.ir.sizes import Size
+from plait.lowering.contraction import CONTRACT
+from plait.lowering.epilogues import MOST_NODES, find_epilogues
+from plait.lowering.indexing import VIEWS, Index, Source, any_index, fills_with_zeros, flatten, keeps_order
+from plait.ops.checks import BIND_SIZE, CHECK
+from plait.ops.composite import cost_of
+from plait.ops.control import COND
+from plait.ops.elementwise import Elementwise
+from plait.ops.gathering import TAKE
+from plait.ops.primitive import Primitive
+from plait.ops.reductions import Reduce
+from plait.ops.shapes import BROADCAST, RESHAPE
+from plait.ops.slicing import CONCAT
+from plait.ops.sources import CONSTANT, IOTA, SIZES
+from plait.ops.windows import UNFOLD
+
+
+class Fused(Primitive):
+    """A kernel: a graph whose inner values are never stored."""
+
+    def infer(self, *operands: TensorType, body: Graph) -> tuple[TensorType, ...]:
+        assert operands == body.input_types
+        return body.output_types
+
+    def reference(self, *operands: Array, body: Callable[..., Any]) -> Any:
+        return body(*operands)
+
+    def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
+        return cost_of(attrs["body"])
+
+
+FUSED = Fused("fused", registered=False)
+#: Nodes that the plan carries out itself.
+_CONTROL = (CHECK, BIND_SIZE, COND)
+
+
+class Device(NamedTuple):
+    """What fusion needs to know about the kernels that a back end can write."""
+
+    lanes: int
+    #: Given the loops over a contraction's depth, and its first operand's offset and guards in some
+    #: buffer: whether the kernel can read it from there at full speed.
+    reads_in_place: Callable[[Index, Size, Sequence[Size]], bool]
+
+
+def fuse(graph: Graph, device: Device) -> Graph:
+    """An equal graph of fused kernels, control nodes, constants, and reshapes that share their operand's bytes.
+
+    Each of its outputs has bytes of its own.
+    """
+    return _Fusion(graph, device).result()
+
+
+@dataclass(eq=False)
+class _Kernel:
+    last: Node
+    nodes: set[Node] = field(default_factory=set)
+    #: The views through which a contraction reads its first operand.
+    views: Sequence[Node] = ()
+    #: How many of the nodes are arithmetic.
+    weight: int = 0
+
+
+class _Read(NamedTuple):
+    kernel: _Kernel
+    #: The views between the kernel's own index and the value. Equal routes read equal elements.
+    route: tuple[Hashable, ...] = ()
+    repeats: bool = False
+
+
+class _Fusion:
+    def __init__(self, graph: Graph, device: Device) -> None:
+        self._graph, self._device = graph, device
+        self._kernels: dict[Node, _Kernel] = {}
+        for chain in find_epilogues(graph, device.lanes):
+            self._kernels.update(dict.fromkeys(chain, _Kernel(chain[-1], set(chain), weight=len(chain))))
+        self._stored = set(graph.outputs)
+        self._reads: dict[Value, set[_Read]] = {}
+        for node in reversed(graph.nodes):
+            self._place(node)
+
+    def _place(self, node: Node) -> None:
+        if node.op in _CONTROL:
+            self._stored.update(node.operands)
+            return
+        reads = set().union(*(self._reads.pop(value, ()) for value in node.results))
+        if node in self._kernels:
+            self._read_operands(node, _Read(self._kernels[node]))
+        elif self._inlines(node, reads):
+            for read in reads:
+                read.kernel.nodes.add(node)
+                read.kernel.weight += isinstance(node.op, Elementwise)
+                self._read_operands(node, read)
+        elif node.op is not CONSTANT and (reads or not self._stored.isdisjoint(node.results)):
+            if keeps_order(node):
+                self._stored.update(node.operands)
+                return
+            self._kernels[node] = _Kernel(node, {node})
+            self._read_operands(node, _Read(self._kernels[node]))
+
+    def _inlines(self, node: Node, reads: set[_Read]) -> bool:
+        if node.op is CONSTANT:
+            return node.result.type.size == 1
+        if not self._stored.isdisjoint(node.results):
+            return False
+        if node.op in VIEWS or node.op in (IOTA, SIZES):
+            return all(len(read.route) < MOST_NODES for read in reads)
+        if isinstance(node.op, Elementwise) or node.op is TAKE:
+            # A gather is as cheap to repeat as any load, but not to repeat in several kernels.
+            return len(reads) == 1 and all(
+                (node.op is TAKE or not read.repeats)
+                and max(read.kernel.weight, len(read.route)) < MOST_NODES
+                for read in reads
+            )
+        return False
+
+    def _read_operands(self, node: Node, read: _Read) -> None:
+        if node.op is CONTRACT:
+            views, source = self._views_before(node)
+            read.kernel.views = views
+            self._stored.update((source, node.operands[1]))
+            return
+        for position, value in enumerate(node.operands):
+            if self._kernels.get(value.node) is read.kernel:
+                continue
+            if node.op in VIEWS or (node.op is TAKE and position == 0):
+                step = (node.op, *node.attrs.values(), *node.operands[1:])
+                found = _Read(
+                    read.kernel, (*read.route, step), read.repeats or node.op in (BROADCAST, UNFOLD, TAKE)
+                )
+            elif node.op is CONCAT:
+                found = _Read(read.kernel, (position,))
+            elif node.op is TAKE or isinstance(node.op, Elementwise | Reduce):
+                found = read
+            else:
+                self._stored.add(value)
+                continue
+            self._reads.setdefault(value, set()).add(found)
+
+    def _views_before(self, node: Node) -> tuple[list[Node], Value]:
+        """The longest run of views through which a contraction can read its first operand, and their source."""
+        value = best = node.operands[0]
+        source = Source(any_index(value.type.shape))
+        depth = source.index[value.type.ndim - node.attrs["depth"] :]
+        views: list[Node] = []
+        count = 0
+        while (
+            value.node.op in VIEWS
+            and value.node not in self._kernels
+            and fills_with_zeros(value.node)
+            and len(views) < MOST_NODES
+        ):
+            views.append(value.node)
+            inner = VIEWS[value.node.op](value.node, source.index)
+            source, value = Source(inner.index, source.guards + inner.guards), value.node.operands[0]
+            if self._device.reads_in_place(depth, flatten(source.index, value.type.shape), source.guards):
+                best, count = value, len(views)
+        return views[:count], best
+
+    def result(self) -> Graph:
+        order = {node: position for position, node in enumerate(self._graph.nodes)}
+        moved = {value: value for value in self._graph.inputs}
+        nodes = []
+        for node in self._graph.nodes:
+            kernel = self._kernels.get(node)
+            if kernel and kernel.last is node:
+                new = _fused(sorted(kernel.nodes, key=order.__getitem__), kernel.views, moved)
+            elif kernel or not all(value in moved for value in node.operands):
+                continue
+            elif node.op in _CONTROL or node.op is CONSTANT:
+                attrs = {
+                    k: map_attr(v, lambda size: size, lambda g: fuse(g, self._device))
+                    for k, v in node.attrs.items()
+                }
+                new = Node(
+                    node.op, tuple(moved[value] for value in node.operands), attrs, node.types, node.origin
+                )
+            elif keeps_order(node):
+                new = Node(
+                    RESHAPE,
+                    (moved[node.operands[0]],),
+                    {"shape": node.result.type.shape},
+                    node.types,
+                    node.origin,
+                )
+            else:
+                continue
+            nodes.append(new)
+            moved.update(zip(node.results, new.results, strict=True))
+        outputs = _with_own_bytes([moved[value] for value in self._graph.outputs], nodes)
+        return Graph(self._graph.inputs, live_nodes(nodes, outputs), outputs)
+
+
+def _fused(members: Sequence[Node], views: Sequence[Node], moved: dict[Value, Value]) -> Node:
+    inputs: dict[Value, Value] = {}
+    computed: dict[Value, Value] = {}
+    nodes: list[Node] = []
+
+    def from_memory(value: Value) -> Value:
+        return inputs.setdefault(value, input_value(value.type))
+
+    def copy(node: Node, *operands: Value) -> Node:
+        nodes.append(Node(node.op, operands, node.attrs, node.types, node.origin))
+        return nodes[-1]
+
+    for node in members:
+        if node.op is CONTRACT:
+            # Its operands come from memory, even where the epilogue computes the same values for itself.
+            first = from_memory((views[-1] if views else node).operands[0])
+            for view in reversed(views):
+                first = copy(view, first).result
+            operands = [first, from_memory(node.operands[1])]
+        else:
+            operands = [computed.get(value) or from_memory(value) for value in node.operands]
+        computed.update(zip(node.results, copy(node, *operands).results, strict=True))
+    body = Graph(tuple(inputs.values()), tuple(nodes), nodes[-1].results)
+    origin = next((node for node in members if node.op is CONTRACT), members[-1]).origin
+    return Node(FUSED, tuple(moved[value] for value in inputs), {"body": body}, body.output_types, origin)
+
+
+def owner(value: Value) -> Value:
+    """The value whose bytes `value` shares in a fused graph."""
+    while value.node.op is RESHAPE:
+        (value,) = value.node.operands
+    return value
+
+
+def _with_own_bytes(outputs: Sequence[Value], nodes: list[Node]) -> tuple[Value, ...]:
+    """Copies the outputs that are inputs, constants or repeats, by kernels added to `nodes`."""
+    result, seen = [], set()
+    for value in outputs:
+        root = owner(value)
+        if root.node.op not in (FUSED, COND) or root in seen or root.type.size != value.type.size:
+            through = input_value(value.type)
+            nodes.append(
+                Node(
+                    FUSED,
+                    (value,),
+                    {"body": Graph((through,), (), (through,))},
+                    (value.type,),
+                    value.node.origin,
+                )
+            )
+            value = nodes[-1].result
+        seen.add(root)
+        result.append(value)
+    return tuple(result)

@@ -1,0 +1,214 @@
+"""Scalar programs: what a fused kernel computes for one element, with loads at symbolic offsets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from plait.ir import sizes
+from plait.ir.dtypes import DType
+from plait.ir.graph import INPUT, Graph, Node, Operator, Value
+from plait.ir.sizes import Size, Symbol
+from plait.lowering.contraction import CONTRACT
+from plait.lowering.indexing import ONE_TO_ONE, VIEWS, Guards, Index, any_index, fills_with_zeros, flatten
+from plait.ops.axes import replaced, touched
+from plait.ops.gathering import TAKE
+from plait.ops.reductions import Reduce
+from plait.ops.shapes import BROADCAST
+from plait.ops.sources import CONSTANT, IOTA, SIZES
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar:
+    dtype: DType
+
+    @property
+    def parts(self) -> tuple[Scalar, ...]:
+        """The scalars from which this one is computed."""
+        return ()
+
+    @property
+    def expressions(self) -> tuple[Size, ...]:
+        """The sizes that it computes itself."""
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
+class Literal(Scalar):
+    number: float
+
+
+@dataclass(frozen=True, eq=False)
+class Position(Scalar):
+    size: Size
+
+    @property
+    def expressions(self) -> tuple[Size, ...]:
+        return (self.size,)
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Scalar):
+    """An element of one of the kernel's operands, or zero where a guard is negative."""
+
+    buffer: int
+    offset: Size
+    guards: Guards
+
+    @property
+    def expressions(self) -> tuple[Size, ...]:
+        return (self.offset, *self.guards)
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Scalar):
+    op: Operator
+    operands: tuple[Scalar, ...]
+
+    @property
+    def parts(self) -> tuple[Scalar, ...]:
+        return self.operands
+
+
+@dataclass(frozen=True, eq=False)
+class Guarded(Scalar):
+    """`inside` where no guard is negative, else `outside`."""
+
+    guards: Guards
+    inside: Scalar
+    outside: Scalar
+
+    @property
+    def parts(self) -> tuple[Scalar, ...]:
+        return (self.inside, self.outside)
+
+    @property
+    def expressions(self) -> tuple[Size, ...]:
+        return self.guards
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction(Scalar):
+    """`term` combined over the program's reduced loops. The kernel computes it, and supplies the value."""
+
+    op: Reduce
+    term: Scalar
+
+    @property
+    def parts(self) -> tuple[Scalar, ...]:
+        return (self.term,)
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Scalar):
+    """An element of a contraction. The kernel computes it, and supplies the value."""
+
+
+class Program:
+    """Turns the values of a fused graph into scalars.
+
+    A kernel loops over `space`: the index of its anchor's result, or for a reduction, of its operand. What
+    follows from the anchor is computed at the matching index, and everything else is pulled in from there.
+    """
+
+    def __init__(self, body: Graph) -> None:
+        self.body = body
+        self.anchor = next((n for n in body.nodes if n.op is CONTRACT or isinstance(n.op, Reduce)), None)
+        #: Symbols that stand for indices read from data.
+        self.lookups: dict[Symbol, Scalar] = {}
+        self._scalars: dict[tuple[Value, Index, Guards], Scalar] = {}
+        self._own_index: dict[Value, Index] = {}
+        (self.output,) = body.outputs
+        if self.anchor is None:
+            self.space = self._own_index[self.output] = any_index(self.output.type.shape)
+        else:
+            self.space = any_index(
+                (self.anchor.result if self.anchor.op is CONTRACT else self.anchor.operands[0]).type.shape
+            )
+            self._follow_anchor()
+
+    def _follow_anchor(self) -> None:
+        for node in self.body.nodes:
+            indices = [self._own_index[value] for value in node.operands if value in self._own_index]
+            if isinstance(node.op, Reduce):
+                reduced = touched(node.attrs["axes"])
+                self._own_index[node.result] = tuple(
+                    0 if axis in reduced else i for axis, i in enumerate(self.space)
+                )
+            elif node.op is CONTRACT or (indices and node.op is BROADCAST):
+                self._own_index[node.result] = self.space
+            elif indices:
+                self._own_index[node.result] = (
+                    ONE_TO_ONE[node.op](node, *indices) if node.op in ONE_TO_ONE else indices[0]
+                )
+
+    def result(self) -> tuple[Scalar, Size]:
+        """What the kernel stores for one point of `space`, and at what offset."""
+        index = self._own_index[self.output]
+        return self.at(self.output, index), flatten(index, self.output.type.shape)
+
+    def at(self, value: Value, index: Index, guards: Guards = ()) -> Scalar:
+        """One element of `value`. Where a guard is negative the index may be wild, and nothing is read."""
+        key = (value, self._own_index.get(value, index), guards)
+        if key not in self._scalars:
+            self._scalars[key] = self._build(value.node, *key[1:])
+        return self._scalars[key]
+
+    def _build(self, node: Node, index: Index, guards: Guards) -> Scalar:
+        dtype = node.result.type.dtype
+        if node.op is INPUT:
+            return Load(
+                dtype, self.body.inputs.index(node.result), flatten(index, node.result.type.shape), guards
+            )
+        if node.op is CONSTANT:
+            return Literal(dtype, node.attrs["payload"].array.item())
+        if node.op is IOTA:
+            return Position(dtype, index[0])
+        if node.op is SIZES:
+            *earlier, last = node.attrs["elements"]
+            chosen: Scalar = Position(dtype, last)
+            for position, size in reversed(list(enumerate(earlier))):
+                chosen = Guarded(dtype, (position - index[0],), Position(dtype, size), chosen)
+            return chosen
+        if node.op is CONTRACT:
+            return Product(dtype)
+        if isinstance(node.op, Reduce):
+            return Reduction(dtype, node.op, self.at(node.operands[0], self.space))
+        if node.op is TAKE:
+            (x, indices), (axis,) = node.operands, touched(node.attrs["axes"])
+            found = Symbol("found", x.type.shape[axis])
+            self.lookups[found] = self.at(indices, index, guards)
+            return self.at(x, replaced(index, axis, found), guards)
+        if node.op in VIEWS:
+            return self._through_view(node, index, guards)
+        return Apply(dtype, node.op, tuple(self.at(value, index, guards) for value in node.operands))
+
+    def _through_view(self, node: Node, index: Index, guards: Guards) -> Scalar:
+        source = VIEWS[node.op](node, index)
+        inside = self.at(node.operands[0], source.index, guards + source.guards)
+        if not source.guards or (isinstance(inside, Load) and fills_with_zeros(node)):
+            return inside
+        return Guarded(
+            inside.dtype, source.guards, inside, Literal(inside.dtype, node.attrs["fill"].array.item())
+        )
+
+    def walk(self, roots: Iterable[Scalar], *, into_reductions: bool = True) -> Iterator[Scalar]:
+        """Each scalar that the roots need, once, after those that it needs itself."""
+        seen: set[Scalar] = set()
+
+        def visit(scalar: Scalar) -> Iterator[Scalar]:
+            if scalar in seen:
+                return
+            seen.add(scalar)
+            found = sizes.in_order(sizes.symbols_in(scalar.expressions) & self.lookups.keys())
+            parts = scalar.parts if into_reductions or not isinstance(scalar, Reduction) else ()
+            for part in (*parts, *map(self.lookups.__getitem__, found)):
+                yield from visit(part)
+            yield scalar
+
+        for root in roots:
+            yield from visit(root)
+
+    def expressions(self, root: Scalar) -> list[Size]:
+        """Every offset, guard and position under `root`."""
+        return [size for scalar in self.walk([root]) for size in scalar.expressions]

@@ -1,0 +1,16 @@
+"""The rewrite engine, and the rewrites that hold on every machine."""
+
+from collections.abc import Mapping, Sequence
+
+from plait.ir.dtypes import Array
+from plait.ir.graph import Graph
+from plait.passes import algebra, layout
+from plait.passes.engine import Rule, rewrite
+
+
+def simplify(graph: Graph, constants: Mapping[int, Array] | None = None, extra: Sequence[Rule] = ()) -> Graph:
+    """Expands composites, folds constants, shares equal nodes and moves transposes towards the outputs.
+
+    The inputs at the positions in `constants` are replaced by those arrays. A back end adds `extra` rules.
+    """
+    return rewrite(graph, [*algebra.RULES, *layout.RULES, *extra], constants or {})

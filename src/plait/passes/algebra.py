@@ -1,0 +1,68 @@
+"""Rewrites of arithmetic. None changes a result by more than its last place, nor hides a NaN."""
+
+import math
+from collections.abc import Sequence
+
+from plait import ops
+from plait.ir import dtypes
+from plait.ops import Tensor
+from plait.ops.composite import Composite
+from plait.ops.elementwise import Elementwise
+from plait.ops.shapes import BROADCAST
+from plait.ops.tracing import apply, replay
+from plait.passes.engine import Call, Rules, producer, uniform_value
+
+RULES = Rules()
+
+
+@RULES.on(where=lambda op: isinstance(op, Composite))
+def expand_composite(call: Call) -> Sequence[Tensor]:
+    assert isinstance(call.op, Composite)
+    return replay(call.op.expansion([x.type for x in call.operands], call.attrs), call.operands)
+
+
+@RULES.on(where=lambda op: isinstance(op, Elementwise))
+def compute_before_broadcasting(call: Call) -> Tensor | None:
+    """Along an axis where every operand repeats, so does the result."""
+    broadcasts = [made for x in call.operands if (made := producer(x, BROADCAST))]
+    if len(broadcasts) < len(call.operands):
+        return None
+    sources, shape = [made.operands[0] for made in broadcasts], call.operands[0].shape
+    smaller = tuple(
+        1 if all(x.shape[axis] == 1 for x in sources) else size for axis, size in enumerate(shape)
+    )
+    if smaller == shape:
+        return None
+    return ops.broadcast_to(
+        apply(call.op, *(ops.broadcast_to(x, smaller) for x in sources), **call.attrs), shape
+    )
+
+
+@RULES.on(ops.multiply)
+def multiply_by_one(call: Call) -> Tensor | None:
+    a, b = call.operands
+    return a if uniform_value(b) == 1 else b if uniform_value(a) == 1 else None
+
+
+@RULES.on(ops.divide)
+def divide_by_power_of_two(call: Call) -> Tensor | None:
+    x, divisor = call.operands
+    number = uniform_value(divisor)
+    # The bound keeps the reciprocal exact in float16 too.
+    if number is None or abs(math.frexp(number)[0]) != 0.5 or abs(math.frexp(number)[1]) > 14:
+        return None
+    return x * (1 / number)
+
+
+@RULES.on(ops.pow)
+def small_power(call: Call) -> Tensor | None:
+    """The exponents that NumPy also treats apart, and the cube in GELU."""
+    x, exponent = call.operands[0], uniform_value(call.operands[1])
+    if exponent in (1, 2, 3):
+        wide = ops.widened(x)
+        return x if exponent == 1 else (wide * wide if exponent == 2 else wide * wide * wide).astype(x.dtype)
+    if not dtypes.is_float(x.dtype):
+        return None
+    if exponent == 0.5:
+        return ops.where(x == -math.inf, math.inf, abs(ops.sqrt(x)))
+    return 1 / x if exponent == -1 else None

@@ -1,0 +1,149 @@
+"""The rewrite engine. It rebuilds a graph in one pass, and offers each new node to the rules for its operator.
+
+A rule builds its replacement with Tensors, and those nodes are offered to the rules in turn, so one pass
+leaves nothing to rewrite. Nodes that no rule takes are folded if they can be, and shared if they exist.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache
+from typing import NamedTuple, TypeAlias
+
+from plait import ops
+from plait.ir.dtypes import Array
+from plait.ir.graph import Attrs, Graph, Node, Operator, Payload
+from plait.ops import Tensor
+from plait.ops.checks import CHECK
+from plait.ops.control import COND
+from plait.ops.shapes import BROADCAST, RESHAPE
+from plait.ops.sources import CONSTANT
+from plait.ops.tracing import Trace, replay
+
+_log = logging.getLogger("plait.rewrite")
+
+
+class Call(NamedTuple):
+    """A node as rules see it."""
+
+    op: Operator
+    operands: Sequence[Tensor]
+    attrs: Attrs
+
+
+Rewrite: TypeAlias = Callable[[Call], Tensor | Sequence[Tensor] | None]
+
+
+class Rule(NamedTuple):
+    """`rewrite` returns a replacement of the same type, or None to decline."""
+
+    applies_to: Callable[[Operator], bool]
+    rewrite: Rewrite
+
+
+class Rules(list[Rule]):
+    """A list of rules, in the order in which they are tried."""
+
+    def on(
+        self, *operators: Operator, where: Callable[[Operator], bool] | None = None
+    ) -> Callable[[Rewrite], Rewrite]:
+        """Adds a rule for the given operators, or for all that `where` accepts."""
+
+        def add(rewrite: Rewrite) -> Rewrite:
+            self.append(Rule(where or operators.__contains__, rewrite))
+            return rewrite
+
+        return add
+
+
+def producer(x: Tensor, op: Operator) -> Call | None:
+    """The node that made `x`, if it is an `op`."""
+    if x._trace is None or x._value is None or x._value.node.op is not op:
+        return None
+    node = x._value.node
+    return Call(op, [x._trace.tensor(value) for value in node.operands], node.attrs)
+
+
+def uniform_value(x: Tensor) -> float | None:
+    """The number that every element of `x` is, if it is a constant of one element or a broadcast of one."""
+    while call := producer(x, BROADCAST) or producer(x, RESHAPE):
+        (x,) = call.operands
+    constant = producer(x, CONSTANT)
+    return constant.attrs["payload"].array.item() if constant and x.size == 1 else None
+
+
+def rewrite(graph: Graph, rules: Sequence[Rule], constants: Mapping[int, Array]) -> Graph:
+    """The graph after all rules. Inputs at the positions in `constants` become those arrays."""
+    return _rebuild(
+        graph, cache(lambda op: [rule.rewrite for rule in rules if rule.applies_to(op)]), constants
+    )
+
+
+def _rebuild(
+    graph: Graph, rules_for: Callable[[Operator], list[Rewrite]], constants: Mapping[int, Array]
+) -> Graph:
+    with _Rewriter(rules_for) as rewriter:
+        inputs = [
+            ops.constant(constants[position]) if position in constants else rewriter.input(type)
+            for position, type in enumerate(graph.input_types)
+        ]
+        return rewriter.finish(replay(graph, inputs))
+
+
+class _Rewriter(Trace):
+    def __init__(self, rules_for: Callable[[Operator], list[Rewrite]]) -> None:
+        super().__init__(nested=False)
+        self._rules_for = rules_for
+        self._built: dict[Hashable, tuple[Tensor, ...]] = {}
+
+    def apply(self, op: Operator, operands: Sequence[Tensor], attrs: Attrs) -> tuple[Tensor, ...]:
+        values = tuple(map(self.value, operands))
+        if op.has_effect and op is not CHECK:
+            return super().apply(op, operands, attrs)
+        # Two checks of one condition differ only in what they would say.
+        key = (op, attrs["margin"], attrs["zero"]) if op is CHECK else (op, values, *attrs.items())
+        if key not in self._built:
+            self._built[key] = self._build(Call(op, [self.tensor(value) for value in values], attrs))
+        return self._built[key]
+
+    def _build(self, call: Call) -> tuple[Tensor, ...]:
+        if call.op is COND:
+            return self._cond(call)
+        for rule in self._rules_for(call.op):
+            if (replacement := rule(call)) is not None:
+                _log.debug("%s rewrote a %s", rule.__name__, call.op)
+                results = [replacement] if isinstance(replacement, Tensor) else replacement
+                return tuple(self.tensor(self.value(result)) for result in results)
+        node = self.node(*call)
+        return self._folded(node) or self.record(node)
+
+    def _folded(self, node: Node) -> tuple[Tensor, ...] | None:
+        if not node.operands or node.op is BROADCAST:
+            return None
+        arrays = [self.known(value) for value in node.results]
+        numeric = [array for array in arrays if array is not None and array.dtype != object]
+        return tuple(map(self._constant, numeric)) if len(numeric) == len(arrays) else None
+
+    def _constant(self, array: Array) -> Tensor:
+        """An array that repeats along an axis stays a broadcast of a smaller one."""
+        distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+        (compact,) = self.apply(
+            CONSTANT, (), {"payload": Payload(distinct if distinct.size < array.size else array)}
+        )
+        return ops.broadcast_to(compact, array.shape)
+
+    def _cond(self, call: Call) -> tuple[Tensor, ...]:
+        """Takes the branch if the predicate is known; else rewrites both, with constants moved inside."""
+        predicate, *operands = call.operands
+        if (answer := ops.known(predicate)) is not None:
+            taken = call.attrs["branches"][0 if answer else 1]
+            if taken.output_types == call.attrs["types"]:
+                return tuple(replay(taken, operands))
+        made = [producer(x, CONSTANT) for x in operands]
+        constants = {
+            position: made_by.attrs["payload"].array for position, made_by in enumerate(made) if made_by
+        }
+        branches = tuple(_rebuild(branch, self._rules_for, constants) for branch in call.attrs["branches"])
+        others = [x for position, x in enumerate(operands) if position not in constants]
+        return self.record(self.node(COND, [predicate, *others], {**call.attrs, "branches": branches}))

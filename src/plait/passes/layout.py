@@ -1,0 +1,126 @@
+"""Rewrites that merge changes of layout, and move transposes towards the outputs, where they meet and cancel."""
+
+from collections.abc import Sequence
+
+from plait import ops
+from plait.ir.graph import Operator
+from plait.ops import Tensor
+from plait.ops.primitive import Primitive
+from plait.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE, inverse, reshape_groups
+from plait.ops.sources import CONSTANT
+from plait.ops.tracing import apply
+from plait.ops.windows import UNFOLD
+from plait.passes.engine import Call, Rules, producer
+
+RULES = Rules()
+
+
+@RULES.on(RESHAPE)
+def merge_reshapes(call: Call) -> Tensor | None:
+    inner = producer(call.operands[0], RESHAPE)
+    return ops.reshape(inner.operands[0], call.attrs["shape"]) if inner else None
+
+
+@RULES.on(TRANSPOSE)
+def merge_transposes(call: Call) -> Tensor | None:
+    inner = producer(call.operands[0], TRANSPOSE)
+    if inner is None:
+        return None
+    return ops.permute_dims(inner.operands[0], [inner.attrs["order"][axis] for axis in call.attrs["order"]])
+
+
+@RULES.on(BROADCAST)
+def merge_broadcasts(call: Call) -> Tensor | None:
+    (x,), axes = call.operands, call.attrs["axes"]
+    inner = producer(x, BROADCAST)
+    if inner is None:
+        return None
+    return ops.broadcast_to(
+        inner.operands[0],
+        [n if entry is None else entry.size for n, entry in zip(x.shape, axes, strict=True)],
+    )
+
+
+@RULES.on(TRANSPOSE)
+def transpose_before_broadcasting(call: Call) -> Tensor | None:
+    (x,), order = call.operands, call.attrs["order"]
+    inner = producer(x, BROADCAST)
+    if inner is None:
+        return None
+    return ops.broadcast_to(ops.permute_dims(inner.operands[0], order), [x.shape[axis] for axis in order])
+
+
+@RULES.on(RESHAPE)
+def reshape_before_broadcasting(call: Call) -> Tensor | None:
+    """Possible unless it merges an axis that repeats with one that does not."""
+    (x,), shape = call.operands, call.attrs["shape"]
+    inner = producer(x, BROADCAST)
+    if inner is None:
+        return None
+    small = list(shape)
+    for old, new in reshape_groups(x.shape, shape):
+        repeats = {inner.attrs["axes"][axis] is not None for axis in old}
+        if len(repeats) != 1:
+            return None
+        for axis in new if repeats == {True} else ():
+            small[axis] = 1
+    return ops.broadcast_to(ops.reshape(inner.operands[0], small), shape)
+
+
+def _is_aligned(op: Operator) -> bool:
+    return isinstance(op, Primitive) and op.aligned and op is not BROADCAST
+
+
+@RULES.on(where=_is_aligned)
+def sink_transpose(call: Call) -> Tensor | None:
+    """`op(transpose(x), y)` becomes `transpose(op(x, y'))`, where turning `y` into `y'` costs nothing."""
+    first = next(filter(None, (producer(x, TRANSPOSE) for x in call.operands)), None)
+    if first is None:
+        return None
+    order = first.attrs["order"]
+    back = inverse(order)
+    if not all(_transposes_freely(x, back) for x in call.operands) or _only_reorders_windows(first):
+        return None
+    attrs = dict(call.attrs)
+    if "axes" in attrs:
+        attrs["axes"] = tuple(attrs["axes"][axis] for axis in back)
+    result = apply(call.op, *(ops.permute_dims(x, back) for x in call.operands), **attrs)
+    return ops.permute_dims(result, (*order, *range(len(order), result.ndim)))
+
+
+def _only_reorders_windows(transpose: Call) -> bool:
+    """Unfolding appends its taps, so an order chosen for them says nothing about memory, and must stay."""
+    x = transpose.operands[0]
+    while reshape := producer(x, RESHAPE):
+        (x,) = reshape.operands
+    return producer(x, UNFOLD) is not None
+
+
+def _transposes_freely(x: Tensor, order: Sequence[int]) -> bool:
+    if producer(x, CONSTANT) or producer(x, BROADCAST):
+        return True
+    if inner := producer(x, TRANSPOSE):
+        x, order = inner.operands[0], [inner.attrs["order"][axis] for axis in order]
+    moved = [axis for axis in order if x.shape[axis] != 1]
+    return moved == sorted(moved)
+
+
+@RULES.on(RESHAPE)
+def sink_transpose_through_reshape(call: Call) -> Tensor | None:
+    """Possible if the axes that the reshape merges were already side by side before the transpose."""
+    (x,), shape = call.operands, call.attrs["shape"]
+    inner = producer(x, TRANSPOSE)
+    if inner is None:
+        return None
+    (source,), order = inner.operands, inner.attrs["order"]
+    groups = [([order[axis] for axis in old], new) for old, new in reshape_groups(x.shape, shape)]
+    groups.sort()
+    if [axis for old, _ in groups for axis in old] != [
+        axis for axis, size in enumerate(source.shape) if size != 1
+    ]:
+        return None
+    placed = [axis for _, new in groups for axis in new]
+    if placed == sorted(placed):
+        return ops.reshape(source, shape)
+    placed = [axis for axis, size in enumerate(shape) if size == 1] + placed
+    return ops.permute_dims(ops.reshape(source, [shape[axis] for axis in placed]), inverse(placed))

@@ -1,0 +1,57 @@
+"""Runs a function of tensors as native code and in the interpreter."""
+
+import numpy as np
+
+from plait.backends.cpu.executable import CheckedExecutable, Options
+from plait.ir import dtypes
+from plait.ir.graph import TensorType, type_of
+from plait.ir.sizes import Symbol
+from plait.ir.verifier import verify
+from plait.kernel.target import host
+from plait.ops.interpreter import interpret
+from plait.ops.tracing import record
+
+
+def symbolic_types(arrays):
+    """A symbol for each distinct size but 1."""
+    symbols = {}
+    return [
+        TensorType(x.dtype, tuple(1 if n == 1 else symbols.setdefault(n, Symbol(f"n{n}")) for n in x.shape))
+        for x in arrays
+    ]
+
+
+def traced(function, arrays, *, symbolic=False):
+    graph = record(function, symbolic_types(arrays) if symbolic else map(type_of, arrays))
+    verify(graph)
+    return graph
+
+
+def run_compiled(graph, arrays, *, target=None, threads=2, frozen=()):
+    """Runs between guard pages. The inputs at the positions in `frozen` are compiled in as constants."""
+    constants = {position: arrays[position] for position in frozen}
+    executable = CheckedExecutable(graph, constants, Options(target or host(), threads))
+    inputs = [x for position, x in enumerate(arrays) if position not in constants]
+    return executable.run(executable.prepare([x.shape for x in inputs]), inputs)
+
+
+def assert_same(got, want, *, exact=False, roundings=16):
+    """Equal types, and values equal or within some roundings of the largest."""
+    assert len(got) == len(want)
+    for a, b in zip(got, want, strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        if not dtypes.is_float(a.dtype):
+            np.testing.assert_array_equal(a, b)
+            continue
+        epsilon = 2.0**-7 if dtypes.is_bfloat16(a.dtype) else float(np.finfo(a.dtype).eps)
+        a, b = a.astype(np.float64), b.astype(np.float64)
+        scale = np.abs(b[np.isfinite(b)]).max(initial=0)
+        np.testing.assert_allclose(a, b, rtol=0, atol=0 if exact else roundings * epsilon * scale)
+
+
+def check(function, *arrays, symbolic=False, exact=False, roundings=16, **options):
+    """Asserts that compiled equals interpreted, and returns the compiled results."""
+    graph = traced(function, arrays, symbolic=symbolic)
+    got = run_compiled(graph, arrays, **options)
+    assert_same(got, interpret(graph, *arrays), exact=exact, roundings=roundings)
+    return got
