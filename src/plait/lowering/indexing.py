@@ -68,9 +68,10 @@ def _along_axes(node: Node, index: Index, move: Callable[..., Size]) -> Source:
 
 
 def _unfold(node: Node, index: Index) -> Source:
-    *outer, tap = index
-    return _along_axes(
-        node, tuple(outer), lambda position, window: position * window.stride + tap * window.dilation
+    (axis,) = touched(node.attrs["axes"])
+    window = node.attrs["axes"][axis]
+    return Source(
+        (*index[:axis], index[axis] * window.stride + index[axis + 1] * window.dilation, *index[axis + 2 :])
     )
 
 

@@ -17,7 +17,7 @@ from plait.ops.composite import composite
 from plait.ops.elementwise import astype, isnan, where, widened
 from plait.ops.origins import Complaint, complain
 from plait.ops.primitive import NUMBER, Example, example
-from plait.ops.shapes import broadcast_to, expand_dims, reshape
+from plait.ops.shapes import broadcast_to, expand_dims, moveaxis, reshape
 from plait.ops.slicing import Padding, pad
 from plait.ops.sources import full
 from plait.ops.tensor import Tensor
@@ -50,21 +50,22 @@ class Window(NamedTuple):
 
 
 class Unfold(AlongAxes):
-    """One axis comes to count the windows, and a new last axis counts their taps. It does not pad."""
+    """One axis comes to count the windows, and a new one after it counts their taps. It does not pad."""
 
     moves_only = True
 
     def infer(self, x: TensorType, *, axes: Axes, **attrs: Any) -> TensorType:
         (axis,) = touched(axes)
         assert (axes[axis].low, axes[axis].high) == (0, 0)
-        return TensorType(x.dtype, (*super().infer(x, axes=axes).shape, axes[axis].size))
+        shape = super().infer(x, axes=axes).shape
+        return TensorType(x.dtype, (*shape[: axis + 1], axes[axis].size, *shape[axis + 1 :]))
 
     def reference(self, x: Array, *, axes: Axes) -> Array:
         (axis,) = touched(axes)
         window = axes[axis]
         every = np.lib.stride_tricks.sliding_window_view(x, window.reach, axis)
         index: Any = (*(slice(None),) * axis, np.s_[:: window.stride], ..., np.s_[:: window.dilation])
-        return np.asarray(every[index])
+        return np.moveaxis(np.asarray(every[index]), -1, axis + 1)
 
     def examples(self) -> Sequence[Example]:
         return [example(lambda x: unfold(x, {0: Window(2), 1: Window(3, 2, 2, 1, 2)}), (3, 21))]
@@ -89,12 +90,13 @@ def unfold(x: Tensor, windows: Mapping[int, Window], fill: Any = 0) -> Tensor:
     """Every window of `x`, with one new last axis of taps for each entry of `windows`."""
     require_fit("unfold", x, windows)
     x = pad(x, {axis: Padding(window.low, window.high) for axis, window in windows.items()}, fill)
-    for axis, window in windows.items():
+    for axis, window in sorted(windows.items(), reverse=True):
         if (window.size, window.stride) == (1, 1):
-            x = expand_dims(x, -1)
+            x = expand_dims(x, axis + 1)
         else:
             x = apply(UNFOLD, x, axes=axis_map(x.ndim, {axis: window._replace(low=0, high=0)}))
-    return x
+    taps = [axis + 1 + sorted(windows).index(axis) for axis in windows]
+    return moveaxis(x, taps, range(-len(taps), 0))
 
 
 def _pool(reduce: reductions.Reduce, x: Tensor, axes: Axes) -> Tensor:

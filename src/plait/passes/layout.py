@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from plait import ops
 from plait.ir.graph import Operator
 from plait.ops import Tensor
+from plait.ops.axes import touched
 from plait.ops.primitive import Primitive
 from plait.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE, inverse, reshape_groups
 from plait.ops.sources import CONSTANT
@@ -79,21 +80,16 @@ def sink_transpose(call: Call) -> Tensor | None:
         return None
     order = first.attrs["order"]
     back = inverse(order)
-    if not all(_transposes_freely(x, back) for x in call.operands) or _only_reorders_windows(first):
+    if not all(_transposes_freely(x, back) for x in call.operands):
         return None
     attrs = dict(call.attrs)
     if "axes" in attrs:
         attrs["axes"] = tuple(attrs["axes"][axis] for axis in back)
     result = apply(call.op, *(ops.permute_dims(x, back) for x in call.operands), **attrs)
-    return ops.permute_dims(result, (*order, *range(len(order), result.ndim)))
-
-
-def _only_reorders_windows(transpose: Call) -> bool:
-    """Unfolding appends its taps, so an order chosen for them says nothing about memory, and must stay."""
-    x = transpose.operands[0]
-    while reshape := producer(x, RESHAPE):
-        (x,) = reshape.operands
-    return producer(x, UNFOLD) is not None
+    if call.op is UNFOLD:
+        (split,) = touched(attrs["axes"])
+        order = [new for old in order for new in ((old, old + 1) if old == split else (old + (old > split),))]
+    return ops.permute_dims(result, order)
 
 
 def _transposes_freely(x: Tensor, order: Sequence[int]) -> bool:

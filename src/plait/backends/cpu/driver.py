@@ -72,7 +72,9 @@ class Driver:
     With `separate`, each slot is a block of its own. With `timed`, each launch adds its time to a word.
     """
 
-    def __init__(self, module: Module, plan: Plan, threads: int, *, separate: bool = False, timed: bool = False) -> None:
+    def __init__(
+        self, module: Module, plan: Plan, threads: int, *, separate: bool = False, timed: bool = False
+    ) -> None:
         self._module, self._plan, self._threads, self._separate = module, plan, threads, separate
         self._launches: dict[Hashable, list[_Launch]] = {}
         #: What each status from 1 on means: the node that failed, or None if memory ran out.

@@ -93,7 +93,9 @@ class _Pointwise:
                 given: dict[Scalar, Value] = {}
                 for load, square in squares.items():
                     place = arithmetic.address(square, row * width, load.dtype.itemsize)
-                    given[load] = from_memory(memory.load(memory_type(load.dtype).times(width), place), load.dtype)
+                    given[load] = from_memory(
+                        memory.load(memory_type(load.dtype).times(width), place), load.dtype
+                    )
                 self._store(grid.at(patch, first + row, vector.position), vector, given)
 
     def _turned(self, grid: Grid, patch: Patch, load: Load, rows: Vector, across: Size) -> Value:

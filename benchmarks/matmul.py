@@ -1,0 +1,99 @@
+"""Float32 matrix products on one core, as a share of its peak, which is measured in the same run.
+
+python -m benchmarks.matmul
+"""
+
+import ctypes
+import time
+from collections.abc import Callable
+from functools import partial, reduce
+
+import numpy as np
+
+from plait.backends.cpu.executable import Executable, Options
+from plait.ir.graph import type_of
+from plait.kernel import jit
+from plait.kernel.function import Module, Variable
+from plait.kernel.target import host
+from plait.kernel.values import F32, Value, fold_lanes, multiply_add
+from plait.ops import Tensor, asarray, gelu
+from plait.ops.tracing import record
+
+EPILOGUES = {"": lambda y, bias: y, "bias": lambda y, bias: y + bias, "bias, GELU": lambda y, bias: gelu(y + bias)}
+CONSTANT = [
+    (128, 384, 1536, "bias"),
+    (128, 384, 1536, "bias, GELU"),
+    (18, 384, 1536, ""),
+    (3136, 64, 256, ""),
+    (196, 1024, 256, ""),
+    (1024, 1024, 1024, ""),
+    (128, 1536, 384, ""),
+]
+AT_RUN_TIME = [(128, 384, 1536), (3136, 64, 256), (196, 1024, 256), (1024, 1024, 1024), (128, 1536, 384)]
+ROUNDS, SECONDS_PER_ROUND = 5, 0.05
+CHAINS, TURNS = 12, 200_000
+
+
+def peak_loop() -> tuple[Callable[[], object], int]:
+    """Independent multiply-adds on registers alone, and the operations in one call."""
+    module = Module(host())
+    with module.function("peak", [F32], F32, export=True) as function:
+        x = function.parameters[0].splat(host().lanes)
+        chains = [Variable(x + chain) for chain in range(CHAINS if host().is_x86 else 2 * CHAINS)]
+        with function.loop(0, TURNS):
+            for chain in chains:
+                chain.set(multiply_add(x, x, chain.get()))
+        function.return_(fold_lanes(reduce(Value.__add__, (chain.get() for chain in chains)), Value.__add__))
+    library = jit.Library(jit.machine_code(module), ["peak"], {})
+    call = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)(library.addresses["peak"])
+    return lambda: (library, call(0.5)), 2 * host().lanes * len(chains) * TURNS
+
+
+def product(m: int, k: int, n: int, *, epilogue: str = "", turned: str = "", frozen: bool) -> Callable[[], object]:
+    """A checked call of the product. `turned` names the operands that are stored transposed."""
+    random = np.random.default_rng(0)
+    shapes = [(k, m) if "A" in turned else (m, k), (n, k) if "B" in turned else (k, n), (n,)]
+    arrays = [random.standard_normal(shape, np.float32) for shape in shapes]
+
+    def function(a: Tensor, b: Tensor, bias: Tensor) -> Tensor:
+        return EPILOGUES[epilogue]((a.mT if "A" in turned else a) @ (b.mT if "B" in turned else b), bias)
+
+    inputs = arrays[:1] if frozen else arrays
+    constants = {position: arrays[position] for position in range(len(inputs), 3)}
+    executable = Executable(record(function, map(type_of, arrays)), constants, Options(host(), threads=1))
+    run = partial(executable.run, executable.prepare([x.shape for x in inputs]), inputs)
+    expected = np.asarray(function(*(asarray(x, "float64") for x in arrays)))
+    np.testing.assert_allclose(run()[0], expected, atol=1e-5 * abs(expected).max())
+    return run
+
+
+def median_seconds(call: Callable[[], object]) -> float:
+    times, end = [], time.perf_counter() + SECONDS_PER_ROUND
+    while (start := time.perf_counter()) < end or len(times) < 5:
+        call()
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
+
+
+def share_of_peak(call: Callable[[], object], operations: int) -> str:
+    """The clock drifts, so the peak is measured beside each product, in alternating rounds."""
+    peak, peak_operations = peak_loop()
+    own, limit = np.min([(median_seconds(call), median_seconds(peak)) for _ in range(ROUNDS)], axis=0)
+    rate, peak_rate = operations / own / 1e9, peak_operations / limit / 1e9
+    return f"{rate / peak_rate:.0%} ({rate:.0f} of {peak_rate:.0f})"
+
+
+def main() -> None:
+    print(f"Share of the peak of one {host().cpu} core, with GFLOP/s in brackets.\n")
+    print("| M x K x N | epilogue | constant weights |\n|---|---|---|")
+    for m, k, n, epilogue in CONSTANT:
+        share = share_of_peak(product(m, k, n, epilogue=epilogue, frozen=True), 2 * m * k * n)
+        print(f"| {m} x {k} x {n} | {epilogue} | {share} |")
+    print("\n| M x K x N, both at run time | A B | Aᵀ B | A Bᵀ | Aᵀ Bᵀ |\n|---|---|---|---|---|")
+    for m, k, n in AT_RUN_TIME:
+        calls = (product(m, k, n, turned=turned, frozen=False) for turned in ("", "A", "B", "AB"))
+        print(f"| {m} x {k} x {n} | {' | '.join(share_of_peak(call, 2 * m * k * n) for call in calls)} |")
+
+
+if __name__ == "__main__":
+    main()
