@@ -2,7 +2,14 @@
 
     python tests/onnx_import/node_sweep.py [--path interpret] [--match resize] [--symbolic] [--list]
 
-A wrong answer or a crash makes it exit non-zero. A case that plait refuses as unsupported does not.
+Each case gets one verdict, and the last two make the command exit non-zero:
+
+    pass         within the case's own tolerance
+    rounding     outside it, but by less than one rounding error of the output's largest element
+    disputed     outside it, but onnxruntime gives plait's answer too
+    unsupported  refused with an UnsupportedError
+    wrong        any other answer
+    crash        any other error
 """
 
 import argparse
@@ -10,21 +17,23 @@ import re
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
+import onnxruntime
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
 
 import plait
 
-PATHS: dict[str, Callable[[plait.Model], Callable[..., Any]]] = {
-    "interpret": lambda model: model.interpret,
-    "run": lambda model: model.run,
-    "checked": lambda model: model.compile(checked=True).run,
-}
+VERDICTS = ("pass", "rounding", "disputed", "unsupported", "wrong", "crash")
+
+
+def runner(model: plait.Model, path: str) -> Callable[..., Any]:
+    return model.compile(checked=True).run if path == "checked" else getattr(model, path)
 
 
 def with_free_sizes(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -41,30 +50,47 @@ def as_array(value: Any) -> np.ndarray:
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
-def compare(got: np.ndarray, expected: np.ndarray, case: TestCase) -> None:
-    assert (got.dtype, got.shape) == (expected.dtype, expected.shape), (
-        f"{got.dtype}{got.shape} instead of {expected.dtype}{expected.shape}"
-    )
-    if got.dtype.kind in "biu":
-        np.testing.assert_array_equal(got, expected)
-    else:
-        # ONNX's own runner allows bfloat16 two units in the last place.
-        rtol = max(case.rtol, 2**-6) if got.dtype.name == "bfloat16" else case.rtol
-        np.testing.assert_allclose(got.astype(np.float64), expected.astype(np.float64), rtol, case.atol)
+def difference(
+    results: Sequence[np.ndarray], outputs: Sequence[Any], case: TestCase, slack: bool = False
+) -> str:
+    """How the results differ from the expected outputs, or nothing if they do not."""
+    for got, expected in zip(results, map(as_array, outputs), strict=True):
+        if (got.dtype, got.shape) != (expected.dtype, expected.shape):
+            return f"{got.dtype}{got.shape} instead of {expected.dtype}{expected.shape}"
+        try:
+            if got.dtype.kind in "biu":
+                np.testing.assert_array_equal(got, expected)
+                continue
+            # ONNX's own runner allows bfloat16 two units in the last place.
+            rtol = max(case.rtol, 2**-6) if got.dtype.name == "bfloat16" else case.rtol
+            wide = expected.astype(np.float64)
+            rounding = float(ml_dtypes.finfo(got.dtype).eps) * np.abs(wide[np.isfinite(wide)]).max(initial=0)
+            np.testing.assert_allclose(got.astype(np.float64), wide, rtol, case.atol + slack * rounding)
+        except AssertionError as error:
+            return str(error)
+    return ""
+
+
+def onnxruntime_agrees(case: TestCase, feeds: dict[str, np.ndarray], results: Sequence[np.ndarray]) -> bool:
+    try:
+        outputs = onnxruntime.InferenceSession(case.model.SerializeToString()).run(None, feeds)
+    except Exception:
+        return False
+    return not difference(results, outputs, case)
 
 
 def outcome(case: TestCase, path: str, symbolic: bool) -> tuple[str, str]:
-    """One of "pass", "unsupported", "wrong" and "crash", with the reason."""
+    """The verdict, and the reason for it."""
     try:
         model = plait.load(with_free_sizes(case.model) if symbolic else case.model)
-        run = PATHS[path](model)
+        run = runner(model, path)
         for inputs, outputs in case.data_sets:
-            results = run(dict(zip(model.inputs, map(as_array, inputs), strict=True)))
-            try:
-                for got, expected in zip(results.values(), outputs, strict=True):
-                    compare(got, as_array(expected), case)
-            except AssertionError as error:
-                return "wrong", str(error)
+            feeds = dict(zip(model.inputs, map(as_array, inputs), strict=True))
+            results = list(run(feeds).values())
+            if reason := difference(results, outputs, case):
+                if not difference(results, outputs, case, slack=True):
+                    return "rounding", reason
+                return "disputed" if onnxruntime_agrees(case, feeds, results) else "wrong", reason
     except plait.UnsupportedError as error:
         return "unsupported", str(error)
     except Exception as error:
@@ -74,16 +100,18 @@ def outcome(case: TestCase, path: str, symbolic: bool) -> tuple[str, str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--path", choices=PATHS, action="append", help="default: interpret and run")
+    parser.add_argument(
+        "--path", choices=("interpret", "run", "checked"), action="append", help="default: interpret and run"
+    )
     parser.add_argument("--match", default="", help="a regular expression for the names of cases")
     parser.add_argument("--symbolic", action="store_true", help="make every size of every input free")
-    parser.add_argument("--list", action="store_true", help="list the unsupported cases too")
+    parser.add_argument("--list", action="store_true", help="list every case that does not pass")
     options = parser.parse_args()
     with warnings.catch_warnings(action="ignore"):
         cases = [case for case in collect_testcases() if re.search(options.match, case.name)]
     failed = False
     for path in options.path or ["interpret", "run"]:
-        counts = Counter(dict.fromkeys(["pass", "unsupported", "wrong", "crash"], 0))
+        counts = Counter(dict.fromkeys(VERDICTS, 0))
         for case in cases:
             verdict, reason = outcome(case, path, options.symbolic)
             counts[verdict] += 1

@@ -22,9 +22,14 @@ from plait.ir.sizes import Expr, Shape, Size
 from plait.ops import Tensor
 from plait.ops.checks import GREATEST_SIZE
 from plait.ops.origins import current_origin
+from plait.ops.slicing import CONCAT
+from plait.ops.tracing import current_trace
 
 Converter: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
 _C = TypeVar("_C", bound=Converter)
+
+#: NumPy's limit.
+MOST_AXES = 64
 
 #: For each domain and operator, its converters by the first opset that each one serves.
 CONVERTERS: dict[tuple[str, str], dict[int, Converter]] = {}
@@ -95,21 +100,42 @@ def static_ints(tensor: Tensor, what: str) -> tuple[int, ...]:
     return tuple(static(tensor, what).reshape(-1).tolist())
 
 
+def elements_of(tensor: Tensor, what: str) -> list[Size | Tensor]:
+    """Each element of an integer tensor: as a size if it is known, and otherwise as an int64 scalar.
+
+    The parts of a concatenation are looked at one by one, so that a single size from data does not hide the
+    numbers beside it. A literal 1 that got lost could no longer broadcast.
+    """
+    _require_integers(tensor, what)
+    if not isinstance(tensor.size, int):
+        raise NotYetKnownError(ops.asarray(tensor.size), f"a length of {what}")
+    if tensor.size > 2 * MOST_AXES:
+        raise ops.complain("the operator", f"at most two numbers an axis for {what}", tensor.type)
+    elements: list[Size | Tensor] = []
+    pending, trace = [tensor], current_trace()
+    while pending:
+        part = pending.pop()
+        if (array := ops.known(part)) is not None:
+            elements.extend(size if isinstance(size, Expr) else int(size) for size in array.flat)
+        elif trace and part.ndim == 1 and (node := trace.value(part).node).op is CONCAT:
+            pending.extend(map(trace.tensor, reversed(node.operands)))
+        else:
+            elements.extend(ops.reshape(part, (part.size,)).astype(dtypes.int64))
+    return elements
+
+
 def as_sizes(tensor: Tensor, what: str, *, signed: bool = False) -> Shape:
     """The elements of an integer tensor as sizes. Those that only a run can tell become new symbols.
 
     Such a symbol cannot be negative. Where a negative element has a meaning, pass `signed`.
     """
-    _require_integers(tensor, what)
-    if (array := ops.known(tensor)) is not None:
-        return tuple(size if isinstance(size, Expr) else int(size) for size in array.flat)
-    if not isinstance(tensor.size, int):
-        raise NotYetKnownError(ops.asarray(tensor.size), f"a length of {what}")
-    elements = ops.reshape(tensor, (tensor.size,)).astype(dtypes.int64)
-    if not signed:
-        return tuple(ops.as_size(element) for element in elements)
-    clamped = ops.clip(elements, -GREATEST_SIZE, GREATEST_SIZE)
-    return tuple(ops.as_size(ops.maximum(e, 0)) - ops.as_size(ops.maximum(-e, 0)) for e in clamped)
+    bind = _signed_size if signed else ops.as_size
+    return tuple(bind(item) if isinstance(item, Tensor) else item for item in elements_of(tensor, what))
+
+
+def _signed_size(element: Tensor) -> Size:
+    element = ops.clip(element, -GREATEST_SIZE, GREATEST_SIZE)
+    return ops.as_size(ops.maximum(element, 0)) - ops.as_size(ops.maximum(-element, 0))
 
 
 def _require_integers(tensor: Tensor, what: str) -> None:

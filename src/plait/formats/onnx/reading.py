@@ -13,17 +13,15 @@ import onnx
 from plait.errors import FormatError, UnsupportedError
 from plait.formats.onnx import operators  # noqa: F401  (fills the table)
 from plait.formats.onnx.converters import converter_for
+from plait.formats.onnx.functions import Functions
 from plait.formats.onnx.ordering import defined_twice, ordered
 from plait.formats.onnx.parsing import MOST_NESTING, Parsed, parse, text, too_deep
 from plait.formats.onnx.schemas import require_well_formed, standard_body
-from plait.formats.onnx.scopes import Attributes, Scope, attributes_of, bare_node, domain_of, opsets_of
+from plait.formats.onnx.scopes import Attributes, Scope, attributes_of, bare_node, opsets_of
 from plait.formats.onnx.source import Declaration, Initializer, SourceGraph, SourceNode
 from plait.formats.onnx.tensors import TensorReader, declaration, read_only
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted
-
-#: Functions that each call the next twice would otherwise turn a tiny file into billions of nodes.
-MOST_INLINED = 200_000
 
 _Kind = onnx.AttributeProto
 _FIELDS = {_Kind.FLOAT: "f", _Kind.INT: "i", _Kind.FLOATS: "floats", _Kind.INTS: "ints"}
@@ -51,11 +49,10 @@ class _Body:
 class _Reader:
     def __init__(self, parsed: Parsed) -> None:
         self._model, self._tensors = parsed.model, TensorReader(parsed)
-        self._functions = {(domain_of(f.domain), text(f.name), f.overload): f for f in parsed.model.functions}
+        self._functions, self._call_numbers = Functions(parsed.model.functions), itertools.count(1)
         self._outer_names: dict[SourceGraph, list[str]] = {}
         # Each call of a function shares its arrays. The message is kept so that its id stays its own.
         self._arrays: dict[int, tuple[Any, Array]] = {}
-        self._inlined, self._call_numbers = 0, itertools.count(1)
 
     def main_graph(self) -> SourceGraph:
         # Before IR version 3, files named no opsets.
@@ -92,13 +89,12 @@ class _Reader:
         if depth > MOST_NESTING:
             raise too_deep()
         for proto in protos:
-            self._inlined += bool(scope.calls)
-            if self._inlined > MOST_INLINED:
-                raise UnsupportedError(f"the model's functions expand to more than {MOST_INLINED:,} nodes.")
+            if scope.calls:
+                self._functions.count_inlined_node()
             node, attributes = bare_node(proto, scope), attributes_of(proto, scope)
             key = (node.domain, node.op_type, proto.overload)
             supported, constant = converter_for(node) is not None, key[:2] == ("", "Constant")
-            function = self._functions.get(key)
+            function = self._functions.find(key)
             if function is None and (supported or constant or (function := standard_body(node))):
                 require_well_formed(node, {name: item.type for name, (item, _) in attributes.items()})
             if function:

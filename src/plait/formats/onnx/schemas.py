@@ -57,7 +57,7 @@ def standard_body(node: SourceNode) -> onnx.FunctionProto | None:
 def _standard_rules(schema: OpSchema) -> _Rules:
     attributes = schema.attributes
     return _Rules(
-        {name: attribute.type.value for name, attribute in attributes.items()},
+        {name: int(item.type) for name, item in attributes.items()},  # type: ignore[call-overload]
         frozenset(name for name, attribute in attributes.items() if attribute.required),
         tuple(item.option == _Option.Optional for item in schema.inputs),
         range(schema.min_input, schema.max_input + 1),

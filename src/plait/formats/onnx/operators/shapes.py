@@ -7,12 +7,13 @@ from plait.formats.onnx.converters import (
     NotYetKnownError,
     as_sizes,
     converts,
+    elements_of,
     require_length,
     require_rank,
     static_ints,
 )
 from plait.ir import dtypes, sizes
-from plait.ir.sizes import Shape, Size
+from plait.ir.sizes import Size
 from plait.ops import Complaint, Tensor
 
 
@@ -34,26 +35,30 @@ def reshape_by_attribute(x: Tensor, *, shape: Sequence[int]) -> Tensor:
 @converts("Reshape", since=5)
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     require_rank("Reshape", shape, 0, 1)
-    if ops.known(shape) is None:
-        return ops.reshape(x, _shape_from_data(x, shape, allowzero))
-    wanted = as_sizes(shape, "the shape")
-    if not allowzero:
-        if 0 in wanted[x.ndim :]:
-            raise ops.complain("Reshape", "an axis to copy for each size of 0", x.type, wanted)
-        wanted = tuple(x.shape[axis] if size == 0 else size for axis, size in enumerate(wanted))
-    return ops.reshape(x, wanted)
+    wanted: list[Size | Tensor] = []
+    for axis, size in enumerate(elements_of(shape, "the shape")):
+        if allowzero or not (isinstance(size, Tensor) or size == 0):
+            wanted.append(size)
+        elif axis < x.ndim:
+            wanted.append(
+                ops.where(size == 0, x.shape[axis], size) if isinstance(size, Tensor) else x.shape[axis]
+            )
+        elif isinstance(size, Tensor):
+            wanted.append(size)
+        else:
+            raise ops.complain(
+                "Reshape", "an axis to copy for each size of 0", x.type, f"one at position {axis}"
+            )
+    return ops.reshape(
+        x, [_from_data(x, size, wanted) if isinstance(size, Tensor) else size for size in wanted]
+    )
 
 
-def _shape_from_data(x: Tensor, shape: Tensor, allowzero: int) -> Shape:
-    """Fills in the sizes of 0 and -1 when the graph runs."""
-    if not isinstance(shape.size, int):
-        raise NotYetKnownError(ops.asarray(shape.size), "a rank")
-    if not allowzero:
-        copied = [*x.shape, *(0,) * shape.size][: shape.size]
-        shape = ops.where(shape == 0, ops.asarray(copied, shape.dtype), shape)
-    free = shape == -1
-    rest = ops.truncate_divide(x.size, ops.prod(ops.where(free, 1, shape)))
-    return as_sizes(ops.where(free & (ops.sum(free) == 1), rest, shape), "the shape")
+def _from_data(x: Tensor, size: Tensor, shape: Sequence[Size | Tensor]) -> Size:
+    """One size of a Reshape, which may turn out to be the -1 when the graph runs."""
+    others = ops.stack([1, *(other for other in shape if other is not size)])
+    inferred = (size == -1) & (ops.min(others) > 0)
+    return ops.as_size(ops.where(inferred, ops.truncate_divide(x.size, ops.prod(others)), size))
 
 
 @converts("Flatten")
@@ -90,29 +95,33 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 
 @converts("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
-    wanted = as_sizes(shape, "the shape")
-    complaint = Complaint("Expand", "sizes that are equal or 1", (x.type, wanted))
-    for size in wanted:
-        ops.require_at_most(0, size, complaint)
-    if ops.known(shape) is not None:
-        return ops.broadcast_to(x, ops.broadcast_shapes([x.shape, wanted], complaint))
+    wanted = elements_of(shape, "the shape")
+    given = x.type
     x = ops.expand_dims(x, range(len(wanted) - x.ndim))
+    known: list[Size] = []
     for axis, size in enumerate(wanted, x.ndim - len(wanted)):
-        x = _expanded_by_data(x, axis, size, complaint)
-    return x
+        if isinstance(size, Tensor) and x.shape[axis] != 1:
+            x = _expanded_by_data(x, axis, size)
+            known.append(1)
+        else:
+            known.append(ops.as_size(size) if isinstance(size, Tensor) else size)
+    complaint = Complaint("Expand", "sizes that are equal or 1", (given, tuple(known)))
+    for size in known:
+        ops.require_at_most(0, size, complaint)
+    return ops.broadcast_to(x, ops.broadcast_shapes([x.shape, tuple(known)], complaint))
 
 
-def _expanded_by_data(x: Tensor, axis: int, wanted: Size, complaint: Complaint) -> Tensor:
+def _expanded_by_data(x: Tensor, axis: int, wanted: Tensor) -> Tensor:
     """No rebuilding can turn a size that comes from data into a literal 1, so either side may be 1 here."""
     have = x.shape[axis]
-    if have == 1:
-        return ops.broadcast_to(x, (*x.shape[:axis], wanted, *x.shape[axis + 1 :]))
-    differences = (sizes.maximum(d, -d) for d in (have - 1, wanted - 1, wanted - have))
-    ops.require_equal(sizes.product(sizes.minimum(d, 1) for d in differences), 0, complaint)
+    is_one = ops.asarray(have) == 1
+    length = ops.as_size(ops.where(wanted == 1, have, wanted))
+    complaint = Complaint("Expand", f"sizes that are equal or 1 along axis {axis}", (x.type, length))
     if isinstance(have, int):
+        ops.require_equal(length, have, complaint)
         return x
-    is_one = sizes.minimum(have, 1) - sizes.minimum(sizes.maximum(have - 1, 0), 1)
-    return ops.lookup(x, ops.minimum(ops.iota(have + is_one * (wanted - 1)), have - 1), axis)
+    ops.require_equal((have - 1) * (length - have), 0, complaint)
+    return ops.lookup(x, ops.where(is_one, 0, ops.iota(length)), axis)
 
 
 @converts("Tile", since=6)

@@ -1,6 +1,7 @@
 """Operators that make a tensor from a few numbers."""
 
 from plait import ops
+from plait.errors import ArgumentError
 from plait.formats.onnx.converters import along, as_sizes, converts, named_type, one_size, require_rank
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
@@ -30,11 +31,13 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
 
 
 def _count(distance: Tensor, delta: Tensor) -> Size:
+    if ops.known(delta == 0):
+        raise ops.complain("Range", "a step other than 0", 0, kind=ArgumentError)
     if dtypes.is_float(delta.dtype):
         count = ops.ceil(distance.astype(dtypes.float64) / delta).astype(dtypes.int64)
     else:
         whole, step = ops.known(distance), ops.known(delta)
-        if whole is not None and step is not None and step.dtype != object and step != 0:
+        if whole is not None and step is not None and step.dtype != object:
             sign = 1 if step > 0 else -1
             return sizes.maximum(sizes.ceil_divide(whole.item() * sign, step.item() * sign), 0)
         count = -(-distance // delta)
