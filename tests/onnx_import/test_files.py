@@ -34,6 +34,10 @@ def initializer_listed_as_input(model):
     model.graph.input.append(info("w", WEIGHTS.shape))
 
 
+def initializer_given_twice(model):
+    model.graph.initializer.append(model.graph.initializer[0])
+
+
 def weights_in_a_constant(model):
     model.graph.node.append(helper.make_node("Constant", [], ["w"], value=model.graph.initializer.pop()))
 
@@ -90,6 +94,7 @@ def wrong_inner_and_output_shapes(model):
     [
         nodes_out_of_order,
         initializer_listed_as_input,
+        initializer_given_twice,
         weights_in_a_constant,
         weights_as_listed_numbers,
         sparse_by_position,

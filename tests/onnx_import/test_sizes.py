@@ -64,6 +64,14 @@ def test_a_size_from_data_does_not_hide_the_one_beside_it(path):
     assert_close(run(path, model, feeds), [floats([11, 12, 13], [21, 22, 23])])
 
 
+def test_a_scale_from_data_leaves_the_other_axes_alone():
+    model = from_text("""g (float[1, 3, W] x, float[1] scale) => (y) <float[2] ones = {1, 1}> {
+        scales = Concat<axis = 0>(ones, scale)
+        y = Resize<mode = "linear">(x, "", scales)
+    }""")
+    assert plait.load(model).outputs["y"].shape[:2] == (1, 3)
+
+
 def test_a_branch_may_return_an_outer_initializer(path):
     model = PATHS[path](
         plait.load(

@@ -107,6 +107,16 @@ def test_zero_padding_counts_in_a_later_max_pool(path):
     assert_close(run(path, model, {"x": image(-1, -2, -3)}), [image(0, -1, 0)])
 
 
+def test_outputs_without_names_do_not_ask_for_training(path):
+    model = from_text(
+        """g (float[2, 1] x) => (y) <float[1] zero = {0}, float[1] one = {1}> {
+        y, "", "", "", "" = BatchNormalization<epsilon = 0.0>(x, one, zero, zero, one)
+    }""",
+        opset=9,
+    )
+    assert_close(run(path, model, {"x": floats([3], [5])}), [floats([3], [5])])
+
+
 def test_a_cast_there_and_back_truncates(path):
     model = from_text("g (float[2] x) => (y) { whole = Cast<to = 6>(x) y = Cast<to = 1>(whole) }")
     assert_close(run(path, model, {"x": floats(1.7, -1.7)}), [floats(1, -1)])

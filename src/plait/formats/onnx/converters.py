@@ -28,8 +28,8 @@ from plait.ops.tracing import current_trace
 Converter: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
 _C = TypeVar("_C", bound=Converter)
 
-#: NumPy's limit.
-MOST_AXES = 64
+# Far more than any shape or Split needs, yet few enough to look at one by one.
+_MOST_ELEMENTS = 1 << 14
 
 #: For each domain and operator, its converters by the first opset that each one serves.
 CONVERTERS: dict[tuple[str, str], dict[int, Converter]] = {}
@@ -100,28 +100,39 @@ def static_ints(tensor: Tensor, what: str) -> tuple[int, ...]:
     return tuple(static(tensor, what).reshape(-1).tolist())
 
 
-def elements_of(tensor: Tensor, what: str) -> list[Size | Tensor]:
-    """Each element of an integer tensor: as a size if it is known, and otherwise as an int64 scalar.
+def elements_of(tensor: Tensor, what: str) -> list[Any]:
+    """Each element of a short tensor: as a number or a size if it is known, and otherwise as a scalar Tensor.
 
     The parts of a concatenation are looked at one by one, so that a single size from data does not hide the
     numbers beside it. A literal 1 that got lost could no longer broadcast.
     """
-    _require_integers(tensor, what)
     if not isinstance(tensor.size, int):
         raise NotYetKnownError(ops.asarray(tensor.size), f"a length of {what}")
-    if tensor.size > 2 * MOST_AXES:
-        raise ops.complain("the operator", f"at most two numbers an axis for {what}", tensor.type)
-    elements: list[Size | Tensor] = []
+    if tensor.size > _MOST_ELEMENTS:
+        raise ops.complain("the operator", f"at most {_MOST_ELEMENTS} numbers for {what}", tensor.type)
+    elements: list[Any] = []
     pending, trace = [tensor], current_trace()
     while pending:
         part = pending.pop()
         if (array := ops.known(part)) is not None:
-            elements.extend(size if isinstance(size, Expr) else int(size) for size in array.flat)
+            elements.extend(array.reshape(-1).tolist())
         elif trace and part.ndim == 1 and (node := trace.value(part).node).op is CONCAT:
             pending.extend(map(trace.tensor, reversed(node.operands)))
         else:
-            elements.extend(ops.reshape(part, (part.size,)).astype(dtypes.int64))
+            elements.extend(ops.reshape(part, (part.size,)))
     return elements
+
+
+def integer_elements(tensor: Tensor, what: str) -> list[Size | Tensor]:
+    _require_integers(tensor, what)
+    return [
+        item.astype(dtypes.int64)
+        if isinstance(item, Tensor)
+        else item
+        if isinstance(item, Expr)
+        else int(item)
+        for item in elements_of(tensor, what)
+    ]
 
 
 def as_sizes(tensor: Tensor, what: str, *, signed: bool = False) -> Shape:
@@ -130,7 +141,7 @@ def as_sizes(tensor: Tensor, what: str, *, signed: bool = False) -> Shape:
     Such a symbol cannot be negative. Where a negative element has a meaning, pass `signed`.
     """
     bind = _signed_size if signed else ops.as_size
-    return tuple(bind(item) if isinstance(item, Tensor) else item for item in elements_of(tensor, what))
+    return tuple(bind(item) if isinstance(item, Tensor) else item for item in integer_elements(tensor, what))
 
 
 def _signed_size(element: Tensor) -> Size:

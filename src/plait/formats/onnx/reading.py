@@ -41,7 +41,9 @@ class _Body:
     needs: dict[SourceNode, list[str]] = field(default_factory=dict)
 
     def store(self, name: str, array: Array) -> None:
-        if name in self.stored:
+        # Tools that merge models leave the same tensor twice, which does no harm.
+        old = self.stored.get(name)
+        if old and not (old.array.dtype == array.dtype and np.array_equal(old.array, array)):
             raise defined_twice(name)
         self.stored[name] = Initializer(name, array)
 

@@ -73,6 +73,9 @@ def bare_node(proto: onnx.NodeProto, scope: Scope) -> SourceNode:
         raise FormatError(f"the model does not say which opset of {quoted(domain or 'ai.onnx')} it uses.")
     name = scope.prefix + text(proto.name or next(filter(None, proto.output), op_type) or "?")
     inputs, outputs = ([*map(scope.name, names)] for names in (proto.input, proto.output))
+    # Only Split gives a meaning to the number of its outputs, even of those without a name.
+    while len(outputs) > 1 and not outputs[-1] and op_type != "Split":
+        outputs.pop()
     while inputs and not inputs[-1]:
         inputs.pop()
     return SourceNode(name, domain, op_type, opset, tuple(inputs), tuple(outputs), {})

@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 
 from plait.errors import FormatError, MissingFileError, UnsupportedError
-from plait.formats.onnx.converters import MOST_AXES
 from plait.formats.onnx.element_types import element_type
 from plait.formats.onnx.parsing import Parsed, text
 from plait.formats.onnx.skimming import TOKEN_LENGTH
@@ -17,6 +16,7 @@ from plait.ir.dtypes import Array, DType
 from plait.ir.graph import TensorType, quoted
 from plait.ops.checks import GREATEST_SIZE
 
+_MOST_AXES = 64  # NumPy's limit.
 # Sparse tensors are stored dense. Those of one model may grow by this many bytes, plus this factor.
 _FREE_GROWTH, _GROWTH_FACTOR = 256 << 20, 100
 # Where elements lie if they are not raw bytes. All the narrower types use `int32_data`.
@@ -108,8 +108,8 @@ def _listed(proto: onnx.TensorProto, dtype: DType) -> Array:
 
 def _shape(dims: Iterable[int], owner: str) -> tuple[int, ...]:
     shape = tuple(dims)
-    if len(shape) > MOST_AXES:
-        raise FormatError(f"{owner} has {len(shape)} axes, but at most {MOST_AXES} are possible.")
+    if len(shape) > _MOST_AXES:
+        raise FormatError(f"{owner} has {len(shape)} axes, but at most {_MOST_AXES} are possible.")
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > GREATEST_SIZE:
         raise FormatError(f"{owner} has a negative or overflowing size: {list(shape)}.")
     return shape

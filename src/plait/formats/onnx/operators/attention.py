@@ -43,11 +43,12 @@ def _visible(shape: Shape, offset: Tensor, before: int, after: int) -> list[Tens
     return [side <= bound for side, bound in ((-distance, before), (distance, after)) if bound >= 0]
 
 
-def _bias(scores: Tensor, mask: Tensor | None, allowed: list[Tensor]) -> Tensor | None:
+def _bias(scores: Tensor, mask: Tensor | None, allowed: list[Tensor], opset: int) -> Tensor | None:
     bias = None
     if mask is not None:
         require_rank("Attention", mask, 1, 4)
-        missing = scores.shape[3] - mask.shape[-1]
+        # From opset 24 a short mask hides the keys past its end. Before, it can only broadcast.
+        missing = scores.shape[3] - mask.shape[-1] if opset >= 24 else 0
         ops.require_at_most(
             0, missing, Complaint("Attention", "a mask no longer than the keys", (mask.type,))
         )
@@ -80,6 +81,7 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int | None = None,
+    opset: int,
 ) -> list[Tensor]:
     name = "Attention"
     chosen(name, "qk_matmul_output_mode", str(qk_matmul_output_mode), ("0", "1", "2", "3"))
@@ -102,7 +104,7 @@ def attention(
         offset = along(key_counts, 0, q) - q.shape[2]
         allowed.append(ops.positions(raw.shape, 3) < along(key_counts, 0, q))
     allowed += _visible(raw.shape, offset, left_window_size, 0 if is_causal else right_window_size)
-    bias = _bias(raw, mask, allowed)
+    bias = _bias(raw, mask, allowed, opset)
     scores = capped if bias is None else capped + ops.broadcast_to(bias, raw.shape)
     precision = q.dtype if softmax_precision is None else named_type(softmax_precision, "softmax_precision")
     weights = ops.softmax(scores.astype(dtypes.promote(precision, q.dtype))).astype(q.dtype)

@@ -1,12 +1,11 @@
 """Resize and Upsample: the lengths and scales that a node asks for. `resampling` does the work."""
 
 from collections.abc import Sequence
-from fractions import Fraction
 from functools import reduce
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.onnx.converters import as_sizes, chosen, converts, require_length
+from plait.formats.onnx.converters import as_sizes, chosen, converts, elements_of, require_length
 from plait.formats.onnx.operators.resampling import ROUNDINGS, TRANSFORMS, Method, Stretch, resample
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size
@@ -76,24 +75,21 @@ def resize(
 
 
 def _by_scales(x: Tensor, axes: Sequence[int], scales: Tensor) -> list[Stretch]:
-    complaint = Complaint("Resize", "one scale for each axis", (scales.type, x.type))
-    scales = ops.conform(scales, [len(axes)], complaint).astype(dtypes.float32)
-    known = ops.known(scales)
-    if known is not None and not all(0 < scale < 2**31 for scale in known):
-        raise ops.complain("Resize", "finite scales above 0", known.tolist(), kind=ArgumentError)
-    stretches = []
-    for i, axis in enumerate(axes):
-        length, exact = x.shape[axis], None if known is None else Fraction(float(known[i]))
-        if exact is not None and (exact.denominator == 1 or max(exact.as_integer_ratio()) <= _SMALL):
-            stretches.append(
-                Stretch(axis, length * exact.numerator // exact.denominator, exact.as_integer_ratio())
-            )
-        else:
-            # A scale decides a shape, so it must not stay a weight that training could change.
-            scale = scales[i] if known is None else ops.asarray(known[i])
-            scaled = ops.where(scale > 0, scale * length, -1).astype(dtypes.int64)
-            stretches.append(Stretch(axis, ops.as_size(scaled, "resized"), scale))
-    return stretches
+    factors = elements_of(scales.astype(dtypes.float32), "scales")
+    require_length("Resize", "scales", factors, len(axes))
+    return [_scaled(axis, x.shape[axis], factor) for axis, factor in zip(axes, factors, strict=True)]
+
+
+def _scaled(axis: int, length: Size, factor: float | Tensor) -> Stretch:
+    if not isinstance(factor, Tensor):
+        if not 0 < factor < 2**31:
+            raise ops.complain("Resize", "finite scales above 0", factor, kind=ArgumentError)
+        up, down = factor.as_integer_ratio()
+        if down == 1 or max(up, down) <= _SMALL:
+            return Stretch(axis, length * up // down, (up, down))
+    scale = ops.asarray(factor)
+    scaled = ops.where(scale > 0, scale * length, -1).astype(dtypes.int64)
+    return Stretch(axis, ops.as_size(scaled, "resized"), scale)
 
 
 def _by_lengths(x: Tensor, axes: Sequence[int], lengths: Sequence[Size], policy: str) -> list[Stretch]:

@@ -7,7 +7,7 @@ from plait.formats.onnx.converters import (
     NotYetKnownError,
     as_sizes,
     converts,
-    elements_of,
+    integer_elements,
     require_length,
     require_rank,
     static_ints,
@@ -36,7 +36,7 @@ def reshape_by_attribute(x: Tensor, *, shape: Sequence[int]) -> Tensor:
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     require_rank("Reshape", shape, 0, 1)
     wanted: list[Size | Tensor] = []
-    for axis, size in enumerate(elements_of(shape, "the shape")):
+    for axis, size in enumerate(integer_elements(shape, "the shape")):
         if allowzero or not (isinstance(size, Tensor) or size == 0):
             wanted.append(size)
         elif axis < x.ndim:
@@ -95,7 +95,7 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 
 @converts("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
-    wanted = elements_of(shape, "the shape")
+    wanted = integer_elements(shape, "the shape")
     given = x.type
     x = ops.expand_dims(x, range(len(wanted) - x.ndim))
     known: list[Size] = []
