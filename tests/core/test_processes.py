@@ -1,0 +1,174 @@
+"""What can hang or kill a process, each tried in a process of its own."""
+
+import os
+import re
+import signal
+import struct
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+PRELUDE = """
+import os, resource, signal, sys, threading
+import numpy as np
+from plait import ops
+from plait.backends.cpu.executable import CheckedExecutable, Executable, Options
+from plait.ir.graph import type_of
+from plait.kernel.target import host
+from plait.ops.tracing import record
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+x = np.ones((300, 300), np.float32)
+
+def square():
+    executable = Executable(record(lambda x: x @ x, [type_of(x)]), {}, Options(host(), 3))
+    return lambda: int(executable.run(executable.prepare([x.shape]), [x])[0].min())
+"""
+
+
+def python(script, *arguments):
+    return subprocess.run(
+        [sys.executable, "-c", PRELUDE + textwrap.dedent(script), *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+
+
+def output_of(script, *arguments):
+    done = python(script, *arguments)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def test_a_forked_child_runs_and_compiles_while_its_parent_is_busy():
+    script = """
+        run = square()
+        run()
+
+        def keep_busy(work):
+            while True:
+                work()
+
+        for work in (run, square):
+            threading.Thread(target=keep_busy, args=[work], daemon=True).start()
+        for _ in range(4):
+            if not (child := os.fork()):
+                signal.alarm(30)
+                os._exit(run() + square()() - 600)
+            print(os.waitpid(child, 0)[1], run())
+    """
+    assert output_of(script) == ["0", "300"] * 4
+
+
+def test_a_forked_child_finds_no_lock_held():
+    script = """
+        from plait.ir import sizes
+
+        held = threading.Event()
+
+        def hold():
+            with sizes._atoms_lock:
+                held.set()
+                threading.Event().wait()
+
+        threading.Thread(target=hold, daemon=True).start()
+        held.wait()
+        if not (child := os.fork()):
+            signal.alarm(10)
+            os._exit(sizes.Symbol("n") // 2 == 0)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert output_of(script) == ["0"]
+
+
+def test_exit_while_workers_are_running():
+    script = """
+        run = square()
+        print(run())
+        threading.Thread(target=lambda: all(iter(run, None)), daemon=True).start()
+    """
+    assert output_of(script) == ["300"]
+
+
+@pytest.mark.parametrize("start", [-1, 0, 1])
+@pytest.mark.parametrize("inner", [False, True], ids=["input", "arena"])
+def test_the_checking_mode_faults_on_an_overrun(start, inner):
+    script = f"""
+        def shifted(x):
+            return ops.cut(x @ x if {inner} else x, {{0: ops.Span({start}, 300)}})
+
+        executable = CheckedExecutable(record(shifted, [type_of(x)]), {{}}, Options(host(), 1))
+        executable.run(executable.prepare([x.shape]), [x])
+    """
+    assert python(script).returncode in ([-signal.SIGSEGV, -signal.SIGBUS] if start else [0])
+
+
+def undefined_symbols(code):
+    """Of a 64-bit, little-endian ELF object."""
+    (table,), (count,) = struct.unpack_from("<Q", code, 0x28), struct.unpack_from("<H", code, 0x3C)
+    sections = [struct.unpack_from("<4xI16xQQI", code, table + 64 * i) for i in range(count)]
+    ((_, start, size, strings),) = [section for section in sections if section[0] == 2]
+    symbols = struct.iter_unpack("<I2xH16x", code[start : start + size])
+    names = code[sections[strings][1] :]
+    return {names[name : names.index(0, name)].decode() for name, section in symbols if name and not section}
+
+
+ALLOWED = re.compile(
+    r"plait_(launch|reserve)|mem(cpy|move|set)|(sin|cos|sincos|pow|fmod|floor|ceil|trunc|rint)f?"
+    r"|free|posix_memalign|madvise|clock_gettime|sched_yield|pthread_\w+"
+)
+TARGETS = [
+    "Target('x86_64-unknown-linux-gnu', 'x86-64', _X86_LEVELS['x86-64'])",
+    "Target('x86_64-unknown-linux-gnu', 'x86-64-v4', _X86_LEVELS['x86-64-v4'])",
+    "Target('aarch64-unknown-linux-gnu', 'generic', frozenset({'neon'}))",
+]
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=["sse2", "avx512", "aarch64"])
+def test_code_needs_only_the_c_library(target, tmp_path):
+    """Helpers from the compiler's own library, such as `__truncsfbf2`, are there only by luck."""
+    script = f"""
+        from plait.backends.cpu import frame, pool, runtime
+        from plait.backends.cpu.driver import Driver
+        from plait.backends.cpu.executable import lower
+        from plait.ir import dtypes
+        from plait.ir.graph import TensorType
+        from plait.ir.sizes import Symbol
+        from plait.kernel import jit
+        from plait.kernel.function import Module
+        from plait.kernel.target import _X86_LEVELS, Target
+        from plait.lowering.planning import Plan
+        from plait.lowering.scalar_code import CODE
+        from plait.ops.elementwise import WHERE
+
+        names = ["bool", "uint64", "int64", "float16", "bfloat16", "float32", "float64"]
+
+        def everything(*tensors):
+            for x in tensors:
+                y = x[::-1]
+                rows = [op for op in CODE if op is not WHERE and dtypes.kind(x.dtype) in op.kinds]
+                results = [op(*[x, y][: op.arity]) for op in rows] + [x.astype(name) for name in names]
+                yield sum(result.astype("float32") for result in results)
+            x = tensors[-2]
+            yield from (ops.softmax(x @ x.mT), *ops.nonzero(x), ops.take_along_axis(x, tensors[2]))
+
+        target, shape = {target}, (Symbol("m"), Symbol("n"))
+        types = [TensorType(dtypes.as_dtype(name), shape) for name in names]
+        module = Module(target)
+        Driver(module, Plan(lower(record(everything, types), {{}}, target), frame.RESERVED), 2)
+        support = Module(target)
+        pool.write(support)
+        runtime._write_reserve(support)
+        for path, part in zip(sys.argv[1:], (module, support)):
+            with open(path, "wb") as file:
+                file.write(jit.machine_code(part))
+    """
+    paths = [tmp_path / "plan.o", tmp_path / "support.o"]
+    output_of(script, *paths)
+    needed = set().union(*(undefined_symbols(path.read_bytes()) for path in paths))
+    assert {"plait_launch", "pthread_create"} <= needed
+    assert [name for name in needed if not ALLOWED.fullmatch(name)] == []
