@@ -35,7 +35,7 @@ def run_compiled(graph, arrays, *, target=None, threads=2, frozen=()):
     return executable.run(executable.prepare([x.shape for x in inputs]), inputs)
 
 
-def assert_same(got, want, *, exact=False, roundings=16):
+def assert_same(got, want, *, exact=False, roundings=16, least_scale=0):
     """Equal types, and values equal or within some roundings of the largest."""
     assert len(got) == len(want)
     for a, b in zip(got, want, strict=True):
@@ -45,7 +45,7 @@ def assert_same(got, want, *, exact=False, roundings=16):
             continue
         epsilon = 2.0**-7 if dtypes.is_bfloat16(a.dtype) else float(np.finfo(a.dtype).eps)
         a, b = a.astype(np.float64), b.astype(np.float64)
-        scale = np.abs(b[np.isfinite(b)]).max(initial=0)
+        scale = np.abs(b[np.isfinite(b)]).max(initial=least_scale)
         np.testing.assert_allclose(a, b, rtol=0, atol=0 if exact else roundings * epsilon * scale)
 
 

@@ -1,18 +1,31 @@
 """Walks the registry, and tries every rule of every primitive on its own examples."""
 
+from itertools import combinations
+
 import numpy as np
 import pytest
 from compiling import assert_same, run_compiled, traced
 
+import plait
 from plait import ops
 from plait.ir import dtypes, sizes
-from plait.ir.graph import TensorType, bare_symbols, subgraphs, type_of, with_sizes
+from plait.ir.graph import bare_symbols, subgraphs, type_of, with_sizes
 from plait.kernel.target import runnable
+from plait.ops.checks import BIND_SIZE
 from plait.ops.composite import cost_of
+from plait.ops.elementwise import CAST
+from plait.ops.gathering import COMPACT
 from plait.ops.interpreter import interpret
+from plait.ops.loops import WHILE
 from plait.ops.primitive import REGISTRY, Accuracy
+from plait.testing import check_grads
 
-DTYPES = {"b": ["bool"], "i": ["int8", "int64"], "u": ["uint32"], "f": ["float32", "float64", "float16", "bfloat16"]}
+DTYPES = {
+    "b": ["bool"],
+    "i": ["int8", "int64"],
+    "u": ["uint32"],
+    "f": ["float32", "float64", "float16", "bfloat16"],
+}
 EXAMPLES = [(op, number) for op in REGISTRY.values() for number in range(len(op.examples()))]
 every_example = pytest.mark.parametrize(("op", "number"), EXAMPLES, ids=lambda item: str(item))
 
@@ -21,13 +34,13 @@ def main_dtype(op):
     return "float32" if "f" in op.kinds else "int32"
 
 
-def operands(example, dtype):
-    random = np.random.default_rng(0)
+def operands(example, dtype, seed=0):
+    random = np.random.default_rng(seed)
     arrays = []
     for sample in example.operands:
         wanted = dtypes.as_dtype(sample.dtype or dtype)
         numbers = random.uniform(sample.low, sample.high, sample.shape)
-        if wanted == bool:
+        if wanted == dtypes.bool_:
             numbers = numbers > (sample.low + sample.high) / 2
         elif dtypes.is_integer(wanted):
             numbers = np.floor(numbers).astype(np.int64)
@@ -36,7 +49,9 @@ def operands(example, dtype):
 
 
 def operators_in(graph):
-    return {node.op for node in graph.nodes}.union(*(operators_in(g) for n in graph.nodes for g in subgraphs(n)))
+    return {node.op for node in graph.nodes}.union(
+        *(operators_in(g) for n in graph.nodes for g in subgraphs(n))
+    )
 
 
 def assert_lowers(op, graph, arrays, **options):
@@ -69,8 +84,8 @@ def test_type_rule_agrees_with_reference(op, number, symbolic):
 def test_lazy_tensors_agree_with_the_graph(op, number):
     example = op.examples()[number]
     arrays = operands(example, main_dtype(op))
-    lazy = example.function(*map(ops.asarray, arrays))
-    lazy = [np.asarray(x) for x in ([lazy] if isinstance(lazy, ops.Tensor) else lazy)]
+    lazy = as_list(example.function(*map(ops.asarray, arrays)))
+    lazy = [np.asarray(x) for x in lazy]
     assert_same(lazy, interpret(traced(example.function, arrays), *arrays), exact=True)
 
 
@@ -102,3 +117,90 @@ def test_axis_map_lets_a_transpose_through(op, number):
         return example.function(*(ops.permute_dims(x, reversed(range(x.ndim))) for x in tensors))
 
     assert_lowers(op, traced(turned, arrays), arrays)
+
+
+def as_list(results):
+    return [results] if isinstance(results, ops.Tensor) else list(results)
+
+
+def subsets(positions):
+    return [chosen for count in range(1, len(positions) + 1) for chosen in combinations(positions, count)]
+
+
+def varying(function, arrays, chosen):
+    """`function` of the operands at `chosen`, with the others fixed."""
+
+    def partial(*varied):
+        given = dict(zip(chosen, varied, strict=True))
+        return as_list(function(*(given.get(i, ops.asarray(x)) for i, x in enumerate(arrays))))
+
+    return partial
+
+
+def float_positions(arrays):
+    return [i for i, x in enumerate(arrays) if dtypes.is_float(x.dtype)]
+
+
+DIFFERENTIABLE = [
+    (op, number)
+    for op, number in EXAMPLES
+    if "f" in op.kinds and any(sample.dtype is None for sample in op.examples()[number].operands)
+    # The derivatives of these two are, by design, not those of their values.
+    if op is not ops.stop_gradient and op is not CAST
+]
+every_derivative = pytest.mark.parametrize(("op", "number"), DIFFERENTIABLE, ids=lambda item: str(item))
+
+
+def modes_of(op):
+    return ("fwd",) if op is WHILE else ("fwd", "rev")
+
+
+@every_derivative
+def test_derivatives_match_finite_differences_to_second_order(op, number):
+    example = op.examples()[number]
+    arrays = operands(example, "float64")
+    for chosen in subsets(float_positions(arrays)):
+        check_grads(
+            varying(example.function, arrays, chosen), [arrays[i] for i in chosen], 2, modes=modes_of(op)
+        )
+
+
+@every_derivative
+@pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
+def test_derivatives_compile(op, number, symbolic):
+    example = op.examples()[number]
+    arrays = operands(example, "float32")
+    chosen = float_positions(arrays)
+
+    def derivatives(*tensors):
+        def function(*varied):
+            given = dict(zip(chosen, varied, strict=True))
+            return as_list(example.function(*(given.get(i, x) for i, x in enumerate(tensors))))
+
+        primals = [tensors[i] for i in chosen]
+        results, tangents = plait.jvp(function, primals, [ops.cos(x) for x in primals])
+        return [
+            *tangents,
+            *(plait.vjp(function, *primals)[1](list(map(ops.cos, results))) if "rev" in modes_of(op) else ()),
+        ]
+
+    graph = traced(derivatives, arrays, symbolic=symbolic)
+    assert_same(run_compiled(graph, arrays), interpret(graph, *arrays), roundings=64, least_scale=1)
+
+
+@every_example
+def test_batching_matches_a_loop(op, number):
+    example = op.examples()[number]
+    members = [operands(example, main_dtype(op), seed) for seed in range(2)]
+    for chosen in subsets(range(len(example.operands))):
+        function = varying(example.function, members[0], chosen)
+        stacked = [np.stack([member[i] for member in members]) for i in chosen]
+        if op in (BIND_SIZE, COMPACT):
+            with pytest.raises(plait.ShapeError, match="depends on batched data"):
+                plait.vmap(function)(*stacked)
+            return
+        singles = [function(*(ops.asarray(member[i]) for i in chosen)) for member in members]
+        want = [np.stack(results) for results in zip(*singles, strict=True)]
+        graph = traced(plait.vmap(function), stacked)
+        assert_same(interpret(graph, *stacked), want)
+    assert_same(run_compiled(graph, stacked), want)

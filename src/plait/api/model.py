@@ -1,22 +1,26 @@
 """A model: named inputs and outputs, weights, and the graphs that join them."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from plait import ops
 from plait.api.compiled import CompiledModel
-from plait.api.inputs import Port, as_input, as_inputs, describe, in_order, require_same_kind
+from plait.api.inputs import Port, Unranked, as_input, as_inputs, describe, in_order, require_same_kind
 from plait.api.variants import Variant, Variants
-from plait.errors import ArgumentError
+from plait.errors import ArgumentError, DTypeError
+from plait.ir import dtypes
 from plait.ir.dtypes import Array
-from plait.ir.graph import quoted
+from plait.ir.graph import Graph, quoted
 from plait.ops import Tensor
-from plait.ops.interpreter import interpret
-from plait.ops.tracing import current_trace, instantiate, replay
+from plait.ops.interpreter import interpret, noting_slowness
+from plait.ops.tracing import current_trace, instantiate
+from plait.ops.walking import inline
 from plait.state.module import Module
 from plait.state.variable import Variable, epoch
+from plait.transforms.precision import with_floats
 
 
 class Model(Module):
@@ -53,7 +57,7 @@ class Model(Module):
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Runs native code. It is compiled on first use, and again after a weight has changed."""
-        now, last = epoch(), self._compiled
+        now, last = epoch[0], self._compiled
         if last is None or last[0] != now:
             last = self._compiled = (now, last[1] if last and last[1]._is_current() else self.compile())
         return last[1].run(inputs)
@@ -69,6 +73,31 @@ class Model(Module):
 
         return self._variants.run(arrays, attempt)
 
+    def astype(self, dtype: Any) -> "Model":
+        """A copy whose floats, weights included, are all of one type."""
+        dtype = dtypes.as_dtype(dtype)
+        if not dtypes.is_float(dtype):
+            raise DTypeError(f"a model's floats can become only other floats, but got {dtype}.")
+        copies = {
+            weight: type(weight)(weight.value.astype(with_floats(weight.dtype, dtype)))
+            for weight in self._weights.values()
+        }
+
+        def converted(ports: Mapping[str, Port]) -> dict[str, Port]:
+            return {
+                name: Unranked(with_floats(port.dtype, dtype))
+                if port.shape is None
+                else with_floats(port, dtype)
+                for name, port in ports.items()
+            }
+
+        def convert(graph: Graph, weights: tuple[Variable, ...]) -> tuple[Graph, tuple[Variable, ...]]:
+            return with_floats(graph, dtype), tuple(copies[weight] for weight in weights)
+
+        weights = {name: copies[weight] for name, weight in self._weights.items()}
+        variants = self._variants.converted(converted(self._variants.declared), convert)
+        return Model(converted(self.inputs), converted(self.outputs), weights, variants)
+
     def forward(self, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
         """The model as a function of Tensors, given by position or by name."""
         ports = self._variants.declared
@@ -82,23 +111,31 @@ class Model(Module):
             _as_tensor(name, port, value) for (name, port), value in zip(ports.items(), values, strict=True)
         ]
         if current_trace() is None:
-            results = [ops.constant(array) for array in self._interpret([x.compute() for x in tensors])]
+            with noting_slowness():
+                results = [ops.constant(array) for array in self._interpret([x.compute() for x in tensors])]
         else:
             results = self._inline(tensors)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _inline(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         types = [x.type for x in tensors]
-        arrays = [
-            array if (array := ops.known(x)) is not None and array.dtype != object else None for x in tensors
+        variant = self._variants.find(types, [partial(_elements, x) for x in tensors])
+        graph = instantiate(variant.graph, types)
+        complaint = ops.Complaint("the model", describe(self.inputs), tuple(types))
+        inputs = [
+            ops.conform(x, type.shape, complaint) for x, type in zip(tensors, graph.input_types, strict=False)
         ]
-        variant = self._variants.find(types, arrays)
-        operands = [*tensors, *(weight.value for weight in variant.weights)]
-        return replay(instantiate(variant.graph, types), operands)
+        return inline(graph, [*inputs, *(weight.value for weight in variant.weights)])
+
+
+def _elements(x: Tensor) -> Array | None:
+    array = ops.known(x)
+    return None if array is None or array.dtype == object else array
 
 
 def _as_tensor(name: str, port: Port, value: Any) -> Tensor:
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Tensor | Variable):
         return ops.asarray(as_input(name, port, value))
+    value = ops.asarray(value)
     require_same_kind(name, port, value.type)
-    return value.astype(port.dtype or value.dtype)
+    return ops.astype(value, port.dtype or value.dtype)

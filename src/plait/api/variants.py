@@ -9,20 +9,22 @@ from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
 
 from plait.api.inputs import Port, describe, require_declared_shapes
+from plait.api.signature import Signature
 from plait.errors import ShapeError
 from plait.formats.onnx.importer import NeedsInputsError
-from plait.ir import sizes
 from plait.ir.dtypes import Array
-from plait.ir.graph import Graph, TensorType, bare_symbols, type_of, with_sizes
+from plait.ir.graph import Graph, TensorType, type_of
 from plait.ir.sizes import Size, Symbol
-from plait.ops.checks import CHECK
 from plait.state.variable import Variable
 
 MOST_VARIANTS = 16
 _T = TypeVar("_T")
+#: Gives an input's elements, or None if they are not known yet. It is called only if they are needed.
+Elements: TypeAlias = Callable[[], Array | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,24 +35,15 @@ class Variant:
     #: The contents of the inputs for whose values it was built, by position.
     pinned: Mapping[int, bytes] = field(default_factory=dict)
 
-    def accepts(self, types: Sequence[TensorType], arrays: Sequence[Array | None]) -> bool:
-        """Whether these inputs fit the graph's types and pass the checks that it makes at the top level."""
-        expected = self.graph.input_types[: len(types)]
-        if any(a.ndim != b.ndim for a, b in zip(expected, types, strict=True)):
-            return False
-        bound = {symbol: types[i].shape[axis] for symbol, (i, axis) in bare_symbols(expected).items()}
-        if with_sizes(expected, bound) != tuple(types):
-            return False
-        if any(
-            (array := arrays[i]) is None or array.tobytes() != content for i, content in self.pinned.items()
-        ):
-            return False
-        for node in self.graph.nodes:
-            if node.op is CHECK:
-                margin = sizes.substitute(node.attrs["margin"], bound)
-                if isinstance(margin, int) and (margin < 0 or (margin and node.attrs["zero"])):
-                    return False
-        return True
+    @cached_property
+    def signature(self) -> Signature:
+        return Signature(self.graph, len(self.graph.inputs) - len(self.weights))
+
+    def accepts(self, types: Sequence[TensorType], elements: Sequence[Elements]) -> bool:
+        return self.signature.accepts(types) and all(
+            (array := elements[i]()) is not None and array.tobytes() == content
+            for i, content in self.pinned.items()
+        )
 
 
 #: Builds the graph and weights for input types, given the values of some inputs by name.
@@ -65,48 +58,66 @@ class Variants:
         self._special: deque[Variant] = deque(maxlen=MOST_VARIANTS)
 
     def find(
-        self, types: Sequence[TensorType], arrays: Sequence[Array | None], *, exact: bool = False
+        self, types: Sequence[TensorType], elements: Sequence[Elements], *, exact: bool = False
     ) -> Variant:
         """A graph that accepts the inputs. With `exact`, one whose input sizes are all as given."""
         require_declared_shapes(self.declared, types)
         for variant in [*([self.general] if self.general else []), *self._special.copy()]:
             if (not exact or variant.graph.input_types[: len(types)] == tuple(types)) and variant.accepts(
-                types, arrays
+                types, elements
             ):
                 return variant
         # If the inputs are simply wrong, this finds the first node that objects, with sizes as numbers.
-        variant = self._built(types, arrays)
+        variant = self._built(types, elements)
         if not exact and not variant.pinned:
             with suppress(ShapeError, NeedsInputsError):
                 loose = Variant(*self._build(self._loosened(types), {}))
-                variant = loose if loose.accepts(types, arrays) else variant
+                variant = loose if loose.accepts(types, elements) else variant
         self._special.appendleft(variant)
         return variant
 
     def run(self, arrays: Sequence[Array], attempt: Callable[[Variant], _T]) -> _T:
         """Calls `attempt` with a graph for `arrays`."""
-        types = [type_of(array) for array in arrays]
-        variant = self.find(types, arrays)
+        types, elements = [type_of(array) for array in arrays], [array.view for array in arrays]
+        variant = self.find(types, elements)
         try:
             return attempt(variant)
         except ShapeError:
             # A check inside a branch has failed. With every size a number, a size of 1 can broadcast there.
-            if (exact := self.find(types, arrays, exact=True)) is variant:
+            if (exact := self.find(types, elements, exact=True)) is variant:
                 raise
         return attempt(exact)
 
-    def _built(self, types: Sequence[TensorType], arrays: Sequence[Array | None]) -> Variant:
-        available = {
-            name: array for name, array in zip(self.declared, arrays, strict=True) if array is not None
-        }
+    def converted(
+        self, declared: Mapping[str, Port], convert: Callable[..., tuple[Graph, tuple[Variable, ...]]]
+    ) -> "Variants":
+        """The graphs of a model that differs only in its element types."""
+
+        def build(
+            types: Sequence[TensorType], values: Mapping[str, Array]
+        ) -> tuple[Graph, tuple[Variable, ...]]:
+            ports = self.declared.values()
+            own = [
+                TensorType(port.dtype or type.dtype, type.shape)
+                for port, type in zip(ports, types, strict=True)
+            ]
+            return convert(*self._build(own, values))
+
+        return Variants(
+            declared, self.general and Variant(*convert(self.general.graph, self.general.weights)), build
+        )
+
+    def _built(self, types: Sequence[TensorType], elements: Sequence[Elements]) -> Variant:
+        available = dict(zip(self.declared, elements, strict=True))
         values: dict[str, Array] = {}
         while True:
             try:
                 graph, weights = self._build(types, values)
             except NeedsInputsError as error:
-                if not (more := (error.names & available.keys()) - values.keys()):
+                found = {name: available[name]() for name in error.names - values.keys()}
+                if not (more := {name: array.copy() for name, array in found.items() if array is not None}):
                     raise
-                values.update({name: available[name].copy() for name in more})
+                values.update(more)
             except ShapeError as error:
                 given = describe(dict(zip(self.declared, types, strict=True)))
                 raise ShapeError(

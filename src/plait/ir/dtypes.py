@@ -23,9 +23,9 @@ float16: DType = np.dtype("float16")
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
 
-_NATIVE = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, float32, float64)
+NATIVE = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, float32, float64)
 # Keyed by kind and width, so that either byte order finds the native one.
-_BY_KIND = {(dtype.kind, dtype.itemsize): dtype for dtype in _NATIVE}
+_BY_KIND = {(dtype.kind, dtype.itemsize): dtype for dtype in NATIVE}
 
 
 def bfloat16() -> DType:

@@ -68,6 +68,10 @@ class Operator:
 
     #: Whether a node must run even when nothing uses its results.
     has_effect = False
+    #: Whether that effect is a report to the user, which a repeated computation must not make again.
+    reports = False
+    #: Whether it runs as Python even in compiled code, and so is never computed ahead of time.
+    calls_python = False
     #: Whether new symbols may stand in the result types, to be read from the results' shapes.
     binds_sizes = False
 
@@ -189,7 +193,11 @@ def _leaves(attr: Any) -> Iterator[Any]:
 
 
 def subgraphs(node: Node) -> list[Graph]:
-    return [leaf for leaf in _leaves(tuple(node.attrs.values())) if isinstance(leaf, Graph)]
+    return graphs_in(node.attrs)
+
+
+def graphs_in(attrs: Attrs) -> list[Graph]:
+    return [leaf for leaf in _leaves(tuple(attrs.values())) if isinstance(leaf, Graph)]
 
 
 def mentioned_symbols(node: Node) -> frozenset[Symbol]:
@@ -207,22 +215,40 @@ def bare_symbols(types: Iterable[TensorType]) -> dict[Symbol, tuple[int, int]]:
     return places
 
 
+def rebuilt(
+    graph: Graph, change: Callable[[Any], Any], keep: Callable[[Node], bool] = lambda node: True
+) -> Graph:
+    """A copy of the nodes to `keep`, with `change` applied to every attribute and type."""
+    moved = {value: input_value(change(value.type)) for value in graph.inputs}
+    nodes = []
+    for old in filter(keep, graph.nodes):
+        attrs = {name: change(attr) for name, attr in old.attrs.items()}
+        nodes.append(
+            Node(old.op, tuple(moved[value] for value in old.operands), attrs, change(old.types), old.origin)
+        )
+        moved.update(zip(old.results, nodes[-1].results, strict=True))
+    return Graph(tuple(moved[v] for v in graph.inputs), tuple(nodes), tuple(moved[v] for v in graph.outputs))
+
+
 def with_sizes(attr: Any, values: Mapping[Symbol, Size]) -> Any:
     """A type, an attribute or a whole graph, with symbols replaced."""
+    return map_attr(
+        attr,
+        lambda size: sizes.substitute(size, values),
+        lambda g: rebuilt(g, lambda a: with_sizes(a, values)),
+    )
 
-    def on_graph(graph: Graph) -> Graph:
-        moved = {value: input_value(with_sizes(value.type, values)) for value in graph.inputs}
-        nodes = []
-        for old in graph.nodes:
-            attrs = {name: with_sizes(item, values) for name, item in old.attrs.items()}
-            operands = tuple(moved[value] for value in old.operands)
-            nodes.append(Node(old.op, operands, attrs, with_sizes(old.types, values), old.origin))
-            moved.update(zip(old.results, nodes[-1].results, strict=True))
-        return Graph(
-            tuple(moved[v] for v in graph.inputs), tuple(nodes), tuple(moved[v] for v in graph.outputs)
-        )
 
-    return map_attr(attr, lambda size: sizes.substitute(size, values), on_graph)
+def quiet(attr: Any) -> Any:
+    """An attribute or a whole graph without reports to the user, for a computation that repeats another."""
+    return map_attr(
+        attr, lambda size: size, lambda graph: rebuilt(graph, quiet, lambda node: not node.op.reports)
+    )
+
+
+def detached(node: Node) -> Node:
+    """The node without its operands, to be kept for its attributes without keeping its graph."""
+    return Node(node.op, (), node.attrs, node.types, node.origin)
 
 
 def must_run(node: Node) -> bool:

@@ -2,7 +2,7 @@
 
 A size without symbols is always a plain `int`. `==` compares normal forms, so true means "equal for
 every value of the symbols" and false means only "not known to be". `equal` and `at_most` answer yes,
-no or unknown.
+no or unknown. Python's `<`, `int` and the like need a definite answer: see `assumptions`.
 
 A remainder is written `a - b * (a // b)`, so splitting an index and joining it again cancels by plain
 arithmetic. A symbolic divisor is taken to be positive; where it is zero the quotient is zero.
@@ -13,13 +13,14 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
 from functools import lru_cache, reduce
 from typing import Any, TypeAlias, TypeVar
 
-from plait.errors import TracingError
+from plait.ir import assumptions
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
@@ -41,7 +42,49 @@ class Expr:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.terms == other.terms
+        return self._equals(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self._equals(other)
+
+    def _equals(self, other: Any) -> bool:
+        if self is other or (type(self) is type(other) is Expr and self.terms == other.terms):
+            return True
+        oracle = assumptions.current.get()
+        # The compiler asks whether two sizes are spelt alike, but a user's code asks about their values.
+        if oracle is None or sys._getframe(2).f_globals.get("__name__", "").startswith("plait."):
+            return False
+        return _is_size(other) and oracle.is_zero(self - other)
+
+    def __lt__(self, other: Size | float) -> bool:
+        return (
+            _is_negative(self - math.ceil(other) if isinstance(other, float) else self - other)
+            if _is_number(other)
+            else NotImplemented
+        )
+
+    def __gt__(self, other: Size | float) -> bool:
+        return -self < -other if _is_number(other) else NotImplemented
+
+    def __le__(self, other: Size | float) -> bool:
+        return not self > other if _is_number(other) else NotImplemented
+
+    def __ge__(self, other: Size | float) -> bool:
+        return not self < other if _is_number(other) else NotImplemented
+
+    def __index__(self) -> int:
+        return assumptions.oracle(self).value(self)
+
+    def __truediv__(self, other: Size | float) -> float:
+        return int(self) / float(other) if _is_number(other) else NotImplemented
+
+    def __rtruediv__(self, other: float) -> float:
+        return other / int(self) if _is_number(other) else NotImplemented
+
+    def __pow__(self, exponent: Any) -> Any:
+        if isinstance(exponent, int) and exponent >= 0:
+            return product([self] * exponent)
+        return int(self) ** exponent if _is_number(exponent) else NotImplemented
 
     def __add__(self, other: Size) -> Size:
         return total((self, other)) if _is_size(other) else NotImplemented
@@ -80,7 +123,7 @@ class Expr:
         return other - self * (other // self)
 
     def __bool__(self) -> bool:
-        raise TracingError(f"the size {self} is known only when the graph runs, so Python cannot test it.")
+        return self > 0 or self < 0
 
     def __repr__(self) -> str:
         return _spell(self)
@@ -95,7 +138,6 @@ class Atom(Expr):
 
     __slots__ = ("__weakref__", "age", "never_negative")
     __hash__ = object.__hash__
-    __eq__ = object.__eq__
     _ages = itertools.count()
 
     def __init__(self, symbols: frozenset[Symbol], never_negative: bool) -> None:
@@ -162,6 +204,15 @@ def _interned(kind: type[_A], *parts: Any) -> _A:
 
 def _is_size(value: object) -> bool:
     return isinstance(value, Expr) or (hasattr(value, "__index__") and hasattr(value, "denominator"))
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, float) or _is_size(value)
+
+
+def _is_negative(size: Size) -> bool:
+    answer = at_most(size, -1)
+    return assumptions.oracle(size).is_negative(size) if answer is None else answer
 
 
 def _plain(size: Size) -> Size:

@@ -5,6 +5,7 @@ units in the last place (ulp), which the tests hold on every instruction set.
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -181,7 +182,7 @@ def _sine(x: Value, quarters_ahead: int, name: str) -> Value:
     size = select((quarters & 1).ne(0), cosine, sine)
     result = Variable(select((quarters & 2).ne(0), -size, size))
     huge = abs(wide) > _GREATEST_REDUCED_ANGLE
-    with x.function.when(fold_lanes(huge, Value.__or__)):
+    with x.function.when(fold_lanes(huge, operator.or_)):
         exact = x.function.call_external(f"llvm.{name}.{wide.type.suffix}", wide.type, wide)
         result.set(select(huge, exact, result.get()))
     return result.get().to(x.type)

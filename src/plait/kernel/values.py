@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     from plait.kernel.function import Function
@@ -52,15 +52,17 @@ def literal(type: Type, number: float) -> str:
     return str((int(number) + half) % (2 * half) - half)
 
 
-def _arithmetic(float_op: str, signed_op: str, unsigned_op: str = "") -> tuple[Any, Any]:
-    def method(a: Operand, b: Operand) -> Value:
-        left, right = unify(a, b)
+def _instruction(
+    float_op: str, signed_op: str, unsigned_op: str = "", *, reflected: bool = False
+) -> Callable[[Value, Operand], Value]:
+    def method(a: Value, b: Operand) -> Value:
+        left, right = unify(b, a) if reflected else unify(a, b)
         kind = left.type.kind
         op = float_op if kind == "f" else signed_op if kind == "i" else unsigned_op or signed_op
         assert op, f"no such operation on {left.type}"
         return left.function.pure(left.type, f"{op} {left}, {right.name}", left, right)
 
-    return method, lambda a, b: method(b, a)
+    return method
 
 
 def _comparison(float_op: str, signed_op: str, unsigned_op: str) -> Callable[[Value, Operand], Value]:
@@ -94,27 +96,16 @@ class Value:
     def lanes(self) -> int:
         return self.type.lanes
 
-    __add__: Callable[[Value, Operand], Value]
-    __radd__: Callable[[Value, Operand], Value]
-    __sub__: Callable[[Value, Operand], Value]
-    __rsub__: Callable[[Value, Operand], Value]
-    __mul__: Callable[[Value, Operand], Value]
-    __rmul__: Callable[[Value, Operand], Value]
-    __truediv__: Callable[[Value, Operand], Value]
-    __rtruediv__: Callable[[Value, Operand], Value]
-    __add__, __radd__ = _arithmetic("fadd", "add")
-    __sub__, __rsub__ = _arithmetic("fsub", "sub")
-    __mul__, __rmul__ = _arithmetic("fmul", "mul")
-    __truediv__, __rtruediv__ = _arithmetic("fdiv", "")
-    __and__: Callable[[Value, Operand], Value] = _arithmetic("", "and")[0]
-    __or__: Callable[[Value, Operand], Value] = _arithmetic("", "or")[0]
-    __xor__: Callable[[Value, Operand], Value] = _arithmetic("", "xor")[0]
-    __lshift__: Callable[[Value, Operand], Value] = _arithmetic("", "shl")[0]
-    __rshift__: Callable[[Value, Operand], Value] = _arithmetic("", "ashr", "lshr")[0]
+    __add__, __radd__ = _instruction("fadd", "add"), _instruction("fadd", "add", reflected=True)
+    __sub__, __rsub__ = _instruction("fsub", "sub"), _instruction("fsub", "sub", reflected=True)
+    __mul__, __rmul__ = _instruction("fmul", "mul"), _instruction("fmul", "mul", reflected=True)
+    __truediv__, __rtruediv__ = _instruction("fdiv", ""), _instruction("fdiv", "", reflected=True)
+    __and__, __or__, __xor__ = _instruction("", "and"), _instruction("", "or"), _instruction("", "xor")
+    __lshift__, __rshift__ = _instruction("", "shl"), _instruction("", "ashr", "lshr")
     #: Towards zero. The divisor must never be 0, nor -1 under the least integer, on any path: both trap.
-    quotient: Callable[[Value, Operand], Value] = _arithmetic("", "sdiv", "udiv")[0]
+    quotient = _instruction("", "sdiv", "udiv")
     #: With the sign of the dividend, and the same traps.
-    rest: Callable[[Value, Operand], Value] = _arithmetic("frem", "srem", "urem")[0]
+    rest = _instruction("frem", "srem", "urem")
     __lt__ = _comparison("olt", "slt", "ult")
     __le__ = _comparison("ole", "sle", "ule")
     __gt__ = _comparison("ogt", "sgt", "ugt")

@@ -12,7 +12,7 @@ from plait.kernel.values import Value, select
 from plait.lowering.arithmetic import Arithmetic
 from plait.lowering.scalar_code import CODE, cast, from_memory, memory_type, register_type, rounded, to_memory
 from plait.lowering.scalars import Apply, Guarded, Literal, Load, Position, Program, Scalar
-from plait.ops.elementwise import CAST
+from plait.ops.elementwise import BITCAST, CAST
 
 #: Up to this stride, loading the whole stretch and shuffling it beats a gather.
 WIDEST_SHUFFLED_STRIDE = 4
@@ -69,6 +69,9 @@ class Point:
                 return inside if holds is None else select(holds, inside, self.value(scalar.outside))
             case Apply():
                 operands = [self.value(operand) for operand in scalar.operands]
+                if scalar.op is BITCAST:
+                    bits = to_memory(operands[0], scalar.operands[0].dtype).viewed(memory_type(scalar.dtype))
+                    return from_memory(bits, scalar.dtype)
                 result = cast(operands[0], scalar.dtype) if scalar.op is CAST else CODE[scalar.op](*operands)
                 return rounded(result, scalar.dtype)
         raise AssertionError(f"the kernel has not supplied its {scalar}")

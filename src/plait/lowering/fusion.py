@@ -11,16 +11,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from plait.ir.dtypes import Array
-from plait.ir.graph import Attrs, Graph, Node, TensorType, Value, input_value, live_nodes, map_attr
+from plait.ir.graph import INPUT, Attrs, Graph, Node, TensorType, Value, input_value, live_nodes, map_attr
 from plait.ir.sizes import Size
 from plait.lowering.contraction import CONTRACT
 from plait.lowering.epilogues import MOST_NODES, find_epilogues
 from plait.lowering.indexing import VIEWS, Index, Source, any_index, fills_with_zeros, flatten, keeps_order
 from plait.ops.checks import BIND_SIZE, CHECK
 from plait.ops.composite import cost_of
-from plait.ops.control import COND
 from plait.ops.elementwise import Elementwise
 from plait.ops.gathering import TAKE
+from plait.ops.nesting import HoldsGraphs
+from plait.ops.ordered import PUT, CumulativeSum
 from plait.ops.primitive import Primitive
 from plait.ops.reductions import Reduce
 from plait.ops.shapes import BROADCAST, RESHAPE
@@ -44,8 +45,11 @@ class Fused(Primitive):
 
 
 FUSED = Fused("fused", registered=False)
-#: Nodes that the plan carries out itself.
-_CONTROL = (CHECK, BIND_SIZE, COND)
+
+
+def _is_control(node: Node) -> bool:
+    """Whether the plan carries the node out itself, with no kernel."""
+    return node.op in (CHECK, BIND_SIZE) or node.op.calls_python or isinstance(node.op, HoldsGraphs)
 
 
 class Device(NamedTuple):
@@ -94,7 +98,7 @@ class _Fusion:
             self._place(node)
 
     def _place(self, node: Node) -> None:
-        if node.op in _CONTROL:
+        if _is_control(node):
             self._stored.update(node.operands)
             return
         reads = set().union(*(self._reads.pop(value, ()) for value in node.results))
@@ -142,9 +146,9 @@ class _Fusion:
                 found = _Read(
                     read.kernel, (*read.route, step), read.repeats or node.op in (BROADCAST, UNFOLD, TAKE)
                 )
-            elif node.op is CONCAT:
+            elif node.op in (CONCAT, PUT):
                 found = _Read(read.kernel, (position,))
-            elif node.op is TAKE or isinstance(node.op, Elementwise | Reduce):
+            elif node.op is TAKE or isinstance(node.op, Elementwise | Reduce | CumulativeSum):
                 found = read
             else:
                 self._stored.add(value)
@@ -181,7 +185,7 @@ class _Fusion:
                 new = _fused(sorted(kernel.nodes, key=order.__getitem__), kernel.views, moved)
             elif kernel or not all(value in moved for value in node.operands):
                 continue
-            elif node.op in _CONTROL or node.op is CONSTANT:
+            elif _is_control(node) or node.op is CONSTANT:
                 attrs = {
                     k: map_attr(v, lambda size: size, lambda g: fuse(g, self._device))
                     for k, v in node.attrs.items()
@@ -244,7 +248,7 @@ def _with_own_bytes(outputs: Sequence[Value], nodes: list[Node]) -> tuple[Value,
     result, seen = [], set()
     for value in outputs:
         root = owner(value)
-        if root.node.op not in (FUSED, COND) or root in seen or root.type.size != value.type.size:
+        if root.node.op in (INPUT, CONSTANT) or root in seen or root.type.size != value.type.size:
             through = input_value(value.type)
             nodes.append(
                 Node(

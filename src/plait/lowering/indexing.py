@@ -1,12 +1,18 @@
 """Index maps in the size algebra: where an operator that only moves elements finds each one."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
 
 from plait.ir import sizes
+from plait.ir.dtypes import Array
 from plait.ir.graph import Node, Operator
 from plait.ir.sizes import Shape, Size, Symbol
+from plait.lowering.spread import SPREAD
 from plait.ops.axes import replaced, touched
+from plait.ops.calls import BARRIER
 from plait.ops.checks import RETYPE
 from plait.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE, inverse, reshape_groups
 from plait.ops.slicing import PAD, SLICE
@@ -17,7 +23,8 @@ Index: TypeAlias = tuple[Size, ...]
 Guards: TypeAlias = tuple[Size, ...]
 
 
-class Source(NamedTuple):
+@dataclass(frozen=True)
+class Source:
     index: Index
     guards: Guards = ()
 
@@ -75,6 +82,16 @@ def _unfold(node: Node, index: Index) -> Source:
     )
 
 
+def _spread(node: Node, index: Index) -> Source:
+    axis, window = node.attrs["axis"], node.attrs["window"]
+    start = index[axis] - index[axis + 1] * window.dilation
+    number = start // window.stride
+    guards = (start, node.operands[0].type.shape[axis] - 1 - number, -(start % window.stride))
+    return Source(
+        replaced(index, axis, number), tuple(guard for guard in guards if not sizes.never_negative(guard))
+    )
+
+
 def _pad(node: Node, index: Index) -> Source:
     guards: list[Size] = []
     for axis in touched(node.attrs["axes"]):
@@ -88,6 +105,7 @@ def _pad(node: Node, index: Index) -> Source:
 
 #: For each operator that is only a view of its operand: from a node and an index of its result to the source.
 VIEWS: dict[Operator, Callable[[Node, Index], Source]] = {
+    BARRIER: lambda node, index: Source(index),
     RETYPE: lambda node, index: Source(index),
     RESHAPE: lambda node, index: Source(
         regrouped(index, node.result.type.shape, node.operands[0].type.shape)
@@ -99,10 +117,12 @@ VIEWS: dict[Operator, Callable[[Node, Index], Source]] = {
     ),
     UNFOLD: _unfold,
     PAD: _pad,
+    SPREAD: _spread,
 }
 
 #: For each view that keeps every element exactly once: from an index of its operand to that of its result.
 ONE_TO_ONE: dict[Operator, Callable[[Node, Index], Index]] = {
+    BARRIER: lambda node, index: index,
     RETYPE: lambda node, index: index,
     RESHAPE: lambda node, index: regrouped(index, node.operands[0].type.shape, node.result.type.shape),
     TRANSPOSE: lambda node, index: tuple(index[axis] for axis in node.attrs["order"]),
@@ -124,4 +144,9 @@ def stride(offset: Size, loop: Symbol) -> Size | None:
 
 
 def fills_with_zeros(node: Node) -> bool:
-    return node.op is not PAD or not any(node.attrs["fill"].array.tobytes())
+    return not any(fill_of(node).tobytes())
+
+
+def fill_of(node: Node) -> Array:
+    """What a view holds where it has no source."""
+    return np.asarray(node.attrs["fill"].array if node.op is PAD else 0)

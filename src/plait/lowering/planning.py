@@ -15,8 +15,10 @@ from plait.ir import sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Node, Value, bare_symbols, subgraphs
 from plait.ir.sizes import Size, Symbol
-from plait.lowering.fusion import FUSED, owner
+from plait.lowering.fusion import owner
 from plait.ops.checks import CHECK
+from plait.ops.control import COND
+from plait.ops.nesting import HoldsGraphs
 from plait.ops.shapes import RESHAPE
 from plait.ops.sources import CONSTANT
 
@@ -41,12 +43,22 @@ class Slot:
     typical_bytes: int = 0
 
 
+class Body(NamedTuple):
+    """A graph that a node holds, with the words that hold the addresses of its inputs and outputs."""
+
+    stages: list[Stage]
+    inputs: list[int]
+    outputs: list[int]
+
+
 class Step(NamedTuple):
     node: Node
-    #: The words that hold the addresses of the node's operands, then of its results.
-    words: tuple[int, ...]
-    #: The stages of each graph that the node holds.
-    inner: tuple[list[Stage], ...] = ()
+    #: The words that hold the addresses of the node's operands and results.
+    operands: list[int]
+    results: list[int]
+    bodies: list[Body]
+    #: For a loop, a second buffer for each carried value: a turn reads from one and writes to the other.
+    spares: list[int]
 
 
 @dataclass
@@ -120,13 +132,12 @@ class Plan:
                     words[value] = held[value].word if value in held else destined[value]
                     ready.add(words[value])
                 operands, results = [words[owner(v)] for v in node.operands], [words[v] for v in node.results]
-                inner = (
-                    self._stages(
-                        g, operands[-len(g.inputs) :] if g.inputs else [], results, ready, stage.bound
-                    )
-                    for g in _branches(node)
-                )
-                stage.steps.append(Step(node, (*operands, *results), tuple(inner)))
+                spares = [
+                    self._slot(value, stage, free) for value in node.results[: node.attrs.get("carried", 0)]
+                ]
+                bodies = self._bodies(node, operands, results, ready, stage.bound)
+                stage.steps.append(Step(node, operands, results, bodies, [slot.word for slot in spares]))
+                free.extend(spares if self._share else ())
                 for value in (*map(owner, node.operands), *node.results):
                     if last_use.get(value, node) is node and value in held and self._share:
                         free.append(held.pop(value))
@@ -134,6 +145,20 @@ class Plan:
                     self.symbols.update({symbol: self.new_words() for symbol in sizes.in_order(fresh)})
                     stages.append(Stage(stage.bound | fresh))
         return stages
+
+    def _bodies(
+        self, node: Node, operands: list[int], results: list[int], placed: set[int], bound: frozenset[Symbol]
+    ) -> list[Body]:
+        """A branch writes the node's results itself. A loop points its body's words somewhere new each turn."""
+        if not isinstance(node.op, HoldsGraphs):
+            return []
+        captured, bodies = operands[node.op.own_operands(node.attrs) :], []
+        for graph in subgraphs(node):
+            inputs = [*(self.new_words() for _ in graph.inputs[len(captured) :]), *captured]
+            outputs = results if node.op is COND else [self.new_words() for _ in results]
+            stages = self._stages(graph, inputs, outputs, placed if node.op is COND else set(outputs), bound)
+            bodies.append(Body(stages, inputs, outputs))
+        return bodies
 
     def _slot(self, value: Value, stage: Stage, free: list[Slot], word: int | None = None) -> Slot:
         need = typical(value.type.nbytes)
@@ -149,10 +174,6 @@ class Plan:
         slot.needs[value.type.nbytes] = None
         slot.typical_bytes = max(slot.typical_bytes, need)
         return slot
-
-
-def _branches(node: Node) -> list[Graph]:
-    return [] if node.op is FUSED else subgraphs(node)
 
 
 def _follows_from(value: Value, bound: Mapping[Symbol, object] | frozenset[Symbol]) -> bool:

@@ -10,7 +10,16 @@ from plait.ir.dtypes import DType
 from plait.ir.graph import INPUT, Graph, Node, Operator, Value
 from plait.ir.sizes import Size, Symbol
 from plait.lowering.contraction import CONTRACT
-from plait.lowering.indexing import ONE_TO_ONE, VIEWS, Guards, Index, any_index, fills_with_zeros, flatten
+from plait.lowering.indexing import (
+    ONE_TO_ONE,
+    VIEWS,
+    Guards,
+    Index,
+    any_index,
+    fill_of,
+    fills_with_zeros,
+    flatten,
+)
 from plait.ops.axes import replaced, touched
 from plait.ops.gathering import TAKE
 from plait.ops.reductions import Reduce
@@ -188,9 +197,7 @@ class Program:
         inside = self.at(node.operands[0], source.index, guards + source.guards)
         if not source.guards or (isinstance(inside, Load) and fills_with_zeros(node)):
             return inside
-        return Guarded(
-            inside.dtype, source.guards, inside, Literal(inside.dtype, node.attrs["fill"].array.item())
-        )
+        return Guarded(inside.dtype, source.guards, inside, Literal(inside.dtype, fill_of(node).item()))
 
     def walk(self, roots: Iterable[Scalar], *, into_reductions: bool = True) -> Iterator[Scalar]:
         """Each scalar that the roots need, once, after those that it needs itself."""

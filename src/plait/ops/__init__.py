@@ -1,6 +1,8 @@
 """Tensors, tracing, the interpreter, and every operator with its rules, one family a file."""
 
 from plait.ops.axes import normalize_axes, normalize_axis
+from plait.ops.callbacks import callback, report
+from plait.ops.calls import checkpoint, with_jvp
 from plait.ops.checks import as_size, common_size, conform, require_at_most, require_equal
 from plait.ops.control import cond
 from plait.ops.convolution import Slide, conv, conv_transpose
@@ -8,6 +10,8 @@ from plait.ops.elementwise import (
     abs,
     add,
     astype,
+    between_numbers,
+    bitcast,
     bitwise_and,
     bitwise_invert,
     bitwise_left_shift,
@@ -43,6 +47,7 @@ from plait.ops.elementwise import (
     sign,
     sin,
     sqrt,
+    stop_gradient,
     subtract,
     tanh,
     trunc,
@@ -50,9 +55,11 @@ from plait.ops.elementwise import (
     where,
     widened,
 )
-from plait.ops.gathering import checked, getitem, lookup, nonzero, take, take_along_axis
+from plait.ops.gathering import checked, getitem, lookup, nonzero, pick, take, take_along_axis
 from plait.ops.linear import matmul
+from plait.ops.loops import repeat, scan
 from plait.ops.neural import gelu, log_softmax, relu, sigmoid, softmax, softplus, standardize
+from plait.ops.ordered import argsort, cumulative_prod, cumulative_sum, put, put_along_axis, sort
 from plait.ops.origins import Complaint, complain
 from plait.ops.reductions import argmax, argmin, logsumexp, max, mean, min, prod, sum
 from plait.ops.shapes import (
@@ -64,8 +71,8 @@ from plait.ops.shapes import (
     reshape,
     squeeze,
 )
-from plait.ops.slicing import Padding, Span, concat, cut, pad, span, split, stack
-from plait.ops.sources import asarray, constant, full, iota, positions
+from plait.ops.slicing import Padding, Span, concat, cut, flip, pad, span, split, stack
+from plait.ops.sources import all_batched, asarray, constant, dense, full, iota, positions
 from plait.ops.tensor import Tensor
-from plait.ops.tracing import known
+from plait.ops.tracing import apply, apply_all, known
 from plait.ops.windows import Window, average_pool, max_pool, max_pool_labels, sum_pool, unfold

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from plait.errors import Error
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType
 from plait.ir.sizes import Shape, Size, Symbol
 from plait.ops.axes import AlongAxes, Axes
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import Example, Primitive, Sample, example
+from plait.ops.primitive import Example, Primitive, Sample, Site, Sparse, example
 from plait.ops.sources import iota
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply, apply_all, current_trace, known
@@ -57,6 +58,9 @@ class Retype(AlongAxes):
     def reference(self, x: Array, *, axes: Axes) -> Array:
         return x
 
+    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+        return [retype(cotangent, site.operands[0].shape)]
+
     def examples(self) -> Sequence[Example]:
         return [example(lambda x: apply(self, x, axes=(None, Assumed(5))), (3, 5))]
 
@@ -73,11 +77,18 @@ class BindSize(Primitive):
     def reference(self, count: Array, *, symbol: Symbol) -> Array:
         return np.empty((_as_size(int(count)), 0), dtypes.bool_)
 
+    def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
+        raise ragged()
+
     def examples(self) -> Sequence[Example]:
         return [example(lambda count: iota(as_size(count)), Sample((), 0, 40, "int64"))]
 
 
 CHECK, RETYPE, BIND_SIZE = Check("check"), Retype("retype"), BindSize("bind_size")
+
+
+def ragged() -> Error:
+    return complain("vmap", "results of one size for the whole batch", "a size that depends on batched data")
 
 
 def bad_size(count: int) -> Complaint:

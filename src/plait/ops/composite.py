@@ -8,7 +8,7 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import Attrs, Graph, TensorType, type_of
 from plait.ir.sizes import Size
 from plait.ops.interpreter import interpret
-from plait.ops.primitive import FLOAT, Accuracy, Example, Primitive
+from plait.ops.primitive import FLOAT, Accuracy, Example, Primitive, Site, Sparse
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply, record
 
@@ -24,6 +24,7 @@ class Composite(Primitive):
         super().__init__(name)
         self.define, self.kinds, self._examples = define, kinds, examples
         self.__doc__ = define.__doc__
+        self._jvp: Callable[..., Tensor] | None = None
 
     def __call__(self, *operands: Tensor, **attrs: Any) -> Tensor:
         return apply(self, *operands, **attrs)
@@ -37,6 +38,32 @@ class Composite(Primitive):
 
     def reference(self, *operands: Array, **attrs: Any) -> tuple[Array, ...]:
         return interpret(self.expansion([type_of(x) for x in operands], attrs), *operands)
+
+    def define_jvp(self, rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """Replaces the definition's derivative by a steadier or cheaper `rule(tangent, result, x, **attrs)`."""
+        self._jvp = rule
+        return rule
+
+    def push(self, site: Site, tangents: Sparse) -> tuple[Sequence[Tensor], Sparse]:
+        if self._jvp is None:
+            return site.transforms.push(
+                self.expansion([x.type for x in site.operands], site.attrs), site.operands, tangents
+            )
+        result = self(*site.operands, **site.attrs)
+        return [result], [self._jvp(*tangents, result, *site.operands, **site.attrs)]
+
+    def transpose(self, site: Site, *cotangents: Tensor | None) -> Sparse:
+        expansion = self.expansion([x.type for x in site.operands], site.attrs)
+        return site.transforms.pull(expansion, site.linear_as_types, cotangents)
+
+    def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
+        if self._jvp is not None:
+            # It stays whole, to keep its derivative. Such a composite names by number any axes that it acts on.
+            shifted = {"axes": tuple(axis + 1 for axis in site.attrs["axes"])} if "axes" in site.attrs else {}
+            return [self(*site.operands, **{**site.attrs, **shifted})]
+        return site.transforms.batch(
+            self.expansion(site.member_types, site.attrs), site.operands, site.marked, size
+        )
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
         return cost_of(self.expansion(operands, attrs))

@@ -1,7 +1,7 @@
-"""Control flow: nodes that hold graphs."""
+"""Branches: a node that runs one of two graphs."""
 
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 from plait.errors import DTypeError
@@ -9,22 +9,28 @@ from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Attrs, Graph, TensorType, input_value
 from plait.ir.sizes import Size, Symbol
+from plait.ops.checks import ragged, retype
 from plait.ops.composite import cost_of
+from plait.ops.elementwise import where
+from plait.ops.nesting import HoldsGraphs, pulled, pushed, spread
 from plait.ops.origins import complain
-from plait.ops.primitive import Example, Primitive, Sample, example
-from plait.ops.shapes import reshape
+from plait.ops.primitive import Example, Sample, Site, Sparse, example
+from plait.ops.shapes import expand_dims, reshape
 from plait.ops.slicing import concat
 from plait.ops.tensor import Tensor
-from plait.ops.tracing import Trace, apply_all, current_trace, known
+from plait.ops.tracing import apply_all, close_over, identity, known
 
 
-class Cond(Primitive):
+class Cond(HoldsGraphs):
     """Runs the first graph if a boolean scalar is true, else the second, on the other operands.
 
     Where the branches' results differ in size, `types` holds a new symbol.
     """
 
     binds_sizes = True
+
+    def own_operands(self, attrs: Attrs) -> int:
+        return 1
 
     def infer(
         self,
@@ -44,17 +50,50 @@ class Cond(Primitive):
     ) -> Any:
         return branches[0 if predicate else 1](*operands)
 
+    def push(self, site: Site, tangents: Sparse) -> tuple[Sequence[Tensor], Sparse]:
+        """The tangents take a branch of their own, which computes again what it needs of the first."""
+        (predicate, *operands), results = site.operands, apply_all(self, site.operands, site.attrs)
+        floats = [dtypes.is_float(x.dtype) for x in results]
+        shapes = [x.shape for x, is_float in zip(results, floats, strict=True) if is_float]
+
+        def branch(graph: Graph) -> list[Tensor]:
+            return list(map(retype, pushed(site, graph, operands, tangents[1:]), shapes))
+
+        return results, spread(
+            cond(predicate, *(partial(branch, graph) for graph in site.attrs["branches"])), floats
+        )
+
+    def transpose(self, site: Site, *cotangents: Tensor | None) -> Sparse:
+        branches = (
+            partial(pulled, site, graph, site.linear_as_types[1:], cotangents)
+            for graph in site.attrs["branches"]
+        )
+        return spread(cond(site.operands[0], *branches), site.marked)
+
+    def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
+        """If the members of the batch choose differently, both branches run for all of them."""
+        predicate, *operands = site.operands
+        branches = [
+            partial(site.transforms.batch, g, operands, site.marked[1:], size) for g in site.attrs["branches"]
+        ]
+        if not site.marked[0]:
+            return cond(predicate, *branches)
+        if any(graph.output_types != site.attrs["types"] for graph in site.attrs["branches"]):
+            raise ragged()
+        first, second = (branch() for branch in branches)
+        return [
+            where(expand_dims(predicate, range(1, a.ndim)), a, b) for a, b in zip(first, second, strict=True)
+        ]
+
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
         return reduce(sizes.maximum, map(cost_of, attrs["branches"]))
 
     def examples(self) -> Sequence[Example]:
-        def choose(flag: Tensor, x: Tensor, y: Tensor) -> list[Tensor]:
-            return [
-                *cond(flag, lambda: [x, concat([x, y])], lambda: [x[::-1], y]),
-                *cond(~flag, lambda: [x, concat([x, y])], lambda: [x[::-1], y]),
-            ]
+        def both_ways(x: Tensor, y: Tensor, flag: Tensor) -> list[Tensor]:
+            branches = (lambda: [concat([x, y])], lambda: [concat([y[::-1], x])])
+            return [*cond(flag, *branches), *cond(~flag, *branches)]
 
-        return [example(choose, Sample((), dtype="bool"), (5,), (3,))]
+        return [example(both_ways, (5,), (3,), Sample((), dtype="bool"))]
 
 
 COND = Cond("cond")
@@ -66,35 +105,21 @@ def cond(
     """The results of one of two functions. If the predicate is known already, only that one is traced."""
     if predicate.dtype != dtypes.bool_:
         raise complain("cond", "a boolean condition", predicate.type, kind=DTypeError)
+    if predicate.size != 1 and isinstance(predicate.size, int):
+        raise complain("cond", "one condition (`where` takes many)", predicate.type)
     predicate = reshape(predicate, ())
     if (answer := known(predicate)) is not None:
         return list(if_true() if answer else if_false())
-    outer = current_trace()
-    assert outer is not None
-    traced = []
-    for function in (if_true, if_false):
-        with Trace() as trace:
-            traced.append((trace.finish(function()), trace.captured))
-
+    closures = [close_over(function, ()) for function in (if_true, if_false)]
     # Both branches take everything that either one uses.
-    used = [
-        _used_inputs(graph, {outer.value(x): inner for inner, x in captured.items()})
-        for graph, captured in traced
-    ]
-    operands = list(used[0] | used[1])
-    branches = tuple(
-        Graph(
-            tuple(own.get(value) or input_value(value.type) for value in operands), graph.nodes, graph.outputs
-        )
-        for (graph, _), own in zip(traced, used, strict=True)
-    )
-    attrs = {"branches": branches, "types": _joined_types(*branches)}
-    return list(apply_all(COND, [predicate, *map(outer.tensor, operands)], attrs))
-
-
-def _used_inputs(graph: Graph, inputs: dict[Any, Any]) -> dict[Any, Any]:
-    used = {*graph.outputs, *(value for node in graph.nodes for value in node.operands)}
-    return {outer: inner for outer, inner in inputs.items() if inner in used}
+    operands: dict[Hashable, Tensor] = {identity(x): x for closure in closures for x in closure.captured}
+    branches = []
+    for graph, captured in closures:
+        own = dict(zip(map(identity, captured), graph.inputs, strict=True))
+        inputs = tuple(own.get(key) or input_value(x.type) for key, x in operands.items())
+        branches.append(Graph(inputs, graph.nodes, graph.outputs))
+    attrs = {"branches": tuple(branches), "types": _joined_types(*branches)}
+    return list(apply_all(COND, [predicate, *operands.values()], attrs))
 
 
 def _joined_types(first: Graph, second: Graph) -> tuple[TensorType, ...]:

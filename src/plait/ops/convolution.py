@@ -15,10 +15,12 @@ from plait.ir.sizes import Size
 from plait.ops.axes import replaced
 from plait.ops.checks import conform, require_at_most, require_equal
 from plait.ops.composite import composite
+from plait.ops.linear import bilinear
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import NUMBER, Accuracy, Example, Primitive, example
-from plait.ops.shapes import permute_dims, reshape
+from plait.ops.primitive import NUMBER, Accuracy, Example, Primitive, Site, Sparse, example
+from plait.ops.shapes import moveaxis, permute_dims, reshape
 from plait.ops.slicing import Padding, Span, cut, pad
+from plait.ops.sources import all_batched
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply
 from plait.ops.windows import Window, require_fit
@@ -70,6 +72,42 @@ class Conv(Primitive):
                 weights = weights[:, :, :, tap]
             result += weights @ seen.reshape(batch, groups, kernel.shape[1], result.shape[-1])
         return result.reshape(shape).astype(x.dtype)
+
+    def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor | None:
+        return bilinear(self, site, tangents)
+
+    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+        if all(site.marked):
+            return super().transpose(site)
+        (x, kernel), groups = site.operands, site.attrs["groups"]
+        # The padding at the far end is restated as what the last window really reaches.
+        slides = [
+            Slide(w.stride, w.dilation, w.low, (count - 1) * w.stride + w.reach - w.low - n)
+            for w, count, n in zip(
+                windows_of(kernel.shape, site.attrs["slides"]), cotangent.shape[2:], x.shape[2:], strict=True
+            )
+        ]
+        if site.marked[0]:
+            return [_conv_transpose(cotangent, kernel, slides=tuple(slides), groups=groups), None]
+        # The kernel's cotangent is a convolution too, in which the batch and the channels change places.
+        grouped = reshape(x, (x.shape[0], groups, kernel.shape[1], *x.shape[2:]))
+        turned = reshape(
+            moveaxis(grouped, (0, 2), (2, 0)), (kernel.shape[1], groups * x.shape[0], *x.shape[2:])
+        )
+        slides = [slide._replace(stride=slide.dilation, dilation=slide.stride) for slide in slides]
+        return [None, moveaxis(conv(turned, moveaxis(cotangent, 0, 1), slides, groups), 0, 1)]
+
+    def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
+        if not site.marked[1]:
+            x, kernel = site.operands
+            result = conv(reshape(x, (size * x.shape[1], *x.shape[2:])), kernel, **site.attrs)
+            return [reshape(result, (size, x.shape[1], *result.shape[1:]))]
+        # Each member of the batch becomes a set of groups.
+        x, kernel = all_batched(site, size)
+        wide = reshape(moveaxis(x, 0, 1), (x.shape[1], size * x.shape[2], *x.shape[3:]))
+        stacked = reshape(kernel, (size * kernel.shape[1], *kernel.shape[2:]))
+        result = conv(wide, stacked, site.attrs["slides"], site.attrs["groups"] * int(size))
+        return [moveaxis(reshape(result, (x.shape[1], size, kernel.shape[1], *result.shape[2:])), 1, 0)]
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
         return 2 * results[0].size * sizes.product(operands[1].shape[1:])
@@ -129,16 +167,18 @@ def _conv_transpose(x: Tensor, kernel: Tensor, *, slides: tuple[Slide, ...], gro
     dilations = [slide.dilation if slide.stride == 1 else 1 for slide in slides]
     kernel = pad(kernel, {2 + i: Padding(gap=slides[i].dilation // dilations[i] - 1) for i in range(rank)})
     taps = [sizes.ceil_divide(size, stride) for size, stride in zip(kernel.shape[2:], strides, strict=True)]
-    kernel = pad(
-        kernel, {2 + i: Padding(high=taps[i] * strides[i] - kernel.shape[2 + i]) for i in range(rank)}
-    )
-    kernel = reshape(kernel, (groups, inputs, outputs, *itertools.chain(*zip(taps, strides, strict=True))))
+    # A kernel shorter than its stride leaves some phases with no taps: those are zeros, and are not computed.
+    used = [
+        n if sizes.at_most(n, stride) else stride for n, stride in zip(kernel.shape[2:], strides, strict=True)
+    ]
+    kernel = pad(kernel, {2 + i: Padding(high=taps[i] * used[i] - kernel.shape[2 + i]) for i in range(rank)})
+    kernel = reshape(kernel, (groups, inputs, outputs, *itertools.chain(*zip(taps, used, strict=True))))
     tap_axes, phase_axes = range(3, kernel.ndim, 2), range(4, kernel.ndim, 2)
     kernel = cut(
         kernel, {axis: Span(count - 1, count, -1) for axis, count in zip(tap_axes, taps, strict=True)}
     )
     kernel = permute_dims(kernel, (0, *phase_axes, 2, 1, *tap_axes))
-    kernel = reshape(kernel, (groups * sizes.product(strides) * outputs, inputs, *taps))
+    kernel = reshape(kernel, (groups * sizes.product(used) * outputs, inputs, *taps))
 
     lengths = [
         (n - 1) * slide.stride + reach - slide.low - slide.high
@@ -154,7 +194,8 @@ def _conv_transpose(x: Tensor, kernel: Tensor, *, slides: tuple[Slide, ...], gro
     phases = conv(x, kernel, inner, groups)
 
     space = phases.shape[2:]
-    phases = reshape(phases, (x.shape[0], groups, *strides, outputs, *space))
+    phases = reshape(phases, (x.shape[0], groups, *used, outputs, *space))
+    phases = pad(phases, {2 + i: Padding(high=strides[i] - used[i]) for i in range(rank)})
     interleaved = itertools.chain(*((3 + rank + i, 2 + i) for i in range(rank)))
     phases = permute_dims(phases, (0, *interleaved, 1, 2 + rank))
     # Merging axes while the channels are last lets the back end keep them there.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -28,10 +27,12 @@ from plait.ops.primitive import (
     Example,
     Primitive,
     Sample,
+    Site,
+    Sparse,
     example,
 )
 from plait.ops.shapes import broadcast_together
-from plait.ops.sources import TensorLike, asarray
+from plait.ops.sources import TensorLike, asarray, dense, weak_copy
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply
 
@@ -47,13 +48,19 @@ class Elementwise(Primitive):
         arity: int,
         kinds: str,
         function: Callable[..., Any],
-        *,
+        *partials: Callable[..., Tensor],
+        transposed: Callable[..., Sparse | None] | None = None,
         symbolic: Callable[..., Size | None] | None = None,
         predicate: bool = False,
         rounds: bool = False,
         domain: tuple[float, float] = (-3, 3),
     ) -> None:
+        """Each of `partials` takes one operand's tangent, the result and all operands, and gives that
+        operand's share of the result's tangent. Without them the derivative is zero. `transposed` takes the
+        cotangent and the operands, with None for the linear ones. `symbolic` computes on sizes.
+        """
         super().__init__(name)
+        self._partials, self._transposed = partials, transposed
         self.arity, self.kinds, self.predicate, self.domain = arity, kinds, predicate, domain
         self.accuracy = Accuracy.ROUNDING if rounds else Accuracy.EXACT
         self._function, self._symbolic = function, symbolic
@@ -82,6 +89,14 @@ class Elementwise(Primitive):
         results = [self._symbolic(*row) for row in zip(*(boxed(x).flat for x in operands), strict=True)]
         return None if None in results else boxed(results).reshape(operands[0].shape)
 
+    def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor | None:
+        shares = zip(self._partials, tangents, strict=False)
+        return add_sparse(*(share(t, result, *site.operands) for share, t in shares if t is not None))
+
+    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+        fixed = [None if linear else x for x, linear in zip(site.operands, site.marked, strict=True)]
+        return (self._transposed and self._transposed(cotangent, *fixed)) or super().transpose(site)
+
     def examples(self) -> Sequence[Example]:
         return [example(self, *[Sample((3, 37), *self.domain)] * self.arity)]
 
@@ -103,12 +118,38 @@ class Cast(Elementwise):
     def on_sizes(self, x: Array, *, dtype: DType) -> Array | None:  # type: ignore[override]
         return x if dtype in (dtypes.int32, dtypes.int64) else None
 
+    def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor:
+        return astype(dense(tangents[0], site.operands[0].type), result.dtype)
+
+    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+        return [astype(cotangent, site.operands[0].dtype)]
+
     def examples(self) -> Sequence[Example]:
         def to_each(x: Tensor) -> list[Tensor]:
             names = ("bool", "int8", "uint16", "int32", "uint64", "float16", "bfloat16", "float32", "float64")
             return [astype(x, name) for name in names]
 
         return [example(to_each, Sample((37,), -300, 300))]
+
+
+class Bitcast(Elementwise):
+    """The same bits, as another type of the same width."""
+
+    def infer(self, x: TensorType, *, dtype: DType) -> TensorType:  # type: ignore[override]
+        if x.dtype.itemsize != dtype.itemsize or dtypes.bool_ in (x.dtype, dtype):
+            raise complain("bitcast", "two numeric types of one width", x, dtype, kind=DTypeError)
+        return TensorType(dtype, x.shape)
+
+    def reference(self, x: Array, *, dtype: DType) -> Array:  # type: ignore[override]
+        return x.view(dtype)
+
+    def examples(self) -> Sequence[Example]:
+        return [
+            example(
+                lambda x: bitcast(x, f"int{x.dtype.itemsize * 8}" if x.dtype.kind != "i" else f"u{x.dtype}"),
+                (37,),
+            )
+        ]
 
 
 class Where(Elementwise):
@@ -120,6 +161,12 @@ class Where(Elementwise):
 
     def reference(self, *operands: Array) -> Array:
         return np.asarray(np.where(*operands))
+
+    def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor:
+        return where(site.operands[0], *(dense(tangent, result.type) for tangent in tangents[1:]))
+
+    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+        return [None, where(site.operands[0], cotangent, 0), where(site.operands[0], 0, cotangent)]
 
     def examples(self) -> Sequence[Example]:
         return [example(where, Sample((3, 37), dtype="bool"), (3, 37), (37,))]
@@ -152,37 +199,90 @@ def _negated(answer: bool | None) -> bool | None:
     return None if answer is None else not answer
 
 
+def _same(tangent: Tensor, *_: Tensor) -> Tensor:
+    return tangent
+
+
+def _share_of_extreme(tangent: Tensor, result: Tensor, own: Tensor, other: Tensor) -> Tensor:
+    """Operands that tie share the derivative evenly."""
+    return where(own == result, where(other == result, tangent * 0.5, tangent), 0)
+
+
+def _product_transposed(cotangent: Tensor, a: Tensor | None, b: Tensor | None) -> Sparse | None:
+    return [None, cotangent * a] if a is not None else [cotangent * b, None] if b is not None else None
+
+
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 _POSITIVE = (0.1, 3)
+_EXTREME = (_share_of_extreme, lambda t, y, a, b: _share_of_extreme(t, y, b, a))
 _row = Elementwise
 
-negative = _row("negative", 1, NUMBER, np.negative, symbolic=operator.neg)
-abs = _row("abs", 1, NUMBER, np.abs, symbolic=lambda a: sizes.maximum(a, -a))
+stop_gradient = _row("stop_gradient", 1, ANY, np.asarray)
+negative = _row(
+    "negative",
+    1,
+    NUMBER,
+    np.negative,
+    lambda t, y, x: -t,
+    transposed=lambda c, x: [-c],
+    symbolic=operator.neg,
+)
+abs = _row("abs", 1, NUMBER, np.abs, lambda t, y, x: t * sign(x), symbolic=lambda a: sizes.maximum(a, -a))
 floor = _row("floor", 1, NUMBER, np.floor)
 ceil = _row("ceil", 1, NUMBER, np.ceil)
 trunc = _row("trunc", 1, NUMBER, np.trunc)
 round = _row("round", 1, NUMBER, np.round)
-sqrt = _row("sqrt", 1, FLOAT, np.sqrt, domain=_POSITIVE)
-exp = _row("exp", 1, FLOAT, np.exp, rounds=True)
-expm1 = _row("expm1", 1, FLOAT, np.expm1, rounds=True)
-log = _row("log", 1, FLOAT, np.log, rounds=True, domain=_POSITIVE)
-log1p = _row("log1p", 1, FLOAT, np.log1p, rounds=True, domain=(-0.9, 3))
-tanh = _row("tanh", 1, FLOAT, np.tanh, rounds=True)
-erf = _row("erf", 1, FLOAT, _erf, rounds=True)
-sin = _row("sin", 1, FLOAT, np.sin, rounds=True)
-cos = _row("cos", 1, FLOAT, np.cos, rounds=True)
+sqrt = _row("sqrt", 1, FLOAT, np.sqrt, lambda t, y, x: t * (0.5 / y), domain=_POSITIVE)
+exp = _row("exp", 1, FLOAT, np.exp, lambda t, y, x: t * y, rounds=True)
+expm1 = _row("expm1", 1, FLOAT, np.expm1, lambda t, y, x: t * exp(x), rounds=True)
+log = _row("log", 1, FLOAT, np.log, lambda t, y, x: t / x, rounds=True, domain=_POSITIVE)
+log1p = _row("log1p", 1, FLOAT, np.log1p, lambda t, y, x: t / (x + 1), rounds=True, domain=(-0.9, 3))
+tanh = _row("tanh", 1, FLOAT, np.tanh, lambda t, y, x: t * (1 - y * y), rounds=True)
+erf = _row("erf", 1, FLOAT, _erf, lambda t, y, x: t * (2 / math.sqrt(math.pi) * exp(-x * x)), rounds=True)
+sin = _row("sin", 1, FLOAT, np.sin, lambda t, y, x: t * cos(x), rounds=True)
+cos: Elementwise = _row("cos", 1, FLOAT, np.cos, lambda t, y, x: t * -sin(x), rounds=True)
 
-add = _row("add", 2, NUMBER, np.add, symbolic=operator.add)
-subtract = _row("subtract", 2, NUMBER, np.subtract, symbolic=operator.sub)
-multiply = _row("multiply", 2, NUMBER, np.multiply, symbolic=operator.mul)
-divide = _row("divide", 2, FLOAT, np.divide, domain=_POSITIVE)
+add = _row("add", 2, NUMBER, np.add, _same, _same, transposed=lambda c, a, b: [c, c], symbolic=operator.add)
+subtract = _row(
+    "subtract",
+    2,
+    NUMBER,
+    np.subtract,
+    _same,
+    lambda t, y, a, b: -t,
+    transposed=lambda c, a, b: [c, -c],
+    symbolic=operator.sub,
+)
+multiply = _row(
+    "multiply", 2, NUMBER, np.multiply, lambda t, y, a, b: t * b, lambda t, y, a, b: t * a,
+    transposed=_product_transposed, symbolic=operator.mul,
+)  # fmt: skip
+divide = _row(
+    "divide", 2, FLOAT, np.divide, lambda t, y, a, b: t / b, lambda t, y, a, b: t * (-y / b),
+    transposed=lambda c, a, b: None if b is None else [c / b, None], domain=_POSITIVE,
+)  # fmt: skip
 truncate_divide = _row(
     "truncate_divide", 2, INTEGER, _divide_towards_zero, symbolic=_divide_sizes, domain=(-9, 9)
 )
-fmod = _row("fmod", 2, NUMBER, np.fmod, symbolic=_remainder_of_sizes, domain=(-9, 9))
-pow = _row("pow", 2, NUMBER, _power, rounds=True, domain=_POSITIVE)
-maximum = _row("maximum", 2, ANY, np.maximum, symbolic=sizes.maximum)
-minimum = _row("minimum", 2, ANY, np.minimum, symbolic=sizes.minimum)
+fmod = _row(
+    "fmod",
+    2,
+    NUMBER,
+    np.fmod,
+    _same,
+    lambda t, y, a, b: t * -trunc(a / b),
+    symbolic=_remainder_of_sizes,
+    domain=(0.5, 9),
+)
+# The two `where`s keep 0 * inf out of the derivatives of x**0 and of 0**x.
+pow = _row(
+    "pow", 2, NUMBER, _power,
+    lambda t, y, a, b: t * (b * a ** where(b == 0, 1, b - 1)),
+    lambda t, y, a, b: t * (y * log(where(a == 0, 1, a))),
+    rounds=True, domain=_POSITIVE,
+)  # fmt: skip
+maximum = _row("maximum", 2, ANY, np.maximum, *_EXTREME, symbolic=sizes.maximum)
+minimum = _row("minimum", 2, ANY, np.minimum, *_EXTREME, symbolic=sizes.minimum)
 
 equal = _row("equal", 2, ANY, np.equal, symbolic=sizes.equal, predicate=True)
 not_equal = _row(
@@ -199,21 +299,50 @@ bitwise_left_shift = _row("bitwise_left_shift", 2, INTEGER, np.left_shift, domai
 bitwise_right_shift = _row("bitwise_right_shift", 2, INTEGER, np.right_shift, domain=(-2, 70))
 
 CAST = Cast("cast", 1, ANY, np.asarray)
+BITCAST = Bitcast("bitcast", 1, NUMBER, np.asarray)
 WHERE = Where("where", 3, ANY, np.where, symbolic=lambda condition, a, b: a if condition else b)
+
+
+def _number_kind(x: TensorLike) -> str | None:
+    """The kind of a Python number, or of a size or a tensor that stands for one."""
+    if isinstance(x, Tensor):
+        return dtypes.kind(x.dtype) if x._weak else None
+    return "i" if isinstance(x, Expr) else {bool: "b", int: "i", float: "f"}.get(type(x))
 
 
 def promoted(*operands: TensorLike) -> list[Tensor]:
     """The operands in one element type. A Python number or a size takes the type of the tensors beside it."""
-    weak = [type(x) in (bool, int, float) or isinstance(x, Expr) for x in operands]
-    given = [x if is_weak else asarray(x) for x, is_weak in zip(operands, weak, strict=True)]
-    dtype = reduce(dtypes.promote, (x.dtype for x in given if isinstance(x, Tensor)), dtypes.bool_)
-    if not dtypes.is_float(dtype) and builtins.any(type(x) is float for x in operands):
+    kinds = [_number_kind(x) for x in operands]
+    given = [x if kind else asarray(x) for x, kind in zip(operands, kinds, strict=True)]
+    dtype = reduce(
+        dtypes.promote, (x.dtype for x, kind in zip(given, kinds, strict=True) if not kind), dtypes.bool_
+    )
+    if "f" in kinds and not dtypes.is_float(dtype):
         dtype = dtypes.float32
-    elif dtype == dtypes.bool_ and builtins.any(
-        isinstance(x, int | Expr) and type(x) is not bool for x in operands
-    ):
+    elif "i" in kinds and dtype == dtypes.bool_:
         dtype = dtypes.int64
     return [asarray(x, dtype) for x in given]
+
+
+def between_numbers(function: Callable[..., Tensor], *operands: TensorLike) -> Tensor:
+    """Applies an operator. Between Python numbers it works in 64 bits, and gives another, as Python would."""
+    kinds = [_number_kind(x) for x in operands]
+    if None in kinds:
+        return function(*operands)
+    dtype = dtypes.float64 if "f" in kinds or function is divide else dtypes.int64
+    result = function(*(asarray(x, dtype) for x in operands))
+    return result if result.dtype == dtypes.bool_ else weak_copy(result)
+
+
+def add_sparse(*terms: Tensor | None) -> Tensor | None:
+    """The sum of tangents or cotangents, of which None stands for zeros."""
+    present = [term for term in terms if term is not None]
+    return reduce(add, present) if present else None
+
+
+def bitcast(x: Tensor, dtype: Any) -> Tensor:
+    """The bits of `x`, read as another element type of the same width."""
+    return apply(BITCAST, x, dtype=dtypes.as_dtype(dtype))
 
 
 def astype(x: Tensor, dtype: Any) -> Tensor:

@@ -30,7 +30,13 @@ class Folder:
     def fold(self, node: Node, operands: Sequence[Array]) -> tuple[Array, ...] | None:
         """The results of `node`, or None. Arrays of dtype `object` hold symbolic sizes."""
         op = node.op
-        if not isinstance(op, Primitive) or op.has_effect or op.binds_sizes or subgraphs(node):
+        if (
+            not isinstance(op, Primitive)
+            or op.has_effect
+            or op.calls_python
+            or op.binds_sizes
+            or subgraphs(node)
+        ):
             return None
         if any(type.static_shape is None for type in node.types):
             return None

@@ -5,20 +5,21 @@ from typing import Any
 
 import numpy as np
 
+import plait.ops as ops
 from plait.errors import DTypeError, OutOfRangeError
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType
 from plait.ir.sizes import Expr, Size
 from plait.ops.axes import Axes, Whole, axis_map, normalize_axis, replaced, touched
-from plait.ops.checks import as_size, require_at_most
+from plait.ops.checks import as_size, ragged, require_at_most
 from plait.ops.elementwise import astype, fmod, minimum, truncate_divide
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import Example, Primitive, Sample, example
+from plait.ops.primitive import Example, Primitive, Sample, Site, Sparse, example
 from plait.ops.reductions import sum
 from plait.ops.shapes import broadcast_shapes, broadcast_to, expand_dims, reshape, squeeze
 from plait.ops.slicing import Span, cut, span
-from plait.ops.sources import TensorLike, asarray
+from plait.ops.sources import TensorLike, asarray, dense
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply, current_trace, known
 
@@ -61,6 +62,10 @@ class Take(Primitive):
     def on_sizes(self, x: Array, indices: Array, *, axes: Axes) -> Array | None:  # type: ignore[override]
         return None if indices.dtype == object else self.reference(x, indices, axes=axes)
 
+    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+        x, indices = site.operands
+        return [ops.put(dense(None, x.type), indices, cotangent, touched(site.attrs["axes"])[0], "add"), None]
+
     def examples(self) -> Sequence[Example]:
         return [
             example(take, (5, 21), Sample((2, 3), -5, 5, "int64")),
@@ -77,6 +82,9 @@ class Compact(Primitive):
 
     def reference(self, mask: Array, *, count: int) -> Array:
         return np.flatnonzero(mask).astype(dtypes.int64)
+
+    def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
+        raise ragged()
 
     def examples(self) -> Sequence[Example]:
         return [example(nonzero, Sample((3, 21), dtype="bool"))]
@@ -98,13 +106,17 @@ def checked(indices: Tensor, length: Size) -> Tensor:
     return apply(CHECK_INDEX, astype(indices, dtypes.int64), length=length)
 
 
+def pick(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """`take_along_axis` for int64 indices that have the result's shape, and are known to lie within the axis."""
+    return apply(TAKE, x, indices, axes=axis_map(x.ndim, {axis: Whole(indices.shape[axis])}))
+
+
 def lookup(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """`take` for int64 indices that are known to lie from 0 up to the length of the axis."""
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     spread = reshape(indices, (1,) * len(before) + (indices.size,) + (1,) * len(after))
     spread = broadcast_to(spread, (*before, indices.size, *after))
-    taken = apply(TAKE, x, spread, axes=axis_map(x.ndim, {axis: Whole(indices.size)}))
-    return reshape(taken, (*before, *indices.shape, *after))
+    return reshape(pick(x, spread, axis), (*before, *indices.shape, *after))
 
 
 def take(x: Tensor, indices: TensorLike, axis: int = 0) -> Tensor:
@@ -140,7 +152,7 @@ def take_along_axis(x: Tensor, indices: TensorLike, axis: int = -1) -> Tensor:
     shape = broadcast_shapes([replaced(x.shape, axis, 1), indices.shape], complaint)
     indices = broadcast_to(checked(indices, x.shape[axis]), shape)
     x = broadcast_to(x, replaced(shape, axis, x.shape[axis]))
-    return apply(TAKE, x, indices, axes=axis_map(x.ndim, {axis: Whole(shape[axis])}))
+    return pick(x, indices, axis)
 
 
 def nonzero(x: Tensor) -> tuple[Tensor, ...]:

@@ -1,7 +1,10 @@
 """The NumPy interpreter: slow, simple, and the oracle for all generated code."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 
 import numpy as np
 
@@ -11,6 +14,8 @@ from plait.ir.graph import Attrs, Graph, Operator, TensorType, Value, bare_symbo
 from plait.ir.sizes import Size, Symbol
 from plait.ops.origins import originating
 from plait.ops.primitive import Primitive
+
+_SLOW_SECONDS = 1.0
 
 
 def evaluate(op: Operator, operands: Sequence[Array], attrs: Attrs) -> tuple[Array, ...]:
@@ -28,15 +33,11 @@ def interpret(graph: Graph, *inputs: Array, outer: Mapping[Symbol, Size] | None 
     arrays: dict[Value, Array] = dict(zip(graph.inputs, inputs, strict=True))
     last_use = {value: node for node in graph.nodes for value in node.operands}
     kept = set(graph.outputs)
-    resolve = partial(
-        map_attr,
-        on_size=lambda size: sizes.substitute(size, bound),
-        on_graph=lambda inner: partial(interpret, inner, outer=bound),
-    )
     for node in graph.nodes:
         with originating(node.origin):
-            attrs = {name: resolve(attr) for name, attr in node.attrs.items()}
-            results = evaluate(node.op, [arrays[value] for value in node.operands], attrs)
+            results = evaluate(
+                node.op, [arrays[value] for value in node.operands], resolved(node.attrs, bound)
+            )
         if node.op.binds_sizes:
             _bind(bound, node.types, results)
         arrays.update(zip(node.results, results, strict=True))
@@ -44,6 +45,34 @@ def interpret(graph: Graph, *inputs: Array, outer: Mapping[Symbol, Size] | None 
             if last_use[value] is node and value not in kept:
                 arrays.pop(value, None)
     return tuple(arrays[value] for value in graph.outputs)
+
+
+def resolved(attrs: Attrs, bound: Mapping[Symbol, Size]) -> Attrs:
+    """Attributes as a reference takes them: sizes as numbers, and graphs as functions of arrays."""
+    return {
+        name: map_attr(
+            attr,
+            lambda size: sizes.substitute(size, bound),
+            lambda graph: partial(interpret, graph, outer=bound),
+        )
+        for name, attr in attrs.items()
+    }
+
+
+@contextmanager
+def noting_slowness() -> Iterator[None]:
+    """Says, once in a process, that a long wait for the interpreter was not needed."""
+    started = time.perf_counter()
+    yield
+    if time.perf_counter() - started > _SLOW_SECONDS:
+        _say_slow()
+
+
+@cache
+def _say_slow() -> None:
+    logging.getLogger("plait").warning(
+        "plait computed a tensor in its slow interpreter. Wrap the function in plait.jit to run native code."
+    )
 
 
 def _bind(bound: dict[Symbol, Size], types: Sequence[TensorType], arrays: Sequence[Array]) -> None:

@@ -9,9 +9,9 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import Attrs, TensorType
 from plait.ir.sizes import Size
 from plait.ops.checks import common_size, retype
-from plait.ops.elementwise import promoted
+from plait.ops.elementwise import add_sparse, promoted
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import NUMBER, Accuracy, Example, Primitive, example
+from plait.ops.primitive import NUMBER, Accuracy, Example, Primitive, Site, Sparse, example
 from plait.ops.shapes import broadcast_shapes, broadcast_to, expand_dims, reshape, squeeze
 from plait.ops.sources import TensorLike
 from plait.ops.tensor import Tensor
@@ -34,6 +34,22 @@ class Matmul(Primitive):
         product: Array = np.matmul(a.astype(working, copy=False), b.astype(working, copy=False))
         return product.astype(a.dtype, copy=False)
 
+    def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor | None:
+        return bilinear(self, site, tangents)
+
+    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+        a, b = site.operands
+        if all(site.marked):
+            return super().transpose(site)
+        return [cotangent @ b.mT, None] if site.marked[0] else [None, a.mT @ cotangent]
+
+    def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
+        a, b = site.operands
+        if site.marked[1] and not site.marked[0] and a.ndim == 2:
+            # Turned round, the shared matrix is on the right, where it serves the whole batch at once.
+            return [(b.mT @ a.mT).mT]
+        return [a @ b]
+
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
         return 2 * results[0].size * operands[0].shape[-1]
 
@@ -43,6 +59,15 @@ class Matmul(Primitive):
             example(lambda a, b: a.mT @ b.mT, (2, 19, 13), (2, 5, 19)),
             example(matmul, (5, 19), (19,)),
         ]
+
+
+def bilinear(op: Primitive, site: Site, tangents: Sparse) -> Tensor | None:
+    """The jvp of a primitive that is linear in each of its two operands."""
+    (a, b), (da, db) = site.operands, tangents
+    return add_sparse(
+        None if da is None else apply(op, da, b, **site.attrs),
+        None if db is None else apply(op, a, db, **site.attrs),
+    )
 
 
 MATMUL = Matmul("matmul")

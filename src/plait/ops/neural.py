@@ -6,7 +6,7 @@ from collections.abc import Callable
 from plait.ops import reductions
 from plait.ops.axes import normalize_axes
 from plait.ops.composite import composite
-from plait.ops.elementwise import astype, erf, exp, log1p, maximum, sqrt, tanh, widened
+from plait.ops.elementwise import astype, erf, exp, log1p, maximum, sqrt, tanh, where, widened
 from plait.ops.primitive import NUMBER, REGISTRY, example
 from plait.ops.reductions import AxisChoice
 from plait.ops.tensor import Tensor
@@ -75,6 +75,32 @@ def _standardize(x: Tensor, *, axes: tuple[int, ...], epsilon: float) -> Tensor:
     centred = wide - reductions.mean(wide, axes, keepdims=True)
     variance = reductions.mean(centred * centred, axes, keepdims=True)
     return astype(centred * (1 / sqrt(variance + epsilon)), x.dtype)
+
+
+@relu.define_jvp
+def _relu_jvp(tangent: Tensor, result: Tensor, x: Tensor) -> Tensor:
+    return where(result > 0, tangent, 0)
+
+
+@sigmoid.define_jvp
+def _sigmoid_jvp(tangent: Tensor, result: Tensor, x: Tensor) -> Tensor:
+    return tangent * (result * (1 - result))
+
+
+@softplus.define_jvp
+def _softplus_jvp(tangent: Tensor, result: Tensor, x: Tensor) -> Tensor:
+    return tangent * sigmoid(x)
+
+
+@_softmax.define_jvp
+def _softmax_jvp(tangent: Tensor, result: Tensor, x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    weighted = tangent * result
+    return weighted - result * reductions.sum(weighted, axes, keepdims=True)
+
+
+@_log_softmax.define_jvp
+def _log_softmax_jvp(tangent: Tensor, result: Tensor, x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    return tangent - reductions.sum(tangent * exp(result), axes, keepdims=True)
 
 
 def softmax(x: Tensor, axis: AxisChoice = -1) -> Tensor:

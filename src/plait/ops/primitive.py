@@ -4,14 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
-from plait.errors import DTypeError
+import plait.ops as ops
+from plait.errors import DTypeError, UnsupportedError
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
-from plait.ir.graph import Attrs, Operator, TensorType
+from plait.ir.graph import Attrs, Graph, Operator, TensorType
 from plait.ir.sizes import Size
 from plait.ops.origins import complain
+
+if TYPE_CHECKING:
+    from plait.ops.tensor import Tensor
+
+#: Tangents or cotangents. None stands for zeros, and for anything that holds no floats.
+Sparse: TypeAlias = "Sequence[Tensor | None]"
 
 #: Every primitive and composite, by name.
 REGISTRY: dict[str, Primitive] = {}
@@ -48,6 +55,41 @@ def example(function: Callable[..., Any], *operands: Sample | tuple[int, ...]) -
     return Example(function, tuple(item if isinstance(item, Sample) else Sample(item) for item in operands))
 
 
+class Transforms(Protocol):
+    """How a rule transforms a graph that its node holds. Each evaluates the graph where it is called."""
+
+    def push(self, graph: Graph, operands: Sequence[Tensor], tangents: Sparse) -> tuple[list[Tensor], Sparse]:
+        """The outputs and their tangents."""
+
+    def pull(self, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Sparse) -> Sparse:
+        """The cotangents of the inputs in which the graph is linear, which are given as bare types."""
+
+    def batch(
+        self, graph: Graph, operands: Sequence[Tensor], batched: Sequence[bool], size: Size
+    ) -> list[Tensor]:
+        """The outputs, each with a leading axis of `size`, like the operands that are `batched`."""
+
+
+class Site(NamedTuple):
+    """One application of a primitive, as the rules of a transform see it."""
+
+    operands: Sequence[Tensor]
+    attrs: Attrs
+    #: The operands that have a tangent, that are linear (and so have only a type), or that are batched.
+    marked: Sequence[bool]
+    transforms: Transforms
+
+    @property
+    def linear_as_types(self) -> list[Tensor | TensorType]:
+        """The operands of a transpose rule, as `Transforms.pull` takes them."""
+        return [x.type if linear else x for x, linear in zip(self.operands, self.marked, strict=True)]
+
+    @property
+    def member_types(self) -> list[TensorType]:
+        """The types that the operands of a batching rule have for one member of the batch."""
+        return [TensorType(x.dtype, x.shape[has:]) for x, has in zip(self.operands, self.marked, strict=True)]
+
+
 class Primitive(Operator):
     """An operation and its rules. Each rule takes the operands by position and the attributes by name."""
 
@@ -75,6 +117,38 @@ class Primitive(Operator):
     def on_sizes(self, *operands: Array, **attrs: Any) -> Array | None:
         """The result for operands that hold symbolic sizes, or None if it depends on their values."""
         return self.reference(*operands, **attrs) if self.moves_only else None
+
+    def push(self, site: Site, tangents: Sparse) -> tuple[Sequence[Tensor], Sparse]:
+        """The results and their tangents. At least one operand has a tangent, and one result holds floats."""
+        results = ops.apply_all(self, site.operands, site.attrs)
+        return results, [self.jvp(site, tangents, *results)]
+
+    def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor | None:
+        """The tangent of the one result. It must be linear in `tangents`, by primitives that transpose.
+
+        Unless a primitive says otherwise, it is linear itself.
+        """
+        dense = (
+            x if not dtypes.is_float(x.dtype) else ops.dense(t, x.type)
+            for x, t in zip(site.operands, tangents, strict=True)
+        )
+        return ops.apply(self, *dense, **site.attrs)
+
+    def transpose(self, site: Site, *cotangents: Any) -> Sparse:
+        """The cotangent of each marked operand. Reverse mode is the jvp followed by this."""
+        raise complain(
+            self.name,
+            "to be linear in the tangents that it is given",
+            "a derivative rule that is not",
+            kind=UnsupportedError,
+        )
+
+    def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
+        """The results with a leading axis of `size`, which the marked operands have too."""
+        if not self.aligned:
+            raise NotImplementedError(f"{self.name} has no batching rule")
+        attrs = {**site.attrs, "axes": (None, *site.attrs["axes"])} if "axes" in site.attrs else site.attrs
+        return ops.apply_all(self, ops.all_batched(site, size), attrs)
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
         """The number of arithmetic operations."""

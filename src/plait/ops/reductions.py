@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+import plait.ops as ops
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Attrs, TensorType
@@ -16,9 +17,9 @@ from plait.ops.checks import require_at_most
 from plait.ops.composite import composite
 from plait.ops.elementwise import Elementwise, astype, exp, isnan, log, where, widened
 from plait.ops.origins import Complaint
-from plait.ops.primitive import Accuracy, Example, Sample, example
-from plait.ops.shapes import squeeze
-from plait.ops.sources import positions
+from plait.ops.primitive import Accuracy, Example, Sample, Site, Sparse, example
+from plait.ops.shapes import broadcast_to, moveaxis, reshape, squeeze
+from plait.ops.sources import dense, positions
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply
 
@@ -56,6 +57,24 @@ class Reduce(AlongAxes):
             return None
         return np.asarray(self._ufunc.reduce(x, touched(axes), keepdims=True))
 
+    def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor:
+        (x,), axes = site.operands, touched(site.attrs["axes"])
+        tangent = dense(tangents[0], x.type)
+        if self is sum:
+            return sum(tangent, axes, keepdims=True)
+        if self is prod:
+            return reshape(
+                sum(_trailing(tangent, axes) * _product_of_others(_trailing(x, axes)), -1), result.shape
+            )
+        # Elements that tie share the derivative evenly.
+        wins = x == result
+        return sum(where(wins, tangent, 0), axes, keepdims=True) / sum(
+            astype(wins, x.dtype), axes, keepdims=True
+        )
+
+    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+        return [broadcast_to(cotangent, site.operands[0].shape)] if self is sum else super().transpose(site)
+
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
         return operands[0].size
 
@@ -68,6 +87,19 @@ sum = Reduce("sum", elementwise.add, np.add, lambda _: 0)
 prod = Reduce("prod", elementwise.multiply, np.multiply, lambda _: 1)
 max = Reduce("max", elementwise.maximum, np.maximum, lambda dtype: dtypes.limits(dtype)[0])
 min = Reduce("min", elementwise.minimum, np.minimum, lambda dtype: dtypes.limits(dtype)[1])
+
+
+def _trailing(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """`x` with `axes` merged into one last axis."""
+    moved = moveaxis(x, axes, range(-len(axes), 0))
+    return reshape(moved, (*moved.shape[: -len(axes)], sizes.product(moved.shape[-len(axes) :])))
+
+
+def _product_of_others(x: Tensor) -> Tensor:
+    """Along the last axis. Dividing the whole product by each element would fail at zeros."""
+    shift = {x.ndim - 1: ops.Padding(1, -1)}
+    before, after = (ops.cumulative_prod(ops.pad(y, shift, 1), -1) for y in (x, x[..., ::-1]))
+    return before * after[..., ::-1]
 
 
 def _keeping(
@@ -95,7 +127,7 @@ def mean(x: Tensor, axis: AxisChoice = None, keepdims: bool = False) -> Tensor:
 @composite("logsumexp", example(lambda x: logsumexp(x, 1), (3, 37)))
 def _logsumexp(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
     wide = widened(x)
-    peak = max(wide, axes, keepdims=True)
+    peak = max(elementwise.stop_gradient(wide), axes, keepdims=True)
     # Subtracting an infinite peak would turn a right answer of plus or minus infinity into NaN.
     shift = where(builtins.abs(peak) < np.inf, peak, 0)
     return astype(log(sum(exp(wide - shift), axes, keepdims=True)) + shift, x.dtype)

@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+import plait.ops as ops
 from plait.ir import sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType
 from plait.ir.sizes import Expr, Shape, Size
-from plait.ops.axes import AlongAxes, Axes, normalize_axes
+from plait.ops.axes import AlongAxes, Axes, normalize_axes, touched
 from plait.ops.checks import common_size, conform, require_at_most, require_equal
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import Example, Primitive, example
+from plait.ops.primitive import Example, Primitive, Site, Sparse, example
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply
 
@@ -26,6 +27,12 @@ class Reshape(Primitive):
 
     def reference(self, x: Array, *, shape: tuple[int, ...]) -> Array:
         return x.reshape(shape)
+
+    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+        return [reshape(cotangent, site.operands[0].shape)]
+
+    def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
+        return [reshape(site.operands[0], (size, *site.attrs["shape"]))]
 
     def examples(self) -> Sequence[Example]:
         return [
@@ -45,6 +52,12 @@ class Transpose(Primitive):
 
     def reference(self, x: Array, *, order: tuple[int, ...]) -> Array:
         return x.transpose(order)
+
+    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+        return [permute_dims(cotangent, inverse(site.attrs["order"]))]
+
+    def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
+        return [permute_dims(site.operands[0], (0, *(axis + 1 for axis in site.attrs["order"])))]
 
     def examples(self) -> Sequence[Example]:
         return [example(lambda x: x.mT, (35, 50)), example(lambda x: permute_dims(x, (2, 0, 1)), (2, 19, 33))]
@@ -67,6 +80,9 @@ class Broadcast(AlongAxes):
         return np.broadcast_to(
             x, [n if entry is None else entry.size for n, entry in zip(x.shape, axes, strict=True)]
         )
+
+    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+        return [ops.sum(cotangent, touched(site.attrs["axes"]), keepdims=True)]
 
     def examples(self) -> Sequence[Example]:
         return [

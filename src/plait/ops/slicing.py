@@ -14,9 +14,9 @@ from plait.ops.axes import AlongAxes, Axes, Whole, axis_map, normalize_axis, rep
 from plait.ops.checks import common_size, require_at_most, retype
 from plait.ops.elementwise import promoted
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import Example, Primitive, example
+from plait.ops.primitive import Example, Primitive, Site, Sparse, example
 from plait.ops.shapes import expand_dims
-from plait.ops.sources import TensorLike
+from plait.ops.sources import TensorLike, dense
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply
 
@@ -44,6 +44,17 @@ class Slice(AlongAxes):
             before = (slice(None),) * axis
             x = x[(*before, slice(start, None, step))][(*before, slice(size))]
         return x
+
+    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+        for axis in touched(site.attrs["axes"]):
+            start, size, step = site.attrs["axes"][axis]
+            if step < 0:
+                cotangent, start = flip(cotangent, axis), start + (size - 1) * step
+            spread = Padding(start, 0, abs(step) - 1)
+            cotangent = pad(
+                cotangent, {axis: spread._replace(high=site.operands[0].shape[axis] - spread.length(size))}
+            )
+        return [cotangent]
 
     def examples(self) -> Sequence[Example]:
         return [
@@ -76,6 +87,23 @@ class Pad(AlongAxes):
             x = padded
         return x
 
+    def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor:
+        return apply(
+            self,
+            dense(tangents[0], site.operands[0].type),
+            **{**site.attrs, "fill": Payload(np.zeros((), result.dtype))},
+        )
+
+    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+        for axis in touched(site.attrs["axes"]):
+            low, high, gap = site.attrs["axes"][axis]
+            if sizes.never_negative(low) and sizes.never_negative(high):
+                start = low
+            else:
+                cotangent, start = pad(cotangent, {axis: Padding(-low, -high)}), 0
+            cotangent = cut(cotangent, {axis: Span(start, site.operands[0].shape[axis], gap + 1)})
+        return [cotangent]
+
     def examples(self) -> Sequence[Example]:
         return [
             example(lambda x: pad(x, {0: Padding(1, 2), 1: Padding(3, 20)}, 1), (3, 21)),
@@ -94,6 +122,10 @@ class Concat(Primitive):
 
     def reference(self, *pieces: Array, axes: Axes) -> Array:
         return np.concatenate(pieces, touched(axes)[0])
+
+    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+        (axis,) = touched(site.attrs["axes"])
+        return split(cotangent, [piece.shape[axis] for piece in site.operands], axis)
 
     def examples(self) -> Sequence[Example]:
         return [
@@ -137,6 +169,11 @@ def cut(x: Tensor, spans: Mapping[int, Span]) -> Tensor:
     """Takes a span along each given axis. The spans must lie within their axes."""
     spans = {axis: span for axis, span in spans.items() if span != Span(0, x.shape[axis])}
     return apply(SLICE, x, axes=axis_map(x.ndim, spans)) if spans else x
+
+
+def flip(x: Tensor, axis: int) -> Tensor:
+    """The elements in reverse order along an axis, counted from the front."""
+    return cut(x, {axis: Span(x.shape[axis] - 1, x.shape[axis], -1)})
 
 
 def split(x: Tensor, lengths: Sequence[Size], axis: int = 0) -> list[Tensor]:

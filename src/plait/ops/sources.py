@@ -1,5 +1,6 @@
 """Tensors that come from nothing: constants, sizes as elements, and counting."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -13,12 +14,20 @@ from plait.ir.graph import Payload, TensorType, type_of
 from plait.ir.sizes import Expr, Shape, Size
 from plait.ops.folding import boxed
 from plait.ops.origins import complain
-from plait.ops.primitive import Example, Primitive, example
-from plait.ops.tensor import Tensor, Thunk
+from plait.ops.primitive import Example, Primitive, Site, example
+from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply
 
 #: A Tensor, an array, a number, a symbolic size, or nested lists of numbers and sizes.
 TensorLike: TypeAlias = Any
+
+
+class Holder:
+    """Something that stands for the Tensor that it holds."""
+
+    @property
+    def value(self) -> Tensor:
+        raise NotImplementedError
 
 
 class Constant(Primitive):
@@ -68,21 +77,33 @@ CONSTANT, SIZES, IOTA = Constant("constant"), Sizes("sizes"), Iota("iota")
 
 def constant(array: Array) -> Tensor:
     """Wraps an array without copying it. It must have one of plait's dtypes, and must never change."""
-    thunk = Thunk(CONSTANT, (), {}, None)
-    thunk.results = (array,)
-    return Tensor(type_of(array), thunk=thunk)
+    return Tensor(type_of(array), array)
 
 
 def asarray(value: TensorLike, dtype: Any = None) -> Tensor:
     """`value` as a Tensor. Python floats become float32, and Python integers int64. Arrays are copied."""
     wanted = None if dtype is None else dtypes.as_dtype(dtype)
-    if not isinstance(value, Tensor):
-        value = _from_python(value, wanted)
-    tensor: Tensor = value
+    if isinstance(value, Holder):
+        value = value.value
+    tensor = value if isinstance(value, Tensor) else _from_python(value, wanted)
+    if tensor._weak:
+        tensor = weak_copy(tensor, weak=False)
+        wanted = wanted or (dtypes.float32 if dtypes.is_float(tensor.dtype) else None)
     return tensor if wanted is None else ops.astype(tensor, wanted)
 
 
+def weak_copy(x: Tensor, *, weak: bool = True) -> Tensor:
+    """The same tensor, standing for a Python number, or no longer doing so."""
+    twin = copy.copy(x)
+    twin._weak = weak
+    return twin
+
+
 def _from_python(value: TensorLike, wanted: DType | None) -> Tensor:
+    if isinstance(value, list | tuple) and _holds_tensors(value):
+        return ops.stack(
+            [asarray(item, wanted) if isinstance(item, list | tuple) else item for item in value]
+        )
     try:
         array = np.array(value)
         if array.dtype == object and any(isinstance(element, Expr) for element in array.flat):
@@ -99,6 +120,12 @@ def _from_python(value: TensorLike, wanted: DType | None) -> Tensor:
     return constant(array.astype(dtypes.as_dtype(array.dtype), copy=False))
 
 
+def _holds_tensors(items: Sequence[Any]) -> bool:
+    return any(
+        isinstance(x, Tensor | Holder) or (isinstance(x, list | tuple) and _holds_tensors(x)) for x in items
+    )
+
+
 def iota(length: Size) -> Tensor:
     """The int64 vector 0, 1, ... `length` - 1. The length must not be negative."""
     return apply(IOTA, length=length)
@@ -112,3 +139,16 @@ def positions(shape: Shape, axis: int) -> Tensor:
 def full(shape: Sequence[Size], value: TensorLike, dtype: Any = None) -> Tensor:
     """A tensor of `shape` in which every element is `value`."""
     return ops.broadcast_to(asarray(value, dtype), shape)
+
+
+def dense(tangent: Tensor | None, type: TensorType) -> Tensor:
+    """A tangent or cotangent with its zeros written out."""
+    return full(type.shape, 0, type.dtype) if tangent is None else tangent
+
+
+def all_batched(site: Site, size: Size) -> list[Tensor]:
+    """The operands of a batching rule, with those that lack the leading axis repeated along it."""
+    return [
+        x if has else ops.broadcast_to(x, (size, *x.shape))
+        for x, has in zip(site.operands, site.marked, strict=True)
+    ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from plait.errors import ShapeError, TracingError
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Attrs, Operator, Origin, TensorType, Value
 from plait.ir.sizes import Shape, Size
-from plait.ops.interpreter import evaluate
+from plait.ops.interpreter import evaluate, noting_slowness, resolved
 from plait.ops.origins import current_origin, originating
 
 if TYPE_CHECKING:
@@ -31,26 +32,35 @@ class Thunk:
         self.results: tuple[Array, ...] | None = None
 
     def force(self) -> tuple[Array, ...]:
+        if self.results is None:
+            with noting_slowness():
+                self._compute()
+        assert self.results is not None
+        return self.results
+
+    def _compute(self) -> None:
         pending = [self]
-        while self.results is None:
+        while pending:
             thunk = pending[-1]
             # Read before `results`, which another thread sets before it drops the operands.
             operands = thunk.operands
             if thunk.results is not None:
                 pending.pop()
-            elif waiting := [x._thunk for x in operands if x._thunk and x._thunk.results is None]:
+            elif waiting := [made[0] for x in operands if (made := x._thunk) and made[0].results is None]:
                 pending.extend(waiting)
             else:
                 with originating(thunk.origin):
-                    thunk.results = evaluate(thunk.op, [x.compute() for x in operands], thunk.attrs)
+                    thunk.results = evaluate(
+                        thunk.op, [x.compute() for x in operands], resolved(thunk.attrs, {})
+                    )
                 thunk.operands = ()
-        return self.results
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Tensor:
-        result: Tensor = getattr(ops, name)(*((other, self) if reflected else (self, other)))
-        return result
+        operands = (other, self) if reflected else (self, other)
+        function: Callable[..., Tensor] = getattr(ops, name)
+        return ops.between_numbers(function, *operands) if self._weak else function(*operands)
 
     return method
 
@@ -58,21 +68,24 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Any], 
 class Tensor:
     """An immutable n-dimensional array. Make one with `plait.asarray`; `numpy.asarray` computes it."""
 
-    __slots__ = ("__weakref__", "_position", "_thunk", "_trace", "_value", "type")
     # Makes `array + tensor` come to `__radd__`.
     __array_priority__ = 100
 
-    def __init__(
-        self,
-        type: TensorType,
-        *,
-        trace: Trace | None = None,
-        value: Value | None = None,
-        thunk: Thunk | None = None,
-        position: int = 0,
-    ) -> None:
+    # A tensor is a value of a trace, or has elements (computed, or waiting in a thunk), or both.
+    _trace: Trace | None = None
+    _value: Value | None = None
+    _array: Array | None = None
+    _thunk: tuple[Thunk, int] | None = None
+    #: Whether it stands for a Python number, and so takes the element type of what it is combined with.
+    _weak = False
+
+    def __init__(self, type: TensorType, array: Array | None = None) -> None:
         self.type = type
-        self._trace, self._value, self._thunk, self._position = trace, value, thunk, position
+        self._array = array
+
+    @property
+    def _has_elements(self) -> bool:
+        return self._thunk is not None or self._array is not None
 
     @property
     def dtype(self) -> DType:
@@ -100,12 +113,14 @@ class Tensor:
 
     def compute(self) -> Array:
         """The elements, as a read-only array."""
-        if self._thunk is None:
+        if waiting := self._thunk:
+            self._array = waiting[0].force()[waiting[1]]
+            self._thunk = None
+        if (array := self._array) is None:
             raise TracingError(
                 f"the elements of a traced {self.type} are needed {current_origin()}, but exist only when\n"
                 "  the graph runs. To branch on them, use plait.cond or plait.where."
             )
-        array = self._thunk.force()[self._position]
         if array.flags.writeable:
             array = array.view()
             array.flags.writeable = False
@@ -126,11 +141,14 @@ class Tensor:
     def __int__(self) -> int:
         return int(self._item())
 
+    def __index__(self) -> int:
+        return operator.index(self._item())
+
     def __float__(self) -> float:
         return float(self._item())
 
     def __repr__(self) -> str:
-        if self._thunk is None:
+        if not self._has_elements:
             return f"Tensor(traced {self.type})"
         return (
             f"Tensor({np.array2string(self.compute(), separator=', ', prefix='Tensor(')}, dtype={self.dtype})"
@@ -148,10 +166,10 @@ class Tensor:
         return (self[position] for position in range(len(self)))
 
     def __neg__(self) -> Tensor:
-        return ops.negative(self)
+        return ops.between_numbers(ops.negative, self)
 
     def __abs__(self) -> Tensor:
-        return ops.abs(self)
+        return ops.between_numbers(ops.abs, self)
 
     def __invert__(self) -> Tensor:
         return ops.bitwise_invert(self)

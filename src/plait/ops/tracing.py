@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from plait.errors import TracingError
 from plait.ir import sizes
@@ -19,9 +20,12 @@ from plait.ir.graph import (
     TensorType,
     Value,
     bare_symbols,
+    graphs_in,
     input_value,
     live_nodes,
     mentioned_symbols,
+    must_run,
+    quiet,
     subgraphs,
     with_sizes,
 )
@@ -35,10 +39,14 @@ _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 class Trace:
-    """Records one graph, as a context manager. One opened inside another may capture its values."""
+    """Records one graph, as a context manager. One opened inside another may capture its values.
 
-    def __init__(self, *, nested: bool = True) -> None:
+    In an `eager` trace, what is computed from tensors that have elements has them too, so Python can look.
+    """
+
+    def __init__(self, *, nested: bool = True, eager: bool = False) -> None:
         self.parent = _current.get() if nested else None
+        self.eager = eager
         self.inputs: list[Value] = []
         #: The tensor outside that each hidden input stands for.
         self.captured: dict[Value, Tensor] = {}
@@ -46,7 +54,7 @@ class Trace:
         self.zeros: list[Size] = []
         self._margins: set[Size] = set()
         self._nodes: list[Node] = []
-        self._lifted: dict[Value | tuple[Thunk, int], Value] = {}
+        self._lifted: dict[Hashable, tuple[Value, Tensor]] = {}
         self._known: dict[Value, Array | None] = {}
         self._binders: dict[Symbol, tuple[Trace, Node]] = self.parent._binders if self.parent else {}
         self._folder: Folder = self.parent._folder if self.parent else Folder()
@@ -65,31 +73,53 @@ class Trace:
         self._known[value] = known
         return self.tensor(value)
 
+    def input_like(self, tensor: Tensor) -> Tensor:
+        """A new input that, in an eager trace, has the elements of `tensor` if that has any."""
+        new = self.input(tensor.type)
+        if self.eager:
+            new._thunk, new._array = tensor._thunk, tensor._array
+        return new
+
     def tensor(self, value: Value) -> Tensor:
-        return Tensor(value.type, trace=self, value=value)
+        tensor = Tensor(value.type)
+        tensor._trace, tensor._value = self, value
+        return tensor
 
     def value(self, tensor: Tensor) -> Value:
         """The tensor as a value of this graph: data becomes a constant, and an outer value is captured."""
         if tensor._trace is self:
             assert tensor._value is not None
             return tensor._value
-        key = tensor._value or (tensor._thunk, tensor._position)
+        key = identity(tensor)
         if key not in self._lifted:
-            self._lifted[key] = self._lift(tensor)  # type: ignore[index]
-        return self._lifted[key]  # type: ignore[index]
+            self._lifted[key] = self._lift(tensor), tensor
+        return self._lifted[key][0]
 
     def _lift(self, tensor: Tensor) -> Value:
-        if tensor._trace is None:
-            return self.value(*self.apply(REGISTRY["constant"], (), {"payload": Payload(tensor.compute())}))
-        if self.parent is None:
+        if any(trace is tensor._trace for trace in self._enclosing()):
+            return self.capture(tensor)
+        if not tensor._has_elements:
             raise _escaped(tensor)
-        self.parent.value(tensor)
+        return self.value(*self.apply(REGISTRY["constant"], (), {"payload": Payload(tensor.compute())}))
+
+    def capture(self, tensor: Tensor) -> Value:
         value = input_value(tensor.type)
         self.captured[value] = tensor
         return value
 
+    def _enclosing(self) -> Iterator[Trace]:
+        """This trace and those around it."""
+        trace: Trace | None = self
+        while trace:
+            yield trace
+            trace = trace.parent
+
     def apply(self, op: Operator, operands: Sequence[Tensor], attrs: Attrs) -> tuple[Tensor, ...]:
-        return self.record(self.node(op, operands, attrs))
+        node = self.node(op, operands, attrs)
+        results = self.record(node)
+        if self.eager and all(x._has_elements for x in operands) and not mentioned_symbols(node):
+            _defer(Thunk(op, tuple(operands), {k: quiet(v) for k, v in attrs.items()}, node.origin), results)
+        return results
 
     def node(self, op: Operator, operands: Sequence[Tensor], attrs: Attrs) -> Node:
         """A typed node that is not yet part of the graph."""
@@ -108,13 +138,17 @@ class Trace:
         values = tuple(map(self.value, outputs))
         return Graph((*self.inputs, *self.captured), live_nodes(self._nodes, values), values)
 
+    def closure(self, outputs: Iterable[Tensor]) -> Closure:
+        """The graph, with only those captured inputs that it uses."""
+        graph = self.finish(outputs)
+        used = {*graph.outputs, *(value for node in graph.nodes for value in node.operands)}
+        kept = {value: tensor for value, tensor in self.captured.items() if value in used}
+        return Closure(Graph((*self.inputs, *kept), graph.nodes, graph.outputs), list(kept.values()))
+
     def learn(self, size: Size, *, zero: bool) -> bool:
         """Notes that `size` is zero, or at least zero. Returns whether that is news, and so needs a check."""
-        trace: Trace | None = self
-        while trace:
-            if size in trace._margins and (not zero or -size in trace._margins):
-                return False
-            trace = trace.parent
+        if any(size in t._margins and (not zero or -size in t._margins) for t in self._enclosing()):
+            return False
         self._margins.update((size, -size) if zero else (size,))
         if zero:
             self.zeros.append(size)
@@ -128,8 +162,7 @@ class Trace:
             if pending[-1] in self._known:
                 pending.pop()
             elif node.op is INPUT:
-                assert self.parent is not None
-                self._known[node.result] = self.parent.known(self.parent.value(self.captured[node.result]))
+                self._known[node.result] = known(self.captured[node.result])
             elif unvisited := [operand for operand in node.operands if operand not in self._known]:
                 pending.extend(unvisited)
             else:
@@ -143,16 +176,39 @@ def current_trace() -> Trace | None:
     return _current.get()
 
 
+@contextmanager
+def within(trace: Trace | None) -> Iterator[None]:
+    """Builds in an enclosing trace for a while, or with None, in none."""
+    token = _current.set(trace)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """A key that is the same for two tensors only if they are one value. It holds while `tensor` lives."""
+    return tensor._value or id(tensor)
+
+
 def apply_all(op: Operator, operands: Sequence[Tensor], attrs: Attrs) -> tuple[Tensor, ...]:
     """Applies a primitive: as a node of the open trace, or else as work to do when a result is needed."""
     if trace := _current.get():
         return trace.apply(op, operands, attrs)
     for operand in operands:
-        if operand._thunk is None:
+        if not operand._has_elements:
             raise _escaped(operand)
     types = op.result_types((operand.type for operand in operands), attrs)
     thunk = Thunk(op, tuple(operands), attrs, current_origin())
-    return tuple(Tensor(type, thunk=thunk, position=position) for position, type in enumerate(types))
+    if op.has_effect or any(map(must_run, (node for graph in graphs_in(attrs) for node in graph.nodes))):
+        thunk.force()
+    return _defer(thunk, tuple(map(Tensor, types)))
+
+
+def _defer(thunk: Thunk, results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    for position, result in enumerate(results):
+        result._thunk = thunk, position
+    return results
 
 
 def apply(op: Operator, *operands: Tensor, **attrs: Any) -> Tensor:
@@ -163,7 +219,7 @@ def apply(op: Operator, *operands: Tensor, **attrs: Any) -> Tensor:
 
 def known(tensor: Tensor) -> Array | None:
     """A tensor's elements, or None if only a run can tell. They are symbolic sizes if of dtype `object`."""
-    if tensor._trace is None:
+    if tensor._has_elements or tensor._trace is None:
         return tensor.compute()
     assert tensor._value is not None
     return tensor._trace.known(tensor._value)
@@ -191,6 +247,18 @@ def record(function: Callable[..., Tensor | Sequence[Tensor]], types: Iterable[T
     with Trace(nested=False) as trace:
         results = function(*map(trace.input, types))
         return trace.finish([results] if isinstance(results, Tensor) else results)
+
+
+class Closure(NamedTuple):
+    #: Its inputs are the function's arguments, then one for each of `captured`.
+    graph: Graph
+    captured: list[Tensor]
+
+
+def close_over(function: Callable[..., Sequence[Tensor]], types: Iterable[TensorType]) -> Closure:
+    """The graph of a function that may use values of the enclosing traces."""
+    with Trace() as trace:
+        return trace.closure(function(*map(trace.input, types)))
 
 
 def replay(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:

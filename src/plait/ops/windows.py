@@ -16,7 +16,7 @@ from plait.ops.checks import require_at_most
 from plait.ops.composite import composite
 from plait.ops.elementwise import astype, isnan, where, widened
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import NUMBER, Example, example
+from plait.ops.primitive import NUMBER, Accuracy, Example, Primitive, Site, Sparse, example
 from plait.ops.shapes import broadcast_to, expand_dims, moveaxis, reshape
 from plait.ops.slicing import Padding, pad
 from plait.ops.sources import full
@@ -67,11 +67,63 @@ class Unfold(AlongAxes):
         index: Any = (*(slice(None),) * axis, np.s_[:: window.stride], ..., np.s_[:: window.dilation])
         return np.moveaxis(np.asarray(every[index]), -1, axis + 1)
 
+    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+        (axis,) = touched(site.attrs["axes"])
+        return [fold(cotangent, axis, site.attrs["axes"][axis], site.operands[0].shape[axis])]
+
     def examples(self) -> Sequence[Example]:
         return [example(lambda x: unfold(x, {0: Window(2), 1: Window(3, 2, 2, 1, 2)}), (3, 21))]
 
 
-UNFOLD = Unfold("unfold")
+class Fold(Primitive):
+    """The transpose of `Unfold`: each tap of each window is added to the place that it would be read from."""
+
+    kinds = NUMBER
+    accuracy = Accuracy.ROUNDING
+
+    def infer(self, x: TensorType, *, axis: int, window: Window, length: Size) -> TensorType:
+        self.check_kind(x)
+        return TensorType(x.dtype, (*x.shape[:axis], length, *x.shape[axis + 2 :]))
+
+    def reference(self, x: Array, *, axis: int, window: Window, length: int) -> Array:
+        taps = np.moveaxis(x, (axis + 1, axis), (0, 1))
+        total = np.zeros((length, *taps.shape[2:]), dtypes.working(x.dtype))
+        for tap, values in enumerate(taps):
+            total[tap * window.dilation :: window.stride][: len(values)] += values
+        return np.moveaxis(total, 0, axis).astype(x.dtype)
+
+    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+        return [
+            apply(
+                UNFOLD, cotangent, axes=axis_map(cotangent.ndim, {site.attrs["axis"]: site.attrs["window"]})
+            )
+        ]
+
+    def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
+        return [apply(self, *site.operands, **{**site.attrs, "axis": site.attrs["axis"] + 1})]
+
+    def examples(self) -> Sequence[Example]:
+        def overlapped(x: Tensor, stride: int, dilation: int) -> Tensor:
+            window = Window(x.shape[2], stride, dilation)
+            return fold(x, 1, window, (x.shape[1] - 1) * stride + window.reach + stride - 1)
+
+        return [
+            example(lambda x: overlapped(x, 2, 1), (2, 5, 3, 19)),
+            example(lambda x: overlapped(x, 1, 2), (2, 19, 3)),
+        ]
+
+
+UNFOLD, FOLD = Unfold("unfold"), Fold("fold")
+
+
+def fold(x: Tensor, axis: int, window: Window, length: Size) -> Tensor:
+    """Adds up windows (along `axis`) of taps (along the next) into an axis of `length`, which they must fit."""
+    if window.size != window.stride or window.dilation != 1:
+        return apply(FOLD, x, axis=axis, window=window, length=length)
+    covered = x.shape[axis] * window.stride
+    return pad(
+        reshape(x, (*x.shape[:axis], covered, *x.shape[axis + 2 :])), {axis: Padding(0, length - covered)}
+    )
 
 
 def require_fit(operation: str, x: Tensor, windows: Mapping[int, Window]) -> None:

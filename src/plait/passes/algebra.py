@@ -1,24 +1,16 @@
 """Rewrites of arithmetic. None changes a result by more than its last place, nor hides a NaN."""
 
 import math
-from collections.abc import Sequence
 
 from plait import ops
 from plait.ir import dtypes
 from plait.ops import Tensor
-from plait.ops.composite import Composite
 from plait.ops.elementwise import Elementwise
 from plait.ops.shapes import BROADCAST
-from plait.ops.tracing import apply, replay
+from plait.ops.tracing import apply
 from plait.passes.engine import Call, Rules, producer, uniform_value
 
 RULES = Rules()
-
-
-@RULES.on(where=lambda op: isinstance(op, Composite))
-def expand_composite(call: Call) -> Sequence[Tensor]:
-    assert isinstance(call.op, Composite)
-    return replay(call.op.expansion([x.type for x in call.operands], call.attrs), call.operands)
 
 
 @RULES.on(where=lambda op: isinstance(op, Elementwise))

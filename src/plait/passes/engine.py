@@ -13,10 +13,10 @@ from typing import NamedTuple, TypeAlias
 
 from plait import ops
 from plait.ir.dtypes import Array
-from plait.ir.graph import Attrs, Graph, Node, Operator, Payload
+from plait.ir.graph import Attrs, Graph, Node, Operator, Payload, graphs_in, map_attr
 from plait.ops import Tensor
 from plait.ops.checks import CHECK
-from plait.ops.control import COND
+from plait.ops.nesting import HoldsGraphs
 from plait.ops.shapes import BROADCAST, RESHAPE
 from plait.ops.sources import CONSTANT
 from plait.ops.tracing import Trace, replay
@@ -99,8 +99,8 @@ class _Rewriter(Trace):
 
     def apply(self, op: Operator, operands: Sequence[Tensor], attrs: Attrs) -> tuple[Tensor, ...]:
         values = tuple(map(self.value, operands))
-        if op.has_effect and op is not CHECK:
-            return super().apply(op, operands, attrs)
+        if op.reports or graphs_in(attrs):
+            return self._build(Call(op, [self.tensor(value) for value in values], attrs))
         # Two checks of one condition differ only in what they would say.
         key = (op, attrs["margin"], attrs["zero"]) if op is CHECK else (op, values, *attrs.items())
         if key not in self._built:
@@ -108,18 +108,18 @@ class _Rewriter(Trace):
         return self._built[key]
 
     def _build(self, call: Call) -> tuple[Tensor, ...]:
-        if call.op is COND:
-            return self._cond(call)
         for rule in self._rules_for(call.op):
             if (replacement := rule(call)) is not None:
                 _log.debug("%s rewrote a %s", rule.__name__, call.op)
                 results = [replacement] if isinstance(replacement, Tensor) else replacement
                 return tuple(self.tensor(self.value(result)) for result in results)
+        if isinstance(call.op, HoldsGraphs):
+            return self._nested(call)
         node = self.node(*call)
         return self._folded(node) or self.record(node)
 
     def _folded(self, node: Node) -> tuple[Tensor, ...] | None:
-        if not node.operands or node.op is BROADCAST:
+        if not node.operands or not node.types or node.op is BROADCAST:
             return None
         arrays = [self.known(value) for value in node.results]
         numeric = [array for array in arrays if array is not None and array.dtype != object]
@@ -133,17 +133,22 @@ class _Rewriter(Trace):
         )
         return ops.broadcast_to(compact, array.shape)
 
-    def _cond(self, call: Call) -> tuple[Tensor, ...]:
-        """Takes the branch if the predicate is known; else rewrites both, with constants moved inside."""
-        predicate, *operands = call.operands
-        if (answer := ops.known(predicate)) is not None:
-            taken = call.attrs["branches"][0 if answer else 1]
-            if taken.output_types == call.attrs["types"]:
-                return tuple(replay(taken, operands))
-        made = [producer(x, CONSTANT) for x in operands]
+    def _nested(self, call: Call) -> tuple[Tensor, ...]:
+        """Rewrites the graphs that a node holds, with the constants that they capture moved inside."""
+        assert isinstance(call.op, HoldsGraphs)
+        count, own = len(call.operands), call.op.own_operands(call.attrs)
+        made = {position: producer(call.operands[position], CONSTANT) for position in range(own, count)}
         constants = {
-            position: made_by.attrs["payload"].array for position, made_by in enumerate(made) if made_by
+            position: made_by.attrs["payload"].array for position, made_by in made.items() if made_by
         }
-        branches = tuple(_rebuild(branch, self._rules_for, constants) for branch in call.attrs["branches"])
-        others = [x for position, x in enumerate(operands) if position not in constants]
-        return self.record(self.node(COND, [predicate, *others], {**call.attrs, "branches": branches}))
+
+        def rewritten(graph: Graph) -> Graph:
+            shift = len(graph.inputs) - count
+            return _rebuild(
+                graph, self._rules_for, {position + shift: array for position, array in constants.items()}
+            )
+
+        attrs = {name: map_attr(attr, lambda size: size, rewritten) for name, attr in call.attrs.items()}
+        return self.record(
+            self.node(call.op, [x for i, x in enumerate(call.operands) if i not in constants], attrs)
+        )

@@ -10,7 +10,7 @@ from plait.ops.primitive import Primitive
 from plait.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE, inverse, reshape_groups
 from plait.ops.sources import CONSTANT
 from plait.ops.tracing import apply
-from plait.ops.windows import UNFOLD
+from plait.ops.windows import FOLD, UNFOLD
 from plait.passes.engine import Call, Rules, producer
 
 RULES = Rules()
@@ -80,25 +80,49 @@ def sink_transpose(call: Call) -> Tensor | None:
         return None
     order = first.attrs["order"]
     back = inverse(order)
-    if not all(_transposes_freely(x, back) for x in call.operands):
+    if not all(_is_layout_free(x) or _lying_as(x, back) is not None for x in call.operands):
         return None
+    operands = [
+        ops.permute_dims(x, back)
+        if (source := _lying_as(x, back)) is None
+        else ops.reshape(source, [x.shape[axis] for axis in back])
+        for x in call.operands
+    ]
     attrs = dict(call.attrs)
     if "axes" in attrs:
         attrs["axes"] = tuple(attrs["axes"][axis] for axis in back)
-    result = apply(call.op, *(ops.permute_dims(x, back) for x in call.operands), **attrs)
+    result = apply(call.op, *operands, **attrs)
     if call.op is UNFOLD:
         (split,) = touched(attrs["axes"])
         order = [new for old in order for new in ((old, old + 1) if old == split else (old + (old > split),))]
     return ops.permute_dims(result, order)
 
 
-def _transposes_freely(x: Tensor, order: Sequence[int]) -> bool:
-    if producer(x, CONSTANT) or producer(x, BROADCAST):
-        return True
+@RULES.on(FOLD)
+def sink_transpose_through_fold(call: Call) -> Tensor | None:
+    """The taps go back beside their windows, which is where they lie if they came from an unfolding."""
+    inner, axis = producer(call.operands[0], TRANSPOSE), call.attrs["axis"]
+    if inner is None:
+        return None
+    order = inner.attrs["order"]
+    lying = [old for old in inverse(order) if old != axis + 1]
+    if lying == sorted(lying):
+        return None
+    place = lying.index(axis)
+    x = ops.permute_dims(call.operands[0], [*lying[: place + 1], axis + 1, *lying[place + 1 :]])
+    return ops.permute_dims(apply(FOLD, x, **{**call.attrs, "axis": place}), inverse(lying))
+
+
+def _is_layout_free(x: Tensor) -> bool:
+    return bool(producer(x, CONSTANT) or producer(x, BROADCAST))
+
+
+def _lying_as(x: Tensor, order: Sequence[int]) -> Tensor | None:
+    """A tensor whose elements already lie as those of `x` would with its axes in `order`."""
     if inner := producer(x, TRANSPOSE):
         x, order = inner.operands[0], [inner.attrs["order"][axis] for axis in order]
     moved = [axis for axis in order if x.shape[axis] != 1]
-    return moved == sorted(moved)
+    return x if moved == sorted(moved) else None
 
 
 @RULES.on(RESHAPE)

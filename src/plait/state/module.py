@@ -1,6 +1,6 @@
 """Modules: objects whose attributes hold variables and other modules."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from plait.state.variable import Parameter, Variable
@@ -17,20 +17,7 @@ class Module:
 
     def variables(self) -> dict[str, Variable]:
         """Every variable inside, by dotted name. One that is shared is listed once, by its first name."""
-        found: dict[str, Variable] = {}
-        seen: set[int] = set()
-        pending: list[tuple[str, Any]] = [("", self)]
-        while pending:
-            name, item = pending.pop()
-            if id(item) in seen:
-                continue
-            seen.add(id(item))
-            if isinstance(item, Variable):
-                found[name] = item
-            else:
-                children = [(f"{name}.{key}" if name else str(key), child) for key, child in _children(item)]
-                pending.extend(reversed(children))
-        return found
+        return {name: item for name, item in contents(self) if isinstance(item, Variable)}
 
     def parameters(self) -> dict[str, Parameter]:
         """The trainable variables, by dotted name."""
@@ -42,9 +29,27 @@ class Module:
         return vars(self)
 
 
-def _children(item: Any) -> Iterable[tuple[Any, Any]]:
+def contents(module: Module) -> Iterator[tuple[str, Any]]:
+    """Everything inside a module that holds nothing further, by dotted name. A variable comes only once."""
+    seen: set[int] = set()
+    pending: list[tuple[str, Any]] = [("", module)]
+    while pending:
+        name, item = pending.pop()
+        if isinstance(item, Variable | Module | Mapping | list):
+            if id(item) in seen:
+                continue
+            seen.add(id(item))
+        if (children := _children(item)) is None:
+            yield name, item
+        else:
+            pending.extend(
+                reversed([(f"{name}.{key}" if name else str(key), child) for key, child in children])
+            )
+
+
+def _children(item: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(item, Module):
         return item._members().items()
     if isinstance(item, Mapping):
         return item.items()
-    return enumerate(item) if isinstance(item, list | tuple) else ()
+    return enumerate(item) if isinstance(item, list | tuple) else None

@@ -1,6 +1,7 @@
 """The code of a whole run: checks, the arena's layout, branches and launches."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial, reduce
 from itertools import islice
 from typing import NamedTuple, TypeAlias
@@ -8,18 +9,22 @@ from typing import NamedTuple, TypeAlias
 from plait.backends.cpu import frame, kernels, pool, runtime
 from plait.backends.cpu.kernels.kernel import PARAMETERS, Kernel
 from plait.ir import sizes
-from plait.ir.graph import Node, all_symbols, bare_symbols, structure
+from plait.ir.graph import Node, Operator, all_symbols, bare_symbols, detached, structure
 from plait.ir.sizes import Size, Symbol
 from plait.kernel import memory
 from plait.kernel.function import Function, Module
-from plait.kernel.values import I32, I64, PTR, U8, Value, intrinsic, maximum, minimum
+from plait.kernel.values import I32, I64, PTR, U8, Value, intrinsic, maximum, minimum, select
 from plait.lowering.arithmetic import Arithmetic
+from plait.lowering.fusion import FUSED
 from plait.lowering.planning import Plan, Stage, Step
 from plait.ops.checks import BIND_SIZE, GREATEST_SIZE
 from plait.ops.control import COND
+from plait.ops.loops import SCAN, WHILE
 
 #: `run(frame)` returns 0, or the number of what failed. `run_arrays` takes ndarrays in place of addresses.
 RUN, RUN_ARRAYS = "plait_run", "plait_run_arrays"
+#: `call_python(frame, number)` does one of `Driver.python_steps`, and returns whether that failed.
+CALL_PYTHON = "plait_call_python"
 # LLVM takes more than linear time over a long function.
 _STEPS_PER_FUNCTION = 64
 # Handing work to a spinning thread and waiting for it costs about this much.
@@ -58,6 +63,9 @@ class _Part:
         # A symbol's word is written once, before its first use.
         return memory.load(I64, frame.word(self.frame, self._plan.symbols[symbol]), constant=True)
 
+    def address(self, word: int) -> Value:
+        return frame.read(PTR, self.frame, word)
+
     def pass_on(self, status: Value) -> None:
         with self.function.when(status.ne(0)):
             self.function.return_(status)
@@ -79,6 +87,7 @@ class Driver:
         self._launches: dict[Hashable, list[_Launch]] = {}
         #: What each status from 1 on means: the node that failed, or None if memory ran out.
         self.failures: list[Node | None] = [None]
+        self.python_steps: list[Step] = []
         #: The first word of each block of the arena.
         self.blocks: list[int] = []
         #: The word that holds the nanoseconds of each fused node, if they are timed.
@@ -117,12 +126,21 @@ class Driver:
             ):
                 yield partial(self._lay_out, needs={slot.word: slot.needs for slot in slots})
             for step in stage.steps:
-                writer = {BIND_SIZE: self._bind_size, COND: self._cond}.get(step.node.op, self._launch)  # type: ignore[call-overload]
-                yield partial(writer, step=step, bound=stage.bound)
+                yield partial(self._writer(step.node), step=step, bound=stage.bound)
+
+    def _writer(self, node: Node) -> Callable[..., None]:
+        writers: dict[Operator, Callable[..., None]] = {
+            FUSED: self._launch,
+            BIND_SIZE: self._bind_size,
+            COND: self._cond,
+            SCAN: self._scan,
+            WHILE: self._while,
+        }
+        return self._call_python if node.op.calls_python else writers[node.op]
 
     def _fail_if(self, part: _Part, condition: Value, node: Node | None) -> None:
         if node is not None:
-            self.failures.append(node)
+            self.failures.append(detached(node))
         with part.function.when(condition):
             part.function.return_(part.function.constant(I32, 1 if node is None else len(self.failures)))
 
@@ -148,33 +166,89 @@ class Driver:
             frame.write(block.offset(offset), part.frame, word)
 
     def _bind_size(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
-        count = memory.load(I64, frame.read(PTR, part.frame, step.words[0]))
+        count = memory.load(I64, part.address(step.operands[0]))
         frame.write(count, part.frame, frame.CULPRIT)
         self._fail_if(part, (count < 0) | (count > GREATEST_SIZE), step.node)
         frame.write(count, part.frame, self._plan.symbols[step.node.attrs["symbol"]])
 
     def _cond(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
-        taken = memory.load(U8, frame.read(PTR, part.frame, step.words[0])).ne(0)
-        for condition, branch, stages in zip(
-            (taken, ~taken), step.node.attrs["branches"], step.inner, strict=True
+        taken = memory.load(U8, part.address(step.operands[0])).ne(0)
+        for condition, branch, body in zip(
+            (taken, ~taken), step.node.attrs["branches"], step.bodies, strict=True
         ):
             with part.function.when(condition):
-                self._call(part, stages)
+                self._call(part, body.stages)
                 for symbol, (position, axis) in bare_symbols(step.node.types).items():
                     if symbol not in bound:
                         size = part.exact.value(branch.output_types[position].shape[axis])
                         frame.write(size, part.frame, self._plan.symbols[symbol])
+
+    def _scan(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
+        (body,), attrs, carried = step.bodies, step.node.attrs, len(step.spares)
+        graph, length, mapped = (
+            attrs["body"],
+            part.exact.value(attrs["length"]),
+            slice(carried, carried + attrs["mapped"]),
+        )
+        sliced = [
+            *zip(step.operands[mapped], body.inputs[mapped], graph.input_types[mapped], strict=True),
+            *zip(step.results[carried:], body.outputs[carried:], graph.output_types[carried:], strict=True),
+        ]
+        with self._carrying(part, step) as take_turn, part.function.loop(0, length) as turn:
+            position = length - 1 - turn if attrs["reverse"] else turn
+            for whole, word, type in sliced:
+                frame.write(
+                    part.address(whole).offset(position * part.exact.value(type.nbytes)), part.frame, word
+                )
+            take_turn()
+
+    def _while(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
+        with self._carrying(part, step) as take_turn, part.function.forever() as leave_if:
+            leave_if(memory.load(U8, part.address(step.bodies[0].inputs[0])).eq(0))
+            take_turn()
+
+    @contextmanager
+    def _carrying(self, part: _Part, step: Step) -> Iterator[Callable[[], None]]:
+        """Surrounds a loop. Each carried value goes to and fro between its result and its spare."""
+        (body,) = step.bodies
+        carried = list(zip(body.inputs, body.outputs, step.results, step.spares, strict=False))
+        for (old, *_), first in zip(carried, step.operands, strict=False):
+            frame.write(part.address(first), part.frame, old)
+
+        def take_turn() -> None:
+            for old, new, result, spare in carried:
+                in_result = part.address(old).eq(part.address(result))
+                frame.write(select(in_result, part.address(spare), part.address(result)), part.frame, new)
+            self._call(part, body.stages)
+            for old, new, _, _ in carried:
+                frame.write(part.address(new), part.frame, old)
+
+        yield take_turn
+        for (old, _, result, _), type in zip(carried, step.node.types, strict=False):
+            with part.function.when(part.address(old).ne(part.address(result))):
+                part.function.call_external(
+                    "memcpy", PTR, part.address(result), part.address(old), part.exact.value(type.nbytes)
+                )
+
+    def _call_python(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
+        failed = part.function.call_external(
+            CALL_PYTHON, I32, part.frame, part.function.index(len(self.python_steps))
+        )
+        self.python_steps.append(step)
+        self._fail_if(part, failed.ne(0), step.node)
 
     def _launch(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
         function, body = part.function, step.node.attrs["body"]
         symbols = sizes.in_order(
             all_symbols(step.node).union(*(sizes.symbols_in(t.shape) for t in body.input_types))
         )
-        table = self._module.table(I32, [*step.words, *(self._plan.symbols[symbol] for symbol in symbols)])
+        table = self._module.table(
+            I32, [*step.operands, *step.results, *(self._plan.symbols[symbol] for symbol in symbols)]
+        )
         key = structure(body)
         if key not in self._launches:
             self._launches[key] = [
-                self._kernel(write, len(step.words), symbols) for write in kernels.writers(body)
+                self._kernel(write, len(step.operands) + 1, symbols) for write in kernels.writers(body)
             ]
         started = None if self.timers is None else pool.now(function)
         for launch in self._launches[key]:

@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-import math
 import struct
 import time
 import weakref
@@ -13,14 +12,14 @@ import numpy as np
 
 from plait import passes
 from plait.backends.cpu import frame, guards, runtime
-from plait.backends.cpu.driver import RUN_ARRAYS, Driver
+from plait.backends.cpu.callbacks import Callbacks, array_at, shape_of
+from plait.backends.cpu.driver import CALL_PYTHON, RUN_ARRAYS, Driver
 from plait.backends.cpu.kernels.depth import reads_in_place
 from plait.backends.cpu.layout import layout_rules
 from plait.errors import Error, OutOfMemoryError
-from plait.ir import sizes
 from plait.ir.dtypes import Array, DType
-from plait.ir.graph import Graph, TensorType, with_sizes
-from plait.ir.sizes import Size, Symbol
+from plait.ir.graph import Graph, with_sizes
+from plait.ir.sizes import Symbol
 from plait.ir.verifier import verify
 from plait.kernel import jit
 from plait.kernel.function import Module
@@ -81,6 +80,7 @@ class Executable:
         )
         module = Module(options.target)
         driver = Driver(module, plan, options.threads, separate=self._separate, timed=self._timed)
+        self._callbacks = Callbacks(driver.python_steps, plan.symbols)
         self._library = jit.Library(jit.machine_code(module), [RUN_ARRAYS], self._imports())
         self._run = _Run(self._library.addresses[RUN_ARRAYS])
         self._failures, self._blocks, self._timers = driver.failures, driver.blocks, driver.timers
@@ -98,13 +98,13 @@ class Executable:
         return lower(graph, constants, options.target)
 
     def _imports(self) -> dict[str, int]:
-        return runtime.symbols()
+        return {**runtime.symbols(), CALL_PYTHON: self._callbacks.address}
 
     def prepare(self, shapes: Sequence[Sequence[int]]) -> Call:
         """The shapes must fit the graph's input types."""
         values = {symbol: shapes[position][axis] for symbol, (position, axis) in self._plan.given.items()}
         provided = (self._output_types[position] for position in self._plan.provided)
-        return Call(tuple(values.values()), tuple((_shape(type, values), type.dtype) for type in provided))
+        return Call(tuple(values.values()), tuple((shape_of(type, values), type.dtype) for type in provided))
 
     def run(self, call: Call, inputs: Sequence[Array]) -> list[Array]:
         """The inputs must be contiguous and aligned, and have the types for which `call` was prepared."""
@@ -132,21 +132,21 @@ class Executable:
             return outputs
         provided, values = dict(zip(self._plan.provided, outputs, strict=True)), self._symbol_values(state)
         return [
-            provided[position]
-            if position in provided
-            else _copied(state.words[word], _shape(type, values), type.dtype)
+            provided[position] if position in provided else array_at(state.words[word], type, values).copy()
             for position, (word, type) in enumerate(zip(self._plan.outputs, self._output_types, strict=True))
         ]
 
     def _symbol_values(self, state: _Frame) -> dict[Symbol, int]:
         return {symbol: state.words[word] for symbol, word in self._plan.symbols.items()}
 
-    def _error(self, state: _Frame, status: int) -> Error:
+    def _error(self, state: _Frame, status: int) -> BaseException:
         node, culprit = self._failures[status - 1], state.words[frame.CULPRIT]
         if node is None:
             return OutOfMemoryError(
                 f"the run needs at least {culprit:,} bytes, which the system does not give."
             )
+        if node.op.calls_python:
+            return self._callbacks.raised.pop(state.address)
         if node.op is CHECK:
             complaint = node.attrs["complaint"]
         else:
@@ -184,21 +184,6 @@ class CheckedExecutable(Executable):
                 outputs = [guards.guarded_like(np.empty(shape, dtype), side) for shape, dtype in call.outputs]
                 results = self._run_in(_Frame(self._plan.words, constants), call, copies, outputs)
         return [result.copy() for result in results]
-
-
-def _shape(type: TensorType, values: Mapping[Symbol, Size]) -> tuple[int, ...]:
-    """A negative size is left for the run's own checks to report."""
-    shape = TensorType(
-        type.dtype, tuple(sizes.maximum(sizes.substitute(n, values), 0) for n in type.shape)
-    ).static_shape
-    assert shape is not None
-    return shape
-
-
-def _copied(address: int, shape: tuple[int, ...], dtype: DType) -> Array:
-    array = np.empty(shape, dtype)
-    ctypes.memmove(array.ctypes.data, address, math.prod(shape) * dtype.itemsize)
-    return array
 
 
 def _laid_out(constants: Mapping[int, Array]) -> dict[int, Array]:

@@ -6,12 +6,14 @@ from plait.ir import sizes
 from plait.kernel.target import Target
 from plait.lowering.contraction import contract
 from plait.lowering.planning import typical
+from plait.lowering.spread import SPREAD
 from plait.ops import Tensor
 from plait.ops.axes import touched
 from plait.ops.convolution import CONV, windows_of
 from plait.ops.linear import MATMUL
 from plait.ops.reductions import Reduce
 from plait.ops.shapes import BROADCAST
+from plait.ops.windows import FOLD
 from plait.passes.engine import Call, Rules, producer
 
 # A reduction with fewer results than this cannot be shared well among threads.
@@ -64,6 +66,10 @@ def layout_rules(target: Target) -> Rules:
             )
             result = ops.reshape(ops.moveaxis(product(windows, kernel, 1), 0, -2), (*places, outputs))
         return ops.moveaxis(result, -1, 1).astype(call.operands[0].dtype)
+
+    @rules.on(FOLD)
+    def lower_fold(call: Call) -> Tensor:
+        return ops.sum(ops.apply(SPREAD, *call.operands, **call.attrs), call.attrs["axis"] + 1)
 
     @rules.on(where=lambda op: isinstance(op, Reduce))
     def reduce_in_two_steps(call: Call) -> Tensor | None:

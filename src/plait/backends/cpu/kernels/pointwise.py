@@ -19,6 +19,18 @@ def write(kernel: Kernel, program: Program) -> None:
     _Pointwise(kernel, program, program.space, *program.result()).write()
 
 
+def write_operand(kernel: Kernel, program: Program) -> None:
+    """Computes the first operand of the last node into the result, for another kernel to change there."""
+    operand = program.output.node.operands[0]
+    _Pointwise(
+        kernel,
+        program,
+        program.space,
+        program.at(operand, program.space),
+        flatten(program.space, operand.type.shape),
+    ).write()
+
+
 def write_piece(kernel: Kernel, program: Program, piece: int) -> None:
     """Computes one operand of a concatenation into its place."""
     concat = program.output.node

@@ -1,0 +1,108 @@
+"""The arguments of one call of a jitted function, sorted into what code can take and what it must be made for."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from plait import ops
+from plait.api.trees import is_tensor_like
+from plait.errors import DTypeError
+from plait.ir import dtypes
+from plait.ir.dtypes import Array
+from plait.ops import Tensor
+from plait.state.module import Module, contents
+from plait.state.variable import Variable
+
+_LEAST, _GREATEST = dtypes.limits(dtypes.int64)
+
+
+class Call:
+    """Arrays, Python numbers, and the `family`: everything else about the arguments, sizes apart."""
+
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._leaves, self._spec = optree.tree_flatten((args, kwargs))
+        self.arrays: list[Array] = []
+        self.numbers: list[float] = []
+        described: list[Any] = []
+        for leaf in self._leaves:
+            if _is_number(leaf):
+                self.numbers.append(leaf)
+                described.append(type(leaf))
+            elif _is_array(leaf):
+                self.arrays.append(ready(leaf))
+                described.append((self.arrays[-1].dtype, self.arrays[-1].ndim))
+            else:
+                described.append(_static(leaf))
+        self.family = (self._spec, *described)
+
+    def apply(self, function: Any, arrays: Sequence[Tensor], numbers: Sequence[Any]) -> Any:
+        """Calls `function` with other values in the places of the arrays and numbers."""
+        each_array, each_number = iter(arrays), iter(numbers)
+        leaves = [
+            next(each_number) if _is_number(x) else next(each_array) if _is_array(x) else x
+            for x in self._leaves
+        ]
+        args, kwargs = self._spec.unflatten(leaves)
+        return function(*args, **kwargs)
+
+    def summary(self) -> "Summary":
+        return Summary(self.family, [array.shape for array in self.arrays], self.numbers)
+
+
+class Summary(NamedTuple):
+    """A call without its arrays, to be kept."""
+
+    family: tuple[Hashable, ...]
+    shapes: list[tuple[int, ...]]
+    numbers: list[float]
+
+
+def ready(value: Any) -> Array:
+    """An array that native code can read: `value` itself, if it is one."""
+    array = value.compute() if isinstance(value, Tensor) else np.asarray(value)
+    if array.dtype not in dtypes.NATIVE or not (flags := array.flags).c_contiguous or not flags.aligned:
+        return np.require(array, dtypes.as_dtype(array.dtype), ["C_CONTIGUOUS", "ALIGNED"])
+    return array
+
+
+def _is_number(leaf: Any) -> bool:
+    return type(leaf) is float or (type(leaf) is int and _LEAST <= leaf <= _GREATEST)
+
+
+def _is_array(leaf: Any) -> bool:
+    return is_tensor_like(leaf) and type(leaf) not in (bool, int) and not isinstance(leaf, Variable)
+
+
+class _Same:
+    """Compares by identity."""
+
+    def __init__(self, item: object) -> None:
+        self._item = item
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other._item is self._item
+
+    def __hash__(self) -> int:
+        return id(self._item)
+
+    def __repr__(self) -> str:
+        return f"a {type(self._item).__name__}"
+
+
+def _static(leaf: Any) -> Hashable:
+    """A module counts as the same while it holds the same variables and settings."""
+    if isinstance(leaf, Module):
+        return (
+            _Same(leaf),
+            *((name, item if isinstance(item, Hashable) else _Same(item)) for name, item in contents(leaf)),
+        )
+    if not isinstance(leaf, Hashable):
+        raise ops.complain(
+            "jit",
+            "arguments that are arrays, or else can be hashed",
+            f"a {type(leaf).__name__}",
+            kind=DTypeError,
+        )
+    return type(leaf), leaf

@@ -1,0 +1,187 @@
+"""Control flow that becomes part of the graph, on nested containers and with state."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from plait import ops
+from plait.api.trees import Tree, with_tensors
+from plait.errors import ArgumentError, DTypeError
+from plait.ir import dtypes
+from plait.ir.sizes import Size
+from plait.ops import Tensor
+from plait.ops.tracing import current_trace
+from plait.state.variable import Scope, Variable
+
+_T = TypeVar("_T")
+
+
+class _TraceAgain(Exception):
+    """Tracing has shown that a loop or branch must carry more, or other types, than it was built to."""
+
+
+class _Threaded:
+    """The variables that a loop or branch assigns to. They are found by tracing it, and then carried by it."""
+
+    def __init__(self) -> None:
+        self.variables: list[Variable] = []
+
+    def values(self) -> list[Tensor]:
+        return [variable.value for variable in self.variables]
+
+    def build(self, attempt: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+        """`attempt` returns the variables' last values, then the results. Makes the assignments."""
+        while True:
+            try:
+                outputs = attempt()
+            except _TraceAgain:
+                continue
+            for variable, value in zip(self.variables, outputs, strict=False):
+                variable._store(value)
+            return outputs[len(self.variables) :]
+
+    def call(self, function: Callable[[], _T], values: Sequence[Tensor] = ()) -> tuple[list[Tensor], _T]:
+        """Calls `function` with the variables holding `values`. Returns what they hold then, and its result."""
+        with Scope() as scope:
+            scope.values.update(zip(self.variables, values, strict=False))
+            result = function()
+            if more := [v for v in scope.written if v not in scope.made and v not in self.variables]:
+                self.variables += more
+                raise _TraceAgain
+            return self.values(), result
+
+
+class _Carry:
+    """The values that a loop hands on. A Python number takes the element type that the loop gives it."""
+
+    def __init__(self, operation: str, init: Any) -> None:
+        self._operation, self.tree = operation, Tree(init)
+        self._given = self.tree.matching(init, operation, "")
+        self.first = list(self.tree.tensors)
+
+    def next(self, tree: Any) -> list[Tensor]:
+        leaves = self.tree.matching(
+            tree, self._operation, "a body that returns the structure that it is given"
+        )
+        tensors = [
+            ops.asarray(leaf, old.dtype if type(leaf) in (int, float) else None)
+            for leaf, old in zip(leaves, self.first, strict=True)
+        ]
+        for i, new in enumerate(tensors):
+            if self.tree.numbers[i] and new.dtype != self.first[i].dtype:
+                self.first[i], self.tree.numbers[i] = ops.asarray(self._given[i], new.dtype), False
+                raise _TraceAgain
+        return tensors
+
+
+def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
+    """`if_true(*operands)` or `if_false(*operands)`, as a boolean scalar says. Only one of them runs."""
+    state, trees, operands = _Threaded(), list[Tree](), with_tensors(operands)
+    predicate = ops.asarray(predicate)
+    if (
+        predicate.dtype == dtypes.bool_
+        and predicate.size == 1
+        and (answer := ops.known(predicate)) is not None
+    ):
+        tree = Tree((if_true if answer else if_false)(*operands))
+        return tree.holding(tree.tensors)
+
+    def branch(function: Callable[..., Any]) -> list[Tensor]:
+        values, tree = state.call(lambda: Tree(function(*operands)))
+        trees.append(tree)
+        return [*values, *trees[0].matching(tree.holding(tree.tensors), "cond", "branches of one structure")]
+
+    branches = [functools.partial(branch, function) for function in (if_true, if_false)]
+    outputs = state.build(lambda: ops.cond(predicate, *branches))
+    return trees[0].holding(outputs)
+
+
+def scan(
+    function: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: Size | None = None,
+    *,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Runs `carry, y = function(carry, x)` for each `x` along the leading axis of `xs`, or `length` times.
+
+    Returns the last carry, and the ys stacked in the order of `xs`.
+    """
+    state, carry, mapped, ys = _Threaded(), _Carry("scan", init), Tree(xs), list[Tree]()
+    if any(x.ndim == 0 for x in mapped.tensors) or (length is None and not mapped.tensors):
+        raise ops.complain(
+            "scan", "xs with a leading axis, or a length", tuple(x.type for x in mapped.tensors)
+        )
+    turns = mapped.tensors[0].shape[0] if length is None else length
+    ops.require_at_most(0, turns, ops.Complaint("scan", "a length of at least 0", (turns,)))
+
+    def step(old: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        def turn() -> list[Tensor]:
+            result = function(carry.tree.holding(old[len(state.variables) :]), mapped.holding(x))
+            if not (isinstance(result, tuple | list) and len(result) == 2):
+                raise ops.complain(
+                    "scan",
+                    "a function that returns a pair (carry, y)",
+                    f"a {type(result).__name__}",
+                    kind=ArgumentError,
+                )
+            ys[:] = [Tree(result[1])]
+            return carry.next(result[0])
+
+        values, new = state.call(turn, old)
+        return [*values, *new], ys[0].tensors
+
+    def attempt() -> Sequence[Tensor]:
+        last, stacked = ops.scan(
+            step, [*state.values(), *carry.first], mapped.tensors, turns, reverse=reverse
+        )
+        return [*last, *stacked]
+
+    outputs = state.build(attempt)
+    return carry.tree.holding(outputs[: len(carry.first)]), ys[0].holding(outputs[len(carry.first) :])
+
+
+def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
+    """Runs `carry = body(carry)` for as long as `condition(carry)` holds. It has forward derivatives only."""
+    state, carry = _Threaded(), _Carry("while_loop", init)
+
+    def goes_on(tensors: Sequence[Tensor]) -> Tensor:
+        flag = ops.asarray(condition(carry.tree.holding(tensors)))
+        if flag.dtype != dtypes.bool_ or flag.size != 1:
+            raise ops.complain("while_loop", "a condition that gives one boolean", flag.type, kind=DTypeError)
+        return ops.reshape(flag, ())
+
+    def step(_: Tensor, *old: Tensor) -> Sequence[Tensor]:
+        def turn() -> tuple[Tensor, list[Tensor]]:
+            new = carry.next(body(carry.tree.holding(old[len(state.variables) :])))
+            return goes_on(new), new
+
+        values, (flag, new) = state.call(turn, old)
+        return [flag, *values, *new]
+
+    def attempt() -> Sequence[Tensor]:
+        values, flag = state.call(lambda: goes_on(carry.first))
+        return ops.repeat(step, [flag, *values, *carry.first])[1:]
+
+    return carry.tree.holding(state.build(attempt))
+
+
+def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, but a reverse derivative computes its inner values again instead of keeping them."""
+
+    @functools.wraps(function, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if current_trace() is None:
+            return function(*args, **kwargs)
+        state, results = _Threaded(), list[Tree]()
+
+        def body() -> Sequence[Tensor]:
+            values, tree = state.call(lambda: Tree(function(*args, **kwargs)))
+            results[:] = [tree]
+            return [*values, *tree.tensors]
+
+        outputs = state.build(lambda: ops.checkpoint(body))
+        return results[0].holding(outputs)
+
+    return wrapper

@@ -1,0 +1,266 @@
+"""The derivatives of Python functions."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from plait import ops
+from plait.api.staging import Staged, stage
+from plait.api.trees import Arguments, Tree, with_tensors
+from plait.errors import ArgumentError, DTypeError, ShapeError
+from plait.ir import dtypes
+from plait.ir.graph import Graph
+from plait.ops import Tensor
+from plait.ops.tracing import close_over, replay
+from plait.transforms import TRANSFORMS
+
+Function = Callable[..., Any]
+Argnums = int | Sequence[int]
+
+
+class _Differentiated:
+    """A function traced at some arguments. With `has_aux`, only the first of its two results counts."""
+
+    def __init__(
+        self, operation: str, function: Function, primals: Sequence[Any], has_aux: bool = False
+    ) -> None:
+        self.operation, self.arguments = operation, Arguments(tuple(primals))
+        self._has_aux = has_aux
+        for x in self.arguments.tensors:
+            if not dtypes.is_float(x.dtype):
+                raise ops.complain(
+                    operation, "floats to differentiate by (write 2.0 for 2)", x.type, kind=DTypeError
+                )
+
+        def traced(tensors: Sequence[Tensor], scope: Any) -> Any:
+            result = function(*self.arguments.bound(tensors, scope))
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise ops.complain(
+                    operation,
+                    "a pair (result, aux) with has_aux",
+                    f"a {type(result).__name__}",
+                    kind=ArgumentError,
+                )
+            main, aux = result if has_aux else (result, None)
+            self.main = Tree(main)
+            # Nothing is differentiated through the auxiliary results or the state.
+            scope.written.update({variable: ops.stop_gradient(x) for variable, x in scope.written.items()})
+            extra = Tree(aux)
+            return main, extra.holding([ops.stop_gradient(x) for x in extra.tensors])
+
+        self._staged: Staged = stage(traced, self.arguments.tensors)
+        self._operands = [*self.arguments.tensors, *self._staged.captured]
+        self._count = len(self.main.tensors)
+
+    def tangents(self, tree: Any) -> list[Tensor]:
+        given = self.arguments.matching(
+            tuple(tree), self.operation, "tangents with the structure of the arguments"
+        )
+        return _conformed(self.operation, "tangent", given, self.arguments.tensors)
+
+    def push(self, tangents: Sequence[Tensor]) -> tuple[Any, Any]:
+        outputs, found = TRANSFORMS.push(
+            self._staged.graph, self._operands, [*tangents, *[None] * len(self._staged.captured)]
+        )
+        written = [ops.dense(t, x.type) for x, t in zip(outputs[: self._count], found, strict=False)]
+        return self._staged.finish(outputs)[0], self.main.holding(written)
+
+    def linearize(self) -> None:
+        """Sets `result` and `aux`, and prepares for `forward` and `backward`."""
+        varied = [i < len(self.arguments.tensors) for i in range(len(self._operands))]
+        outputs, (graph, self._residuals) = TRANSFORMS.linearize(self._staged.graph, self._operands, varied)
+        self.outputs = outputs[: self._count]
+        self._linear = Graph(graph.inputs, graph.nodes, graph.outputs[: self._count])
+        self.result, self.aux = self._staged.finish(outputs)
+
+    def forward(self, *tangents: Tensor) -> list[Tensor]:
+        return replay(self._linear, [*tangents, *self._residuals])
+
+    def backward(self, *cotangents: Tensor | None) -> list[Tensor]:
+        types = [x.type for x in self.arguments.tensors]
+        given = [
+            c if dtypes.is_float(y.dtype) else None for c, y in zip(cotangents, self.outputs, strict=True)
+        ]
+        return list(map(ops.dense, TRANSFORMS.pull(self._linear, [*types, *self._residuals], given), types))
+
+
+def _conformed(operation: str, what: str, given: Sequence[Any], like: Sequence[Tensor]) -> list[Tensor]:
+    tensors = []
+    for value, x in zip(given, like, strict=True):
+        tensor = ops.dense(None, x.type) if value is None else ops.asarray(value, x.dtype)
+        tensors.append(
+            ops.conform(
+                tensor, x.shape, ops.Complaint(operation, f"a {what} of type {x.type}", (tensor.type,))
+            )
+        )
+    return tensors
+
+
+def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """`function(*primals)`, and its derivative in the direction of `tangents`."""
+    if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
+        raise ops.complain(
+            "jvp",
+            "tuples, as in jvp(f, (x,), (dx,))",
+            type(primals).__name__,
+            type(tangents).__name__,
+            kind=ArgumentError,
+        )
+    traced = _Differentiated("jvp", function, primals)
+    return traced.push(traced.tangents(tangents))
+
+
+def linearize(function: Function, *primals: Any) -> tuple[Any, Function]:
+    """`function(*primals)`, and a function from tangents to its derivative there that does not run it again."""
+    traced = _Differentiated("linearize", function, primals)
+    traced.linearize()
+    return traced.result, lambda *tangents: traced.main.holding(traced.forward(*traced.tangents(tangents)))
+
+
+def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`function(*primals)`, and a function from a cotangent of that to a tuple of one for each argument.
+
+    With `has_aux`, `function` returns a pair, and the second of it is returned third.
+    """
+    traced = _Differentiated("vjp", function, primals, has_aux)
+    traced.linearize()
+
+    def pull(cotangent: Any) -> Any:
+        given = traced.main.matching(cotangent, "vjp", "a cotangent with the structure of the result")
+        return traced.arguments.mirrored(
+            traced.backward(*_conformed("vjp", "cotangent", given, traced.outputs))
+        )
+
+    return (traced.result, pull, traced.aux) if has_aux else (traced.result, pull)
+
+
+def _at(
+    operation: str,
+    function: Function,
+    argnums: Argnums,
+    has_aux: bool,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> _Differentiated:
+    """The function linearized in the arguments at `argnums`."""
+    chosen = [argnums] if isinstance(argnums, int) else list(argnums)
+    if not all(-len(args) <= i < len(args) for i in chosen) or len({i % len(args) for i in chosen}) < len(
+        chosen
+    ):
+        need = f"argnums that name distinct ones of its {len(args)} positional arguments"
+        raise ops.complain(operation, need, argnums, kind=ArgumentError)
+
+    def partial(*varied: Any) -> Any:
+        new = {i % len(args): value for i, value in zip(chosen, varied, strict=True)}
+        return function(
+            *(new.get(i, old) for i, old in enumerate(map(with_tensors, args))), **with_tensors(kwargs)
+        )
+
+    traced = _Differentiated(operation, partial, [args[i] for i in chosen], has_aux)
+    traced.linearize()
+    return traced
+
+
+def _selected(argnums: Argnums, derivatives: tuple[Any, ...]) -> Any:
+    return derivatives[0] if isinstance(argnums, int) else derivatives
+
+
+def value_and_grad(function: Function, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
+    """Like `grad`, but the new function returns what `function` does, and then the gradient."""
+
+    @functools.wraps(function, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        traced = _at("grad", function, argnums, has_aux, args, kwargs)
+        value = traced.result
+        if not isinstance(value, Tensor) or value.ndim or not dtypes.is_float(value.dtype):
+            got = value.type if isinstance(value, Tensor) else f"a {type(value).__name__}"
+            kind = ShapeError if isinstance(value, Tensor) and value.ndim else DTypeError
+            raise ops.complain(
+                "grad", "a function that returns one float (sum it, or use jacrev)", got, kind=kind
+            )
+        gradient = _selected(argnums, traced.arguments.mirrored(traced.backward(ops.asarray(1, value.dtype))))
+        return ((value, traced.aux) if has_aux else value), gradient
+
+    return wrapper
+
+
+def grad(function: Function, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
+    """The gradient of a function that returns one float, with respect to the arguments at `argnums`.
+
+    It has the structure of those arguments, except that a module's is a dict like its `parameters()`. With
+    `has_aux`, `function` returns a pair `(value, aux)`, and the new one `(gradient, aux)`.
+    """
+    both = value_and_grad(function, argnums, has_aux=has_aux)
+
+    @functools.wraps(function, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        value, gradient = both(*args, **kwargs)
+        return (gradient, value[1]) if has_aux else gradient
+
+    return wrapper
+
+
+def _over_basis(linear: Callable[..., Sequence[Tensor]], like: Sequence[Tensor]) -> list[list[Tensor]]:
+    """For each input of a linear function, its results for all unit inputs, with that input's axes in front."""
+    found = []
+    for position, x in enumerate(like):
+
+        def of_one(unit: Tensor, position: int = position) -> Sequence[Tensor]:
+            return linear(*(unit if i == position else ops.dense(None, y.type) for i, y in enumerate(like)))
+
+        graph, captured = close_over(of_one, [x.type])
+        units = ops.reshape(
+            (ops.iota(x.size)[:, None] == ops.iota(x.size)).astype(x.dtype), (x.size, *x.shape)
+        )
+        results = TRANSFORMS.batch(graph, [units, *captured], [True, *[False] * len(captured)], x.size)
+        found.append([ops.reshape(result, (*x.shape, *result.shape[1:])) for result in results])
+    return found
+
+
+def _jacobian(operation: str, function: Function, argnums: Argnums, has_aux: bool) -> Function:
+    @functools.wraps(function, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        traced = _at(operation, function, argnums, has_aux, args, kwargs)
+        inputs = traced.arguments.tensors
+        if operation == "jacrev":
+            blocks = _over_basis(traced.backward, traced.outputs)
+        else:
+            columns = _over_basis(traced.forward, inputs)
+            blocks = [
+                [
+                    ops.moveaxis(column[i], range(x.ndim), range(-x.ndim, 0))
+                    for column, x in zip(columns, inputs, strict=True)
+                ]
+                for i in range(len(traced.outputs))
+            ]
+        jacobian = traced.main.holding([_selected(argnums, traced.arguments.mirrored(row)) for row in blocks])
+        return (jacobian, traced.aux) if has_aux else jacobian
+
+    return wrapper
+
+
+def jacfwd(function: Function, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
+    """The Jacobian, with the result's axes first, by forward mode: the better way for few inputs."""
+    return _jacobian("jacfwd", function, argnums, has_aux)
+
+
+def jacrev(function: Function, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
+    """The Jacobian, with the result's axes first, by reverse mode: the better way for few outputs."""
+    return _jacobian("jacrev", function, argnums, has_aux)
+
+
+def hessian(function: Function, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
+    """The second derivatives, by forward mode over reverse mode."""
+    return jacfwd(jacrev(function, argnums, has_aux=has_aux), argnums, has_aux=has_aux)
+
+
+def hvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """The Hessian at `primals` times `tangents`, without forming it. For several arguments it is a tuple."""
+    argnums = 0 if not isinstance(primals, tuple | list) or len(primals) == 1 else range(len(primals))
+    return jvp(grad(function, argnums), primals, tangents)[1]
+
+
+def stop_gradient(tree: Any) -> Any:
+    """The same values, which derivatives treat as constants."""
+    flat = Tree(tree)
+    return flat.holding([ops.stop_gradient(x) for x in flat.tensors])

@@ -1,0 +1,105 @@
+"""`plait.jit`: finds or makes native code for each call of a function."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from plait.api.calls import Call
+from plait.api.compiled import compiler
+from plait.api.specialization import Specialization, specialize
+from plait.errors import ShapeError
+from plait.ops import Tensor
+from plait.ops.tracing import current_trace
+from plait.state.variable import epoch
+
+MOST_SPECIALIZATIONS = 32
+_MOST_REMEMBERED_CALLS = 256
+# NumPy's flags for "contiguous" and "aligned".
+_READY = 0x101
+_log = logging.getLogger("plait.jit")
+
+
+def jit(function: Callable[..., Any], *, threads: int | None = None) -> Callable[..., Any]:
+    """`function` as native code, compiled on the first call. Inside another transform it is simply called.
+
+    It takes and returns nested containers of tensors, arrays and numbers. A size or a Python number that
+    changes between calls becomes a variable of the code, unless the function needs its value to trace.
+    Any other argument is compiled in. `threads` defaults to the cores that the process may use.
+    """
+    cache = _Cache(function, threads)
+    remembered = cache.remembered
+
+    @functools.wraps(function, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if current_trace() is not None:
+            return function(*args, **kwargs)
+        # The common call, with arrays alone by position, is recognised without looking into containers.
+        key: list[Any] = []
+        arrays = []
+        for x in args:
+            array = x._array if type(x) is Tensor else x
+            if type(array) is not np.ndarray or array.flags.num & _READY != _READY:
+                break
+            key += array.shape, array.dtype
+            arrays.append(array)
+        else:
+            if not kwargs and (found := remembered.get(tuple(key))) and found[0].epoch == epoch[0]:
+                try:
+                    return found[0].run(found[1], arrays)
+                except ShapeError:
+                    pass
+            return cache.call(Call(args, kwargs), None if kwargs else tuple(key))
+        return cache.call(Call(args, kwargs), None)
+
+    return wrapper
+
+
+class _Cache:
+    def __init__(self, function: Callable[..., Any], threads: int | None) -> None:
+        self._function, self._threads = function, threads
+        self._name = getattr(function, "__qualname__", type(function).__name__)
+        self._specializations: deque[Specialization] = deque(maxlen=MOST_SPECIALIZATIONS)
+        self.remembered: dict[Hashable, tuple[Specialization, Any]] = {}
+
+    def call(self, call: Call, short_key: Hashable | None) -> Any:
+        key = short_key or (call.family, *(array.shape for array in call.arrays))
+        found = self.remembered.get(key)
+        if found is None or not found[0].serves(call, same_sizes=True):
+            special = next(
+                (s for s in self._specializations.copy() if s.serves(call)), None
+            ) or self._specialize(call)
+            found = special, special.prepare(call)
+        try:
+            result = found[0].run(found[1], found[0].inputs(call))
+        except ShapeError:
+            if not found[0].is_symbolic or found[0].reports:
+                raise
+            # A check inside a branch or loop has failed. With sizes as numbers, Python's rules decide.
+            special = self._specialize(call, exact=True)
+            found = special, special.prepare(call)
+            result = special.run(found[1], special.inputs(call))
+        if len(self.remembered) >= _MOST_REMEMBERED_CALLS:
+            self.remembered.clear()
+        if not found[0].provisional:
+            self.remembered[key] = found
+        return result
+
+    def _specialize(self, call: Call, *, exact: bool = False) -> Specialization:
+        earlier = self._specializations.copy()
+        relatives = [special for special in earlier if special.call.family == call.family]
+        if _log.isEnabledFor(logging.DEBUG):
+            nearest = next(iter(relatives or earlier), None)
+            _log.debug(
+                "tracing %s: %s", self._name, nearest.why_not(call) if nearest else "it is the first call"
+            )
+        special = specialize(self._function, call, relatives, earlier, compiler(self._threads), exact=exact)
+        if len(earlier) == MOST_SPECIALIZATIONS:
+            self.remembered.clear()
+        self._specializations.appendleft(special)
+        return special

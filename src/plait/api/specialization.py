@@ -1,0 +1,222 @@
+"""One compilation of a jitted function, and the calls that it serves."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from plait.api.calls import Call, ready
+from plait.api.signature import Condition, Signature
+from plait.api.trees import Tree
+from plait.ir import assumptions, sizes
+from plait.ir.dtypes import Array
+from plait.ir.graph import Graph, Node, TensorType, subgraphs, type_of, with_sizes
+from plait.ir.sizes import Size, Symbol
+from plait.ops import Tensor
+from plait.ops.sources import weak_copy
+from plait.ops.tracing import Trace
+from plait.state.variable import Scope, Variable, epoch
+
+if TYPE_CHECKING:
+    from plait.backends.cpu import executable
+
+_log = logging.getLogger("plait.jit")
+Compiler = Callable[[Graph, Mapping[int, Array]], "executable.Executable"]
+
+
+class _Answers:
+    """Answers Python's questions about sizes for the call at hand, and notes what that has assumed."""
+
+    def __init__(self, values: Mapping[Symbol, int]) -> None:
+        self._values = values
+        # A size of 1 broadcasts and one of 0 has no elements, so neither is ever a symbol.
+        self.conditions: list[Condition] = [(symbol, (2).__le__) for symbol in values]
+        self.pinned: dict[Symbol, Size] = {}
+
+    def _now(self, size: Size) -> int:
+        value = sizes.substitute(size, self._values)
+        if not isinstance(value, int):
+            raise assumptions.unknown(size)
+        return value
+
+    def _test(self, size: Size, test: Callable[[int], bool]) -> bool:
+        answer = test(self._now(size))
+        self.conditions.append((size, lambda value: test(value) == answer))
+        return answer
+
+    def is_zero(self, size: Size) -> bool:
+        return self._test(size, (0).__eq__)
+
+    def is_negative(self, size: Size) -> bool:
+        return self._test(size, (0).__gt__)
+
+    def value(self, size: Size) -> int:
+        value = self._now(size)
+        self.pinned.update({symbol: self._values[symbol] for symbol in sizes.symbols_in([size])})
+        return value
+
+
+class _Traced:
+    """The graph of a call. Its inputs are the arrays, the `free` numbers, and the variables that are `read`."""
+
+    def __init__(
+        self, function: Callable[..., Any], call: Call, free_axes: Set[tuple[int, int]], free: Sequence[int]
+    ) -> None:
+        symbols: dict[int, Symbol] = {}
+        types = [
+            TensorType(array.dtype, tuple(
+                symbols.setdefault(n, Symbol(f"n{len(symbols)}")) if n > 1 and (i, axis) in free_axes else n
+                for axis, n in enumerate(array.shape)
+            ))
+            for i, array in enumerate(call.arrays)
+        ]  # fmt: skip
+        answers = _Answers({symbol: n for n, symbol in symbols.items()})
+        self.free, self.read = free, list[Variable]()
+
+        def admit(variable: Variable) -> Tensor:
+            self.read.append(variable)
+            return trace.input(variable._tensor.type)
+
+        token = assumptions.current.set(answers)
+        try:
+            with Trace(nested=False) as trace, Scope(admit) as scope:
+                arrays = [trace.input(type) for type in types]
+                numbers = {i: weak_copy(trace.input(type_of(np.array(call.numbers[i])))) for i in free}
+                self.results = Tree(
+                    call.apply(function, arrays, [numbers.get(i, n) for i, n in enumerate(call.numbers)])
+                )
+                graph = trace.finish([*self.results.tensors, *scope.written.values()])
+        finally:
+            assumptions.current.reset(token)
+        self.written, self.made_variables = list(scope.written), bool(scope.made)
+        self.graph: Graph = with_sizes(graph, answers.pinned) if answers.pinned else graph
+        conditions = [(sizes.substitute(size, answers.pinned), test) for size, test in answers.conditions]
+        self.signature = Signature(self.graph, len(types), conditions)
+
+
+def specialize(
+    function: Callable[..., Any],
+    call: Call,
+    relatives: Sequence[Specialization],
+    earlier: Sequence[Specialization],
+    compile: Compiler,
+    *,
+    exact: bool,
+) -> Specialization:
+    """Compiles for `call`, leaving free what has differed between it and the earlier calls of its family."""
+    axes = {
+        (i, axis)
+        for other in ([] if exact else relatives)
+        for i, (shape, array) in enumerate(zip(other.call.shapes, call.arrays, strict=True))
+        for axis in range(array.ndim)
+        if shape[axis] != array.shape[axis]
+    }
+    numbers = [
+        i
+        for i, n in enumerate(call.numbers)
+        if any(repr(other.call.numbers[i]) != repr(n) for other in relatives)
+    ]
+    attempts = list(
+        dict.fromkeys(
+            (frozenset(a), tuple(n)) for a, n in ((axes, numbers), (axes, ()), ((), numbers), ((), ()))
+        )
+    )
+    for attempt in attempts[:-1]:
+        try:
+            traced = _Traced(function, call, *attempt)
+        except Exception as error:  # If it is not owed to a free value, the last attempt raises it again.
+            _log.debug("leaving sizes or numbers free failed: %s", error)
+            continue
+        if traced.signature.accepts([type_of(array) for array in call.arrays]):
+            break
+    else:
+        traced = _Traced(function, call, *attempts[-1])
+    changing = {variable for other in earlier for variable in other.changing()}
+    # The first call that makes variables may be setting up state, which the next one would find in place.
+    provisional = traced.made_variables and not any(other.provisional for other in relatives)
+    return Specialization(traced, call, changing, compile, provisional)
+
+
+class Specialization:
+    """Variables that the function only reads are compiled in, unless they have been seen to change."""
+
+    def __init__(
+        self, traced: _Traced, call: Call, changing: Set[Variable], compile: Compiler, provisional: bool
+    ) -> None:
+        self.call, self.provisional, self.epoch = call.summary(), provisional, epoch[0]
+        self._signature, self._free, self._written = traced.signature, traced.free, traced.written
+        self._live = [
+            variable for variable in traced.read if variable in changing or variable in set(traced.written)
+        ]
+        self._frozen = {
+            variable: variable.value for variable in traced.read if variable not in set(self._live)
+        }
+        first = len(call.arrays) + len(traced.free)
+        constants = {
+            first + i: variable.value.compute()
+            for i, variable in enumerate(traced.read)
+            if variable in self._frozen
+        }
+        self._executable = compile(traced.graph, constants)
+        self._fixed_types = [
+            type if type.static_shape is not None else None for type in traced.graph.output_types
+        ]
+        self._count = len(traced.results.tensors)
+        self._rebuild = traced.results.without_tensors()
+        self.is_symbolic = any(type.static_shape is None for type in self._signature.types)
+        self.reports = any(map(_calls_python, traced.graph.nodes))
+
+    def changing(self) -> list[Variable]:
+        return [
+            *self._live,
+            *(variable for variable, value in self._frozen.items() if variable.value is not value),
+        ]
+
+    def serves(self, call: Call, *, same_sizes: bool = False) -> bool:
+        return self.why_not(call, same_sizes=same_sizes) == ""
+
+    def why_not(self, call: Call, *, same_sizes: bool = False) -> str:
+        if call.family != self.call.family:
+            changes = (
+                (old, new) for old, new in zip(self.call.family, call.family, strict=False) if old != new
+            )
+            return "an argument was {} and is now {}".format(*(str(side)[:200] for side in next(changes)))
+        for i, (old, new) in enumerate(zip(self.call.numbers, call.numbers, strict=True)):
+            if i not in self._free and repr(old) != repr(new):
+                return f"a number was {old} and is now {new}"
+        if not same_sizes and not self._signature.accepts(types := [type_of(array) for array in call.arrays]):
+            return f"the code for {list(self._signature.types)} does not serve {types}"
+        if self.epoch != (now := epoch[0]):
+            if any(variable.value is not value for variable, value in self._frozen.items()):
+                return "a variable that was compiled in has changed"
+            self.epoch = now
+        return "the last call made new variables" if self.provisional else ""
+
+    def prepare(self, call: Call) -> executable.Call:
+        return self._executable.prepare([array.shape for array in call.arrays])
+
+    def inputs(self, call: Call) -> list[Array]:
+        return [*call.arrays, *(np.array(call.numbers[i]) for i in self._free)]
+
+    def run(self, prepared: executable.Call, inputs: list[Array]) -> Any:
+        if self._live:
+            inputs = inputs + [ready(variable.value) for variable in self._live]
+        arrays = self._executable.run(prepared, inputs)
+        if self._rebuild is None and not self._written:
+            return Tensor(self._fixed_types[0] or type_of(arrays[0]), arrays[0])
+        outputs = [
+            Tensor(type or type_of(array), array)
+            for type, array in zip(self._fixed_types, arrays, strict=True)
+        ]
+        for variable, value in zip(self._written, outputs[self._count :], strict=True):
+            variable._store(value)
+        return outputs[0] if self._rebuild is None else self._rebuild(outputs)
+
+
+def _calls_python(node: Node) -> bool:
+    return node.op.calls_python or any(
+        _calls_python(inner) for graph in subgraphs(node) for inner in graph.nodes
+    )

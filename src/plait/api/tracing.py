@@ -1,0 +1,95 @@
+"""`plait.trace`: from a Python function to a Model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from plait import ops
+from plait.api.model import Model
+from plait.api.trees import Tree, is_tensor_like
+from plait.api.variants import Variant, Variants
+from plait.errors import ArgumentError, ShapeError, UnsupportedError
+from plait.ir import dtypes
+from plait.ir.dtypes import Array, DType
+from plait.ir.graph import Graph, TensorType, quoted
+from plait.ir.sizes import Expr, Size, Symbol
+from plait.ops import Tensor
+from plait.ops.tracing import Trace, instantiate
+from plait.state.module import Module
+from plait.state.variable import Scope, Variable
+
+
+class Spec(NamedTuple):
+    dtype: DType
+    shape: tuple[Size | str, ...]
+
+
+def spec(dtype: Any, *shape: Size | str) -> Spec:
+    """The type of an input for `trace`. A string names a free size, and equal names are equal sizes."""
+    if not all(isinstance(size, str | Expr) or (isinstance(size, int) and size >= 0) for size in shape):
+        raise ArgumentError(f"each size of a spec is a name or a whole number, but got {shape}.")
+    return Spec(dtypes.as_dtype(dtype), shape)
+
+
+def trace(function: Callable[..., Any], /, *, outputs: Sequence[str] | None = None, **inputs: Any) -> Model:
+    """`function` as a Model. It is called once, with one argument for each of `inputs`, in their order.
+
+    An input is a `spec`, a type from another model's `inputs`, or an example array. The variables that the
+    function reads become the model's weights. `outputs` names the results; a dict of them names them itself.
+    """
+    labels: dict[str, Symbol] = {}
+    types = {name: _input_type(name, given, labels) for name, given in inputs.items()}
+    weights: list[Variable] = []
+
+    def admit(variable: Variable) -> Tensor:
+        weights.append(variable)
+        return recording.input(variable._tensor.type)
+
+    with Trace(nested=False) as recording, Scope(admit) as scope:
+        result = function(*[recording.input(type) for type in types.values()])
+        if isinstance(result, Mapping) and all(map(is_tensor_like, result.values())):
+            outputs, result = outputs or list(map(str, result)), list(result.values())
+        graph = recording.finish(Tree(result).tensors)
+    if scope.written.keys() - scope.made:
+        raise UnsupportedError("a Model has no state, but the function assigns to a variable. Use plait.jit.")
+    names = _output_names(outputs, len(graph.outputs))
+
+    def build(given: Sequence[TensorType], values: Mapping[str, Array]) -> tuple[Graph, tuple[Variable, ...]]:
+        special = instantiate(graph, given)
+        for name, wanted, type in zip(types, special.input_types, given, strict=False):
+            if wanted != type and type.static_shape is not None:
+                raise ShapeError(f"input {quoted(name)} needs {wanted}, but got {type}.")
+        return special, tuple(weights)
+
+    known = (
+        {variable: name for name, variable in function.variables().items()}
+        if isinstance(function, Module)
+        else {}
+    )
+    named = {known.get(variable, f"weight_{i}"): variable for i, variable in enumerate(weights)}
+    variants = Variants(types, Variant(graph, tuple(weights)), build)
+    return Model(types, dict(zip(names, graph.output_types, strict=True)), named, variants)
+
+
+def _input_type(name: str, given: Any, labels: dict[str, Symbol]) -> TensorType:
+    if not isinstance(given, Spec | TensorType):
+        if not is_tensor_like(given):
+            raise ArgumentError(
+                f"input {quoted(name)} needs a plait.spec or an example array, but got {given!r}."
+            )
+        given = ops.asarray(given).type
+    shape: Sequence[Size | str] = given.shape
+    return TensorType(
+        given.dtype,
+        tuple(n if isinstance(n, int) else labels.setdefault(str(n), Symbol(str(n))) for n in shape),
+    )
+
+
+def _output_names(given: Sequence[str] | None, count: int) -> list[str]:
+    if given is None:
+        return ["output"] if count == 1 else [f"output_{i}" for i in range(count)]
+    names = [given] if isinstance(given, str) else list(given)
+    if len(names) != count or len(set(names)) != count:
+        raise ArgumentError(
+            f"the function has {count} results, so outputs needs as many distinct names, but got {names}."
+        )
+    return names

@@ -1,0 +1,98 @@
+"""`plait.vmap`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+
+from plait import ops
+from plait.api.staging import stage
+from plait.api.trees import Arguments, is_tensor_like, with_tensors
+from plait.errors import ArgumentError
+from plait.ir.graph import TensorType
+from plait.ops import Tensor
+from plait.ops.checks import retype
+from plait.state.variable import Scope
+from plait.transforms import TRANSFORMS
+
+
+def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+    """A function that applies `function` to each slice of its arguments at once, and stacks the results.
+
+    `in_axes` gives the axis to map over: one number for all positional arguments, or a tuple with one entry
+    each, which may go on into their structure. None is for what is shared, as keyword arguments always are.
+    `out_axes` says in the same way where that axis goes in the results.
+    """
+
+    @functools.wraps(function, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        leaves, spec = optree.tree_flatten(args)
+        axes = _per_leaf("in_axes", tuple(in_axes) if isinstance(in_axes, list) else in_axes, args)
+        mapped = Arguments([None if axis is None else leaf for leaf, axis in zip(leaves, axes, strict=True)])
+        sources = [
+            axis
+            for leaf, axis in zip(leaves, axes, strict=True)
+            if axis is not None
+            for _ in Arguments(leaf).places
+        ]
+        where = list(dict(zip(mapped.places, sources, strict=True)).values())
+        if not where:
+            raise ops.complain("vmap", "an argument to map over", "none", kind=ArgumentError)
+        inputs = [
+            ops.moveaxis(x, ops.normalize_axis("vmap", axis, x), 0)
+            for x, axis in zip(mapped.tensors, where, strict=True)
+        ]
+        complaint = ops.Complaint(
+            "vmap", "one size along all the mapped axes", tuple(x.type for x in mapped.tensors)
+        )
+        size = ops.common_size([x.shape[0] for x in inputs], complaint)
+        inputs = [retype(x, (size, *x.shape[1:])) for x in inputs]
+
+        def member(tensors: Sequence[Tensor], scope: Scope) -> Any:
+            new = zip(mapped.bound(tensors, scope), leaves, axes, strict=True)
+            return function(
+                *spec.unflatten([with_tensors(old) if axis is None else leaf for leaf, old, axis in new]),
+                **with_tensors(kwargs),
+            )
+
+        staged = stage(member, [TensorType(x.dtype, x.shape[1:]) for x in inputs])
+        flags = [*[True] * len(inputs), *[False] * len(staged.captured)]
+        outputs = TRANSFORMS.batch_where_needed(staged.graph, [*inputs, *staged.captured], flags, size)
+        results = staged.results.holding(staged.results.tensors)
+        pairs = zip(optree.tree_leaves(results), _per_leaf("out_axes", out_axes, results), strict=True)
+        wanted = [axis for leaf, axis in pairs if is_tensor_like(leaf)]
+        places = mapped.variables()
+        wanted += [where[places[variable]] if variable in places else None for variable in staged.written]
+        return staged.finish(
+            [_placed(*output, axis, size) for output, axis in zip(outputs, wanted, strict=True)]
+        )
+
+    return wrapper
+
+
+def _per_leaf(name: str, axes: Any, tree: Any) -> list[int | None]:
+    try:
+        found: list[Any] = optree.broadcast_prefix(axes, tree, is_leaf=lambda axis: axis is None)
+    except ValueError:
+        raise ops.complain(
+            "vmap", f"{name} with the structure of its values", axes, kind=ArgumentError
+        ) from None
+    # Where `tree` has None it has no leaf.
+    found = [
+        axis
+        for axis, leaf in zip(found, optree.tree_leaves(tree, is_leaf=lambda x: x is None), strict=True)
+        if leaf is not None
+    ]
+    if not all(axis is None or isinstance(axis, int) for axis in found):
+        raise ops.complain("vmap", f"integers or None in {name}", axes, kind=ArgumentError)
+    return found
+
+
+def _placed(x: Tensor, batched: bool, axis: int | None, size: Any) -> Tensor:
+    if axis is not None:
+        return ops.moveaxis(x if batched else ops.broadcast_to(x, (size, *x.shape)), 0, axis)
+    if batched:
+        need = "one value for the whole batch where out_axes is None, and in a variable that is not mapped"
+        raise ops.complain("vmap", need, x.type)
+    return x

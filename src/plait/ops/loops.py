@@ -1,0 +1,307 @@
+"""Loops: nodes that run a graph again and again, carrying values from one turn to the next."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from plait.errors import DTypeError, UnsupportedError
+from plait.ir import dtypes
+from plait.ir.dtypes import Array
+from plait.ir.graph import Attrs, Graph, TensorType, bare_symbols, quiet
+from plait.ir.sizes import Size, symbols_in
+from plait.ops import reductions
+from plait.ops.checks import conform
+from plait.ops.composite import cost_of
+from plait.ops.elementwise import tanh, where
+from plait.ops.nesting import HoldsGraphs, floats_among, pulled, pushed, spread
+from plait.ops.origins import Complaint, complain
+from plait.ops.primitive import FLOAT, Example, Site, Sparse, example
+from plait.ops.shapes import expand_dims, moveaxis
+from plait.ops.sources import all_batched, asarray, dense
+from plait.ops.tensor import Tensor
+from plait.ops.tracing import apply_all, close_over, replay
+
+Tensors: TypeAlias = Sequence[Tensor]
+
+
+class Scan(HoldsGraphs):
+    """Operands: `carried` values, `mapped` ones whose leading axis has `length`, and captured ones.
+
+    The body takes the carried values, one slice of each mapped one and the captured ones. It returns the
+    next carried values, and slices that are stacked into further results.
+    """
+
+    kinds = FLOAT
+
+    def own_operands(self, attrs: Attrs) -> int:
+        return int(attrs["carried"] + attrs["mapped"])
+
+    def infer(
+        self,
+        *operands: TensorType,
+        body: Graph,
+        carried: int,
+        mapped: int,
+        length: Size,
+        reverse: bool,
+        slices: Any,
+    ) -> tuple[TensorType, ...]:
+        carry, xs, captured = _parts(operands, carried, mapped)
+        assert all(x.shape[0] == length for x in xs)
+        assert body.input_types == (*carry, *map(_slice_of, xs), *captured) and body.output_types == (
+            *carry,
+            *slices,
+        )
+        return (*carry, *(TensorType(y.dtype, (length, *y.shape)) for y in slices))
+
+    def reference(
+        self,
+        *operands: Array,
+        body: Callable[..., Any],
+        carried: int,
+        mapped: int,
+        length: int,
+        reverse: bool,
+        slices: Any,
+    ) -> Any:
+        carry, xs, captured = _parts(operands, carried, mapped)
+        ys = [np.empty((length, *y.shape), y.dtype) for y in slices]
+        for turn in range(length)[:: -1 if reverse else 1]:
+            results = body(*carry, *(x[turn, ...] for x in xs), *captured)
+            carry = results[:carried]
+            for y, result in zip(ys, results[carried:], strict=True):
+                y[turn] = result
+        return (*carry, *ys)
+
+    def push(self, site: Site, tangents: Sparse) -> tuple[Tensors, Sparse]:
+        """The loop keeps what it carried into each turn. From that a second one, which is linear, repeats the turn."""
+        body, carried, mapped, length, reverse = _scan_attrs(site)
+        carry, xs, captured = _parts(site.operands, carried, mapped)
+        d_carry, d_xs, d_captured = _parts(tangents, carried, mapped)
+
+        def remembering(carry: Tensors, x: Tensors) -> tuple[Tensors, Tensors]:
+            results = replay(body, [*carry, *x, *captured])
+            return results[:carried], [*carry, *results[carried:]]
+
+        last, stacked = scan(remembering, carry, xs, length, reverse=reverse)
+        history, results = stacked[:carried], [*last, *stacked[carried:]]
+        floats, moving = floats_among(carry), [t is not None for t in d_xs]
+
+        def linear(d_carry: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
+            primal, d_x = slices[: carried + mapped], slices[carried + mapped :]
+            found = pushed(
+                site,
+                body,
+                [*primal, *captured],
+                [*spread(d_carry, floats), *spread(d_x, moving), *d_captured],
+            )
+            return found[: len(d_carry)], found[len(d_carry) :]
+
+        first = list(compress(map(dense, d_carry, (x.type for x in carry)), floats))
+        d_last, d_ys = scan(
+            linear, first, [*history, *xs, *(t for t in d_xs if t is not None)], length, reverse=reverse
+        )
+        return results, spread([*d_last, *d_ys], floats_among(results))
+
+    def transpose(self, site: Site, *cotangents: Tensor | None) -> Sparse:
+        """Runs the other way. It carries the cotangents of the carried values, and sums of the captured ones'."""
+        body, carried, mapped, length, reverse = _scan_attrs(site)
+        carry, xs, captured = _parts(site.operands, carried, mapped)
+        _, linear_xs, linear_captured = _parts(site.marked, carried, mapped)
+        shared = site.linear_as_types[carried + mapped :]
+        fixed = [x for x, linear in zip(xs, linear_xs, strict=True) if not linear]
+        given = [c is not None for c in cotangents[carried:]]
+
+        def backward(state: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
+            known = iter(slices)
+            x = [
+                _slice_of(whole.type) if linear else next(known)
+                for whole, linear in zip(xs, linear_xs, strict=True)
+            ]
+            found = pulled(
+                site, body, [*(c.type for c in carry), *x, *shared], [*state[:carried], *spread(known, given)]
+            )
+            c_carry, c_x, c_captured = _parts(found, carried, sum(linear_xs))
+            return [*c_carry, *(total + c for total, c in zip(state[carried:], c_captured, strict=True))], c_x
+
+        last = [
+            *map(dense, cotangents, (x.type for x in carry)),
+            *(dense(None, x.type) for x in compress(captured, linear_captured)),
+        ]
+        c_ys = [c for c in cotangents[carried:] if c is not None]
+        first, c_xs = scan(backward, last, [*fixed, *c_ys], length, reverse=not reverse)
+        return [*first[:carried], *spread(c_xs, linear_xs), *spread(first[carried:], linear_captured)]
+
+    def batch(self, site: Site, size: Size) -> Tensors:
+        body, carried, mapped, length, reverse = _scan_attrs(site)
+        _, xs, captured = _parts(site.operands, carried, mapped)
+        marked = [*[True] * carried, *site.marked[carried:]]
+
+        def step(carry: Tensors, x: Tensors) -> tuple[Tensors, Tensors]:
+            results = site.transforms.batch(body, [*carry, *x, *captured], marked, size)
+            return results[:carried], results[carried:]
+
+        xs = [moveaxis(x, 0, 1) if batched else x for x, batched in zip(xs, marked[carried:], strict=False)]
+        last, ys = scan(step, all_batched(site, size)[:carried], xs, length, reverse=reverse)
+        return [*last, *(moveaxis(y, 0, 1) for y in ys)]
+
+    def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
+        length: Size = attrs["length"]
+        return length * cost_of(attrs["body"])
+
+    def examples(self) -> Sequence[Example]:
+        def recur(h: Tensor, xs: Tensor, w: Tensor, reverse: bool) -> Tensors:
+            def step(carry: Tensors, x: Tensors) -> tuple[Tensors, Tensors]:
+                return [tanh(carry[0] * w + x[0]), carry[1] + 1], [carry[0] * carry[1], x[0]]
+
+            last, ys = scan(step, [h, asarray(0)], [xs], xs.shape[0], reverse=reverse)
+            return [*last, *ys]
+
+        return [
+            example(partial(recur, reverse=reverse), (3,), (n, 3), (3,))
+            for n, reverse in ((4, False), (5, True))
+        ]
+
+
+class While(HoldsGraphs):
+    """Operands: `carried` values and captured ones. The body, which takes them all and returns the next
+    carried values, runs for as long as the first of those, a boolean scalar, is true."""
+
+    kinds = FLOAT
+
+    def own_operands(self, attrs: Attrs) -> int:
+        return int(attrs["carried"])
+
+    def infer(self, *operands: TensorType, body: Graph, carried: int) -> tuple[TensorType, ...]:
+        assert operands[0] == TensorType(dtypes.bool_, ())
+        assert body.input_types == operands and body.output_types == operands[:carried]
+        return body.output_types
+
+    def reference(self, *operands: Array, body: Callable[..., Any], carried: int) -> Any:
+        carry = operands[:carried]
+        while carry[0]:
+            carry = body(*carry, *operands[carried:])
+        return carry
+
+    def push(self, site: Site, tangents: Sparse) -> tuple[Tensors, Sparse]:
+        body, carried = site.attrs["body"], site.attrs["carried"]
+        carry, captured = site.operands[:carried], site.operands[carried:]
+        floats = floats_among(carry)
+
+        def step(*state: Tensor) -> Tensors:
+            d_carry = [*spread(state[carried:], floats), *tangents[carried:]]
+            results, found = site.transforms.push(quiet(body), [*state[:carried], *captured], d_carry)
+            return [*results, *compress(map(dense, found, (x.type for x in results)), floats)]
+
+        last = repeat(step, [*carry, *compress(map(dense, tangents, (x.type for x in carry)), floats)])
+        return apply_all(self, site.operands, site.attrs), spread(last[carried:], floats)
+
+    def transpose(self, site: Site, *cotangents: Tensor | None) -> Sparse:
+        need = "a known number of turns for a reverse derivative (use scan, or jvp and jacfwd)"
+        raise complain("while_loop", need, "one that depends on data", kind=UnsupportedError)
+
+    def batch(self, site: Site, size: Size) -> Tensors:
+        """Runs until every member has finished. One that has keeps its values."""
+        body, carried = site.attrs["body"], site.attrs["carried"]
+        marked = [*[True] * carried, *site.marked[carried:]]
+
+        def step(_: Tensor, *carry: Tensor) -> Tensors:
+            results = site.transforms.batch(body, [*carry, *site.operands[carried:]], marked, size)
+            kept = [
+                where(expand_dims(carry[0], range(1, new.ndim)), new, old)
+                for new, old in zip(results, carry, strict=True)
+            ]
+            return [reductions.max(kept[0]), *kept]
+
+        first = all_batched(site, size)[:carried]
+        return repeat(step, [reductions.max(first[0]), *first])[1:]
+
+    def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
+        """Of one turn."""
+        return cost_of(attrs["body"])
+
+    def examples(self) -> Sequence[Example]:
+        def grow(x: Tensor, rate: Tensor) -> Tensors:
+            def step(_: Tensor, x: Tensor) -> Tensors:
+                return [reductions.sum(x) < 40, x * (1.5 + rate * rate / 9)]
+
+            return repeat(step, [asarray(True), x * x + 1])
+
+        return [example(grow, (3,), (3,))]
+
+
+SCAN, WHILE = Scan("scan"), While("while")
+
+
+def _parts(
+    items: Sequence[Any], first: int, second: int
+) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+    return items[:first], items[first : first + second], items[first + second :]
+
+
+def _scan_attrs(site: Site) -> tuple[Graph, int, int, Size, bool]:
+    attrs = site.attrs
+    return attrs["body"], attrs["carried"], attrs["mapped"], attrs["length"], attrs["reverse"]
+
+
+def _slice_of(type: TensorType) -> TensorType:
+    return TensorType(type.dtype, type.shape[1:])
+
+
+def _carried_on(operation: str, new: Tensors, old: Tensors) -> list[Tensor]:
+    """Requires a turn to hand on values of the types that it was given."""
+    need = "a body that returns the types that it is given"
+    given = (tuple(x.type for x in side) for side in (old, new))
+    if [x.dtype for x in new] != [x.dtype for x in old]:
+        raise complain(operation, need, *given, kind=DTypeError)
+    return [
+        conform(a, b.shape, Complaint(operation, need, (b.type, a.type)))
+        for a, b in zip(new, old, strict=True)
+    ]
+
+
+def scan(
+    step: Callable[[Tensors, Tensors], tuple[Tensors, Tensors]],
+    carry: Tensors,
+    xs: Tensors,
+    length: Size,
+    *,
+    reverse: bool = False,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Runs `carry, y = step(carry, x)` along the leading axis of `xs`. Returns the last carry and the ys."""
+    complaint = Complaint(
+        "scan", "inputs with one length along their leading axes", (length, *(x.type for x in xs))
+    )
+    xs = [conform(x, (length, *x.shape[1:]), complaint) for x in xs]
+
+    def turn(*inputs: Tensor) -> Tensors:
+        new, y = step(inputs[: len(carry)], inputs[len(carry) :])
+        return [*_carried_on("scan", new, carry), *y]
+
+    body, captured = close_over(turn, [*(x.type for x in carry), *(_slice_of(x.type) for x in xs)])
+    slices = body.output_types[len(carry) :]
+    bound_inside = {s for node in body.nodes if node.op.binds_sizes for s in bare_symbols(node.types)}
+    bound_inside -= symbols_in(size for type in body.input_types for size in type.shape)
+    if bound_inside & symbols_in(size for type in slices for size in type.shape):
+        raise complain("scan", "results of one size in every turn", *slices)
+    attrs = {
+        "body": body,
+        "carried": len(carry),
+        "mapped": len(xs),
+        "length": length,
+        "reverse": reverse,
+        "slices": slices,
+    }
+    results = apply_all(SCAN, [*carry, *xs, *captured], attrs)
+    return list(results[: len(carry)]), list(results[len(carry) :])
+
+
+def repeat(step: Callable[..., Tensors], carry: Tensors) -> list[Tensor]:
+    """Runs `carry = step(*carry)` for as long as `carry[0]`, a boolean scalar, is true."""
+    body, captured = close_over(
+        lambda *old: _carried_on("while_loop", step(*old), carry), [x.type for x in carry]
+    )
+    return list(apply_all(WHILE, [*carry, *captured], {"body": body, "carried": len(carry)}))

@@ -1,0 +1,32 @@
+"""The same graph in another floating-point type."""
+
+from typing import Any
+
+import numpy as np
+
+from plait.errors import UnsupportedError
+from plait.ir import dtypes
+from plait.ir.dtypes import DType
+from plait.ir.graph import Graph, Payload, TensorType, rebuilt
+from plait.ops.elementwise import BITCAST
+
+
+def with_floats(attr: Any, dtype: DType) -> Any:
+    """A graph, a type or an attribute, with every float in it of type `dtype`."""
+    if isinstance(attr, np.dtype):
+        return dtype if dtypes.is_float(attr) else attr
+    if isinstance(attr, TensorType):
+        return TensorType(with_floats(attr.dtype, dtype), attr.shape)
+    if isinstance(attr, Payload):
+        with np.errstate(over="ignore"):
+            return Payload(attr.array.astype(with_floats(attr.array.dtype, dtype), copy=False))
+    if isinstance(attr, Graph):
+        for node in attr.nodes:
+            if node.op is BITCAST and any(
+                dtypes.is_float(v.type.dtype) for v in (*node.operands, node.result)
+            ):
+                raise UnsupportedError(
+                    f"the bits of a float are used {node.origin}, so its type cannot change."
+                )
+        return rebuilt(attr, lambda item: with_floats(item, dtype))
+    return tuple(with_floats(item, dtype) for item in attr) if type(attr) is tuple else attr

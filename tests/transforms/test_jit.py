@@ -1,0 +1,165 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import plait
+from plait import ops
+from plait.api import jit as jit_module
+from plait.state.module import Module
+
+
+def counting(function):
+    def counted(*args, **kwargs):
+        counted.traces += 1
+        return function(*args, **kwargs)
+
+    counted.traces = 0
+    return counted
+
+
+def test_a_hundred_lengths_are_traced_at_most_three_times():
+    function = counting(lambda x, y: ops.concat([x * y, x[1:]]) / x.shape[0])
+    fast = plait.jit(function)
+    for length in (7, *range(1, 101)):
+        x = np.arange(length, dtype=np.float32)
+        assert_allclose(fast(x, x), np.concatenate([x * x, x[1:]]) / length, rtol=1e-6)
+    assert function.traces == 3
+
+
+def test_a_length_that_python_reads_is_compiled_in():
+    fast = plait.jit(lambda x: sum(x[i] * i for i in range(len(x))))
+    assert [int(fast(np.ones(n, np.int64))) for n in (2, 3, 4, 3)] == [1, 3, 6, 3]
+
+
+def test_a_length_that_python_compares_is_compiled_for_each_answer():
+    function = counting(lambda x: x * 0 if x.shape == (7,) else x * 2 if x.shape[0] > 5 else x)
+    fast = plait.jit(function)
+    assert [float(fast(np.ones(n))[0]) for n in range(2, 12)] == [1, 1, 1, 1, 2, 0, 2, 2, 2, 2]
+    assert function.traces == 4
+
+
+def test_sizes_that_part_or_broadcast_or_clash():
+    fast = plait.jit(lambda x, y: x + y)
+    for m, n in ((2, 2), (3, 3), (3, 1), (1, 4), (5, 5)):
+        assert_array_equal(fast(np.ones(m), np.ones(n)), np.full(max(m, n), 2))
+    with pytest.raises(plait.ShapeError, match=r"test_jit\.py:\d+(.|\n)*float64\[3\] and float64\[4\]"):
+        fast(np.ones(3), np.ones(4))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_a_changing_number_is_compiled_once_more_and_stays_a_python_number(dtype, compilations):
+    function = lambda x, rate, n: x * (1 - rate / n)  # noqa: E731
+    fast, x = plait.jit(function), np.ones(3, dtype)
+    for step in range(1, 6):
+        found = fast(x, 0.1 * step, step + 1)
+        assert found.dtype == dtype
+        assert_array_equal(found, function(x, 0.1 * step, step + 1))
+    assert compilations() == 2
+
+
+def test_a_number_that_python_needs_is_compiled_in():
+    fast = plait.jit(lambda x, n, mode: sum([x] * n) if mode == "sum" else x)
+    assert [float(fast(np.float32(1), n, mode="sum")) for n in (2, 3, 4)] == [2, 3, 4]
+    assert float(fast(np.float32(1), 4, mode="same")) == 1
+
+
+def test_the_cache_is_bounded_and_says_why_it_missed(monkeypatch, compilations, caplog):
+    monkeypatch.setattr(jit_module, "MOST_SPECIALIZATIONS", 2)
+    fast = plait.jit(lambda x, name: x + len(name))
+    for name in ("a", "b", "b", "c", "a"):
+        fast(np.ones(2), name)
+    assert compilations() == 4
+    fast(np.ones(3), "a")
+    assert "'a') and is now (<class 'str'>, 'b')" in caplog.text
+    assert "[float64[2]] does not serve [float64[3]]" in caplog.text
+
+
+def test_a_captured_variable_is_seen_to_change(compilations):
+    w = plait.Variable(1.0)
+    fast = plait.jit(lambda x: x * w)
+    for value in (1, 2, 3, 4):
+        w.value = value
+        assert float(fast(np.array(2, np.float32))) == 2 * value
+    assert compilations() == 2
+
+
+def test_state_that_is_made_in_the_first_call_is_kept(compilations):
+    class Total(Module):
+        def forward(self, x):
+            if not hasattr(self, "sum"):
+                self.sum = plait.Variable(x * 0)
+            self.sum.value += x
+            return self.sum
+
+    total = Total()
+    fast = plait.jit(lambda x: total(x))
+    assert [float(fast(np.array(2.0))) for _ in range(4)] == [2, 4, 6, 8]
+    assert compilations() == 2
+
+
+def test_a_modules_settings_are_part_of_the_key():
+    class Scale(Module):
+        factor = None
+
+        def forward(self, x):
+            return x * self.factor
+
+    net, fast = Scale(), plait.jit(lambda net, x: net(x))
+    for net.factor in (2, 3):
+        assert float(fast(net, np.array(1.0))) == net.factor
+
+
+def test_a_failed_call_leaves_state_alone():
+    count = plait.Variable(0)
+
+    @plait.jit
+    def step(i):
+        count.value += 1
+        return ops.take(ops.iota(3), i)
+
+    with pytest.raises(IndexError):
+        step(np.array(5))
+    assert (int(step(np.array(1))), int(count.value)) == (1, 1)
+
+
+def test_takes_any_layout_and_never_changes_or_shares_an_argument():
+    fast, x = plait.jit(lambda x: x), np.arange(6, dtype=np.float32).reshape(2, 3)
+    for given in (x, x, np.asfortranarray(x), x.astype(">f4"), plait.asarray(x.T).mT):
+        found = np.asarray(fast(given))
+        assert_array_equal(found, x)
+        assert not np.shares_memory(found, x)
+
+
+def test_a_traced_value_cannot_be_kept():
+    kept = []
+    plait.jit(kept.append)(np.ones(2))
+    with pytest.raises(plait.TracingError, match="was kept from"):
+        kept[0] + 1
+
+
+def test_threads_trace_and_run_at_once():
+    fast = plait.jit(plait.grad(lambda x: ops.sum(x * x)))
+    with ThreadPoolExecutor(4) as pool:
+        for n, found in enumerate(pool.map(lambda n: fast(np.arange(n, dtype=np.float32)), range(40))):
+            assert_array_equal(found, 2 * np.arange(n))
+
+
+def test_trace_makes_a_model():
+    w = plait.Parameter(np.full(1, 2, np.float32))
+    model = plait.trace(
+        lambda x, y: (x @ x * w, y + 1), x=plait.spec("float32", "N", "N"), y=np.int32(0), outputs=["a", "b"]
+    )
+    assert repr(model) == 'Model("x" float32[N, N], "y" int32[] -> "a" float32[N, N], "b" int32[])'
+    assert list(model.parameters().values()) == [w]
+    for n in (2, 3):
+        x = np.eye(n, dtype=np.float32)
+        assert_array_equal(model.run({"x": x, "y": 1})["a"], 2 * x)
+        assert_array_equal(plait.jit(plait.grad(lambda x: ops.sum(model(x, y=1)[0])))(x), np.full((n, n), 4))
+    with pytest.raises(plait.ShapeError, match='input "x"'):
+        model.run({"x": np.ones((2, 3)), "y": 1})
+    wide = model.astype("float64")
+    assert wide.run({"x": np.full((1, 1), 1 + 2.0**-30), "y": 1})["a"] == 2 * (1 + 2.0**-30) ** 2
+    gradient = plait.trace(plait.grad(lambda x: ops.sum(model(x, 0)[0])), x=model.inputs["x"])
+    assert_array_equal(gradient.run({"x": np.eye(4)})["output"], np.full((4, 4), 4))
