@@ -4,12 +4,12 @@ python -m benchmarks.matmul
 """
 
 import ctypes
-import time
 from collections.abc import Callable
 from functools import partial, reduce
 
 import numpy as np
 
+from benchmarks.timing import best_medians
 from plait.backends.cpu.executable import Executable, Options
 from plait.ir.graph import type_of
 from plait.kernel import jit
@@ -34,7 +34,6 @@ CONSTANT = [
     (128, 1536, 384, ""),
 ]
 AT_RUN_TIME = [(128, 384, 1536), (3136, 64, 256), (196, 1024, 256), (1024, 1024, 1024), (128, 1536, 384)]
-ROUNDS, SECONDS_PER_ROUND = 5, 0.05
 CHAINS, TURNS = 12, 200_000
 
 
@@ -73,18 +72,10 @@ def product(
     return run
 
 
-def median_seconds(call: Callable[[], object]) -> float:
-    times, end = [], time.perf_counter() + SECONDS_PER_ROUND
-    while (start := time.perf_counter()) < end or len(times) < 5:
-        call()
-        times.append(time.perf_counter() - start)
-    return float(np.median(times))
-
-
 def share_of_peak(call: Callable[[], object], operations: int) -> str:
     """The clock drifts, so the peak is measured beside each product, in alternating rounds."""
     peak, peak_operations = peak_loop()
-    own, limit = np.min([(median_seconds(call), median_seconds(peak)) for _ in range(ROUNDS)], axis=0)
+    own, limit = best_medians(call, peak, seconds=0.05)
     rate, peak_rate = operations / own / 1e9, peak_operations / limit / 1e9
     return f"{rate / peak_rate:.0%} ({rate:.0f} of {peak_rate:.0f})"
 

@@ -8,7 +8,6 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,10 +15,10 @@ import numpy as np
 
 from benchmarks.accuracy import TOLERANCE, relative_error
 from benchmarks.engines import ENGINES
+from benchmarks.timing import times
 
 WARM_UP_SECONDS = 0.3
 TIMED_SECONDS = 1.5
-LEAST_RUNS = 5
 
 INPUTS_FILE, EXPECTED_FILE, MEASUREMENT_FILE = "inputs.npz", "expected.npz", "measurement.json"
 
@@ -41,18 +40,9 @@ def measure(engine: str, model: Path, threads: int, folder: Path, started: float
     error = relative_error(outputs, list(np.load(folder / EXPECTED_FILE).values()))
     median = None
     if error <= TOLERANCE:
-        _times(lambda: run(inputs), WARM_UP_SECONDS, 1)
-        median = statistics.median(_times(lambda: run(inputs), TIMED_SECONDS, LEAST_RUNS))
+        times(lambda: run(inputs), WARM_UP_SECONDS, 1)
+        median = statistics.median(times(lambda: run(inputs), TIMED_SECONDS))
     return Measurement(error, median, first_result, _peak_bytes())
-
-
-def _times(action: Callable[[], object], seconds: float, least_runs: int) -> list[float]:
-    times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < deadline or len(times) < least_runs:
-        action()
-        times.append(time.perf_counter() - start)
-    return times
 
 
 def _peak_bytes() -> int:

@@ -16,7 +16,8 @@ from plait.kernel.target import host
 from plait.lowering.fusion import FUSED
 from plait.lowering.planning import Plan
 from plait.ops.interpreter import interpret
-from plait.ops.tracing import record
+from plait.ops.tracing import instantiate, record
+from plait.ops.windows import fold
 
 either_sizes = pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
 SAME = [ops.Slide(low=1, high=1)] * 2
@@ -57,13 +58,26 @@ REWRITES = [
     ("sink_transpose_through_reshape", lambda x: ops.reshape(x.mT, (2, 3, 5)), [(5, 6)], "reshape transpose"),
     ("lower_matmul", ops.matmul, [(3, 5), (5, 1)], "reshape broadcast multiply sum"),
     ("lower_conv", lambda x, w: ops.conv(x, w, SAME), [(2, 3, 5, 5), (7, 3, 3, 3)], None),
+    ("lower_fold", lambda x: fold(x, 0, ops.Window(3), 6), [(4, 3)], "spread sum reshape"),
+    (
+        "sink_transpose_through_fold",
+        lambda x: fold(ops.moveaxis(x, 2, 0), 1, ops.Window(3), 6),
+        [(4, 3, 5)],
+        "spread sum reshape transpose",
+    ),
+    ("inline_call", lambda x: ops.checkpoint(lambda: [-x], again=True), [(3,)], "barrier negative"),
+    ("drop_identity", ops.stop_gradient, [(3,)], ""),
     ("reduce_in_two_steps", ops.sum, [(40, 50)], "sum sum reshape"),
 ]
 
 
+# These need a frozen input, sizes given after tracing, or a transform.
+TESTED_ELSEWHERE = {"take_known_branch", "drop_proved_check", "refuse_forward_mode"}
+
+
 def test_every_rule_has_an_example():
-    rules = [*passes.algebra.RULES, *passes.layout.RULES, *layout_rules(host())]
-    assert {rule.rewrite.__name__ for rule in rules} == {row[0] for row in REWRITES}
+    rules = [*passes.inlining.RULES, *passes.algebra.RULES, *passes.layout.RULES, *layout_rules(host())]
+    assert {rule.rewrite.__name__ for rule in rules} == {row[0] for row in REWRITES} | TESTED_ELSEWHERE
 
 
 @pytest.mark.parametrize(("rule", "function", "shapes", "left"), REWRITES, ids=[row[0] for row in REWRITES])
@@ -98,6 +112,12 @@ def test_equal_nodes_are_shared_and_constants_folded():
     simple = passes.simplify(graph, {1: weight})
     assert names(simple) == ["exp", "multiply", "add"]
     assert_same(interpret(simple, x), interpret(graph, *arrays), exact=True)
+
+
+def test_a_check_goes_once_its_sizes_are_known():
+    graph = record(lambda x, y: x + y, [TensorType(np.dtype("f"), (Symbol(name),)) for name in "mn"])
+    assert "check" in names(graph)
+    assert names(passes.simplify(instantiate(graph, [TensorType(np.dtype("f"), (3,))] * 2))) == ["add"]
 
 
 def test_a_branch_is_taken_once_its_condition_is_frozen():

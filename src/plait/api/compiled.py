@@ -13,6 +13,7 @@ from plait.api.variants import Variant, Variants
 from plait.errors import ArgumentError, ShapeError
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph
+from plait.ir.locks import fork_safe_lock
 from plait.ops import Tensor
 from plait.state.variable import Variable
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from plait.backends.cpu.executable import Call, Executable
 
 _MOST_REMEMBERED_SHAPES = 256
+#: Threads that need the same code wait for one compilation, rather than each make their own.
+compiling = fork_safe_lock()
 
 
 class CompiledModel:
@@ -65,13 +68,15 @@ class CompiledModel:
         return results
 
     def _executable(self, variant: Variant) -> Executable:
-        if (executable := self._executables.get(variant)) is None:
+        if variant not in self._executables:
             first = len(variant.graph.inputs) - len(variant.weights)
             constants = {
                 first + i: self._weights.get(w, w.value).compute() for i, w in enumerate(variant.weights)
             }
-            executable = self._executables[variant] = self._compile(variant.graph, constants)
-        return executable
+            with compiling:
+                if variant not in self._executables:
+                    self._executables[variant] = self._compile(variant.graph, constants)
+        return self._executables[variant]
 
     def _is_current(self) -> bool:
         return all(weight.value is frozen for weight, frozen in self._weights.items())

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from plait import ops
-from plait.api.compiled import CompiledModel
+from plait.api.compiled import CompiledModel, compiling
 from plait.api.inputs import Port, Unranked, as_input, as_inputs, describe, in_order, require_same_kind
 from plait.api.variants import Variant, Variants
 from plait.errors import ArgumentError, DTypeError
@@ -59,7 +59,9 @@ class Model(Module):
         """Runs native code. It is compiled on first use, and again after a weight has changed."""
         now, last = epoch[0], self._compiled
         if last is None or last[0] != now:
-            last = self._compiled = (now, last[1] if last and last[1]._is_current() else self.compile())
+            with compiling:
+                last = self._compiled
+                last = self._compiled = (now, last[1] if last and last[1]._is_current() else self.compile())
         return last[1].run(inputs)
 
     def interpret(self, inputs: Mapping[str, Any]) -> dict[str, Array]:

@@ -5,7 +5,8 @@ every value of the symbols" and false means only "not known to be". `equal` and 
 no or unknown. Python's `<`, `int` and the like need a definite answer: see `assumptions`.
 
 A remainder is written `a - b * (a // b)`, so splitting an index and joining it again cancels by plain
-arithmetic. A symbolic divisor is taken to be positive; where it is zero the quotient is zero.
+arithmetic. Simplifying takes a symbolic divisor to be positive, so `n // n` is 1. A division that is left
+gives 0 where its divisor turns out to be 0.
 """
 
 from __future__ import annotations
@@ -14,13 +15,13 @@ import itertools
 import math
 import operator
 import sys
-import threading
 import weakref
 from collections.abc import Iterable, Mapping
 from functools import lru_cache, reduce
 from typing import Any, TypeAlias, TypeVar
 
 from plait.ir import assumptions
+from plait.ir.locks import fork_safe_lock
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
@@ -191,7 +192,7 @@ class Maximum(Atom):
 _A = TypeVar("_A", bound=Atom)
 _age = operator.attrgetter("age")
 _atoms: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
-_atoms_lock = threading.RLock()
+_atoms_lock = fork_safe_lock()
 
 
 def _interned(kind: type[_A], *parts: Any) -> _A:
@@ -342,6 +343,9 @@ def _floor_divide(numerator: Size, divisor: Size) -> Size:
         quotient, rest = _long_division(numerator, divisor)
         if rest == 0 or _is_remainder(rest, divisor):
             return quotient
+        # Taking `a - b * (a // b)` apart leaves `a`, which may be far larger. Nested, that overflows 64 bits.
+        if any(c < 0 and isinstance(a, Quotient) for m, c in terms_of(quotient).items() for a in m):
+            return _interned(Quotient, numerator, divisor)
         return quotient + _interned(Quotient, rest, divisor)
     if divisor < 0:
         return _floor_divide(-numerator, -divisor)

@@ -162,7 +162,7 @@ def erf(x: Value) -> Value:
 
 
 def sin(x: Value) -> Value:
-    """2 ulp. Beyond a million radians it calls the C library, one element at a time."""
+    """3 ulp. Beyond a million radians it calls the C library, one element at a time."""
     return select(x.eq(0), x, _sine(x, 0, "sin"))
 
 

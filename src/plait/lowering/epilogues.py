@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Hashable, Mapping, Sequence
 
 from plait.ir import sizes
-from plait.ir.graph import Graph, Node, Value
+from plait.ir.graph import Graph, Node, Operator, Value
 from plait.lowering.contraction import CONTRACT
 from plait.lowering.indexing import ONE_TO_ONE
 from plait.ops.axes import touched
@@ -14,8 +14,15 @@ from plait.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE
 
 #: A bound on the nodes of one kernel, which keeps compile time linear and recursion shallow.
 MOST_NODES = 48
+# Each reshape can double the length of an index map.
+_MOST_RESHAPES = 6
 # Marks the values of a reduction's kernel that have the shape of its operand.
 _WHOLE_ROW = ("row",)
+
+
+def has_room(operators: Sequence[Operator]) -> bool:
+    """Whether a run of nodes in one kernel may grow by another."""
+    return len(operators) < MOST_NODES and operators.count(RESHAPE) < _MOST_RESHAPES
 
 
 def find_epilogues(graph: Graph, lanes: int) -> list[list[Node]]:
@@ -42,7 +49,7 @@ def _grow(
     #: How each value is laid out relative to the anchor's result. Only values laid out alike can meet.
     routes: dict[Value, Hashable] = {anchor.result: ()}
     waiting = list(users.get(anchor.result, []))
-    while waiting and len(chain) < MOST_NODES:
+    while waiting and has_room([member.op for member in chain]):
         position = waiting[0]
         if position == len(nodes) or (node := nodes[position]) in taken:
             break

@@ -6,7 +6,7 @@ element-wise nodes into the kernels that read them, wherever that computes no el
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,11 +14,11 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import INPUT, Attrs, Graph, Node, TensorType, Value, input_value, live_nodes, map_attr
 from plait.ir.sizes import Size
 from plait.lowering.contraction import CONTRACT
-from plait.lowering.epilogues import MOST_NODES, find_epilogues
+from plait.lowering.epilogues import MOST_NODES, find_epilogues, has_room
 from plait.lowering.indexing import VIEWS, Index, Source, any_index, fills_with_zeros, flatten, keeps_order
 from plait.ops.checks import BIND_SIZE, CHECK
 from plait.ops.composite import cost_of
-from plait.ops.elementwise import Elementwise
+from plait.ops.elementwise import CAST, Elementwise
 from plait.ops.gathering import TAKE
 from plait.ops.nesting import HoldsGraphs
 from plait.ops.ordered import PUT, CumulativeSum
@@ -82,7 +82,7 @@ class _Kernel:
 class _Read(NamedTuple):
     kernel: _Kernel
     #: The views between the kernel's own index and the value. Equal routes read equal elements.
-    route: tuple[Hashable, ...] = ()
+    route: tuple[tuple[Any, ...], ...] = ()
     repeats: bool = False
 
 
@@ -121,8 +121,9 @@ class _Fusion:
             return node.result.type.size == 1
         if not self._stored.isdisjoint(node.results):
             return False
-        if node.op in VIEWS or node.op in (IOTA, SIZES):
-            return all(len(read.route) < MOST_NODES for read in reads)
+        # One number in another type, such as the divisor of a mean, is not worth a kernel.
+        if node.op in VIEWS or node.op in (IOTA, SIZES) or (node.op is CAST and node.result.type.size == 1):
+            return all(has_room([step[0] for step in read.route]) for read in reads)
         if isinstance(node.op, Elementwise) or node.op is TAKE:
             # A gather is as cheap to repeat as any load, but not to repeat in several kernels.
             return len(reads) == 1 and all(
@@ -147,7 +148,7 @@ class _Fusion:
                     read.kernel, (*read.route, step), read.repeats or node.op in (BROADCAST, UNFOLD, TAKE)
                 )
             elif node.op in (CONCAT, PUT):
-                found = _Read(read.kernel, (position,))
+                found = _Read(read.kernel, ((node.op, position),))
             elif node.op is TAKE or isinstance(node.op, Elementwise | Reduce | CumulativeSum):
                 found = read
             else:
@@ -166,7 +167,7 @@ class _Fusion:
             value.node.op in VIEWS
             and value.node not in self._kernels
             and fills_with_zeros(value.node)
-            and len(views) < MOST_NODES
+            and has_room([view.op for view in views])
         ):
             views.append(value.node)
             inner = VIEWS[value.node.op](value.node, source.index)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from plait.ir import sizes
 from plait.ir.dtypes import DType
 from plait.ir.graph import INPUT, Graph, Node, Operator, Value
-from plait.ir.sizes import Size, Symbol
+from plait.ir.sizes import Shape, Size, Symbol
 from plait.lowering.contraction import CONTRACT
 from plait.lowering.indexing import (
     ONE_TO_ONE,
@@ -174,11 +174,7 @@ class Program:
         if node.op is IOTA:
             return Position(dtype, index[0])
         if node.op is SIZES:
-            *earlier, last = node.attrs["elements"]
-            chosen: Scalar = Position(dtype, last)
-            for position, size in reversed(list(enumerate(earlier))):
-                chosen = Guarded(dtype, (position - index[0],), Position(dtype, size), chosen)
-            return chosen
+            return _element(dtype, node.attrs["elements"], index[0])
         if node.op is CONTRACT:
             return Product(dtype)
         if isinstance(node.op, Reduce):
@@ -219,3 +215,14 @@ class Program:
     def expressions(self, root: Scalar) -> list[Size]:
         """Every offset, guard and position under `root`."""
         return [size for scalar in self.walk([root]) for size in scalar.expressions]
+
+
+def _element(dtype: DType, elements: Shape, position: Size) -> Scalar:
+    """`elements[position]`, found by halving."""
+    if not (half := len(elements) // 2):
+        return Position(dtype, elements[0])
+    later, earlier = (
+        _element(dtype, elements[half:], position - half),
+        _element(dtype, elements[:half], position),
+    )
+    return Guarded(dtype, (position - half,), later, earlier)

@@ -6,11 +6,26 @@ from plait import ops
 from plait.ir import dtypes
 from plait.ops import Tensor
 from plait.ops.elementwise import Elementwise
+from plait.ops.nesting import HoldsGraphs
 from plait.ops.shapes import BROADCAST
+from plait.ops.sources import CONSTANT
 from plait.ops.tracing import apply
 from plait.passes.engine import Call, Rules, producer, uniform_value
 
 RULES = Rules()
+
+
+@RULES.on(
+    where=lambda op: (
+        not (op.has_effect or op.binds_sizes or isinstance(op, HoldsGraphs) or op in (BROADCAST, CONSTANT))
+    )
+)
+def nothing_to_compute(call: Call) -> Tensor | None:
+    """A result without elements needs no operands. So no index map ever has to divide by a length of 0."""
+    types = call.op.result_types((x.type for x in call.operands), call.attrs)
+    if len(types) != 1 or 0 not in types[0].shape:
+        return None
+    return ops.full(types[0].shape, 0, types[0].dtype)
 
 
 @RULES.on(where=lambda op: isinstance(op, Elementwise))

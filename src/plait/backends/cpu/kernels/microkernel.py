@@ -69,9 +69,6 @@ class Microkernel(NamedTuple):
         vector, size = self.element.times(lanes), self.element.bits // 8
         places = [sums.offset(i, lanes * size) for i in range(rows * vectors)]
         totals = [Variable(function.constant(vector, 0)) for _ in places]
-        with function.when(resume):
-            for total, place in zip(totals, places, strict=True):
-                total.set(memory.load(vector, place))
 
         row_bytes = self.tile.columns * size
         panel, ahead = Variable(first_row), Variable(first_ahead)
@@ -92,6 +89,10 @@ class Microkernel(NamedTuple):
                             total.set(multiply_add(element, column, total.get()))
                 panel.set(here.offset(len(offsets) * row_bytes))
                 ahead.set(fetched.offset(len(offsets) * self.fetch_bytes))
+        # Earlier blocks are added last, so that rounding errors grow with a block and not the whole depth.
+        with function.when(resume):
+            for total, place in zip(totals, places, strict=True):
+                total.set(total.get() + memory.load(vector, place))
         for total, place in zip(totals, places, strict=True):
             memory.store(total.get(), place)
 
