@@ -35,6 +35,7 @@ LINE, IMAGE, VOLUME = picture(2, 4, 11), picture(2, 4, 7, 9), picture(2, 4, 5, 6
 CUBE, MATRIX = Free(noise(3, 4, 5)), Free(noise(4, 6))
 POSITIVE = Free(np.abs(noise(3, 4, 5)) + 0.5)
 HEADS = Free(noise(2, 4, 3, 8), 0, 2)
+STEPS, LENGTHS = Free(noise(5, 2, 4), 0, 1), Free(np.int32([3, 5]))
 BOXES = Free(floats([0, 1, 6, 5], [-2, 2.5, 3, 9], [4, 4, 4.5, 4.5]), 0)
 
 # fmt: off
@@ -151,6 +152,21 @@ LAYERS = [
     case("RotaryEmbedding", HEADS, weights(9, 2), weights(9, 2), Free(ints([0, 1, 8], [3, 2, 1])),
          interleaved=1, rotary_embedding_dim=4, opset=23),
 ]
+ORDERED = [
+    case("ScatterElements", MATRIX, Free(ints([0, -1], [2, 2])), Free(noise(2, 2)), axis=1, reduction="add"),
+    case("ScatterND", CUBE, Free(ints([0, -1], [2, 2]), 0), Free(noise(2, 5)), reduction="max"),
+    case("CumSum", CUBE, np.int64(-2), exclusive=1, reverse=1),
+    case("TopK", Free(noise(4, 9).round()), ints(3), outputs=2),
+    case("RNN", STEPS, weights(1, 3, 4), weights(1, 3, 3), direction="reverse", hidden_size=3, outputs=2,
+         activations=["LeakyRelu"], activation_alpha=[0.3]),
+    *(case("GRU", STEPS, weights(2, 9, 4), weights(2, 9, 3), weights(2, 18), LENGTHS, hidden_size=3, clip=0.5,
+           direction="bidirectional", linear_before_reset=linear, outputs=2) for linear in (0, 1)),
+    case("LSTM", STEPS, weights(2, 12, 4), weights(2, 12, 3), weights(2, 24), LENGTHS, noise(2, 2, 3), None,
+         weights(2, 9), hidden_size=3, direction="bidirectional", outputs=3),
+    case("LSTM", STEPS, weights(1, 12, 4), weights(1, 12, 3), hidden_size=3, clip=0.5, input_forget=1,
+         activations=["HardSigmoid", "Softsign", "ScaledTanh"], activation_alpha=[0.3, 2.0],
+         activation_beta=[0.4, 0.7], outputs=3),
+]
 QUANTISED = [
     case("QuantizeLinear", CUBE, floats(0.1, 0.01, 0.5, 1), np.int8([0, 5, -3, 100])),
     case("DequantizeLinear", codes(np.int8, 3, 5), noise(3, 3), codes(np.int8, 3, 3), block_size=2),
@@ -167,7 +183,8 @@ QUANTISED = [
 
 
 @pytest.mark.parametrize(
-    ("op_type", "operands", "options"), [*WINDOWS, *SAMPLING, *MOVING, *ARITHMETIC, *LAYERS, *QUANTISED]
+    ("op_type", "operands", "options"),
+    [*WINDOWS, *SAMPLING, *MOVING, *ARITHMETIC, *LAYERS, *ORDERED, *QUANTISED],
 )
 def test_agrees_with_onnxruntime(path, op_type, operands, options):
     agrees(path, op_type, *operands, **options)

@@ -117,6 +117,30 @@ def test_outputs_without_names_do_not_ask_for_training(path):
     assert_close(run(path, model, {"x": floats([3], [5])}), [floats([3], [5])])
 
 
+@pytest.mark.parametrize(("again", "limit"), [("Identity(going)", 3), ("Less(trip, two)", 9)])
+def test_a_loop_collects_its_trip_numbers(path, again, limit):
+    model = from_text(f"""g (int64 limit, bool start, float[N] x) => (y, trips) <int64 two = {{2}}> {{
+        y, trips = Loop(limit, start, x) <body = b (trip, going, old) => (again, new, trip) {{
+            again = {again}
+            new = Add(old, x)
+        }}>
+    }}""")
+    feeds = {"limit": limit, "start": True, "x": floats(1, 2)}
+    assert_close(run(path, model, feeds), [floats(4, 8), ints(0, 1, 2)])
+    assert_close(run(path, model, {**feeds, "start": False}), [floats(1, 2), ints()])
+
+
+def test_a_scan_backwards_along_columns(path):
+    model = from_text("""g (float[N] zero, float[N, T] x) => (total, totals) {
+        total, totals = Scan(zero, x) <
+            num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1], scan_output_axes = [-1],
+            body = b (old, column) => (new, new) { new = Add(old, column) }
+        >
+    }""")
+    got = run(path, model, {"zero": floats(0, 0), "x": floats([1, 2, 3], [4, 5, 6])})
+    assert_close(got, [floats(6, 15), floats([3, 5, 6], [6, 11, 15])])
+
+
 def test_a_cast_there_and_back_truncates(path):
     model = from_text("g (float[2] x) => (y) { whole = Cast<to = 6>(x) y = Cast<to = 1>(whole) }")
     assert_close(run(path, model, {"x": floats(1.7, -1.7)}), [floats(1, -1)])

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from plait import ops
-from plait.errors import DTypeError, UnsupportedError
+from plait.errors import DTypeError
 from plait.formats.onnx.converters import Converter, chosen, converts, named_type
 from plait.ir import dtypes
 from plait.ops import Tensor
@@ -165,9 +165,7 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
     dtype = named_type(to, "to")
     if dtype.itemsize != x.dtype.itemsize:
         raise ops.complain("BitCast", "types of one width", x.dtype, dtype, kind=DTypeError)
-    if dtype != x.dtype and (dtypes.is_float(dtype) or dtypes.is_float(x.dtype)):
-        raise ops.complain("BitCast", "integer types", x.dtype, dtype, kind=UnsupportedError)
-    return x.astype(dtype)
+    return x.astype(dtype) if dtypes.bool_ in (dtype, x.dtype) else ops.bitcast(x, dtype)
 
 
 @converts("CastLike")

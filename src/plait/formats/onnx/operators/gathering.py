@@ -27,13 +27,18 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @converts("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    return ops.lookup(*addressed_rows("GatherND", x, indices, batch_dims), 0)
+
+
+def addressed_rows(operation: str, x: Tensor, indices: Tensor, batch_dims: int) -> tuple[Tensor, Tensor]:
+    """`x` with the axes that tuples of indices address merged into one, and each tuple's place along it."""
     if not 0 <= batch_dims < min(x.ndim, indices.ndim):
-        raise ops.complain("GatherND", "batch_dims below both ranks", batch_dims, kind=ArgumentError)
+        raise ops.complain(operation, "batch_dims below both ranks", batch_dims, kind=ArgumentError)
     depth = indices.shape[-1]
     if not isinstance(depth, int):
         raise NotYetKnownError(ops.asarray(depth), "a rank")
     used = batch_dims + depth
-    complaint = Complaint("GatherND", "indices that fit the data's axes", (x.type, indices.type))
+    complaint = Complaint(operation, "indices that fit the data's axes", (x.type, indices.type))
     if used > x.ndim:
         raise complaint.error()
     indices = ops.conform(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]), complaint)
@@ -43,7 +48,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
             rows = rows * size + ops.positions(rows.shape, axis)
         else:
             rows = rows * size + ops.checked(indices[..., axis - batch_dims], size)
-    return ops.lookup(ops.reshape(x, (sizes.product(x.shape[:used]), *x.shape[used:])), rows, 0)
+    return ops.reshape(x, (sizes.product(x.shape[:used]), *x.shape[used:])), rows
 
 
 @converts("NonZero")

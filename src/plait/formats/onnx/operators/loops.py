@@ -1,0 +1,108 @@
+"""Loop and Scan. What they carry from turn to turn must keep its shape."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+
+from plait import ops
+from plait.errors import FormatError, UnsupportedError
+from plait.formats.onnx.converters import converts, require_length
+from plait.formats.onnx.operators.windows import Ints
+from plait.ir import dtypes, sizes
+from plait.ops import Complaint, Tensor
+from plait.ops.tracing import Trace
+
+Body = Callable[..., Sequence[Tensor]]
+Tensors = Sequence[Tensor]
+
+
+def _carried(operation: str, results: Tensors, old: Tensors) -> tuple[Tensors, Tensors]:
+    """Splits a body's results into what is carried on and what is collected."""
+    if len(results) < len(old):
+        raise ops.complain(
+            operation, f"a body that returns {len(old)} values", len(results), kind=FormatError
+        )
+    for a, b in zip(old, results, strict=False):
+        if a.ndim != b.ndim or False in map(sizes.equal, a.shape, b.shape):
+            need = "each carried value to keep its shape"
+            raise ops.complain(operation, need, a.type, b.type, kind=UnsupportedError)
+    return results[: len(old)], results[len(old) :]
+
+
+@converts("Loop")
+def loop(
+    limit: Tensor | None = None, condition: Tensor | None = None, *carry: Tensor, body: Body, outputs: int
+) -> Tensors:
+    most = ops.asarray(dtypes.limits(dtypes.int64)[1]) if limit is None else ops.reshape(limit, ())
+    going = ops.asarray(True) if condition is None else ops.reshape(condition, ())
+
+    def turn(number: Tensor, old: Tensors) -> tuple[Tensor, Tensors, Tensors]:
+        results = body(number, ops.asarray(True), *old)
+        if not results:
+            raise ops.complain("Loop", "a body that returns a condition", "no outputs", kind=FormatError)
+        return ops.reshape(results[0], ()), *_carried("Loop", results[1:], old)
+
+    def while_step(_: Tensor, number: Tensor, *old: Tensor) -> Tensors:
+        again, new, _collected = turn(number, old)
+        return [again & (number + 1 < most), number + 1, *new]
+
+    with Trace() as trial:
+        again, _, collected = turn(trial.input(most.type), [trial.input(x.type) for x in carry])
+        # Given a limit and no condition, the standard ignores the body's.
+        counted = limit is not None and (condition is None or bool(ops.known(again)))
+    if counted:
+        trips = ops.where(going, ops.maximum(most, 0), 0)
+    else:
+        # Collected values need their length beforehand, so a loop that has any runs twice.
+        _, trips, *last = ops.repeat(while_step, [going & (most > 0), ops.asarray(0), *carry])
+        if not collected or outputs <= len(carry):
+            return last
+    length = ops.as_size(trips, "trips")
+    shapes = [x.shape for x in collected]
+    if not sizes.symbols_in(chain(*shapes)) <= sizes.symbols_in(chain(*(x.shape for x in carry))):
+        # A size that the body computes must be the same in every turn, so the first turn can tell it.
+        shapes = [x.shape for x in turn(ops.asarray(0), carry)[2]]
+
+    def scan_step(old: Tensors, number: Tensors) -> tuple[Tensors, Tensors]:
+        _, new, row = turn(number[0], old)
+        complaint = Complaint("Loop", "collected values of one shape", tuple(x.type for x in row))
+        return new, [ops.conform(x, shape, complaint) for x, shape in zip(row, shapes, strict=True)]
+
+    last, stacked = ops.scan(scan_step, carry, [ops.iota(length)], length)
+    return [*last, *stacked]
+
+
+@converts("Scan", since=9)
+def scan(
+    *operands: Tensor,
+    body: Body,
+    num_scan_inputs: int,
+    scan_input_axes: Ints = None,
+    scan_input_directions: Ints = None,
+    scan_output_axes: Ints = None,
+    scan_output_directions: Ints = None,
+) -> Tensors:
+    if not 1 <= num_scan_inputs <= len(operands):
+        raise ops.complain(
+            "Scan", f"num_scan_inputs from 1 to {len(operands)}", num_scan_inputs, kind=FormatError
+        )
+    carry, scanned = operands[:-num_scan_inputs], operands[-num_scan_inputs:]
+    rows = [
+        _directed(ops.moveaxis(x, axis, 0), backwards)
+        for x, axis, backwards in _with_settings(scanned, scan_input_axes, scan_input_directions)
+    ]
+    last, stacked = ops.scan(
+        lambda old, row: _carried("Scan", body(*old, *row), old), carry, rows, rows[0].shape[0]
+    )
+    settings = _with_settings(stacked, scan_output_axes, scan_output_directions)
+    return [*last, *(ops.moveaxis(_directed(y, backwards), 0, axis) for y, axis, backwards in settings)]
+
+
+def _with_settings(tensors: Tensors, axes: Ints, directions: Ints) -> list[tuple[Tensor, int, int]]:
+    axes, directions = axes or [0] * len(tensors), directions or [0] * len(tensors)
+    require_length("Scan", "axes", axes, len(tensors))
+    require_length("Scan", "directions", directions, len(tensors))
+    return list(zip(tensors, axes, directions, strict=True))
+
+
+def _directed(x: Tensor, backwards: int) -> Tensor:
+    return ops.flip(x, 0) if backwards else x

@@ -1,0 +1,138 @@
+"""Operators that go along an axis in order: scattering, running totals and sorting."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import numpy as np
+
+from plait import ops
+from plait.formats.onnx.converters import (
+    Converter,
+    as_sizes,
+    chosen,
+    converts,
+    one_size,
+    require_rank,
+    static_int,
+)
+from plait.formats.onnx.operators.gathering import addressed_rows
+from plait.formats.onnx.operators.windows import Ints, given_windows
+from plait.ir import dtypes, sizes
+from plait.ir.sizes import Size
+from plait.ops import Complaint, Padding, Span, Tensor
+
+_Combine = Literal["set", "add", "multiply", "maximum", "minimum"]
+_COMBINES: dict[str, _Combine] = {
+    "none": "set",
+    "add": "add",
+    "mul": "multiply",
+    "max": "maximum",
+    "min": "minimum",
+}
+
+
+def _put(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str) -> Tensor:
+    if chosen("scatter", "reduction", reduction, [*_COMBINES, "mean"]) != "mean":
+        return ops.put_along_axis(x, indices, updates, axis, _COMBINES[reduction])
+    # The element that was there counts as one of the terms.
+    counts = ops.put_along_axis(ops.full(x.shape, 1), indices, ops.full(updates.shape, 1), axis, "add")
+    wide = ops.widened(x) if dtypes.is_float(x.dtype) or x.dtype.itemsize == 8 else x.astype(dtypes.int64)
+    total = ops.put_along_axis(wide, indices, updates, axis, "add")
+    return (total / counts if dtypes.is_float(x.dtype) else total // counts.astype(wide.dtype)).astype(
+        x.dtype
+    )
+
+
+@converts("Scatter")
+@converts("ScatterElements")
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    name = "ScatterElements"
+    axis = ops.normalize_axis(name, axis, x)
+    require_rank(name, indices, x.ndim, x.ndim)
+    complaint = Complaint(
+        name, "indices and updates of one shape, within the data", (x.type, indices.type, updates.type)
+    )
+    updates = ops.conform(updates, indices.shape, complaint)
+    # The indices may cover only a corner of the other axes.
+    corner = {other: Span(0, size) for other, size in enumerate(indices.shape) if other != axis}
+    for other, span in corner.items():
+        ops.require_at_most(span.size, x.shape[other], complaint)
+    changed = _put(ops.cut(x, corner), indices, updates, axis, reduction)
+    if changed.shape == x.shape:
+        return changed
+    rest = {other: Padding(high=x.shape[other] - span.size) for other, span in corner.items()}
+    return ops.where(ops.pad(ops.full(changed.shape, True), rest), ops.pad(changed, rest), x)
+
+
+@converts("ScatterND")
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    table, rows = addressed_rows("ScatterND", x, indices, 0)
+    complaint = Complaint("ScatterND", "one update for each index", (x.type, indices.type, updates.type))
+    updates = ops.conform(updates, (*rows.shape, *table.shape[1:]), complaint)
+    updates = ops.reshape(updates, (rows.size, *table.shape[1:]))
+    rows = ops.reshape(rows, (rows.size, *(1,) * (table.ndim - 1)))
+    return ops.reshape(_put(table, rows, updates, 0, reduction), x.shape)
+
+
+@converts("MaxUnpool")
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    shape: Tensor | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    windows = given_windows("MaxUnpool", x, kernel_shape, strides, None, pads)
+    space = ((x.shape[axis] - 1) * w.stride + w.size - w.low - w.high for axis, w in windows.items())
+    wanted = (*x.shape[:2], *space) if shape is None else as_sizes(shape, "output_shape")
+    flat = ops.full([sizes.product(wanted)], 0, x.dtype)
+    return ops.reshape(
+        ops.put_along_axis(flat, ops.reshape(indices, (x.size,)), ops.reshape(x, (x.size,)), 0), wanted
+    )
+
+
+def _running(name: str, accumulate: Callable[[Tensor, int], Tensor], identity: int) -> Converter:
+    def converter(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        along = ops.normalize_axis(name, static_int(axis, "the axis"), x)
+        y = accumulate(ops.flip(x, along) if reverse else x, along)
+        if exclusive:
+            y = ops.cut(ops.pad(y, {along: Padding(low=1)}, identity), {along: Span(0, x.shape[along])})
+        return ops.flip(y, along) if reverse else y
+
+    return converter
+
+
+converts("CumSum")(_running("CumSum", ops.cumulative_sum, 0))
+converts("CumProd")(_running("CumProd", ops.cumulative_prod, 1))
+
+
+@converts("LogCumSumExp")
+def running_logsumexp(x: Tensor, *, axis: int = 0) -> Tensor:
+    def step(carry: Sequence[Tensor], row: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        total = ops.logsumexp(ops.stack([*carry, *row]), 0)
+        return [total], [total]
+
+    rows = ops.moveaxis(ops.widened(x), axis, 0)
+    _, (totals,) = ops.scan(
+        step, [ops.full(rows.shape[1:], -np.inf).astype(rows.dtype)], [rows], rows.shape[0]
+    )
+    return ops.moveaxis(totals, 0, axis).astype(x.dtype)
+
+
+@converts("TopK")
+def top_k_by_attribute(x: Tensor, *, k: int, axis: int = -1) -> list[Tensor]:
+    return top_k(x, ops.asarray(k), axis=axis)
+
+
+@converts("TopK", since=10)
+def top_k(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Tensor]:
+    """Without `sorted` any order will do, so the sorted one does too."""
+    axis = ops.normalize_axis("TopK", axis, x)
+    count: Size = one_size(k, "k")
+    ops.require_at_most(count, x.shape[axis], Complaint("TopK", f"a k within axis {axis}", (count, x.type)))
+    indices = ops.cut(ops.argsort(x, axis, descending=bool(largest)), {axis: Span(0, count)})
+    return [ops.take_along_axis(x, indices, axis), indices]

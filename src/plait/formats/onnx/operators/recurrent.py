@@ -1,0 +1,191 @@
+"""RNN, GRU and LSTM. The inputs of all steps are projected at once, before the loop."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from plait import ops
+from plait.formats.onnx.converters import CONVERTERS, chosen, converts, require_length, require_rank
+from plait.ops import Complaint, Tensor
+
+Activation = Callable[[Tensor], Tensor]
+Tensors = Sequence[Tensor]
+
+# Each activation with the parameters that it takes. All but two are operators too.
+_PARAMETERS = {
+    **dict.fromkeys(("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus"), ()),
+    **dict.fromkeys(("LeakyRelu", "ThresholdedRelu", "Elu"), ("alpha",)),
+    **dict.fromkeys(("HardSigmoid", "Affine", "ScaledTanh"), ("alpha", "beta")),
+}
+
+
+def _affine(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    return alpha * x + beta
+
+
+def _scaled_tanh(x: Tensor, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return alpha * ops.tanh(beta * x)
+
+
+def _activation(operation: str, name: str, values: dict[str, Iterator[float]]) -> Activation:
+    """Takes the parameters that it needs from `values`, as long as they last."""
+    name = next((known for known in _PARAMETERS if known.lower() == name.lower()), name)
+    keys = _PARAMETERS[chosen(operation, "each activation", name, _PARAMETERS)]
+    function: Any = {"Affine": _affine, "ScaledTanh": _scaled_tanh}.get(name) or CONVERTERS["", name][1]
+    return partial(function, **{key: value for key in keys if (value := next(values[key], None)) is not None})
+
+
+class _Cell(NamedTuple):
+    """What one direction needs in each step."""
+
+    #: [hidden, gates * hidden].
+    recurrence: Tensor
+    #: The biases of the input and of the recurrence.
+    biases: Tensors
+    peepholes: Tensors
+    activations: Sequence[Activation]
+    clip: float | None
+
+    def activate(self, which: int, x: Tensor) -> Tensor:
+        return self.activations[which](x if self.clip is None else ops.clip(x, -self.clip, self.clip))
+
+
+def _gates(x: Tensor, count: int) -> list[Tensor]:
+    return ops.split(x, [x.shape[-1] // count] * count, -1)
+
+
+def _rnn_step(cell: _Cell, x: Tensor, state: Tensors, variant: int) -> Tensors:
+    return [cell.activate(0, x + state[0] @ cell.recurrence + cell.biases[1])]
+
+
+def _gru_step(cell: _Cell, x: Tensor, state: Tensors, linear_before_reset: int) -> Tensors:
+    (h,), (xz, xr, xh), (rz, rr, rh), (bz, br, bh) = (
+        state,
+        *(_gates(t, 3) for t in (x, cell.recurrence, cell.biases[1])),
+    )
+    update, reset = cell.activate(0, xz + h @ rz + bz), cell.activate(0, xr + h @ rr + br)
+    candidate = cell.activate(
+        1, xh + (reset * (h @ rh + bh) if linear_before_reset else (reset * h) @ rh + bh)
+    )
+    return [(1 - update) * candidate + update * h]
+
+
+def _lstm_step(cell: _Cell, x: Tensor, state: Tensors, input_forget: int) -> Tensors:
+    h, c = state
+    *gates, candidate = _gates(x + h @ cell.recurrence + cell.biases[1], 4)
+
+    def gate(which: int, memory: Tensor) -> Tensor:
+        return cell.activate(
+            0, gates[which] + cell.peepholes[which] * memory if cell.peepholes else gates[which]
+        )
+
+    admit = gate(0, c)
+    c = (1 - admit if input_forget else gate(2, c)) * c + admit * cell.activate(1, candidate)
+    return [gate(1, c) * cell.activations[2](c), c]
+
+
+class _Kind(NamedTuple):
+    name: str
+    gates: int
+    states: int
+    activations: tuple[str, ...]
+    step: Callable[[_Cell, Tensor, Tensors, int], Tensors]
+
+
+def _run(
+    kind: _Kind,
+    cell: _Cell,
+    variant: int,
+    projected: Tensor,
+    first: Tensors,
+    lengths: Tensor | None,
+    reverse: bool,
+) -> Tensors:
+    def step(state: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
+        new = kind.step(cell, row[0], state, variant)
+        if lengths is None:
+            return new, new[:1]
+        live = (row[1] < lengths)[:, None]
+        return [ops.where(live, a, b) for a, b in zip(new, state, strict=True)], [ops.where(live, new[0], 0)]
+
+    steps = projected.shape[0]
+    last, (every,) = ops.scan(step, first, [projected, ops.iota(steps)], steps, reverse=reverse)
+    return [every, *last]
+
+
+def _layer(
+    kind: _Kind,
+    x: Tensor,
+    weights: Tensor,
+    recurrence: Tensor,
+    biases: Tensor | None = None,
+    lengths: Tensor | None = None,
+    first_h: Tensor | None = None,
+    first_c: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    layout: int = 0,
+    linear_before_reset: int = 0,
+    output_sequence: int = 0,
+) -> Tensors:
+    """The schemas give `input_forget` to LSTM alone, and `linear_before_reset` to GRU alone.
+
+    `output_sequence` only says whether the first output may be left out.
+    """
+    name, dtype, each = kind.name, x.dtype, len(kind.activations)
+    ways = (
+        2
+        if chosen(name, "direction", direction, ("forward", "reverse", "bidirectional")) == "bidirectional"
+        else 1
+    )
+    require_rank(name, x, 3, 3)
+    require_rank(name, recurrence, 3, 3)
+    x = ops.widened(ops.moveaxis(x, 0, 1) if layout else x)
+    batch, hidden = x.shape[1], recurrence.shape[2] if hidden_size is None else hidden_size
+
+    def by_way(what: str, given: Tensor | None, *shape: Any) -> Tensor:
+        if given is None:
+            return ops.full((ways, *shape), 0, x.dtype)
+        complaint = Complaint(name, f"{what} to match the other inputs", (given.type, (ways, *shape)))
+        return ops.conform(given, (ways, *shape), complaint).astype(x.dtype)
+
+    width = kind.gates * hidden
+    weights, recurrence = by_way("W", weights, width, x.shape[2]), by_way("R", recurrence, width, hidden)
+    biases = by_way("B", biases, 2 * width)
+    given = (
+        ops.moveaxis(s, 0, 1) if layout and s is not None else s for s in (first_h, first_c)[: kind.states]
+    )
+    firsts = [by_way("the initial state", state, batch, hidden) for state in given]
+    lengths = None if lengths is None else ops.reshape(lengths, (batch,))
+    # The default in RNN's schema names two activations, even for one direction.
+    names = (activations[:ways] if each == 1 else activations) or kind.activations * ways
+    require_length(name, "activations", names, each * ways)
+    values = {"alpha": iter(activation_alpha), "beta": iter(activation_beta)}
+    functions = [_activation(name, activation, values) for activation in names]
+
+    results = []
+    for way in range(ways):
+        holes = () if peepholes is None else _gates(by_way("P", peepholes, 3 * hidden)[way], 3)
+        cell = _Cell(recurrence[way].mT, _gates(biases[way], 2), holes, functions[way * each :], clip)
+        projected, first = x @ weights[way].mT + cell.biases[0], [state[way] for state in firsts]
+        backwards = way == 1 or direction == "reverse"
+        results.append(
+            _run(kind, cell, input_forget or linear_before_reset, projected, first, lengths, backwards)
+        )
+    stacked = (ops.stack(parts, -3).astype(dtype) for parts in zip(*results, strict=True))
+    return [ops.moveaxis(y, -2, 0) if layout else y for y in stacked]
+
+
+for _kind in (
+    _Kind("RNN", 1, 1, ("Tanh",), _rnn_step),
+    _Kind("GRU", 3, 1, ("Sigmoid", "Tanh"), _gru_step),
+    _Kind("LSTM", 4, 2, ("Sigmoid", "Tanh", "Tanh"), _lstm_step),
+):
+    converts(_kind.name)(partial(_layer, _kind))
