@@ -1,13 +1,14 @@
 """The one form to which matrix products and convolutions are lowered."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from plait import ops
 from plait.ir import sizes
 from plait.ir.dtypes import Array
-from plait.ir.graph import Attrs, TensorType
+from plait.ir.graph import Attrs, Node, TensorType
 from plait.ir.sizes import Size
 from plait.ops import Tensor
 from plait.ops.primitive import NUMBER, Accuracy, Primitive
@@ -44,6 +45,24 @@ class Contract(Primitive):
 
 
 CONTRACT = Contract("contract", registered=False)
+
+
+class Dimensions(NamedTuple):
+    batch: Size
+    rows: Size
+    depth: Size
+    columns: Size
+
+
+def dimensions(node: Node) -> Dimensions:
+    """The sizes of a contraction, as those of a batch of plain matrix products."""
+    shape, batch, depth = node.operands[0].type.shape, node.attrs["batch"], -node.attrs["depth"]
+    return Dimensions(
+        sizes.product(shape[:batch]),
+        sizes.product(shape[batch:depth]),
+        sizes.product(shape[depth:]),
+        node.attrs["columns"],
+    )
 
 
 def contract(a: Tensor, b: Tensor, batch: int, panel_width: int) -> Tensor:

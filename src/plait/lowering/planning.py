@@ -7,7 +7,7 @@ values that are never alive together share a slot.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -57,7 +57,7 @@ class Step(NamedTuple):
     operands: list[int]
     results: list[int]
     bodies: list[Body]
-    #: For a loop, a second buffer for each carried value: a turn reads from one and writes to the other.
+    #: Memory for the step alone: a kernel's scratch, or a second buffer for each value that a loop carries.
     spares: list[int]
 
 
@@ -74,19 +74,29 @@ class Plan:
 
     The frame starts with `reserved` words. Then come the words that a caller fills for each run: the
     addresses of the inputs and of the `provided` outputs, and the values of the `given` symbols.
+    `scratch` gives the bytes of working memory that a node needs.
     """
 
-    def __init__(self, graph: Graph, reserved: int, *, share: bool = True) -> None:
-        self.graph, self.words, self._share = graph, reserved, share
+    def __init__(
+        self,
+        graph: Graph,
+        reserved: int,
+        scratch: Callable[[Node], Size] = lambda node: 0,
+        *,
+        share: bool = True,
+    ) -> None:
+        self.graph, self.words, self.scratch, self.share = graph, reserved, scratch, share
         self.given = bare_symbols(graph.input_types)
         #: The outputs whose sizes follow from those of the inputs. The others are left in the arena.
-        self.provided = [i for i, value in enumerate(graph.outputs) if _follows_from(value, self.given)]
+        self.provided = [i for i, type in enumerate(graph.output_types) if _is_bound(type.shape, self.given)]
         inputs = [self.new_words() for _ in graph.inputs]
         provided = {position: self.new_words() for position in self.provided}
         self.symbols = {symbol: self.new_words() for symbol in self.given}
         self.outputs = [provided.get(position) or self.new_words() for position in range(len(graph.outputs))]
         self.constants: dict[int, Array] = {}
-        self.stages = self._stages(graph, inputs, self.outputs, set(provided.values()), frozenset(self.given))
+        self.stages = _Scope(
+            self, graph, inputs, self.outputs, set(provided.values()), frozenset(self.given)
+        ).stages
 
     def new_words(self, count: int = 1) -> int:
         """Adds words to the frame, and returns the first."""
@@ -97,84 +107,118 @@ class Plan:
         """Keeps only the layout of the frame, so that the arrays which folding made can be freed."""
         del self.graph, self.stages, self.constants
 
-    def _stages(
+
+class _Scope:
+    """Plans one graph, the outermost or one that a node holds.
+
+    `inputs` and `outputs` are the words for their addresses. Those in `supplied` point to memory already.
+    """
+
+    def __init__(
         self,
+        plan: Plan,
         graph: Graph,
-        inputs: Iterable[int],
-        outputs: Iterable[int],
-        placed: set[int],
+        inputs: list[int],
+        outputs: list[int],
+        supplied: set[int],
         bound: frozenset[Symbol],
-    ) -> list[Stage]:
-        """`placed` are the words among `outputs` that already point to memory."""
-        words = dict(zip(graph.inputs, inputs, strict=True))
-        destined = dict(zip(map(owner, graph.outputs), outputs, strict=True))
-        last_use = {owner(value): node for node in graph.nodes for value in node.operands}
-        stages = [Stage(bound)]
-        held: dict[Value, Slot] = {}
-        free: list[Slot] = []
+    ) -> None:
+        self._plan, self._supplied = plan, supplied
+        self._words = dict(zip(graph.inputs, inputs, strict=True))
+        self._output_words = dict(zip(map(owner, graph.outputs), outputs, strict=True))
+        self._last_use = {owner(value): node for node in graph.nodes for value in node.operands}
+        self._in_use: dict[Value, Slot] = {}
+        self._free: list[Slot] = []
+        self.stages = [Stage(bound)]
         for node in graph.nodes:
             if node.op is CHECK:
-                needed = sizes.symbols_in([node.attrs["margin"]])
-                next(stage for stage in stages if needed <= stage.bound).checks.append(node)
+                # As early as can be, so that no size is used before it has been checked.
+                next(
+                    stage for stage in self.stages if _is_bound([node.attrs["margin"]], stage.bound)
+                ).checks.append(node)
             elif node.op is CONSTANT:
-                words[node.result] = self.new_words()
-                self.constants[words[node.result]] = node.attrs["payload"].array
+                self._words[node.result] = plan.new_words()
+                plan.constants[self._words[node.result]] = node.attrs["payload"].array
             elif node.op is not RESHAPE:
-                stage, ready = stages[-1], set()
-                for value in node.results:
-                    if not _follows_from(value, stage.bound) and destined.get(value) not in placed:
-                        words[value] = destined.get(value) or self.new_words()
-                        continue
-                    if value not in destined:
-                        held[value] = self._slot(value, stage, free)
-                    elif destined[value] not in placed:
-                        self._slot(value, stage, [], destined[value])
-                    words[value] = held[value].word if value in held else destined[value]
-                    ready.add(words[value])
-                operands, results = [words[owner(v)] for v in node.operands], [words[v] for v in node.results]
-                spares = [
-                    self._slot(value, stage, free) for value in node.results[: node.attrs.get("carried", 0)]
-                ]
-                bodies = self._bodies(node, operands, results, ready, stage.bound)
-                stage.steps.append(Step(node, operands, results, bodies, [slot.word for slot in spares]))
-                free.extend(spares if self._share else ())
-                for value in (*map(owner, node.operands), *node.results):
-                    if last_use.get(value, node) is node and value in held and self._share:
-                        free.append(held.pop(value))
-                if node.op.binds_sizes and (fresh := bare_symbols(node.types).keys() - stage.bound):
-                    self.symbols.update({symbol: self.new_words() for symbol in sizes.in_order(fresh)})
-                    stages.append(Stage(stage.bound | fresh))
-        return stages
+                self._add_step(node)
 
-    def _bodies(
-        self, node: Node, operands: list[int], results: list[int], placed: set[int], bound: frozenset[Symbol]
-    ) -> list[Body]:
+    def _add_step(self, node: Node) -> None:
+        stage = self.stages[-1]
+        supplied = {self._words[value] for value in node.results if self._place(value)}
+        operands, results = (
+            [self._words[owner(v)] for v in node.operands],
+            [self._words[v] for v in node.results],
+        )
+        spares = [self._slot(type.nbytes) for type in node.types[: node.attrs.get("carried", 0)]]
+        if (scratch := self._plan.scratch(node)) != 0:
+            spares.append(self._slot(scratch))
+        stage.steps.append(
+            Step(
+                node,
+                operands,
+                results,
+                self._bodies(node, operands, results, supplied),
+                [s.word for s in spares],
+            )
+        )
+        if self._plan.share:
+            dead = (
+                v for v in (*map(owner, node.operands), *node.results) if self._last_use.get(v, node) is node
+            )
+            self._free += [*spares, *(self._in_use.pop(value) for value in dead if value in self._in_use)]
+        if node.op.binds_sizes and (fresh := bare_symbols(node.types).keys() - stage.bound):
+            self._plan.symbols.update({symbol: self._plan.new_words() for symbol in sizes.in_order(fresh)})
+            self.stages.append(Stage(stage.bound | fresh))
+
+    def _place(self, value: Value) -> bool:
+        """Gives a result its word, and returns whether that will point to memory before its step begins.
+
+        It will not if the step itself decides the size: the step then finds the memory too.
+        """
+        word = self._output_words.get(value)
+        has_memory = word in self._supplied or _is_bound(value.type.shape, self.stages[-1].bound)
+        if word is None and has_memory:
+            self._in_use[value] = self._slot(value.type.nbytes)
+            word = self._in_use[value].word
+        elif word is not None and has_memory and word not in self._supplied:
+            self.stages[-1].slots.append(Slot(word, self.stages[-1].bound, {value.type.nbytes: None}))
+        self._words[value] = word or self._plan.new_words()
+        return has_memory
+
+    def _bodies(self, node: Node, operands: list[int], results: list[int], supplied: set[int]) -> list[Body]:
         """A branch writes the node's results itself. A loop points its body's words somewhere new each turn."""
         if not isinstance(node.op, HoldsGraphs):
             return []
         captured, bodies = operands[node.op.own_operands(node.attrs) :], []
         for graph in subgraphs(node):
-            inputs = [*(self.new_words() for _ in graph.inputs[len(captured) :]), *captured]
-            outputs = results if node.op is COND else [self.new_words() for _ in results]
-            stages = self._stages(graph, inputs, outputs, placed if node.op is COND else set(outputs), bound)
-            bodies.append(Body(stages, inputs, outputs))
+            inputs = [*(self._plan.new_words() for _ in graph.inputs[len(captured) :]), *captured]
+            outputs = results if node.op is COND else [self._plan.new_words() for _ in results]
+            scope = _Scope(
+                self._plan,
+                graph,
+                inputs,
+                outputs,
+                supplied if node.op is COND else set(outputs),
+                self.stages[-1].bound,
+            )
+            bodies.append(Body(scope.stages, inputs, outputs))
         return bodies
 
-    def _slot(self, value: Value, stage: Stage, free: list[Slot], word: int | None = None) -> Slot:
-        need = typical(value.type.nbytes)
-        usable = [slot for slot in reversed(free) if _follows_from(value, slot.bound)]
+    def _slot(self, nbytes: Size) -> Slot:
+        need = typical(nbytes)
+        usable = [slot for slot in reversed(self._free) if _is_bound([nbytes], slot.bound)]
         # The slot freed last is the likeliest to be in the cache; but one far too big is better kept.
         snug = (slot for slot in usable if need <= slot.typical_bytes <= 4 * need)
         slot = next(snug, None) or min(usable, key=lambda slot: abs(slot.typical_bytes - need), default=None)
         if slot is None:
-            slot = Slot(word or self.new_words(), stage.bound)
-            stage.slots.append(slot)
+            slot = Slot(self._plan.new_words(), self.stages[-1].bound)
+            self.stages[-1].slots.append(slot)
         else:
-            free.remove(slot)
-        slot.needs[value.type.nbytes] = None
+            self._free.remove(slot)
+        slot.needs[nbytes] = None
         slot.typical_bytes = max(slot.typical_bytes, need)
         return slot
 
 
-def _follows_from(value: Value, bound: Mapping[Symbol, object] | frozenset[Symbol]) -> bool:
-    return sizes.symbols_in(value.type.shape).issubset(bound)
+def _is_bound(expressions: Iterable[Size], bound: Iterable[Symbol]) -> bool:
+    return sizes.symbols_in(expressions).issubset(bound)

@@ -16,6 +16,7 @@ from plait.kernel.function import Function, Module
 from plait.kernel.values import I32, I64, PTR, U8, Value, intrinsic, maximum, minimum, select
 from plait.lowering.arithmetic import Arithmetic
 from plait.lowering.fusion import FUSED
+from plait.lowering.pipelines import PIPELINE
 from plait.lowering.planning import Plan, Stage, Step
 from plait.ops.checks import BIND_SIZE, GREATEST_SIZE
 from plait.ops.control import COND
@@ -131,6 +132,7 @@ class Driver:
     def _writer(self, node: Node) -> Callable[..., None]:
         writers: dict[Operator, Callable[..., None]] = {
             FUSED: self._launch,
+            PIPELINE: self._launch,
             BIND_SIZE: self._bind_size,
             COND: self._cond,
             SCAN: self._scan,
@@ -242,20 +244,19 @@ class Driver:
         symbols = sizes.in_order(
             all_symbols(step.node).union(*(sizes.symbols_in(t.shape) for t in body.input_types))
         )
-        table = self._module.table(
-            I32, [*step.operands, *step.results, *(self._plan.symbols[symbol] for symbol in symbols)]
-        )
+        buffers = [*step.operands, *step.results, *step.spares]
+        table = self._module.table(I32, [*buffers, *(self._plan.symbols[symbol] for symbol in symbols)])
         key = structure(body)
         if key not in self._launches:
             self._launches[key] = [
-                self._kernel(write, len(step.operands) + 1, symbols) for write in kernels.writers(body)
+                self._kernel(write, len(buffers), symbols) for write in kernels.writers(step.node)
             ]
         started = None if self.timers is None else pool.now(function)
         for launch in self._launches[key]:
             arguments = (part.frame, function.address_of(table))
             tasks, threads = part.exact.value(launch.tasks), launch.cycles // _CYCLES_PER_THREAD
             if self._threads == 1 or sizes.at_most(threads, 1):
-                function.run(launch.kernel, *arguments, function.index(0), tasks)
+                function.run(launch.kernel, *arguments, function.index(0), tasks, function.index(0))
             else:
                 count = minimum(part.exact.value(threads), self._threads)
                 function.run_external(

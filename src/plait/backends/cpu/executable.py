@@ -6,25 +6,27 @@ import struct
 import time
 import weakref
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from plait import passes
-from plait.backends.cpu import frame, guards, runtime
+from plait.backends.cpu import frame, guards, kernels, runtime
 from plait.backends.cpu.callbacks import Callbacks, array_at, shape_of
 from plait.backends.cpu.driver import CALL_PYTHON, RUN_ARRAYS, Driver
 from plait.backends.cpu.kernels.depth import reads_in_place
 from plait.backends.cpu.layout import layout_rules
 from plait.errors import Error, OutOfMemoryError
 from plait.ir.dtypes import Array, DType
-from plait.ir.graph import Graph, with_sizes
-from plait.ir.sizes import Symbol
+from plait.ir.graph import Graph, Node, with_sizes
+from plait.ir.sizes import Size, Symbol
 from plait.ir.verifier import verify
 from plait.kernel import jit
 from plait.kernel.function import Module
 from plait.kernel.target import Target
 from plait.lowering.fusion import Device, fuse
+from plait.lowering.pipelines import join_pipelines
 from plait.lowering.planning import Plan
 from plait.ops.checks import BIND_SIZE, CHECK, bad_size
 from plait.ops.gathering import bad_index
@@ -50,7 +52,12 @@ class Call(NamedTuple):
 
 def lower(graph: Graph, constants: Mapping[int, Array], target: Target) -> Graph:
     """The fused graph from which code is made. The inputs at the positions in `constants` are frozen."""
-    return fuse(passes.simplify(graph, constants, layout_rules(target)), Device(target.lanes, reads_in_place))
+    simple = passes.simplify(graph, constants, layout_rules(target))
+    return join_pipelines(fuse(simple, Device(target.lanes, reads_in_place)))
+
+
+def _scratch_bytes(node: Node, threads: int) -> Size:
+    return threads * kernels.scratch_bytes(node)
 
 
 class _Frame:
@@ -75,9 +82,9 @@ class Executable:
 
     def __init__(self, graph: Graph, constants: Mapping[int, Array], options: Options) -> None:
         started = time.perf_counter()
-        self._plan = plan = Plan(
-            self._lower(graph, constants, options), frame.RESERVED, share=not self._separate
-        )
+        lowered = self._lower(graph, constants, options)
+        scratch = partial(_scratch_bytes, threads=options.threads)
+        self._plan = plan = Plan(lowered, frame.RESERVED, scratch, share=not self._separate)
         module = Module(options.target)
         driver = Driver(module, plan, options.threads, separate=self._separate, timed=self._timed)
         self._callbacks = Callbacks(driver.python_steps, plan.symbols)

@@ -97,7 +97,7 @@ class _Pool:
                 leave_if(memory.atomic_load(I64, other.offset(_NEXT)) >= end)
                 first = memory.atomic_add(other.offset(_NEXT), claim)
                 leave_if(first >= end)
-                function.run(kernel.name, frame, table, first, minimum(first + claim, end))
+                function.run(kernel.name, frame, table, first, minimum(first + claim, end), thread)
 
     def _worker(self, function: Function, work: str) -> None:
         thread = function.effect(I64, f"ptrtoint {function.parameters[0]} to i64")
@@ -165,7 +165,7 @@ class _Pool:
                     function.call_external("sched_yield", I32)
             memory.atomic_store(zero, busy, "release")
             function.return_()
-        function.run(kernel.name, frame, table, zero, tasks)
+        function.run(kernel.name, frame, table, zero, tasks, zero)
 
     def _start_workers(self, function: Function, worker: str, wanted: Value) -> Value:
         """Returns how many threads there are to use, the caller included."""

@@ -1,14 +1,15 @@
-"""Kernels anchored on a contraction: blocking for the caches, row pointers, and the epilogue."""
+"""Kernels anchored on a contraction: row pointers, calls of the microkernel, and the epilogue."""
 
 from collections.abc import Sequence
 
+from plait.backends.cpu.kernels.blocking import MOST_SUM_BYTES, Blocking
 from plait.backends.cpu.kernels.depth import Depth
 from plait.backends.cpu.kernels.grid import cycles_per_vector
 from plait.backends.cpu.kernels.kernel import Kernel, Range
 from plait.backends.cpu.kernels.microkernel import Microkernel
 from plait.backends.cpu.tiles import tile_of_width
 from plait.ir import sizes
-from plait.ir.sizes import Size, Symbol, ceil_divide, maximum, minimum
+from plait.ir.sizes import Size, Symbol, ceil_divide
 from plait.kernel import memory
 from plait.kernel.values import Value, select
 from plait.lowering.evaluation import Operands, Point
@@ -17,16 +18,10 @@ from plait.lowering.nests import Nest
 from plait.lowering.scalar_code import register_type
 from plait.lowering.scalars import Load, Program
 
-# Where the depth is cut into blocks, the sums of a task wait on the stack.
-_MOST_SUM_BYTES = 64 << 10
 _LONGEST_UNROLLED_TAPS = 3
 
 
-def write(kernel: Kernel, program: Program) -> None:
-    _Contraction(kernel, program).write()
-
-
-class _Contraction:
+class Contraction:
     """A task is a block of rows by a group of panels. The group stays in the second-level cache, and the
     next one is fetched while the tiles of the block pass over it."""
 
@@ -57,78 +52,49 @@ class _Contraction:
         self._panels, width = packed.type.shape[batch], packed.type.shape[-1]
         assert isinstance(width, int)
         self._tile = tile_of_width(width, load.dtype, kernel.target)
-        self._choose_blocks()
-
-    def _choose_blocks(self) -> None:
-        depth, tile, cache, threads = (
-            self._depth,
-            self._tile,
-            self._kernel.target.level2,
-            self._kernel.threads,
+        self._blocking = Blocking(
+            self._depth, self._tile, self._size, self._panels, self._rows, kernel.target.level2
         )
-        row_bytes = tile.columns * self._size
-        # The depth is cut along its taps, or if it has none, along its first run.
-        self._slices = depth.tap_count if depth.taps else depth.runs[0]
-        self._slice_length = sizes.product(depth.runs if depth.taps else depth.runs[1:])
-        fitting = maximum(cache // 4 // (self._slice_length * row_bytes), 1)
-        self._depth_blocks = maximum(ceil_divide(self._slices, fitting), 1)
-        self._slices_each = ceil_divide(self._slices, self._depth_blocks)
-
-        self._panels_each: Size = 1
-        length = depth.nest.count
-        if self._depth_blocks == 1 and isinstance(length, int):
-            fitting_panels = max(cache // 8 // max(length * row_bytes, 1), 1)
-            if sizes.at_most(self._panels, fitting_panels):
-                self._panels_each = maximum(self._panels, 1)
-            else:
-                # Groups no larger than it takes to repay a tile's pointers and to write long stretches.
-                self._panels_each = min(fitting_panels, max(256 // max(length, 1), 1))
-        self._groups = ceil_divide(self._panels, self._panels_each)
-
-        self._tiles = ceil_divide(self._rows, tile.rows)
-        tallest = maximum(
-            cache
-            * 3
-            // 8
-            // (minimum(depth.run_length, cache // 4 // row_bytes) * self._size * tile.rows + 1),
-            8,
-        )
-        if self._depth_blocks != 1:
-            tallest = minimum(tallest, _MOST_SUM_BYTES // (row_bytes * tile.rows))
-        wanted = 1 if threads == 1 else threads * (8 if self._groups == 1 else 2)
-        for_threads = ceil_divide(wanted, maximum(sizes.product(self._batch_shape) * self._groups, 1))
-        self._row_blocks = maximum(ceil_divide(self._tiles, tallest), minimum(for_threads, self._tiles))
 
     def write(self) -> None:
-        kernel, arithmetic, tile = self._kernel, self._arithmetic, self._tile
-        function, opaque = kernel.function, arithmetic.opaque
-        tile_bytes = tile.rows * tile.columns * self._size
-        sums = function.stack(tile_bytes if self._depth_blocks == 1 else _MOST_SUM_BYTES)
-        assert isinstance(self._depth.tap_count, int)
-        table = function.stack(8 * tile.rows * max(self._depth.tap_count, 1))
-        counts = [*self._batch_shape, self._row_blocks, self._groups]
-        with kernel.tasks(counts, self._cycles()) as (*batch, block, group):
-            at = {
-                loop: position
-                for loop, position in zip(self._batch, batch, strict=True)
-                if isinstance(loop, Symbol)
-            }
-            first, last = (
-                opaque((block + end) * opaque(self._tiles) // opaque(self._row_blocks)) for end in (0, 1)
-            )
-            panels = kernel.chunk(group, self._panels_each, self._panels)
-            with (
-                arithmetic.loop(0, self._depth_blocks) as depth_block,
-                arithmetic.loop(0, opaque(last - first)) as number,
-            ):
-                slices = kernel.chunk(depth_block, self._slices_each, self._slices)
-                rows = kernel.chunk(first + number, tile.rows, self._rows)
-                self._point_to_rows(table, at, rows, slices)
-                here = sums if self._depth_blocks == 1 else arithmetic.address(sums, number, tile_bytes)
-                with arithmetic.loop(*panels) as panel:
-                    self._multiply(table, self._panel(batch, panel, slices[0]), here, rows, slices, number)
-                    with function.when(arithmetic.value(depth_block + 1 - self._depth_blocks) >= 0):
-                        self._finish(here, at, rows, panel)
+        kernel, blocking, opaque = self._kernel, self._blocking, self._arithmetic.opaque
+        blocks = blocking.row_blocks(sizes.product(self._batch_shape), kernel.threads)
+        with kernel.tasks([*self._batch_shape, blocks, blocking.groups], self._cycles()) as (
+            *batch,
+            block,
+            group,
+        ):
+            first, last = (opaque((block + end) * opaque(blocking.tiles) // opaque(blocks)) for end in (0, 1))
+            self._write_block(batch, (first, last), group)
+
+    def write_rows(self, member: Size, rows: Range) -> None:
+        """Only a few rows of one member of the batch, from the start of a tile."""
+        batch, height = self._arithmetic.unflatten(member, self._batch_shape), self._tile.rows
+        with self._arithmetic.loop(0, self._blocking.groups) as group:
+            self._write_block(batch, (rows[0] // height, ceil_divide(rows[1], height)), group)
+
+    def _write_block(self, batch: Sequence[Size], tiles: Range, group: Size) -> None:
+        kernel, arithmetic, tile, blocking = self._kernel, self._arithmetic, self._tile, self._blocking
+        tile_bytes, in_one_go = tile.rows * tile.columns * self._size, blocking.depth_blocks == 1
+        sums = kernel.function.stack(tile_bytes if in_one_go else MOST_SUM_BYTES)
+        table = kernel.function.stack(8 * tile.rows * max(int(self._depth.tap_count), 1))
+        at = {
+            loop: position
+            for loop, position in zip(self._batch, batch, strict=True)
+            if isinstance(loop, Symbol)
+        }
+        with (
+            arithmetic.loop(0, blocking.depth_blocks) as depth_block,
+            arithmetic.loop(0, arithmetic.opaque(tiles[1] - tiles[0])) as number,
+        ):
+            slices = kernel.chunk(depth_block, blocking.slices_each, blocking.slices)
+            rows = kernel.chunk(tiles[0] + number, tile.rows, self._rows)
+            self._point_to_rows(table, at, rows, slices)
+            here = sums if in_one_go else arithmetic.address(sums, number, tile_bytes)
+            with arithmetic.loop(*kernel.chunk(group, blocking.panels_each, self._panels)) as panel:
+                self._multiply(table, self._panel(batch, panel, slices[0]), here, rows, slices, number)
+                with kernel.function.when(arithmetic.value(depth_block + 1 - blocking.depth_blocks) >= 0):
+                    self._finish(here, at, rows, panel)
 
     def _cycles(self) -> Size:
         vectors = sizes.product(self._batch_shape) * self._panels * self._tile.vectors
@@ -141,7 +107,7 @@ class _Contraction:
         number = flatten(
             [0 if size == 1 else i for i, size in zip([*batch, panel], shape, strict=True)], shape
         )
-        row = number * self._depth.nest.count + first_slice * self._slice_length
+        row = number * self._depth.nest.count + first_slice * self._blocking.slice_length
         return self._arithmetic.address(self._packed, row, self._tile.columns * self._size)
 
     def _point_to_rows(self, table: Value, at: dict[Symbol, Size], rows: Range, slices: Range) -> None:
@@ -178,8 +144,10 @@ class _Contraction:
         if depth.taps:
             table = arithmetic.address(table, slices[0] * tile.rows, 8)
         # What follows in memory is needed next. Each of the first tiles of a block fetches one share of it.
-        shares = self._panels_each * tile.vectors + self._kernel.least(number, tile.vectors - 1)
-        ahead = arithmetic.address(panel, shares * count * self._slice_length, tile.lanes * self._size)
+        shares = self._blocking.panels_each * tile.vectors + self._kernel.least(number, tile.vectors - 1)
+        ahead = arithmetic.address(
+            panel, shares * count * self._blocking.slice_length, tile.lanes * self._size
+        )
         heights = self._heights()
         for shorter, taller in zip([0, *heights], heights, strict=False):
             micro = Microkernel(

@@ -1,5 +1,6 @@
 """What every kernel shares: its arguments, its division into tasks, and its loops over vectors."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
@@ -13,8 +14,8 @@ from plait.kernel.values import I32, I64, PTR, Value, minimum
 from plait.lowering.arithmetic import Arithmetic
 from plait.lowering.evaluation import Lanes
 
-#: The frame; a table of the words that hold its buffers and then its symbols; its first and last task.
-PARAMETERS = (PTR, PTR, I64, I64)
+#: The frame; a table of the words that hold its buffers and then its symbols; its first and last task; its thread.
+PARAMETERS = (PTR, PTR, I64, I64, I64)
 
 
 class Vector(NamedTuple):
@@ -32,9 +33,10 @@ class Kernel:
     def __init__(self, function: Function, buffers: int, symbols: Sequence[Symbol], threads: int) -> None:
         self.function, self.target, self.threads = function, function.target, threads
         self.arithmetic = Arithmetic(function)
-        self.frame, table, self._first, self._last = function.parameters
+        self.frame, table, self._first, self._last, thread = function.parameters
+        self.thread = self.arithmetic.name(thread, threads)
         words = [memory.load(I32, table.offset(i, 4)).to(I64) for i in range(buffers + len(symbols))]
-        #: The addresses of the operands, then of the result.
+        #: The addresses of the operands, then of the result, and of any scratch.
         self.buffers = [frame.read(PTR, self.frame, word) for word in words[:buffers]]
         for symbol, word in zip(symbols, words[buffers:], strict=True):
             self.arithmetic.bind(symbol, frame.read(I64, self.frame, word))
@@ -42,6 +44,12 @@ class Kernel:
         #: A rough time for all tasks, from which the number of threads is chosen.
         self.cycles: Size = 0
         self.can_fail = False
+
+    def with_buffers(self, buffers: list[Value]) -> "Kernel":
+        """The same function, for writing one stage of several."""
+        stage = copy.copy(self)
+        stage.buffers = buffers
+        return stage
 
     @contextmanager
     def tasks(self, counts: Sequence[Size], cycles: Size) -> Iterator[list[Size]]:

@@ -31,10 +31,6 @@ _WINDOWS = 8
 _LONGEST_UNROLLED = 11
 
 
-def write(kernel: Kernel, program: Program) -> None:
-    _Reductions(kernel, program).write()
-
-
 class _Totals:
     """Several running values of one reduction."""
 
@@ -73,7 +69,7 @@ class _Totals:
         return [total.get().to(self._identity.type) for total in self._carried or self._running]
 
 
-class _Reductions:
+class Reductions:
     def __init__(self, kernel: Kernel, program: Program) -> None:
         assert program.anchor is not None
         self._kernel, self._program = kernel, program
@@ -103,9 +99,9 @@ class _Reductions:
         }
         along = min(reversed(self._reduced.loops), key=costs.__getitem__)
         if self._fills_rows or len(self._reductions) > 1:
-            self._write_rows(self._reduced.loops[-1])
+            self._write_along(self._reduced.loops[-1])
         elif costs[along] < costs[last]:
-            self._write_rows(along)
+            self._write_along(along)
         else:
             self._write_across(Grid(self._kept, vector_width(last, lanes), last))
 
@@ -135,56 +131,66 @@ class _Reductions:
                             Point(self._operands, at, lanes, {reduction: rounded(total, reduction.dtype)})
                         )
 
-    def _write_rows(self, along: Symbol) -> None:
+    def _write_along(self, along: Symbol) -> None:
         kernel, grid = self._kernel, Grid(self._kept, 1, None)
-        width = vector_width(along, kernel.target.lanes)
-        count = sizes.ceil_divide(extent(along), width)
-        others = [loop for loop in self._reduced.loops if loop is not along]
-        parked, parked_by = self._worth_parking()
         with (
             grid.patches(kernel, self._cycles, terms=self._reduced.count) as patch,
             kernel.arithmetic.loop(*patch.rows) as row,
         ):
-            at = grid.at(patch, row, 0)
-            given: dict[Scalar, Value] = {}
+            self._write_row(grid.at(patch, row, 0), along)
 
-            def point(positions: list[Size], vector: Vector) -> Point:
-                where = {**dict(zip(others, positions, strict=True)), along: vector.position}
-                result = Point(
-                    self._operands,
-                    at | self._reduced.at([where[loop] for loop in self._reduced.loops]),
-                    vector.lanes,
-                    given,
+    def write_rows(self, rows: Range) -> None:
+        """Only some of the rows, counted flat."""
+        arithmetic = self._kernel.arithmetic
+        with arithmetic.loop(*rows) as row:
+            self._write_row(
+                self._kept.at(arithmetic.unflatten(row, self._kept.extents)), self._reduced.loops[-1]
+            )
+
+    def _write_row(self, at: dict[Symbol, Size], along: Symbol) -> None:
+        kernel, width = self._kernel, vector_width(along, self._kernel.target.lanes)
+        count = sizes.ceil_divide(extent(along), width)
+        others = [loop for loop in self._reduced.loops if loop is not along]
+        parked, parked_by = self._worth_parking()
+        given: dict[Scalar, Value] = {}
+
+        def point(positions: list[Size], vector: Vector) -> Point:
+            where = {**dict(zip(others, positions, strict=True)), along: vector.position}
+            result = Point(
+                self._operands,
+                at | self._reduced.at([where[loop] for loop in self._reduced.loops]),
+                vector.lanes,
+                given,
+            )
+            if parked and parked_by in given:
+                result.values[parked] = result.load(
+                    kernel.buffers[-1], self._offset, parked.dtype, constant=False
                 )
-                if parked and parked_by in given:
-                    result.values[parked] = result.load(
-                        kernel.buffers[-1], self._offset, parked.dtype, constant=False
-                    )
-                return result
+            return result
 
-            for reduction in self._reductions:
-                long = not sizes.at_most(self._reduced.count, _TERMS_PER_BLOCK * width)
-                totals = _Totals(kernel, reduction, _CHAINS, width, long=long)
-                with (
-                    kernel.arithmetic.loops(list(map(extent, others))) as positions,
-                    totals.blocks(count, _CHAINS) as span,
-                ):
-                    for group in kernel.vectors(span, extent(along), width, _CHAINS):
-                        for which, vector in enumerate(group):
-                            here = point(positions, vector)
-                            if parked and reduction is parked_by:
-                                here.store(here.value(parked), kernel.buffers[-1], self._offset, parked.dtype)
-                            totals.add(which, here, vector.lanes.mask)
-                a, b, c, d = totals.values()
-                total = fold_lanes(totals.combine(totals.combine(a, b), totals.combine(c, d)), totals.combine)
-                given[reduction] = rounded(total, reduction.dtype)
+        for reduction in self._reductions:
+            long = not sizes.at_most(self._reduced.count, _TERMS_PER_BLOCK * width)
+            totals = _Totals(kernel, reduction, _CHAINS, width, long=long)
+            with (
+                kernel.arithmetic.loops(list(map(extent, others))) as positions,
+                totals.blocks(count, _CHAINS) as span,
+            ):
+                for group in kernel.vectors(span, extent(along), width, _CHAINS):
+                    for which, vector in enumerate(group):
+                        here = point(positions, vector)
+                        if parked and reduction is parked_by:
+                            here.store(here.value(parked), kernel.buffers[-1], self._offset, parked.dtype)
+                        totals.add(which, here, vector.lanes.mask)
+            a, b, c, d = totals.values()
+            total = fold_lanes(totals.combine(totals.combine(a, b), totals.combine(c, d)), totals.combine)
+            given[reduction] = rounded(total, reduction.dtype)
 
-            if not self._fills_rows:
-                self._store(Point(self._operands, at | self._reduced.at_step(0), None, given))
-                return
-            with kernel.arithmetic.loops(list(map(extent, others))) as positions:
-                for (vector,) in kernel.vectors((0, count), extent(along), width):
-                    self._store(point(positions, vector))
+        if not self._fills_rows:
+            self._store(Point(self._operands, at | self._reduced.at_step(0), None, given))
+            return
+        with kernel.arithmetic.loops(list(map(extent, others))) as positions:
+            for (vector,) in kernel.vectors((0, count), extent(along), width):
+                self._store(point(positions, vector))
 
     def _worth_parking(self) -> tuple[Scalar, Reduction] | tuple[None, None]:
         """A costly value that both a reduction and the result need, such as the powers of a softmax.

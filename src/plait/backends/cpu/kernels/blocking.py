@@ -1,0 +1,51 @@
+"""How a contraction is cut up to fit the second-level cache and to occupy the threads."""
+
+from plait.backends.cpu.kernels.depth import Depth
+from plait.backends.cpu.tiles import Tile
+from plait.ir import sizes
+from plait.ir.sizes import Size, ceil_divide, maximum, minimum
+
+#: Where the depth is cut into blocks, the sums of a task wait on the stack.
+MOST_SUM_BYTES = 64 << 10
+# A group of panels need be no deeper in all than this to repay a tile's pointers and write long stretches.
+_GROUP_DEPTH = 256
+# A block of fewer tiles would not repay fetching a panel.
+_FEWEST_TILES = 8
+
+
+class Blocking:
+    """A quarter of the cache is for the panel in use, a quarter for the next, and most of the rest for rows.
+
+    The depth is cut into `slices`: its taps, or if it has none, the steps of its first run.
+    """
+
+    def __init__(self, depth: Depth, tile: Tile, itemsize: int, panels: Size, rows: Size, cache: int) -> None:
+        for_panel, for_rows, step_bytes = cache // 4, cache * 3 // 8, tile.columns * itemsize
+        self.slices = depth.tap_count if depth.taps else depth.runs[0]
+        self.slice_length = sizes.product(depth.runs if depth.taps else depth.runs[1:])
+        self.depth_blocks = maximum(
+            ceil_divide(self.slices, maximum(for_panel // (self.slice_length * step_bytes), 1)), 1
+        )
+        self.slices_each = ceil_divide(self.slices, self.depth_blocks)
+
+        self.panels_each: Size = 1
+        if self.depth_blocks == 1 and isinstance(length := maximum(depth.nest.count, 1), int):
+            fitting = max(for_panel // 2 // (length * step_bytes), 1)
+            self.panels_each = (
+                maximum(panels, 1)
+                if sizes.at_most(panels, fitting)
+                else min(fitting, max(_GROUP_DEPTH // length, 1))
+            )
+        self.groups = ceil_divide(panels, self.panels_each)
+
+        self.tiles = ceil_divide(rows, tile.rows)
+        tile_bytes = maximum(minimum(depth.run_length, for_panel // step_bytes), 1) * itemsize * tile.rows
+        self._most_tiles = maximum(for_rows // tile_bytes, _FEWEST_TILES)
+        if self.depth_blocks != 1:
+            self._most_tiles = minimum(self._most_tiles, MOST_SUM_BYTES // (step_bytes * tile.rows))
+
+    def row_blocks(self, batch: Size, threads: int) -> Size:
+        """Threads that share out the panels each read only their own, so rows are cut only as far as needed."""
+        tasks = 1 if threads == 1 else threads * (8 if self.groups == 1 else 2)
+        for_threads = minimum(ceil_divide(tasks, maximum(batch * self.groups, 1)), self.tiles)
+        return maximum(ceil_divide(self.tiles, self._most_tiles), for_threads)

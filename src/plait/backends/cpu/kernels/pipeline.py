@@ -1,0 +1,55 @@
+"""The kernel of a pipeline: each task takes a few rows through a contraction, a row kernel and a contraction."""
+
+from plait.backends.cpu.kernels.contraction import Contraction
+from plait.backends.cpu.kernels.kernel import Kernel
+from plait.backends.cpu.kernels.reduction import Reductions
+from plait.ir.graph import Graph, Node
+from plait.ir.sizes import Size, ceil_divide
+from plait.lowering.contraction import CONTRACT, Dimensions, dimensions
+from plait.lowering.fusion import FUSED, owner
+from plait.lowering.scalars import Program
+
+# A multiple of every tile's height. More rows would push the keys and values out of the cache.
+_ROWS = 24
+_CACHE_LINE = 64
+
+
+def _stages(body: Graph) -> list[Node]:
+    return [node for node in body.nodes if node.op is FUSED]
+
+
+def _dimensions(body: Graph) -> Dimensions:
+    return dimensions(next(node for node in _stages(body)[0].attrs["body"].nodes if node.op is CONTRACT))
+
+
+def _block_bytes(body: Graph) -> Size:
+    widest = max(stage.result.type.dtype.itemsize for stage in _stages(body)[:2])
+    return ceil_divide(_ROWS * _dimensions(body).columns * widest, _CACHE_LINE) * _CACHE_LINE
+
+
+def scratch_bytes(body: Graph) -> Size:
+    """What each thread needs: a block of rows for each of the two values that are handed on."""
+    return 2 * _block_bytes(body)
+
+
+def write(kernel: Kernel, body: Graph) -> None:
+    arithmetic, stages, shape = kernel.arithmetic, _stages(body), _dimensions(body)
+    *operands, result, scratch = kernel.buffers
+    cycles = shape.batch * shape.rows * shape.columns * (shape.depth + 16) // kernel.target.lanes
+    with kernel.tasks([shape.batch, ceil_divide(shape.rows, _ROWS)], cycles) as (member, block):
+        start, stop = kernel.chunk(block, _ROWS, shape.rows)
+        first_row = member * shape.rows + start
+        buffers = {**dict(zip(body.inputs, operands, strict=True)), body.outputs[0]: result}
+        for i, stage in enumerate(stages[:2]):
+            # Placed so that the block's own rows, and no others, fall within this thread's scratch.
+            own = arithmetic.address(scratch, (2 * kernel.thread + i) * _block_bytes(body), 1)
+            buffers[stage.result] = arithmetic.address(
+                own, -first_row * shape.columns, stage.result.type.dtype.itemsize
+            )
+        for stage in stages:
+            part = kernel.with_buffers([buffers[owner(value)] for value in (*stage.operands, stage.result)])
+            program = Program(stage.attrs["body"])
+            if stage is stages[1]:
+                Reductions(part, program).write_rows((first_row, first_row + stop - start))
+            else:
+                Contraction(part, program).write_rows(member, (start, stop))
