@@ -116,8 +116,9 @@ def test_equal_nodes_are_shared_and_constants_folded():
 
 def test_a_check_goes_once_its_sizes_are_known():
     graph = record(lambda x, y: x + y, [TensorType(np.dtype("f"), (Symbol(name),)) for name in "mn"])
-    assert "check" in names(graph)
-    assert names(passes.simplify(instantiate(graph, [TensorType(np.dtype("f"), (3,))] * 2))) == ["add"]
+    assert any(node.op.name == "check" for node in graph.nodes)
+    simple = passes.simplify(instantiate(graph, [TensorType(np.dtype("f"), (3,))] * 2))
+    assert [node.op.name for node in simple.nodes] == ["add"]
 
 
 def test_a_branch_is_taken_once_its_condition_is_frozen():

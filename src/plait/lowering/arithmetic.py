@@ -8,7 +8,7 @@ from itertools import groupby
 from plait.ir import sizes
 from plait.ir.sizes import Atom, Expr, Maximum, Quotient, Size, Symbol
 from plait.kernel.function import Function
-from plait.kernel.values import Type, Value, maximum, select
+from plait.kernel.values import F64, I64, Type, Value, maximum, select
 from plait.lowering.indexing import unflatten
 
 _UNSIGNED = Type("u", 64)
@@ -115,12 +115,12 @@ class Arithmetic:
         if isinstance(atom.divisor, int) and atom.divisor.bit_count() == 1:
             return numerator >> (atom.divisor.bit_length() - 1)
         # This may be hoisted to where the divisor is 0, which must not trap.
-        safe = maximum(divisor, 1).viewed(_UNSIGNED)
+        safe = divisor if isinstance(atom.divisor, int) else maximum(divisor, 1)
         if sizes.never_negative(atom.numerator):
-            quotient = numerator.viewed(_UNSIGNED).quotient(safe).viewed(divisor.type)
+            quotient = _unsigned_quotient(numerator, safe)
         else:
             sign = numerator >> 63
-            quotient = (numerator ^ sign).viewed(_UNSIGNED).quotient(safe).viewed(divisor.type) ^ sign
+            quotient = _unsigned_quotient(numerator ^ sign, safe) ^ sign
         return quotient if isinstance(atom.divisor, int) else select(divisor > 0, quotient, 0)
 
     def _add(self, a: Value, b: Value) -> Value:
@@ -128,6 +128,13 @@ class Arithmetic:
 
     def _multiply(self, a: Value, b: Value) -> Value:
         return a * b
+
+
+def _unsigned_quotient(numerator: Value, divisor: Value) -> Value:
+    if numerator.lanes == divisor.lanes == 1:
+        return numerator.viewed(_UNSIGNED).quotient(divisor.viewed(_UNSIGNED)).viewed(I64)
+    # No processor divides vectors of integers. Vectors hold positions, which are far below 2**53, so this is exact.
+    return (numerator.to(F64) / divisor.to(F64)).to(I64)
 
 
 def _innermost_last(value: Value) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait import ops
-from plait.ir import sizes
+from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Attrs, Node, TensorType
 from plait.ir.sizes import Size
@@ -19,21 +19,27 @@ class Contract(Primitive):
     """[*batch, *rows, *depth] by packed [*batch, panel, *depth, lane] gives [*batch, *rows, columns].
 
     `batch` and `depth` count axes. A batch axis of the packed operand may have length 1, and is then shared.
+    With `of_bytes`, each int32 holds four bytes along the depth: unsigned in `a`, and signed in `packed`.
     """
 
     kinds = NUMBER
     accuracy = Accuracy.ROUNDING
 
     def infer(
-        self, a: TensorType, packed: TensorType, *, batch: int, depth: int, columns: Size
+        self, a: TensorType, packed: TensorType, *, batch: int, depth: int, columns: Size, of_bytes: bool
     ) -> TensorType:
         self.check_kind(a, packed)
         assert a.shape[a.ndim - depth :] == packed.shape[batch + 1 : -1]
         return TensorType(a.dtype, (*a.shape[: a.ndim - depth], columns))
 
-    def reference(self, a: Array, packed: Array, *, batch: int, depth: int, columns: int) -> Array:
+    def reference(
+        self, a: Array, packed: Array, *, batch: int, depth: int, columns: int, of_bytes: bool
+    ) -> Array:
         b = np.moveaxis(packed, batch, -2)
         b = b.reshape(*b.shape[:-2], b.shape[-2] * b.shape[-1])[..., :columns]
+        if of_bytes:
+            a, b = _bytes_of(a, np.uint8), np.moveaxis(_bytes_of(b, np.int8), -1, -2)
+            depth += 1
         free, summed = range(a.ndim - depth), range(a.ndim - depth, a.ndim)
         product = np.einsum(
             a, [*free, *summed], b, [*range(batch), *summed, a.ndim], [*free, a.ndim], optimize=True
@@ -41,10 +47,35 @@ class Contract(Primitive):
         return np.asarray(product, a.dtype)
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
-        return 2 * operands[0].size * results[0].shape[-1]
+        return (8 if attrs["of_bytes"] else 2) * operands[0].size * results[0].shape[-1]
 
 
-CONTRACT = Contract("contract", registered=False)
+class Words(Primitive):
+    """The same memory, with each four bytes along the last axis read as one int32."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        assert x.dtype.itemsize == 1 and x.shape[-1] == 4
+        return TensorType(dtypes.int32, x.shape[:-1])
+
+    def reference(self, x: Array) -> Array:
+        return np.ascontiguousarray(x).view(np.int32)[..., 0]
+
+
+CONTRACT, WORDS = Contract("contract", registered=False), Words("words", registered=False)
+
+
+def _bytes_of(words: Array, dtype: type) -> Array:
+    return np.ascontiguousarray(words[..., None]).view(dtype).astype(np.int32)
+
+
+def words(x: Tensor, axis: int) -> Tensor:
+    """Bytes in fours along an axis, counted from the end, which is padded with zeros."""
+    axis, count = x.ndim + axis, sizes.ceil_divide(x.shape[axis], 4)
+    padded = ops.pad(x, {axis: ops.Padding(0, 4 * count - x.shape[axis])})
+    return apply(
+        WORDS,
+        ops.moveaxis(ops.reshape(padded, (*x.shape[:axis], count, 4, *x.shape[axis + 1 :])), axis + 1, -1),
+    )
 
 
 class Dimensions(NamedTuple):
@@ -65,7 +96,7 @@ def dimensions(node: Node) -> Dimensions:
     )
 
 
-def contract(a: Tensor, b: Tensor, batch: int, panel_width: int) -> Tensor:
+def contract(a: Tensor, b: Tensor, batch: int, panel_width: int, *, of_bytes: bool = False) -> Tensor:
     """[*batch, *rows, *depth] by [*batch, *depth, columns].
 
     Packing `b` is ordinary graph: it folds away if `b` is constant, and is one kernel otherwise.
@@ -74,4 +105,6 @@ def contract(a: Tensor, b: Tensor, batch: int, panel_width: int) -> Tensor:
     panels = sizes.ceil_divide(columns, panel_width)
     padded = ops.pad(b, {b.ndim - 1: ops.Padding(0, panels * panel_width - columns)})
     packed = ops.moveaxis(ops.reshape(padded, (*b.shape[:-1], panels, panel_width)), -2, batch)
-    return apply(CONTRACT, a, packed, batch=batch, depth=b.ndim - batch - 1, columns=columns)
+    return apply(
+        CONTRACT, a, packed, batch=batch, depth=b.ndim - batch - 1, columns=columns, of_bytes=of_bytes
+    )

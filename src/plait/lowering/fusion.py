@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from plait.ir.dtypes import Array
 from plait.ir.graph import INPUT, Attrs, Graph, Node, TensorType, Value, input_value, live_nodes, map_attr
 from plait.ir.sizes import Size
-from plait.lowering.contraction import CONTRACT
+from plait.lowering.contraction import CONTRACT, WORDS
 from plait.lowering.epilogues import MOST_NODES, find_epilogues, has_room
 from plait.lowering.indexing import VIEWS, Index, Source, any_index, fills_with_zeros, flatten, keeps_order
 from plait.ops.checks import BIND_SIZE, CHECK
@@ -45,11 +45,13 @@ class Fused(Primitive):
 
 
 FUSED = Fused("fused", registered=False)
+#: In a fused graph, these share their operand's bytes.
+ALIASES = (RESHAPE, WORDS)
 
 
 def _is_control(node: Node) -> bool:
     """Whether the plan carries the node out itself, with no kernel."""
-    return node.op in (CHECK, BIND_SIZE) or node.op.calls_python or isinstance(node.op, HoldsGraphs)
+    return node.op in (CHECK, BIND_SIZE, WORDS) or node.op.calls_python or isinstance(node.op, HoldsGraphs)
 
 
 class Device(NamedTuple):
@@ -239,7 +241,7 @@ def _fused(members: Sequence[Node], views: Sequence[Node], moved: dict[Value, Va
 
 def owner(value: Value) -> Value:
     """The value whose bytes `value` shares in a fused graph."""
-    while value.node.op is RESHAPE:
+    while value.node.op in ALIASES:
         (value,) = value.node.operands
     return value
 
@@ -249,7 +251,7 @@ def _with_own_bytes(outputs: Sequence[Value], nodes: list[Node]) -> tuple[Value,
     result, seen = [], set()
     for value in outputs:
         root = owner(value)
-        if root.node.op in (INPUT, CONSTANT) or root in seen or root.type.size != value.type.size:
+        if root.node.op in (INPUT, CONSTANT) or root in seen or root.type.nbytes != value.type.nbytes:
             through = input_value(value.type)
             nodes.append(
                 Node(

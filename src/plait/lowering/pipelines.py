@@ -11,7 +11,7 @@ from plait.ir import sizes
 from plait.ir.graph import Graph, Node, Value, input_value, live_nodes, map_attr
 from plait.ir.sizes import Size
 from plait.lowering.contraction import CONTRACT, dimensions
-from plait.lowering.fusion import FUSED, Fused, owner
+from plait.lowering.fusion import ALIASES, FUSED, Fused, owner
 from plait.lowering.indexing import Index, any_index, extent, flatten, loops_of
 from plait.lowering.scalars import Load, Program, Scalar
 from plait.ops.axes import touched
@@ -26,7 +26,7 @@ PIPELINE = Fused("pipeline", registered=False)
 
 def join_pipelines(graph: Graph) -> Graph:
     """The fused graph with each such run of three kernels as one node."""
-    uses = Counter(owner(value) for node in graph.nodes if node.op is not RESHAPE for value in node.operands)
+    uses = Counter(owner(value) for node in graph.nodes if node.op not in ALIASES for value in node.operands)
     uses.update(map(owner, graph.outputs))
     moved = {value: value for value in graph.inputs}
     nodes: list[Node] = []
@@ -56,7 +56,7 @@ def _anchor(node: Node) -> Node | None:
 def _multiplies_activations(node: Node) -> bool:
     """Constant weights are better streamed once past all the rows than again for every few."""
     anchor = _anchor(node)
-    if anchor is None or anchor.op is not CONTRACT:
+    if anchor is None or anchor.op is not CONTRACT or anchor.attrs["of_bytes"]:
         return False
     return owner(node.operands[node.attrs["body"].inputs.index(anchor.operands[1])]).node.op is not CONSTANT
 

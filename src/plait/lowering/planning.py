@@ -15,11 +15,10 @@ from plait.ir import sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Node, Value, bare_symbols, subgraphs
 from plait.ir.sizes import Size, Symbol
-from plait.lowering.fusion import owner
+from plait.lowering.fusion import ALIASES, owner
 from plait.ops.checks import CHECK
 from plait.ops.control import COND
 from plait.ops.nesting import HoldsGraphs
-from plait.ops.shapes import RESHAPE
 from plait.ops.sources import CONSTANT
 
 # When sizes have to be weighed against each other before they are known, each symbol counts as this.
@@ -139,7 +138,7 @@ class _Scope:
             elif node.op is CONSTANT:
                 self._words[node.result] = plan.new_words()
                 plan.constants[self._words[node.result]] = node.attrs["payload"].array
-            elif node.op is not RESHAPE:
+            elif node.op not in ALIASES:
                 self._add_step(node)
 
     def _add_step(self, node: Node) -> None:

@@ -1,7 +1,7 @@
 """Computing, while a graph is being built, the values that do not depend on its inputs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -13,10 +13,11 @@ from plait.ir.sizes import Expr
 from plait.ops.interpreter import evaluate
 from plait.ops.primitive import Primitive
 
-# A fold may always take this much more than its operands hold, and otherwise twice what they hold...
-_FREE_GROWTH = 1 << 20
-# ...until the folds of one graph have grown by this much. What is not folded is computed in each run.
-_TOTAL_GROWTH = 256 << 20
+# One fold may add this many bytes to what its operands hold, and all the folds of a graph that many. What is
+# not folded is computed in each run.
+_FREE_GROWTH, _TOTAL_GROWTH = 1 << 20, 256 << 20
+# Beyond that, data may grow in proportion: enough for bytes to become floats, and then be padded.
+_GROWTH_FACTOR = 4
 # Symbolic elements are Python objects, meant for shapes.
 _MOST_SYMBOLIC = 64
 
@@ -25,7 +26,11 @@ class Folder:
     """Folds nodes within a budget, so that a tiny file cannot cost gigabytes before it is run."""
 
     def __init__(self) -> None:
-        self._growth = 0
+        self._budget = _TOTAL_GROWTH
+
+    def allow_for(self, arrays: Iterable[Array]) -> None:
+        """Raises the budget in proportion to the data that a graph really has."""
+        self._budget += _GROWTH_FACTOR * sum(map(stored_bytes, arrays))
 
     def fold(self, node: Node, operands: Sequence[Array]) -> tuple[Array, ...] | None:
         """The results of `node`, or None. Arrays of dtype `object` hold symbolic sizes."""
@@ -59,9 +64,9 @@ class Folder:
         held = sum(map(stored_bytes, operands))
         touched = [_count(type) * type.dtype.itemsize for type in node.types]
         growth = max(*touched, *(array.nbytes for array in operands), 0) - held
-        if growth > max(_FREE_GROWTH, held) or self._growth + growth > _TOTAL_GROWTH:
+        if growth > min(max(_FREE_GROWTH, _GROWTH_FACTOR * held), self._budget):
             return False
-        self._growth += max(growth, 0)
+        self._budget -= max(growth, 0)
         return True
 
     @staticmethod

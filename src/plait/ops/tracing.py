@@ -57,7 +57,7 @@ class Trace:
         self._lifted: dict[Hashable, tuple[Value, Tensor]] = {}
         self._known: dict[Value, Array | None] = {}
         self._binders: dict[Symbol, tuple[Trace, Node]] = self.parent._binders if self.parent else {}
-        self._folder: Folder = self.parent._folder if self.parent else Folder()
+        self.folder: Folder = self.parent.folder if self.parent else Folder()
 
     def __enter__(self) -> Self:
         self._token = _current.set(self)
@@ -167,7 +167,7 @@ class Trace:
                 pending.extend(unvisited)
             else:
                 operands = [array for operand in node.operands if (array := self._known[operand]) is not None]
-                results = self._folder.fold(node, operands) if len(operands) == len(node.operands) else None
+                results = self.folder.fold(node, operands) if len(operands) == len(node.operands) else None
                 self._known.update(zip(node.results, results or [None] * len(node.types), strict=True))
         return self._known[value]
 

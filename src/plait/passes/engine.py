@@ -84,6 +84,8 @@ def _rebuild(
     graph: Graph, rules_for: Callable[[Operator], list[Rewrite]], constants: Mapping[int, Array]
 ) -> Graph:
     with _Rewriter(rules_for) as rewriter:
+        stored = (node.attrs["payload"].array for node in graph.nodes if node.op is CONSTANT)
+        rewriter.folder.allow_for([*constants.values(), *stored])
         inputs = [
             ops.constant(constants[position]) if position in constants else rewriter.input(type)
             for position, type in enumerate(graph.input_types)

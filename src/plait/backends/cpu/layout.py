@@ -1,10 +1,11 @@
 """Rewrites for CPUs: products and convolutions become contractions, with the channels last."""
 
 from plait import ops
+from plait.backends.cpu.byte_products import as_bytes, corrected
 from plait.backends.cpu.tiles import choose_tile
-from plait.ir import sizes
+from plait.ir import dtypes, sizes
 from plait.kernel.target import Target
-from plait.lowering.contraction import contract
+from plait.lowering.contraction import contract, words
 from plait.lowering.planning import typical
 from plait.lowering.spread import SPREAD
 from plait.ops import Tensor
@@ -37,6 +38,10 @@ def layout_rules(target: Target) -> Rules:
         a, b = call.operands
         if (repeated := producer(b, BROADCAST)) and not any(repeated.attrs["axes"][-2:]):
             (b,) = repeated.operands
+        if (right := as_bytes(b, -2, dtypes.int8)) and (left := as_bytes(a, -1, dtypes.uint8)):
+            width = choose_tile(b.shape[-1], dtypes.int32, target).columns
+            codes = contract(words(left.codes, -1), words(right.codes, -2), a.ndim - 2, width, of_bytes=True)
+            return corrected(codes, left, right, b)
         return product(ops.widened(a), ops.widened(b), a.ndim - 2).astype(a.dtype)
 
     @rules.on(CONV)

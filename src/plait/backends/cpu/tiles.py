@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from plait.ir.dtypes import DType
 from plait.ir.sizes import Size, ceil_divide
+from plait.kernel.dots import has_byte_dots
 from plait.kernel.target import Target
 
 # Each row needs a pointer, and x86 has few registers to hold them.
@@ -20,11 +21,15 @@ class Tile(NamedTuple):
         return self.vectors * self.lanes
 
 
-def tile_of_width(columns: int, dtype: DType, target: Target) -> Tile:
+def tile_of_width(columns: int, dtype: DType, target: Target, *, of_bytes: bool = False) -> Tile:
     """The tallest tile that leaves registers for one row of the panel and one broadcast element."""
     lanes = _lanes(dtype, target)
     vectors = columns // lanes
-    spare = 1 if target.has_multiply_add and dtype.kind == "f" else 2
+    if of_bytes:
+        # Without an instruction of their own, bytes are widened first, into twice the registers.
+        spare = 1 if has_byte_dots(target) else vectors + 4
+    else:
+        spare = 1 if target.has_multiply_add and dtype.kind == "f" else 2
     rows = (target.registers - vectors - spare) // vectors
     return Tile(min(rows, _MOST_ROWS if vectors < 3 else 8), vectors, lanes)
 

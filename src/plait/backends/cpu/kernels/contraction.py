@@ -11,7 +11,7 @@ from plait.backends.cpu.tiles import tile_of_width
 from plait.ir import sizes
 from plait.ir.sizes import Size, Symbol, ceil_divide
 from plait.kernel import memory
-from plait.kernel.values import Value, select
+from plait.kernel.values import Value, minimum, select
 from plait.lowering.evaluation import Operands, Point
 from plait.lowering.indexing import any_index, flatten, loops_of
 from plait.lowering.nests import Nest
@@ -51,7 +51,10 @@ class Contraction:
         self._rows, self._columns = self._rows_read.count, anchor.attrs["columns"]
         self._panels, width = packed.type.shape[batch], packed.type.shape[-1]
         assert isinstance(width, int)
-        self._tile = tile_of_width(width, load.dtype, kernel.target)
+        self._of_bytes = anchor.attrs["of_bytes"]
+        self._tile = tile_of_width(width, load.dtype, kernel.target, of_bytes=self._of_bytes)
+        #: The table has room for a whole vector of pointers for each tap.
+        self._table_rows = 1 << (self._tile.rows - 1).bit_length()
         self._blocking = Blocking(
             self._depth, self._tile, self._size, self._panels, self._rows, kernel.target.level2
         )
@@ -77,7 +80,7 @@ class Contraction:
         kernel, arithmetic, tile, blocking = self._kernel, self._arithmetic, self._tile, self._blocking
         tile_bytes, in_one_go = tile.rows * tile.columns * self._size, blocking.depth_blocks == 1
         sums = kernel.function.stack(tile_bytes if in_one_go else MOST_SUM_BYTES)
-        table = kernel.function.stack(8 * tile.rows * max(int(self._depth.tap_count), 1))
+        table = kernel.function.stack(8 * self._table_rows * max(int(self._depth.tap_count), 1))
         at = {
             loop: position
             for loop, position in zip(self._batch, batch, strict=True)
@@ -114,26 +117,21 @@ class Contraction:
         """Fills the table. Rows beyond the last repeat it, so that a tile never reads outside the operand."""
         arithmetic, depth, load, function = self._arithmetic, self._depth, self._load, self._kernel.function
         runs = [0 if depth.taps else slices[0], *[0] * (len(depth.runs) - 1)]
-        with arithmetic.loop(0, self._tile.rows) as row:
-            flat = rows[0] + row
-            if sizes.exact_quotient(self._rows, self._tile.rows) is None:
-                flat = self._kernel.least(flat, self._rows - 1)
-            place = at | self._rows_read.at(arithmetic.unflatten(flat, self._rows_read.extents))
-            for taps in arithmetic.nested_steps(depth.taps, _LONGEST_UNROLLED_TAPS):
-                point = Point(self._operands, place | depth.nest.at([*taps, *runs]))
-                pointer = arithmetic.address(
-                    self._kernel.buffers[load.buffer], point.resolve(load.offset), self._size
-                )
-                if (inside := point.holds(map(point.resolve, load.guards))) is not None:
-                    assert isinstance(depth.run_length, int)
-                    pointer = select(
-                        inside,
-                        pointer,
-                        function.address_of(function.module.zeros(depth.run_length * self._size)),
-                    )
-                memory.store(
-                    pointer, arithmetic.address(table, flatten(taps, depth.taps) * self._tile.rows + row, 8)
-                )
+        flat = arithmetic.value(rows[0]) + function.lane_numbers(self._table_rows)
+        flat = arithmetic.name(minimum(flat, arithmetic.value(rows[1] - 1)), self._rows)
+        place = at | self._rows_read.at(arithmetic.unflatten(flat, self._rows_read.extents))
+        for taps in arithmetic.nested_steps(depth.taps, _LONGEST_UNROLLED_TAPS):
+            point = Point(self._operands, place | depth.nest.at([*taps, *runs]))
+            pointers = arithmetic.address(
+                self._kernel.buffers[load.buffer], point.resolve(load.offset), self._size
+            )
+            if (inside := point.holds(map(point.resolve, load.guards))) is not None:
+                zeros = function.module.zeros(int(depth.run_length) * self._size)
+                pointers = select(inside, pointers, function.address_of(zeros))
+            memory.store(
+                pointers.splat(self._table_rows),
+                arithmetic.address(table, flatten(taps, depth.taps), 8 * self._table_rows),
+            )
 
     def _multiply(
         self, table: Value, panel: Value, sums: Value, rows: Range, slices: Range, number: Size
@@ -142,7 +140,7 @@ class Contraction:
         count, height = slices[1] - slices[0], arithmetic.value(rows[1] - rows[0])
         taps, length = (count, depth.runs[0]) if depth.taps else (1, count)
         if depth.taps:
-            table = arithmetic.address(table, slices[0] * tile.rows, 8)
+            table = arithmetic.address(table, slices[0] * self._table_rows, 8)
         # What follows in memory is needed next. Each of the first tiles of a block fetches one share of it.
         shares = self._blocking.panels_each * tile.vectors + self._kernel.least(number, tile.vectors - 1)
         ahead = arithmetic.address(
@@ -152,8 +150,9 @@ class Contraction:
         for shorter, taller in zip([0, *heights], heights, strict=False):
             micro = Microkernel(
                 register_type(self._load.dtype),
+                self._of_bytes,
                 tile._replace(rows=taller),
-                tile.rows,
+                self._table_rows,
                 depth.strides,
                 tuple(depth.runs[1:]),
             )

@@ -7,6 +7,7 @@ from plait.backends.cpu.tiles import Tile
 from plait.ir import sizes
 from plait.ir.sizes import Size, Symbol
 from plait.kernel import memory
+from plait.kernel.dots import add_byte_products
 from plait.kernel.function import Function, Module, Variable
 from plait.kernel.values import BOOL, I64, PTR, Type, Value, multiply_add
 from plait.lowering.arithmetic import Arithmetic
@@ -25,6 +26,7 @@ class Microkernel(NamedTuple):
     """
 
     element: Type
+    of_bytes: bool
     tile: Tile
     #: How many pointers the table holds for each tap. A tile at the edge uses fewer.
     table_rows: int
@@ -70,6 +72,7 @@ class Microkernel(NamedTuple):
         places = [sums.offset(i, lanes * size) for i in range(rows * vectors)]
         totals = [Variable(function.constant(vector, 0)) for _ in places]
 
+        accumulate = add_byte_products if self.of_bytes else multiply_add
         row_bytes = self.tile.columns * size
         panel, ahead = Variable(first_row), Variable(first_ahead)
         with function.loop(0, taps) as tap:
@@ -86,7 +89,7 @@ class Microkernel(NamedTuple):
                     for row, start in enumerate(starts):
                         element = memory.load(self.element, arithmetic.address(start, offset, size))
                         for column, total in zip(columns, totals[row * vectors :], strict=False):
-                            total.set(multiply_add(element, column, total.get()))
+                            total.set(accumulate(element, column, total.get()))
                 panel.set(here.offset(len(offsets) * row_bytes))
                 ahead.set(fetched.offset(len(offsets) * self.fetch_bytes))
         # Earlier blocks are added last, so that rounding errors grow with a block and not the whole depth.

@@ -1,0 +1,39 @@
+"""Exact dot products of bytes: four unsigned by four signed, in each 32-bit lane."""
+
+from plait.kernel.target import Target
+from plait.kernel.values import I32, U16, Type, Value, unify
+
+_I16 = Type("i", 16)
+_PAIRWISE = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
+
+
+def has_byte_dots(target: Target) -> bool:
+    """Whether `add_byte_products` is one instruction."""
+    return (
+        "avx512vnni" in target.features
+        or "i8mm" in target.features
+        or ("avxvnni" in target.features and target.vector_bytes < 64)
+    )
+
+
+def add_byte_products(unsigned: Value, signed: Value, total: Value) -> Value:
+    """`total` plus the four products in each lane. Nothing saturates, so every processor agrees."""
+    a, b, total = unify(unsigned, signed, total)
+    function, bits = total.function, 32 * total.lanes
+    target = function.target
+    if has_byte_dots(target) and target.is_x86:
+        return function.call_external(f"llvm.x86.avx512.vpdpbusd.{bits}", total.type, total, a, b)
+    if has_byte_dots(target):
+        octets = (x.viewed(Type("i", 8)) for x in (a, b))
+        return function.call_external("llvm.aarch64.neon.usdot.v4i32.v16i8", total.type, total, *octets)
+    wide_a, wide_b = a.viewed(U16), b.viewed(_I16)
+    for x, y in (
+        ((wide_a & 255).viewed(_I16), (wide_b << 8) >> 8),
+        ((wide_a >> 8).viewed(_I16), wide_b >> 8),
+    ):
+        if target.is_x86 and (bits != 256 or "avx2" in target.features):
+            total = total + function.call_external(f"llvm.x86.{_PAIRWISE[bits]}", total.type, x, y)
+        else:
+            products = (x * y).to(I32)
+            total = total + products.shuffle(range(0, x.lanes, 2)) + products.shuffle(range(1, x.lanes, 2))
+    return total

@@ -1,0 +1,50 @@
+"""Products of bytes are exact, and the same on every instruction set."""
+
+import numpy as np
+import pytest
+from compiling import check, traced
+
+from plait.backends.cpu.executable import lower
+from plait.kernel.target import host, runnable
+
+
+def centred(a, b, a_zero, b_zero):
+    return (a.astype("int32") - a_zero.astype("int32")) @ (b.astype("int32") - b_zero.astype("int32"))
+
+
+def codes(dtype, *shape, seed=0):
+    return np.asarray(np.random.default_rng(seed).integers(0, 256, shape)).astype(dtype)
+
+
+def runs_on_bytes(graph, constants):
+    bodies = (node.attrs["body"] for node in lower(graph, constants, host()).nodes if "body" in node.attrs)
+    return any(node.attrs.get("of_bytes") for body in bodies for node in body.nodes)
+
+
+@pytest.mark.parametrize("target", runnable())
+def test_the_largest_products_do_not_saturate(target):
+    a, b = np.full((7, 8), 255, np.uint8), np.tile(np.int8([127, -128]), (8, 20))
+    (found,) = check(lambda a, b: a.astype("int32") @ b.astype("int32"), a, b, target=runnable()[target])
+    assert found[0, :2].tolist() == [8 * 255 * 127, -8 * 255 * 128]
+
+
+@pytest.mark.parametrize("frozen", [(), (1, 3)])
+@pytest.mark.parametrize("types", [("uint8", "int8"), ("int8", "uint8")])
+@pytest.mark.parametrize(("a_zero", "b_zero"), [((), ()), ((13, 1), (70,))])
+def test_zero_points(types, a_zero, b_zero, frozen):
+    arrays = [
+        codes(types[0], 2, 13, 37),
+        codes(types[1], 37, 70),
+        codes(types[0], *a_zero, seed=1),
+        codes(types[1], *b_zero, seed=2),
+    ]
+    assert runs_on_bytes(traced(centred, arrays), {position: arrays[position] for position in frozen})
+    for target in runnable().values():
+        check(centred, *arrays, frozen=frozen, symbolic=not frozen, target=target)
+
+
+def test_what_does_not_fit_in_bytes_is_done_in_full():
+    arrays = [codes("uint8", 5, 9), codes("int8", 9, 20), codes("uint8", 9), codes("int8")]
+    assert not runs_on_bytes(traced(centred, arrays), {})
+    check(centred, *arrays)
+    check(lambda a, b: a.astype("int32") @ b, arrays[0], codes("int32", 9, 20) * 3, frozen=[1])
