@@ -48,6 +48,7 @@ expm1_tail = lambda r: (mp.expm1(r) - r) / r**2  # noqa: E731
 log_tail = of_square(lambda s: (2 * mp.atanh(s) - 2 * s) / s**3)
 sin_tail = of_square(lambda r: (mp.sin(r) - r) / r**3)
 cos_tail = of_square(lambda r: (mp.cos(r) - 1) / r**2)
+atan_tail = of_square(lambda t: (mp.atan(t) - t) / t**3)
 erf_over_x = of_square(lambda x: mp.erf(x) / x)
 
 TABLES = {
@@ -57,6 +58,8 @@ TABLES = {
     "LOG_64": (log_tail, 0, 0.0295, 6),
     "SIN_64": (sin_tail, 0, QUARTER_TURN**2, 5),
     "COS_64": (cos_tail, 0, QUARTER_TURN**2, 6),
+    "ATAN_32": (atan_tail, 0, 1, 8),
+    "ATAN_64": (atan_tail, 0, 1, 20),
     "TANH_32": (of_square(lambda x: mp.tanh(x) / x), 0, 81, 4, 4),
     "ERF_32": (erf_over_x, 0, 16, 5, 5),
     "ERF_NEAR_64": (erf_over_x, 0, 1, 12),

@@ -89,6 +89,16 @@ def test_power_is_within_the_documented_bound(dtype, target):
     assert greatest_error(got, reference("power", base, exponent)) <= documented_bound("pow")
 
 
+@every_target
+@both_widths
+def test_atan2_is_within_the_documented_bound(dtype, target):
+    special, many = special_values(dtype), arguments(dtype, 10_000)
+    y = np.concatenate([np.repeat(special, len(special)), many, many, many])
+    x = np.concatenate([np.tile(special, len(special)), np.roll(many, 7), many[::-1], np.ones_like(many)])
+    (got,) = run(ops.atan2, y, x, target=target)
+    assert greatest_error(got, reference("arctan2", y, x)) <= documented_bound("atan2")
+
+
 def assert_same_bits(got, want):
     with np.errstate(invalid="ignore"):
         nan = np.isnan(want)

@@ -188,6 +188,18 @@ def _sine(x: Value, quarters_ahead: int, name: str) -> Value:
     return result.get().to(x.type)
 
 
+def atan2(y: Value, x: Value) -> Value:
+    """3 ulp."""
+    y, x = unify(y, x)
+    lesser, greater = minimum(abs(y), abs(x)), maximum(abs(y), abs(x))
+    # The angle is found in the first half of the first quadrant, and mirrored from there.
+    t = select(greater.eq(0), 0, select(lesser.eq(math.inf), 1, lesser / greater))
+    terms = coefficients.ATAN_32 if x.type.bits == 32 else coefficients.ATAN_64
+    angle = multiply_add(_polynomial(t * t, terms), t * t * t, t)
+    angle = select(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    return intrinsic("copysign", select(x.viewed(_integers(x)) < 0, math.pi - angle, angle), y)
+
+
 def pow(base: Value, exponent: Value) -> Value:
     """1 ulp. In float64 it calls the C library, one element at a time."""
     base, exponent = unify(base, exponent)

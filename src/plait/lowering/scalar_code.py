@@ -97,6 +97,7 @@ CODE: dict[Operator, Callable[..., Value]] = {
     ops.erf: maths.erf,
     ops.sin: maths.sin,
     ops.cos: maths.cos,
+    ops.atan2: maths.atan2,
     ops.add: operator.add,
     ops.subtract: operator.sub,
     ops.multiply: operator.mul,

@@ -6,10 +6,12 @@ from plait.ops.calls import checkpoint, with_jvp
 from plait.ops.checks import as_size, common_size, conform, require_at_most, require_equal
 from plait.ops.control import cond
 from plait.ops.convolution import Slide, conv, conv_transpose
+from plait.ops.einsum import einsum
 from plait.ops.elementwise import (
     abs,
     add,
     astype,
+    atan2,
     between_numbers,
     bitcast,
     bitwise_and,
@@ -55,7 +57,7 @@ from plait.ops.elementwise import (
     where,
     widened,
 )
-from plait.ops.gathering import checked, getitem, lookup, nonzero, pick, take, take_along_axis
+from plait.ops.gathering import checked, lookup, nonzero, pick, take, take_along_axis
 from plait.ops.linear import matmul
 from plait.ops.loops import repeat, scan
 from plait.ops.neural import gelu, log_softmax, relu, sigmoid, softmax, softplus, standardize
@@ -73,6 +75,7 @@ from plait.ops.shapes import (
 )
 from plait.ops.slicing import Padding, Span, concat, cut, flip, pad, span, split, stack
 from plait.ops.sources import all_batched, asarray, constant, dense, full, iota, positions
+from plait.ops.subscripts import At, getitem
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply, apply_all, known
 from plait.ops.windows import Window, average_pool, max_pool, max_pool_labels, sum_pool, unfold

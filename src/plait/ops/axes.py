@@ -8,6 +8,7 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from plait.errors import DTypeError, Error
 from plait.ir.graph import TensorType
 from plait.ir.sizes import Size
 from plait.ops.origins import complain
@@ -51,13 +52,29 @@ def replaced(items: Iterable[_T], position: int, item: _T) -> tuple[_T, ...]:
     return tuple(item if i == position else old for i, old in enumerate(items))
 
 
+def one_or_many(given: Any) -> Iterable[Any]:
+    """The items of an argument that may also be one bare item, such as an array without axes."""
+    many = isinstance(given, Iterable) and getattr(given, "ndim", 1) and not isinstance(given, str)
+    return given if many else [given]  # type: ignore[no-any-return]
+
+
+def as_integer(operation: str, number: Any) -> int:
+    """An argument that must be a Python integer. A symbolic size gives up its symbols for it."""
+    try:
+        return operator.index(number)
+    except Error:
+        raise
+    except TypeError:
+        raise complain(operation, "an integer", repr(number), kind=DTypeError) from None
+
+
 def normalize_axis(operation: str, axis: int, x: Tensor, *, added: int = 0) -> int:
     """`axis` counted from the front. `added` is the number of axes that the operation inserts."""
-    ndim = x.ndim + added
-    if not -ndim <= operator.index(axis) < ndim:
+    axis, ndim = as_integer(operation, axis), x.ndim + added
+    if not -ndim <= axis < ndim:
         need = f"an axis from {-ndim} to {ndim - 1}" if ndim else "a tensor with an axis"
         raise complain(operation, need, f"axis {axis} of {x.type}")
-    return operator.index(axis) % ndim
+    return axis % ndim
 
 
 def normalize_axes(
@@ -66,7 +83,7 @@ def normalize_axes(
     """Distinct axes counted from the front, in the order given. None stands for all."""
     if axes is None:
         return tuple(range(x.ndim))
-    given = axes if isinstance(axes, Iterable) else [axes]
+    given = one_or_many(axes)
     result = tuple(normalize_axis(operation, axis, x, added=added) for axis in given)
     for axis in result:
         if result.count(axis) > 1:

@@ -281,6 +281,12 @@ pow = _row(
     lambda t, y, a, b: t * (y * log(where(a == 0, 1, a))),
     rounds=True, domain=_POSITIVE,
 )  # fmt: skip
+atan2 = _row(
+    "atan2", 2, FLOAT, np.arctan2,
+    lambda t, y, a, b: t * (b / (a * a + b * b)),
+    lambda t, y, a, b: t * (-a / (a * a + b * b)),
+    rounds=True,
+)  # fmt: skip
 maximum = _row("maximum", 2, ANY, np.maximum, *_EXTREME, symbolic=sizes.maximum)
 minimum = _row("minimum", 2, ANY, np.minimum, *_EXTREME, symbolic=sizes.minimum)
 

@@ -1,7 +1,6 @@
 """Operators whose positions come from data."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,15 +9,15 @@ from plait.errors import DTypeError, OutOfRangeError
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType
-from plait.ir.sizes import Expr, Size
+from plait.ir.sizes import Size
 from plait.ops.axes import Axes, Whole, axis_map, normalize_axis, replaced, touched
 from plait.ops.checks import as_size, ragged, require_at_most
 from plait.ops.elementwise import astype, fmod, minimum, truncate_divide
 from plait.ops.origins import Complaint, complain
 from plait.ops.primitive import Example, Primitive, Sample, Site, Sparse, example
 from plait.ops.reductions import sum
-from plait.ops.shapes import broadcast_shapes, broadcast_to, expand_dims, reshape, squeeze
-from plait.ops.slicing import Span, cut, span
+from plait.ops.shapes import broadcast_shapes, broadcast_to, reshape
+from plait.ops.slicing import Span, cut
 from plait.ops.sources import TensorLike, asarray, dense
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply, current_trace, known
@@ -163,26 +162,3 @@ def nonzero(x: Tensor) -> tuple[Tensor, ...]:
     return tuple(
         fmod(truncate_divide(flat, stride), size) for stride, size in zip(strides, x.shape, strict=True)
     )
-
-
-def getitem(x: Tensor, index: Any) -> Tensor:
-    """`x[index]`, for integers, sizes, slices, None and `...`."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    consumed = len([item for item in items if item is not None and item is not ...])
-    ellipses = [i for i, item in enumerate(items) if item is ...]
-    if consumed > x.ndim or len(ellipses) > 1:
-        raise complain("indexing", "at most one index an axis", x.type, index, kind=OutOfRangeError)
-    if ellipses:
-        items[ellipses[0] : ellipses[0] + 1] = [slice(None)] * (x.ndim - consumed)
-    axis = 0
-    for item in items:
-        if item is None:
-            x, axis = expand_dims(x, axis), axis + 1
-        elif isinstance(item, slice):
-            step = 1 if item.step is None else item.step
-            x, axis = cut(x, {axis: span(x.shape[axis], item.start, item.stop, step)}), axis + 1
-        elif isinstance(item, int | np.integer | Expr):
-            x = squeeze(take(x, [item], axis), axis)
-        else:
-            raise complain("indexing", "integers, slices, None or ...", type(item).__name__, kind=DTypeError)
-    return x

@@ -1,6 +1,5 @@
 """Operators that keep every element and change only the axes: reshape, transpose and broadcast."""
 
-import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from plait.ir import sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType
 from plait.ir.sizes import Expr, Shape, Size
-from plait.ops.axes import AlongAxes, Axes, normalize_axes, touched
+from plait.ops.axes import AlongAxes, Axes, as_integer, normalize_axes, one_or_many, touched
 from plait.ops.checks import common_size, conform, require_at_most, require_equal
 from plait.ops.origins import Complaint, complain
 from plait.ops.primitive import Example, Primitive, Site, Sparse, example
@@ -94,9 +93,9 @@ class Broadcast(AlongAxes):
 RESHAPE, TRANSPOSE, BROADCAST = Reshape("reshape"), Transpose("transpose"), Broadcast("broadcast")
 
 
-def as_shape(shape: Size | Iterable[Size]) -> Shape:
-    given = shape if isinstance(shape, Iterable) else [shape]
-    return tuple(size if isinstance(size, Expr) else operator.index(size) for size in given)
+def as_shape(shape: Size | Iterable[Size], operation: str = "a shape") -> Shape:
+    given = shape if type(shape) is tuple else one_or_many(shape)
+    return tuple(size if isinstance(size, Expr) else as_integer(operation, size) for size in given)
 
 
 def reshape(x: Tensor, shape: Size | Iterable[Size]) -> Tensor:

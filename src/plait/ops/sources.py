@@ -109,6 +109,8 @@ def _from_python(value: TensorLike, wanted: DType | None) -> Tensor:
         if array.dtype == object and any(isinstance(element, Expr) for element in array.flat):
             elements = tuple(e if isinstance(e, Expr) else int(e) for e in array.flat)
             return ops.reshape(apply(SIZES, elements=elements), array.shape)
+        if array.dtype.kind not in "biufV" and not all(isinstance(e, int | float) for e in array.flat):
+            raise ValueError(f"a {type(value).__name__} of {array.dtype}" if array.ndim else repr(value))
         if not hasattr(value, "dtype"):
             default = dtypes.float32 if array.dtype == dtypes.float64 else array.dtype
             with np.errstate(over="ignore"):

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-import plait.ops as ops
-from plait.errors import ShapeError, TracingError
+from plait.errors import DTypeError, TracingError
+from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Attrs, Operator, Origin, TensorType, Value
 from plait.ir.sizes import Shape, Size
 from plait.ops.interpreter import evaluate, noting_slowness, resolved
-from plait.ops.origins import current_origin, originating
+from plait.ops.operand import Operand
+from plait.ops.origins import complain, current_origin, originating
 
 if TYPE_CHECKING:
     from plait.ops.tracing import Trace
@@ -56,28 +55,14 @@ class Thunk:
                 thunk.operands = ()
 
 
-def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
-    def method(self: Tensor, other: Any) -> Tensor:
-        operands = (other, self) if reflected else (self, other)
-        function: Callable[..., Tensor] = getattr(ops, name)
-        return ops.between_numbers(function, *operands) if self._weak else function(*operands)
-
-    return method
-
-
-class Tensor:
+class Tensor(Operand):
     """An immutable n-dimensional array. Make one with `plait.asarray`; `numpy.asarray` computes it."""
-
-    # Makes `array + tensor` come to `__radd__`.
-    __array_priority__ = 100
 
     # A tensor is a value of a trace, or has elements (computed, or waiting in a thunk), or both.
     _trace: Trace | None = None
     _value: Value | None = None
     _array: Array | None = None
     _thunk: tuple[Thunk, int] | None = None
-    #: Whether it stands for a Python number, and so takes the element type of what it is combined with.
-    _weak = False
 
     def __init__(self, type: TensorType, array: Array | None = None) -> None:
         self.type = type
@@ -103,13 +88,8 @@ class Tensor:
     def size(self) -> Size:
         return self.type.size
 
-    @property
-    def mT(self) -> Tensor:
-        """The last two axes swapped."""
-        return ops.moveaxis(self, -1, -2)
-
-    def astype(self, dtype: Any) -> Tensor:
-        return ops.astype(self, dtype)
+    def _as_tensor(self) -> Tensor:
+        return self
 
     def compute(self) -> Array:
         """The elements, as a read-only array."""
@@ -126,26 +106,13 @@ class Tensor:
             array.flags.writeable = False
         return array
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.compute(), dtype=dtype, copy=copy)
-
-    def _item(self) -> Any:
-        array = self.compute()
-        if array.size != 1:
-            raise ShapeError(f"only a tensor of one element is a Python number, but this is a {self.type}.")
-        return array.item()
-
     def __bool__(self) -> bool:
-        return bool(self._item())
-
-    def __int__(self) -> int:
-        return int(self._item())
+        return bool(self.item())
 
     def __index__(self) -> int:
-        return operator.index(self._item())
-
-    def __float__(self) -> float:
-        return float(self._item())
+        if dtypes.is_float(self.dtype):
+            raise complain("an index or a count", "an integer", self.type, kind=DTypeError)
+        return int(self.item())
 
     def __repr__(self) -> str:
         if not self._has_elements:
@@ -154,43 +121,7 @@ class Tensor:
             f"Tensor({np.array2string(self.compute(), separator=', ', prefix='Tensor(')}, dtype={self.dtype})"
         )
 
-    def __getitem__(self, index: Any) -> Tensor:
-        return ops.getitem(self, index)
-
     def __len__(self) -> int:
         if not self.shape or not isinstance(self.shape[0], int):
             raise TracingError(f"a {self.type} has no length that Python could count to.")
         return self.shape[0]
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return (self[position] for position in range(len(self)))
-
-    def __neg__(self) -> Tensor:
-        return ops.between_numbers(ops.negative, self)
-
-    def __abs__(self) -> Tensor:
-        return ops.between_numbers(ops.abs, self)
-
-    def __invert__(self) -> Tensor:
-        return ops.bitwise_invert(self)
-
-    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", reflected=True)
-    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
-    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", reflected=True)
-    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", reflected=True)
-    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", reflected=True)
-    __lshift__, __rlshift__ = _operator("bitwise_left_shift"), _operator("bitwise_left_shift", reflected=True)
-    __rshift__, __rrshift__ = (
-        _operator("bitwise_right_shift"),
-        _operator("bitwise_right_shift", reflected=True),
-    )
-    __lt__, __gt__ = _operator("less"), _operator("greater")
-    __le__, __ge__ = _operator("less_equal"), _operator("greater_equal")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
-    __hash__ = None  # type: ignore[assignment]

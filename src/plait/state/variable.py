@@ -5,17 +5,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Self
-
-import numpy as np
+from typing import Any, Self, TypeVar
 
 from plait import ops
 from plait.errors import DTypeError
-from plait.ir.dtypes import Array, DType
-from plait.ir.sizes import Shape
+from plait.ir.dtypes import DType
+from plait.ir.sizes import Expr, Shape, Size
 from plait.ops import Tensor
+from plait.ops.operand import Operand
 from plait.ops.sources import Holder, TensorLike
 
+_V = TypeVar("_V", bound="Variable")
 _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
 _epochs = itertools.count(1)
 #: Holds a number that changes whenever any variable does, so that compiled code can tell that none has.
@@ -50,8 +50,20 @@ class Scope:
         return self._parent.read(variable) if self._parent else variable._tensor
 
 
-class Variable(Holder):
-    """Holds a Tensor, `value`, which can be replaced by another of the same type, in compiled functions too."""
+def _in_place(operator: Callable[[Any, Any], Tensor]) -> Callable[[_V, Any], _V]:
+    def method(self: _V, other: Any) -> _V:
+        self.value = operator(self.value, other)
+        return self
+
+    return method
+
+
+class Variable(Holder, Operand):
+    """Holds a Tensor, `value`, which can be replaced by another of the same type, in compiled functions too.
+
+    As an operand it stands for its value, and `+=` and the like assign to it. Variables serve as keys, so
+    `==` between two of them asks whether they are the same one.
+    """
 
     def __init__(self, value: TensorLike) -> None:
         self._tensor = ops.asarray(value)
@@ -92,11 +104,40 @@ class Variable(Holder):
     def shape(self) -> Shape:
         return self.value.shape
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.value, dtype=dtype, copy=copy)
+    @property
+    def ndim(self) -> int:
+        return self._tensor.ndim
+
+    @property
+    def size(self) -> Size:
+        return self.value.size
+
+    def _as_tensor(self) -> Tensor:
+        return self.value
+
+    def __eq__(self, other: object) -> Any:
+        return self.value == other if _is_value(other) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return self.value != other if _is_value(other) else NotImplemented
+
+    __hash__ = object.__hash__
+
+    __iadd__, __isub__ = _in_place(ops.add), _in_place(ops.subtract)
+    __imul__, __itruediv__ = _in_place(ops.multiply), _in_place(ops.divide)
+    __ifloordiv__, __imod__ = _in_place(ops.floor_divide), _in_place(ops.remainder)
+    __ipow__, __imatmul__ = _in_place(ops.pow), _in_place(ops.matmul)
+    __iand__, __ior__, __ixor__ = map(_in_place, (ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor))
+    __ilshift__, __irshift__ = _in_place(ops.bitwise_left_shift), _in_place(ops.bitwise_right_shift)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._tensor.type})"
+
+
+def _is_value(other: object) -> bool:
+    return isinstance(other, int | float | Expr | list) or (
+        hasattr(other, "__array__") and not isinstance(other, Variable)
+    )
 
 
 class Parameter(Variable):

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.onnx.converters import along, as_sizes, chosen, converts, require_length, static_ints
+from plait.formats.onnx.converters import as_sizes, chosen, converts, require_length, static_ints
 from plait.ir import sizes
 from plait.ir.sizes import Size
-from plait.ops import Complaint, Padding, Span, Tensor
+from plait.ops import Padding, Tensor
+from plait.ops.padding import continued, filled
 
 
 @converts("Slice")
@@ -108,37 +109,14 @@ def _pad(x: Tensor, pads: Sequence[Size], axes: Sequence[int], mode: str, fill: 
     if chosen("Pad", "mode", mode, ("constant", "reflect", "edge", "wrap")) == "constant":
         return _filled(x, paddings, ops.reshape(fill, ()).astype(x.dtype))
     for axis, padding in paddings.items():
-        x = _continued(x, axis, padding, mode)
+        x = continued(x, axis, padding, mode)
     return x
 
 
 def _filled(x: Tensor, paddings: Mapping[int, Padding], fill: Tensor) -> Tensor:
     if (value := ops.known(fill)) is not None and value.dtype != object:
         return ops.pad(x, paddings, value)
-    padded = ops.pad(x, paddings)
-    for axis, padding in paddings.items():
-        inside = ops.pad(ops.full([x.shape[axis]], True), {0: padding})
-        padded = ops.where(along(inside, axis, x), padded, fill)
-    return padded
-
-
-def _continued(x: Tensor, axis: int, padding: Padding, mode: str) -> Tensor:
-    """Pads with elements of `x`. Negative amounts are removed first."""
-    low, high = (sizes.maximum(amount, 0) for amount in padding[:2])
-    length = x.shape[axis] + padding.low - low + padding.high - high
-    complaint = Complaint("Pad", f"an element to repeat along axis {axis}", (x.type, padding[:2]))
-    ops.require_at_most(sizes.minimum(low + high, 1), length, complaint)
-    x = ops.cut(x, {axis: Span(low - padding.low, length)})
-    places = ops.iota(low + length + high) - low
-    if mode == "edge":
-        places = ops.clip(places, 0, length - 1)
-    elif mode == "wrap":
-        places = places % length
-    else:
-        period = sizes.maximum(2 * length - 2, 1)
-        places = ops.fmod(abs(places), period)
-        places = ops.minimum(places, period - places)
-    return ops.lookup(x, places, axis)
+    return filled(x, paddings, fill)
 
 
 @converts("CenterCropPad")

@@ -1,0 +1,86 @@
+"""Tensors from other libraries' arrays, with or without a copy."""
+
+import mmap
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from plait import ops
+from plait.errors import ArgumentError, DTypeError
+from plait.ir import dtypes
+from plait.ir.dtypes import Array
+from plait.ops import Tensor
+from plait.ops.exchange import ExchangeError, require_device
+from plait.ops.sources import Holder, TensorLike
+
+
+def asarray(
+    obj: TensorLike, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None
+) -> Tensor:
+    """`obj` as a Tensor. Python floats become float32, and Python integers int64.
+
+    An array that could still change is copied, because a Tensor is computed later and must not change.
+    `copy=False` shares its memory all the same, and is a promise not to write to it.
+    """
+    require_device("asarray", device)
+    if isinstance(obj, Tensor | Holder):
+        source = obj.value if isinstance(obj, Holder) else obj
+        if copy is False and dtype is not None and dtypes.as_dtype(dtype) != source.dtype:
+            raise _needs_copy(source.type)
+        if copy and source._trace is None:
+            source = ops.constant(source.compute().copy())
+        return ops.asarray(source, dtype)
+    array = _memory_of(obj)
+    if (
+        array is not None
+        and (copy is False or (copy is None and _is_frozen(array)))
+        and array.dtype == dtypes.as_dtype(array.dtype if dtype is None else dtype)
+    ):
+        return ops.constant(array.view())
+    if copy is False:
+        raise _needs_copy(f"a {type(obj).__name__}" if array is None else f"an array of {array.dtype}")
+    return ops.asarray(obj if array is None else array, dtype)
+
+
+def _needs_copy(got: object) -> Exception:
+    return ops.complain("asarray", "an array of the wanted type with copy=False", got, kind=ArgumentError)
+
+
+def _memory_of(obj: Any) -> Array | None:
+    """An array over the elements of `obj`, if it keeps them in memory of its own."""
+    if isinstance(obj, list | tuple | int | float | np.generic):
+        return None
+    if hasattr(obj, "__array__"):
+        return np.asarray(obj)
+    with suppress(TypeError, ValueError):
+        return np.asarray(memoryview(obj))
+    return None
+
+
+def _is_frozen(array: Array) -> bool:
+    """A read-only view is not enough: whatever owns the memory must be read-only too."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        if isinstance(owner, np.ndarray) and owner.flags.writeable:
+            return False
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner is None or (isinstance(owner, bytes | mmap.mmap) and memoryview(owner).readonly)
+
+
+def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
+    """A Tensor over the memory of another library's array, which must not change afterwards unless `copy`."""
+    require_device("from_dlpack", device)
+    if isinstance(x, Tensor | Holder):
+        return asarray(x, copy=copy)
+    if not hasattr(x, "__dlpack__"):
+        raise ops.complain(
+            "from_dlpack", "an object with __dlpack__", f"a {type(x).__name__}", kind=DTypeError
+        )
+    try:
+        array = np.from_dlpack(x)
+    except (BufferError, RuntimeError) as error:
+        raise ops.complain(
+            "from_dlpack", "an array that the CPU can read", error, kind=ExchangeError
+        ) from None
+    return asarray(array, copy=bool(copy))

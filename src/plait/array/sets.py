@@ -1,0 +1,69 @@
+"""The distinct elements of a tensor, in rising order. Each NaN is distinct, and the two zeros are not."""
+
+from typing import NamedTuple
+
+from plait import ops
+from plait.array.arguments import flattened
+from plait.array.searching import searchsorted
+from plait.ops import Tensor
+from plait.ops.elementwise import promoted
+from plait.ops.sources import TensorLike
+
+
+class UniqueAll(NamedTuple):
+    values: Tensor
+    indices: Tensor
+    inverse_indices: Tensor
+    counts: Tensor
+
+
+class UniqueCounts(NamedTuple):
+    values: Tensor
+    counts: Tensor
+
+
+class UniqueInverse(NamedTuple):
+    values: Tensor
+    inverse_indices: Tensor
+
+
+def unique_all(x: TensorLike, /) -> UniqueAll:
+    """The distinct `values`, where each first occurs, which of them each element is, and how often each occurs."""
+    x = ops.asarray(x)
+    flat, places = flattened(x), ops.iota(x.size)
+    order = ops.argsort(flat)
+    ordered = ops.pick(flat, order, 0)
+    is_new = (places == 0) | (ordered != ops.pick(ordered, ops.maximum(places - 1, 0), 0))
+    (starts,) = ops.nonzero(is_new)
+    ranks = ops.cumulative_sum(is_new.astype(places.dtype), 0) - 1
+    return UniqueAll(
+        ops.pick(ordered, starts, 0),
+        ops.pick(order, starts, 0),
+        ops.reshape(ops.put(places, order, ranks, 0), x.shape),
+        ops.put(ops.full(starts.shape, 0), ranks, ops.full(ranks.shape, 1), 0, "add"),
+    )
+
+
+def unique_counts(x: TensorLike, /) -> UniqueCounts:
+    """The distinct `values`, and their `counts`."""
+    found = unique_all(x)
+    return UniqueCounts(found.values, found.counts)
+
+
+def unique_inverse(x: TensorLike, /) -> UniqueInverse:
+    """The distinct `values`, and the `inverse_indices` into them that give `x` back."""
+    found = unique_all(x)
+    return UniqueInverse(found.values, found.inverse_indices)
+
+
+def unique_values(x: TensorLike, /) -> Tensor:
+    """The distinct elements, in rising order."""
+    return unique_all(x).values
+
+
+def isin(x1: TensorLike, x2: TensorLike, /, *, invert: bool = False) -> Tensor:
+    """Whether each element of `x1` equals some element of `x2`, or with `invert`, none."""
+    sought, members = promoted(x1, x2)
+    table = ops.sort(flattened(members))
+    found = (searchsorted(table, sought, "left") < searchsorted(table, sought, "right")) & ~ops.isnan(sought)
+    return ~found if invert else found

@@ -1,0 +1,36 @@
+"""What the Array API standard asks of tensors that pass between libraries: a version, a device and DLPack."""
+
+from typing import Any
+
+from plait.errors import ArgumentError, UnsupportedError
+from plait.ir.dtypes import Array
+from plait.ops.origins import complain
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+DEVICE = "cpu"
+#: DLPack's number for the CPU, and which one.
+DLPACK_DEVICE = (1, 0)
+
+
+class ExchangeError(UnsupportedError, BufferError):
+    """Memory cannot pass through DLPack. The protocol demands a `BufferError`."""
+
+
+def require_device(operation: str, device: object) -> None:
+    if device is not None and not (isinstance(device, str) and device == DEVICE):
+        raise complain(operation, f"the device {DEVICE!r}", repr(device), kind=ArgumentError)
+
+
+def capsule(array: Array, *, max_version: tuple[int, int] | None, copy: bool | None, **options: Any) -> Any:
+    """A read-only array as a DLPack capsule."""
+    can_be_read_only = max_version is not None and max_version[0] >= 1
+    # Some consumers abort at a negative stride.
+    if copy or (copy is None and (not can_be_read_only or any(stride < 0 for stride in array.strides))):
+        array = array.copy()
+    try:
+        if not can_be_read_only:
+            array = array.view()
+            array.flags.writeable = True
+        return array.__dlpack__(max_version=max_version, **options)
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise complain("DLPack", "a tensor that NumPy can export", error, kind=ExchangeError) from None

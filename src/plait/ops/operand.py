@@ -1,0 +1,180 @@
+"""Python's operators and NumPy's everyday methods, for a Tensor and for anything that stands for one."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import plait.ops as ops
+from plait.errors import ArgumentError, DTypeError, ShapeError
+from plait.ir.dtypes import Array
+from plait.ops.exchange import API_VERSIONS, DEVICE, DLPACK_DEVICE, capsule, require_device
+from plait.ops.origins import complain
+
+if TYPE_CHECKING:
+    from plait.ops.subscripts import At
+    from plait.ops.tensor import Tensor
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Operand, Any], Tensor]:
+    def method(self: Operand, other: Any) -> Tensor:
+        operands = (other, self) if reflected else (self, other)
+        function: Callable[..., Tensor] = getattr(ops, name)
+        return ops.between_numbers(function, *operands) if self._weak else function(*operands)
+
+    return method
+
+
+def _both_ways(name: str) -> tuple[Callable[[Operand, Any], Tensor], Callable[[Operand, Any], Tensor]]:
+    return _operator(name), _operator(name, reflected=True)
+
+
+def _method(name: str) -> Callable[..., Tensor]:
+    def method(self: Operand, *args: Any, **kwargs: Any) -> Tensor:
+        # `numpy.sum(x)` calls `x.sum`, and spells out the options that it was not given.
+        given = {key: value for key, value in kwargs.items() if value is not None}
+        function: Callable[..., Tensor] = getattr(self.__array_namespace__(), name)
+        return function(self, *args, **given)
+
+    method.__name__, method.__doc__ = name, f"`plait.{name}` of this tensor."
+    return method
+
+
+class Operand:
+    # Makes `array + tensor` come to `__radd__`.
+    __array_priority__ = 100
+
+    #: Whether it stands for a Python number, and so takes the element type of what it is combined with.
+    _weak = False
+
+    def _as_tensor(self) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def T(self) -> Tensor:
+        """The axes in reverse order."""
+        x = self._as_tensor()
+        return ops.permute_dims(x, reversed(range(x.ndim)))
+
+    @property
+    def mT(self) -> Tensor:
+        """The last two axes swapped."""
+        return ops.moveaxis(self._as_tensor(), -1, -2)
+
+    @property
+    def at(self) -> At:
+        """`x.at[index].set(y)` is a copy of `x` after `x[index] = y`. So are `add`, `multiply`, `min` and `max`."""
+        return ops.At(ops.asarray(self))
+
+    @property
+    def device(self) -> str:
+        return DEVICE
+
+    def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
+        require_device("to_device", device)
+        if stream is not None:
+            raise complain("to_device", "no stream on the CPU", repr(stream), kind=ArgumentError)
+        return self._as_tensor()
+
+    def astype(self, dtype: Any) -> Tensor:
+        return ops.astype(self._as_tensor(), dtype)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """The same elements in another shape, given whole or size by size."""
+        return ops.reshape(ops.asarray(self), shape[0] if len(shape) == 1 else shape)
+
+    sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
+    max, min, argmax, argmin, all, any = map(_method, ("max", "min", "argmax", "argmin", "all", "any"))
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        x = self._as_tensor()
+        if (array := x.compute()).size != 1:
+            raise ShapeError(f"only a tensor of one element is a Python number, but this is a {x.type}.")
+        return array.item()
+
+    def tolist(self) -> Any:
+        """The elements, as nested lists of Python numbers."""
+        return self._as_tensor().compute().tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._as_tensor().compute(), dtype=dtype, copy=copy)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version is not None and api_version not in API_VERSIONS:
+            need = f"a version from {API_VERSIONS[0]} to {API_VERSIONS[-1]}"
+            raise complain("__array_namespace__", need, repr(api_version), kind=ArgumentError)
+        return sys.modules["plait"]
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        array = self._as_tensor().compute()
+        return capsule(array, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return DLPACK_DEVICE
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return ops.getitem(self._as_tensor(), index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise DTypeError(
+            "a Tensor never changes, so its items cannot be assigned to.\n"
+            "  In place of x[index] = y write x = x.at[index].set(y), or for a Variable, x.value = x.at[index].set(y)."
+        )
+
+    def __iter__(self) -> Iterator[Tensor]:
+        x = self._as_tensor()
+        return (x[position] for position in range(len(x)))
+
+    def __pos__(self) -> Tensor:
+        return self._as_tensor()
+
+    def __neg__(self) -> Tensor:
+        return ops.between_numbers(ops.negative, self)
+
+    def __abs__(self) -> Tensor:
+        return ops.between_numbers(ops.abs, self)
+
+    def __invert__(self) -> Tensor:
+        return ops.bitwise_invert(self)
+
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("subtract")
+    __mul__, __rmul__ = _both_ways("multiply")
+    __truediv__, __rtruediv__ = _both_ways("divide")
+    __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
+    __mod__, __rmod__ = _both_ways("remainder")
+    __pow__, __rpow__ = _both_ways("pow")
+    __matmul__, __rmatmul__ = _both_ways("matmul")
+    __and__, __rand__ = _both_ways("bitwise_and")
+    __or__, __ror__ = _both_ways("bitwise_or")
+    __xor__, __rxor__ = _both_ways("bitwise_xor")
+    __lshift__, __rlshift__ = _both_ways("bitwise_left_shift")
+    __rshift__, __rrshift__ = _both_ways("bitwise_right_shift")
+    __lt__, __gt__ = _operator("less"), _operator("greater")
+    __le__, __ge__ = _operator("less_equal"), _operator("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]

@@ -1,0 +1,73 @@
+"""Circular and hyperbolic functions and their inverses, in forms that do not cancel or overflow early.
+
+They take several steps, so give them float32 or float64. Where there are two forms, the one that is not
+chosen gets a harmless argument: an infinity there would make the gradient NaN.
+"""
+
+import math
+
+from plait.ops.elementwise import astype, atan2, cos, exp, expm1, log, log1p, sign, sin, sqrt, where
+from plait.ops.tensor import Tensor
+
+# Past these, exp(-x) vanishes beside exp(x), and 1 beside x * x, even in float64.
+_FAR, _HUGE = 20.0, 2.0**28
+
+
+def tan(x: Tensor) -> Tensor:
+    return sin(x) / cos(x)
+
+
+def _other_leg(x: Tensor) -> Tensor:
+    return sqrt((1 - x) * (1 + x))
+
+
+def asin(x: Tensor) -> Tensor:
+    return atan2(x, _other_leg(x))
+
+
+def acos(x: Tensor) -> Tensor:
+    return atan2(_other_leg(x), x)
+
+
+def atan(x: Tensor) -> Tensor:
+    return atan2(x, 1)
+
+
+def _near_sinh(x: Tensor) -> Tensor:
+    return (expm1(x) - expm1(-x)) / 2
+
+
+def sinh(x: Tensor) -> Tensor:
+    far, root = abs(x) > _FAR, exp(abs(x) / 2)
+    return where(far, sign(x) * (root / 2 * root), _near_sinh(where(far, 0, x)))
+
+
+def cosh(x: Tensor) -> Tensor:
+    # The derivative of a sum of two exponentials would cancel near 0.
+    half = _near_sinh(x / 2)
+    return 1 + 2 * half * half
+
+
+def asinh(x: Tensor) -> Tensor:
+    # Unlike `sign`, this leaves a slope at 0.
+    side = astype(where(x < 0, -1, 1), x.dtype)
+    size = x * side
+    huge = size > _HUGE
+    near = where(huge, 0, size)
+    return side * where(
+        huge, _log_of_twice(size, huge), log1p(near * (1 + near / (1 + sqrt(1 + near * near))))
+    )
+
+
+def acosh(x: Tensor) -> Tensor:
+    huge = x > _HUGE
+    near = where(huge, 2, x)
+    return where(huge, _log_of_twice(x, huge), log1p(near - 1 + sqrt(near - 1) * sqrt(near + 1)))
+
+
+def _log_of_twice(x: Tensor, chosen: Tensor) -> Tensor:
+    return log(where(chosen, x, 1)) + math.log(2)
+
+
+def atanh(x: Tensor) -> Tensor:
+    return (log1p(x) - log1p(-x)) / 2
