@@ -10,7 +10,8 @@ from functools import partial, reduce
 import numpy as np
 
 from benchmarks.timing import best_medians
-from plait.backends.cpu.executable import Executable, Options
+from plait.backends.cpu.executable import Executable
+from plait.backends.cpu.image import Options
 from plait.ir.graph import type_of
 from plait.kernel import jit
 from plait.kernel.function import Module, Variable

@@ -18,10 +18,11 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+from plait.backends.cpu.image import Options
 
 import plait
 from plait import ops
-from plait.backends.cpu.executable import CheckedExecutable, Executable, Options
+from plait.backends.cpu.executable import CheckedExecutable, Executable
 from plait.ir import dtypes, sizes
 from plait.ir.graph import Graph, TensorType
 from plait.ir.printer import show

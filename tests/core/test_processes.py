@@ -14,7 +14,8 @@ PRELUDE = """
 import os, resource, signal, sys, threading
 import numpy as np
 from plait import ops
-from plait.backends.cpu.executable import CheckedExecutable, Executable, Options
+from plait.backends.cpu.executable import CheckedExecutable, Executable
+from plait.backends.cpu.image import Options
 from plait.ir.graph import type_of
 from plait.kernel.target import host
 from plait.ops.tracing import record
@@ -134,7 +135,7 @@ def test_code_needs_only_the_c_library(target, tmp_path):
     script = f"""
         from plait.backends.cpu import frame, pool, runtime
         from plait.backends.cpu.driver import Driver
-        from plait.backends.cpu.executable import lower
+        from plait.backends.cpu.building import lower
         from plait.ir import dtypes
         from plait.ir.graph import TensorType
         from plait.ir.sizes import Symbol

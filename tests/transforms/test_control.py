@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from plait.backends.cpu.building import lower
 
 import plait
 from plait import ops
-from plait.backends.cpu.executable import lower
 from plait.kernel.target import host
 from plait.ops.tracing import record
 from plait.testing import check_grads

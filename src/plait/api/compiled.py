@@ -18,7 +18,7 @@ from plait.ops import Tensor
 from plait.state.variable import Variable
 
 if TYPE_CHECKING:
-    from plait.backends.cpu.executable import Call, Executable
+    from plait.backends.cpu.executable import Executable, Prepared
 
 _MOST_REMEMBERED_SHAPES = 256
 #: Threads that need the same code wait for one compilation, rather than each make their own.
@@ -41,7 +41,7 @@ class CompiledModel:
         self._variants, self._weights = variants, weights
         self._compile = compiler(threads, checked)
         self._executables: WeakKeyDictionary[Variant, Executable] = WeakKeyDictionary()
-        self._calls: dict[tuple[Any, ...], tuple[Executable, Call]] = {}
+        self._calls: dict[tuple[Any, ...], tuple[Executable, Prepared]] = {}
         if variants.general:
             self._executable(variants.general)
 
@@ -87,7 +87,8 @@ def compiler(
 ) -> Callable[[Graph, Mapping[int, Array]], Executable]:
     """A function from a graph, and the inputs to freeze by position, to code for this machine."""
     # Importing LLVM is slow, so only a compilation pays for it.
-    from plait.backends.cpu.executable import CheckedExecutable, Executable, Options
+    from plait.backends.cpu.executable import CheckedExecutable, Executable
+    from plait.backends.cpu.image import Options
     from plait.backends.cpu.pool import MOST_THREADS, available_threads
     from plait.kernel.target import host
 

@@ -13,7 +13,7 @@ from plait.api.signature import Condition, Signature
 from plait.api.trees import Tree
 from plait.ir import assumptions, sizes
 from plait.ir.dtypes import Array
-from plait.ir.graph import Graph, Node, TensorType, subgraphs, type_of, with_sizes
+from plait.ir.graph import Graph, TensorType, calls_python, type_of, with_sizes
 from plait.ir.sizes import Size, Symbol
 from plait.ops import Tensor
 from plait.ops.sources import weak_copy
@@ -167,7 +167,7 @@ class Specialization:
         self._count = len(traced.results.tensors)
         self._rebuild = traced.results.without_tensors()
         self.is_symbolic = any(type.static_shape is None for type in self._signature.types)
-        self.reports = any(map(_calls_python, traced.graph.nodes))
+        self.reports = calls_python(traced.graph)
 
     def changing(self) -> list[Variable]:
         return [
@@ -195,13 +195,13 @@ class Specialization:
             self.epoch = now
         return "the last call made new variables" if self.provisional else ""
 
-    def prepare(self, call: Call) -> executable.Call:
+    def prepare(self, call: Call) -> executable.Prepared:
         return self._executable.prepare([array.shape for array in call.arrays])
 
     def inputs(self, call: Call) -> list[Array]:
         return [*call.arrays, *(np.array(call.numbers[i]) for i in self._free)]
 
-    def run(self, prepared: executable.Call, inputs: list[Array]) -> Any:
+    def run(self, prepared: executable.Prepared, inputs: list[Array]) -> Any:
         if self._live:
             inputs = inputs + [ready(variable.value) for variable in self._live]
         arrays = self._executable.run(prepared, inputs)
@@ -214,9 +214,3 @@ class Specialization:
         for variable, value in zip(self._written, outputs[self._count :], strict=True):
             variable._store(value)
         return outputs[0] if self._rebuild is None else self._rebuild(outputs)
-
-
-def _calls_python(node: Node) -> bool:
-    return node.op.calls_python or any(
-        _calls_python(inner) for graph in subgraphs(node) for inner in graph.nodes
-    )

@@ -63,6 +63,14 @@ def quoted(name: str) -> str:
     return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name).replace('"', '\\"') + '"'
 
 
+_OPERATORS: dict[str, Operator] = {}
+
+
+def _operator_named(kind: type[Operator], name: str) -> Operator:
+    """Unpickling `kind` has imported the module that makes the operator."""
+    return _OPERATORS[name]
+
+
 class Operator:
     """What the graph itself needs to know about an operation. `plait.ops` adds the other rules."""
 
@@ -76,7 +84,11 @@ class Operator:
     binds_sizes = False
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        assert name not in _OPERATORS, f"two operators are called {name}"
+        self.name, _OPERATORS[name] = name, self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _operator_named, (type(self), self.name)
 
     def infer(self, *operands: Any, **attrs: Any) -> TensorType | tuple[TensorType, ...]:
         """The type rule: from the operands' types to the results'."""
@@ -159,6 +171,9 @@ class Payload:
         self.array = array
         content = array.tobytes() if array.size <= self._MOST_COMPARED else id(array)
         self._key = (array.dtype, array.shape, content)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Payload, (self.array,)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Payload) and self._key == other._key
@@ -254,6 +269,10 @@ def detached(node: Node) -> Node:
 def must_run(node: Node) -> bool:
     """Whether a node matters beyond its results: later nodes may lean on its checks and its symbols."""
     return node.op.has_effect or any(must_run(inner) for graph in subgraphs(node) for inner in graph.nodes)
+
+
+def calls_python(graph: Graph) -> bool:
+    return any(node.op.calls_python or any(map(calls_python, subgraphs(node))) for node in graph.nodes)
 
 
 def live_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[Node, ...]:

@@ -42,6 +42,9 @@ class Expr:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_products, ([(*monomial, coefficient) for monomial, coefficient in self.terms.items()],)
+
     def __eq__(self, other: object) -> bool:
         return self._equals(other)
 
@@ -157,6 +160,9 @@ class Symbol(Atom):
         super().__init__(frozenset([self]), never_negative=True)
         self.name, self.limit = name, limit
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Symbol, (self.name, self.limit)
+
     def __repr__(self) -> str:
         return self.name
 
@@ -171,6 +177,9 @@ class Quotient(Atom):
         super().__init__(symbols_in(parts), all(map(never_negative, parts)))
         self.numerator, self.divisor = parts
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _interned, (Quotient, self.numerator, self.divisor)
+
     def __repr__(self) -> str:
         parts = (self.numerator, self.divisor)
         return "//".join(str(part) if isinstance(part, int | Symbol) else f"({part})" for part in parts)
@@ -184,6 +193,9 @@ class Maximum(Atom):
     def __init__(self, choices: frozenset[Size]) -> None:
         super().__init__(symbols_in(choices), any(map(never_negative, choices)))
         self.choices = tuple(sorted(choices, key=str))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _interned, (Maximum, frozenset(self.choices))
 
     def __repr__(self) -> str:
         return f"max{self.choices}"
@@ -254,6 +266,10 @@ def total(sizes: Iterable[Size]) -> Size:
 
 def product(sizes: Iterable[Size]) -> Size:
     return reduce(operator.mul, sizes, 1)
+
+
+def _from_products(products: Iterable[Iterable[Size]]) -> Size:
+    return total(map(product, products))
 
 
 def ceil_divide(numerator: Size, divisor: Size) -> Size:

@@ -72,7 +72,8 @@ class Library:
         for name in exports:
             builder.export_symbol(name)
         with lock:
-            _machine(host())
+            llvm.initialize_native_target()
+            llvm.initialize_native_asmprinter()
             # The linker frees nothing until it is closed, so each library has its own.
             linker = llvm.create_lljit_compiler()
             tracker = builder.link(linker, "plait")

@@ -18,6 +18,11 @@ class Target:
     level2: int = 512 << 10
 
     @property
+    def description(self) -> str:
+        """The same in every process, which the order of a set is not."""
+        return f"{self.triple} {self.cpu} {sorted(self.features)} {self.level1} {self.level2}"
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

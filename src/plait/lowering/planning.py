@@ -102,10 +102,6 @@ class Plan:
         self.words += count
         return self.words - count
 
-    def forget_graph(self) -> None:
-        """Keeps only the layout of the frame, so that the arrays which folding made can be freed."""
-        del self.graph, self.stages, self.constants
-
 
 class _Scope:
     """Plans one graph, the outermost or one that a node holds.

@@ -107,7 +107,6 @@ class Primitive(Operator):
         """A primitive that only lowering makes is not `registered`: no transform ever meets it."""
         super().__init__(name)
         if registered:
-            assert name not in REGISTRY, f"two primitives are called {name}"
             REGISTRY[name] = self
 
     def reference(self, *operands: Any, **attrs: Any) -> Any:

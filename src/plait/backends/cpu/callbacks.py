@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from plait.backends.cpu.image import PythonStep
 from plait.ir import sizes
 from plait.ir.dtypes import Array
-from plait.ir.graph import TensorType, detached
+from plait.ir.graph import TensorType
 from plait.ir.sizes import Size, Symbol
-from plait.lowering.planning import Step
 from plait.ops.interpreter import evaluate, resolved
 from plait.ops.origins import originating
 
@@ -35,12 +35,8 @@ def array_at(address: int, type: TensorType, values: Mapping[Symbol, Size]) -> A
 class Callbacks:
     """Does the steps of one plan that run as Python. An exception waits here until native code has returned."""
 
-    def __init__(self, steps: Sequence[Step], symbols: Mapping[Symbol, int]) -> None:
-        # A step's node would keep the whole graph alive, folded constants and all.
-        self._steps = [
-            (step._replace(node=detached(step.node)), [v.type for v in step.node.operands]) for step in steps
-        ]
-        self._symbols = symbols
+    def __init__(self, steps: Sequence[PythonStep], symbols: Mapping[Symbol, int]) -> None:
+        self._steps, self._symbols = steps, symbols
         #: By the address of the frame in whose run it was raised.
         self.raised: dict[int, BaseException] = {}
         self._entry = _Entry(self._call)
@@ -48,18 +44,16 @@ class Callbacks:
 
     def _call(self, frame: int, number: int) -> int:
         try:
-            self._step(ctypes.cast(frame, ctypes.POINTER(ctypes.c_int64)), *self._steps[number])
+            self._step(ctypes.cast(frame, ctypes.POINTER(ctypes.c_int64)), self._steps[number])
         except BaseException as error:
             self.raised[frame] = error
             return 1
         return 0
 
-    def _step(self, words: Any, step: Step, types: Sequence[TensorType]) -> None:
+    def _step(self, words: Any, step: PythonStep) -> None:
         node, values = step.node, {symbol: words[word] for symbol, word in self._symbols.items()}
-        operands = [
-            array_at(words[word], type, values) for word, type in zip(step.operands, types, strict=True)
-        ]
         with originating(node.origin):
+            operands = [array_at(words[word], type, values) for word, type in step.operands]
             results = evaluate(node.op, operands, resolved(node.attrs, values))
-        for word, type, result in zip(step.results, node.types, results, strict=True):
+        for (word, type), result in zip(step.results, results, strict=True):
             array_at(words[word], type, values)[...] = result

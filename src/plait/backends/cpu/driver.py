@@ -7,6 +7,7 @@ from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 from plait.backends.cpu import frame, kernels, pool, runtime
+from plait.backends.cpu.image import CALL_PYTHON, RUN, RUN_ARRAYS, PythonStep
 from plait.backends.cpu.kernels.kernel import PARAMETERS, Kernel
 from plait.ir import sizes
 from plait.ir.graph import Node, Operator, all_symbols, bare_symbols, detached, structure
@@ -22,10 +23,6 @@ from plait.ops.checks import BIND_SIZE, GREATEST_SIZE
 from plait.ops.control import COND
 from plait.ops.loops import SCAN, WHILE
 
-#: `run(frame)` returns 0, or the number of what failed. `run_arrays` takes ndarrays in place of addresses.
-RUN, RUN_ARRAYS = "plait_run", "plait_run_arrays"
-#: `call_python(frame, number)` does one of `Driver.python_steps`, and returns whether that failed.
-CALL_PYTHON = "plait_call_python"
 # LLVM takes more than linear time over a long function.
 _STEPS_PER_FUNCTION = 64
 # Handing work to a spinning thread and waiting for it costs about this much.
@@ -86,12 +83,10 @@ class Driver:
     ) -> None:
         self._module, self._plan, self._threads, self._separate = module, plan, threads, separate
         self._launches: dict[Hashable, list[_Launch]] = {}
-        #: What each status from 1 on means: the node that failed, or None if memory ran out.
+        # These become the fields of an `Image`.
         self.failures: list[Node | None] = [None]
-        self.python_steps: list[Step] = []
-        #: The first word of each block of the arena.
+        self.python_steps: list[PythonStep] = []
         self.blocks: list[int] = []
-        #: The word that holds the nanoseconds of each fused node, if they are timed.
         self.timers: dict[Node, int] | None = {} if timed else None
         with module.function(RUN, [PTR], I32, export=True) as function:
             part = _Part(function, plan)
@@ -236,7 +231,9 @@ class Driver:
         failed = part.function.call_external(
             CALL_PYTHON, I32, part.frame, part.function.index(len(self.python_steps))
         )
-        self.python_steps.append(step)
+        operands = zip(step.operands, (value.type for value in step.node.operands), strict=True)
+        results = zip(step.results, step.node.types, strict=True)
+        self.python_steps.append(PythonStep(detached(step.node), list(operands), list(results)))
         self._fail_if(part, failed.ne(0), step.node)
 
     def _launch(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:

@@ -1,14 +1,15 @@
 """The time of each kernel, beside the work that it does."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from plait.backends.cpu.executable import Call, Executable
+from plait.backends.cpu.executable import Executable, Prepared, build
+from plait.backends.cpu.image import Image, Options
 from plait.ir import sizes
 from plait.ir.dtypes import Array
-from plait.ir.graph import Node, TensorType, with_sizes
+from plait.ir.graph import Graph, Node, TensorType, with_sizes
 from plait.ops.composite import cost_of
 
 
@@ -25,20 +26,22 @@ class KernelProfile(NamedTuple):
 class TimedExecutable(Executable):
     """The same kernels, with a clock read around each launch."""
 
-    _timed = True
+    def _find_image(self, graph: Graph, constants: Mapping[int, Array], options: Options) -> Image:
+        return build(graph, constants, options, timed=True)
 
-    def profile(self, call: Call, inputs: Sequence[Array], runs: int) -> list[KernelProfile]:
+    def profile(self, prepared: Prepared, inputs: Sequence[Array], runs: int) -> list[KernelProfile]:
         """The median times of the kernels that ran, in their order. Nothing else may run this meanwhile."""
-        assert self._timers is not None
-        self.run(call, inputs)
+        self.run(prepared, inputs)
         (state,) = self._idle
         readings = []
         for _ in range(runs + 1):
-            readings.append([state.words[word] for word in self._timers.values()])
-            self.run(call, inputs)
+            readings.append([state.words[word] for word in self._image.timers.values()])
+            self.run(prepared, inputs)
         values = self._symbol_values(state)
         profiles = []
-        for node, nanoseconds in zip(self._timers, np.median(np.diff(readings, axis=0), axis=0), strict=True):
+        for node, nanoseconds in zip(
+            self._image.timers, np.median(np.diff(readings, axis=0), axis=0), strict=True
+        ):
             if nanoseconds:
                 types = with_sizes((*node.attrs["body"].input_types, *node.types), values)
                 operations = sizes.substitute(cost_of(node.attrs["body"]), values)

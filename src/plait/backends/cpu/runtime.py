@@ -6,6 +6,8 @@ import sys
 from functools import cache
 
 from plait.backends.cpu import pool
+from plait.cache import store
+from plait.cache.keys import key_of
 from plait.kernel import jit, memory
 from plait.kernel.function import Module
 from plait.kernel.target import host
@@ -48,12 +50,20 @@ def _write_reserve(module: Module) -> None:
         function.return_(memory.load(PTR, block))
 
 
+def _code() -> bytes:
+    key = key_of("runtime", host().description)
+    code: bytes | None = store.get(key)
+    if code is None:
+        module = Module(host())
+        pool.write(module)
+        _write_reserve(module)
+        store.put(key, code := jit.machine_code(module))
+    return code
+
+
 @cache
 def _library() -> jit.Library:
-    module = Module(host())
-    pool.write(module)
-    _write_reserve(module)
-    library = jit.Library(jit.machine_code(module), [pool.LAUNCH, pool.RESET, RESERVE], {})
+    library = jit.Library(_code(), [pool.LAUNCH, pool.RESET, RESERVE], {})
     # Workers run this code until the process ends, so not even the interpreter's shutdown may free it.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
     reset = ctypes.CFUNCTYPE(None)(library.addresses[pool.RESET])

@@ -1,0 +1,125 @@
+"""The whole compiler for CPUs, from a graph to an image."""
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from plait import passes
+from plait.backends.cpu import frame, kernels
+from plait.backends.cpu.driver import Driver
+from plait.backends.cpu.image import Image, Options
+from plait.backends.cpu.kernels.depth import reads_in_place
+from plait.backends.cpu.layout import layout_rules
+from plait.cache.entries import aligned_bytes, padded
+from plait.ir.dtypes import Array
+from plait.ir.graph import Graph
+from plait.ir.verifier import verify
+from plait.kernel import jit
+from plait.kernel.function import Module
+from plait.kernel.target import Target
+from plait.lowering.fusion import Device, fuse
+from plait.lowering.pipelines import join_pipelines
+from plait.lowering.planning import Plan
+
+_log = logging.getLogger("plait.compile")
+# A frozen input this large that needs no change, such as an embedding table, is used where it lies.
+_LARGE_CONSTANT = 1 << 20
+_SECONDS_BEFORE_PROGRESS = 1.0
+
+
+def lower(graph: Graph, constants: Mapping[int, Array], target: Target) -> Graph:
+    """The fused graph from which code is made. The inputs at the positions in `constants` are frozen."""
+    simple = passes.simplify(graph, constants, layout_rules(target))
+    return join_pipelines(fuse(simple, Device(target.lanes, reads_in_place)))
+
+
+def build(
+    graph: Graph,
+    constants: Mapping[int, Array],
+    options: Options,
+    *,
+    checked: bool = False,
+    timed: bool = False,
+) -> Image:
+    """With `checked`, graphs are verified and no two values share memory."""
+    started = time.perf_counter()
+    with _progress() as stage:
+        stage[0] = "simplifying the graph"
+        lowered = lower(graph, constants, options.target)
+        if checked:
+            verify(graph)
+            verify(lowered)
+        plan = Plan(
+            lowered,
+            frame.RESERVED,
+            lambda node: options.threads * kernels.scratch_bytes(node),
+            share=not checked,
+        )
+        stage[0] = "writing kernels"
+        driver = Driver(
+            module := Module(options.target), plan, options.threads, separate=checked, timed=timed
+        )
+        stage[0] = f"making machine code for {driver.kernel_count} kernels"
+        code = jit.machine_code(module)
+    _log.info("compiled %d kernels in %.2f s", driver.kernel_count, time.perf_counter() - started)
+
+    usable = {
+        _bytes_of(x): i
+        for i, x in constants.items()
+        if x.nbytes >= _LARGE_CONSTANT and x.flags.c_contiguous and x.flags.aligned
+    }
+    borrowed = {
+        word: usable[_bytes_of(x)]
+        for word, x in plan.constants.items()
+        if x.flags.c_contiguous and _bytes_of(x) in usable
+    }
+    storage, stored = _gathered(
+        {word: array for word, array in plan.constants.items() if word not in borrowed}
+    )
+    outputs = list(zip(plan.outputs, lowered.output_types, strict=True))
+    return Image(
+        code, plan.words, len(lowered.inputs), plan.given, plan.symbols, outputs, plan.provided, storage, stored, borrowed,
+        driver.blocks, driver.failures, driver.python_steps, driver.timers or {},
+    )  # fmt: skip
+
+
+def _bytes_of(array: Array) -> tuple[int, int]:
+    return array.ctypes.data, array.nbytes
+
+
+def _gathered(constants: Mapping[int, Array]) -> tuple[Array, dict[int, tuple[int, int]]]:
+    """The constants in one allocation, in order of use, so that fetching ahead runs on into the next."""
+    storage = aligned_bytes(sum(padded(array.nbytes) for array in constants.values()))
+    places, start = {}, 0
+    for word, array in constants.items():
+        places[word] = start, start + array.nbytes
+        storage[slice(*places[word])].view(array.dtype).reshape(array.shape)[...] = array
+        start += padded(array.nbytes)
+        storage[places[word][1] : start] = 0
+    return storage, places
+
+
+@contextmanager
+def _progress() -> Iterator[list[str]]:
+    """Shows the first item of the list that it yields on a terminal, once compiling has taken a while."""
+    stage, done = [""], threading.Event()
+
+    def show() -> None:
+        seconds = 0
+        while not done.wait(_SECONDS_BEFORE_PROGRESS):
+            seconds += 1
+            print(f"\r\x1b[Kplait: {stage[0]} ({seconds} s)", end="", file=sys.stderr, flush=True)
+        print("\r\x1b[K" if seconds else "", end="", file=sys.stderr, flush=True)
+
+    watcher = threading.Thread(target=show, daemon=True)
+    if sys.stderr is not None and sys.stderr.isatty():
+        watcher.start()
+    try:
+        yield stage
+    finally:
+        done.set()
+        if watcher.is_alive():
+            watcher.join()

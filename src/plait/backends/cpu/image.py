@@ -1,0 +1,51 @@
+"""What compiling produces: machine code, its constants, and the layout of its frame. It holds no address."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from plait.ir.dtypes import Array
+from plait.ir.graph import Node, TensorType
+from plait.ir.sizes import Symbol
+from plait.kernel.target import Target
+
+#: `run(frame)` returns 0, or the number of what failed. `run_arrays` takes ndarrays in place of addresses.
+RUN, RUN_ARRAYS = "plait_run", "plait_run_arrays"
+#: `call_python(frame, number)` does one of the `python_steps`, and returns whether that failed.
+CALL_PYTHON = "plait_call_python"
+
+
+class Options(NamedTuple):
+    target: Target
+    threads: int
+
+
+class PythonStep(NamedTuple):
+    node: Node
+    #: The word that holds the address of each operand and result, and its type.
+    operands: Sequence[tuple[int, TensorType]]
+    results: Sequence[tuple[int, TensorType]]
+
+
+class Image(NamedTuple):
+    code: bytes
+    words: int
+    inputs: int
+    #: The input and axis from which each of the symbols that a caller fills in is read.
+    given: Mapping[Symbol, tuple[int, int]]
+    #: The word of every symbol.
+    symbols: Mapping[Symbol, int]
+    #: The word and type of each output, and the positions of those whose memory the caller provides.
+    outputs: Sequence[tuple[int, TensorType]]
+    provided: Sequence[int]
+    #: The constants that compiling made, and by word, the start and end of each one's bytes.
+    storage: Array
+    stored: Mapping[int, tuple[int, int]]
+    #: By word, the position of each frozen input that is read where it lies.
+    borrowed: Mapping[int, int]
+    #: The first word of each block of the arena.
+    blocks: Sequence[int]
+    #: What each status from 1 on means: the node that failed, or None if memory ran out.
+    failures: Sequence[Node | None]
+    python_steps: Sequence[PythonStep]
+    #: The word in which each kernel adds up its nanoseconds, if kernels are timed.
+    timers: Mapping[Node, int]

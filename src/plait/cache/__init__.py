@@ -1,0 +1,1 @@
+"""The disk cache of imported models and compiled plans. It is always safe to delete."""

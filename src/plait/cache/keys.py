@@ -1,0 +1,75 @@
+"""Digests of content, which name the cache's entries."""
+
+import hashlib
+import os
+import sys
+import weakref
+from functools import cache
+from typing import Any
+
+import llvmlite
+import numpy as np
+
+from plait.ir.dtypes import Array
+from plait.ir.graph import Graph, Operator, Payload, TensorType
+from plait.ir.sizes import Expr, Maximum, Quotient, Symbol
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+# Below this, hashing an array again is cheaper than remembering its digest.
+LARGE_ARRAY = 16 << 10
+_digests: dict[int, str] = {}
+
+
+def array_digest(array: Array) -> str:
+    """The array must never change."""
+    if id(array) in _digests:
+        return _digests[id(array)]
+    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    content = hashlib.sha256(np.ascontiguousarray(distinct).reshape(-1).view(np.uint8).data).hexdigest()
+    digest = f"{array.dtype.name}{array.shape}{distinct.shape}{content}"
+    if array.nbytes >= LARGE_ARRAY:
+        remember_digest(array, digest)
+    return digest
+
+
+def remember_digest(array: Array, digest: str) -> None:
+    _digests[id(array)] = digest
+    weakref.finalize(array, _digests.pop, id(array), None).atexit = False
+
+
+@cache
+def _own_code() -> str:
+    files = (os.path.join(folder, name) for folder, _, names in os.walk(_PACKAGE) for name in names if name.endswith(".py"))
+    stamps = sorted((path, (status := os.stat(path)).st_size, status.st_mtime_ns) for path in files)
+    return hashlib.sha256(ascii((stamps, sys.version, np.__version__, llvmlite.__version__)).encode()).hexdigest()
+
+
+def key_of(*parts: Any) -> str:
+    """A digest of graphs, arrays, sizes and plain values, and of plait itself. Functions all count as one."""
+    symbols: dict[Symbol, int] = {}
+
+    def spell(item: Any) -> str:
+        match item:
+            case tuple() | list():
+                return f"({','.join(map(spell, item))})"
+            case Symbol():
+                return f"{item.name!a}#{symbols.setdefault(item, len(symbols))}"
+            case Quotient():
+                return "//" + spell((item.numerator, item.divisor))
+            case Maximum():
+                return "max" + spell(item.choices)
+            case Expr():
+                return "+".join(sorted(f"{c}*{sorted(map(spell, monomial))}" for monomial, c in item.terms.items()))
+            case TensorType():
+                return item.dtype.name + spell(item.shape)
+            case Payload():
+                return array_digest(item.array)
+            case np.ndarray():
+                return array_digest(item)
+            case Graph():
+                numbers = {value: number for number, value in enumerate([*item.inputs, *(v for n in item.nodes for v in n.results)])}
+                nodes = [(n.op, [numbers[v] for v in n.operands], list(n.attrs.items()), n.origin) for n in item.nodes]
+                return spell((item.input_types, nodes, [numbers[value] for value in item.outputs]))
+        return "function" if callable(item) and not isinstance(item, type | Operator) else ascii(item)
+
+    return hashlib.sha256((_own_code() + spell(parts)).encode()).hexdigest()

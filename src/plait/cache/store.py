@@ -1,0 +1,88 @@
+"""The cache's folder: private to its user, bounded in size, and safe for several processes at once.
+
+Any failure to use it costs only time.
+"""
+
+import logging
+import os
+import stat
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from plait.cache import entries
+
+MOST_BYTES = 4 << 30
+_SUFFIX = ".plait"
+_log = logging.getLogger("plait.cache")
+
+
+def folder() -> Path | None:
+    """`PLAIT_CACHE_DIR`, or else the user's cache folder. None if that variable is empty or the folder unfit."""
+    if (given := os.environ.get("PLAIT_CACHE_DIR")) is None:
+        import platformdirs
+
+        given = platformdirs.user_cache_dir("plait")
+    if not given:
+        return None
+    try:
+        os.makedirs(given, 0o700, exist_ok=True)
+        status = os.stat(given)
+    except OSError as error:
+        return _do_without(given, error.strerror)
+    # Entries are code, so whoever can write them can run anything as this user.
+    if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return _do_without(given, "other users can write to it")
+    return Path(given)
+
+
+@cache
+def _do_without(place: str, reason: str | None) -> Any:
+    _log.warning("plait cannot keep compiled code in %r: %s. Set PLAIT_CACHE_DIR to another folder.", place, reason)
+
+
+def get(key: str, *, mapped: bool = False) -> Any:
+    """What was put under `key`, or None."""
+    if (place := folder()) is None:
+        return None
+    path = place / (key + _SUFFIX)
+    try:
+        with path.open("rb") as file:
+            item = entries.read(file, os.fstat(file.fileno()).st_size, mapped=mapped)
+    except (OSError, entries.DamagedError):
+        return None
+    with suppress(OSError):
+        os.utime(path)
+    _log.debug("found %s", path)
+    return item
+
+
+def put(key: str, item: object, *, mapped: bool = False) -> None:
+    if (place := folder()) is None:
+        return
+    # It has the suffix too, so that what a killed process leaves is trimmed in time.
+    unfinished = place / f"{key}.{os.urandom(8).hex()}{_SUFFIX}"
+    try:
+        with open(unfinished, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            entries.write(file, item, mapped=mapped)
+        unfinished.replace(place / (key + _SUFFIX))
+    except OSError as error:
+        _do_without(str(place), error.strerror)
+    finally:
+        with suppress(OSError):
+            unfinished.unlink()
+    _trim(place)
+
+
+def _trim(place: Path) -> None:
+    """Deletes the entries that have gone unused for longest."""
+    found = []
+    for path in place.glob("*" + _SUFFIX):
+        with suppress(OSError):
+            found.append(((status := path.stat()).st_mtime_ns, status.st_size, path))
+    total = 0
+    for _, size, path in sorted(found, reverse=True):
+        if (total := total + size) > MOST_BYTES:
+            with suppress(OSError):
+                path.unlink()
