@@ -134,7 +134,7 @@ def test_each_element_type_in_each_encoding(code, raw):
     model.graph.initializer.append(
         numpy_helper.from_array(array, "y") if raw else helper.make_tensor("y", code, (2, 3), array)
     )
-    stored = read(model).initializers["y"].array
+    stored = read(model).graph.initializers["y"].array
     assert (stored.dtype, stored.tolist(), stored.flags.writeable) == (array.dtype, array.tolist(), False)
 
 
@@ -186,7 +186,7 @@ def test_weights_in_the_file_are_held_once(tmp_path):
     onnx.save(model_of(graph_of([], stored={"y": array})), tmp_path / "model.onnx")
     tracemalloc.start()
     try:
-        stored = read(tmp_path / "model.onnx").initializers["y"].array
+        stored = read(tmp_path / "model.onnx").graph.initializers["y"].array
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -203,7 +203,7 @@ def save_apart(model, folder):
 
 
 def test_external_data_is_mapped(tmp_path):
-    stored = read(save_apart(clean(), tmp_path)).initializers["w"].array
+    stored = read(save_apart(clean(), tmp_path)).graph.initializers["w"].array
     with (tmp_path / "weights.bin").open("r+b") as file:
         file.write(floats(123).tobytes())
     assert stored[0, 0] == 123

@@ -1,14 +1,16 @@
 """`plait.load`: from a file to a Model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from plait import ops
 from plait.api.inputs import Port, Unranked
 from plait.api.model import Model
 from plait.api.variants import Variant, Variants
-from plait.errors import ShapeError
+from plait.errors import ArgumentError, DTypeError, Error, ShapeError
+from plait.formats.onnx.cutting import cut, labels_in, pinned, require_pins, require_tensors
 from plait.formats.onnx.importer import (
     NeedsInputsError,
     every_graph,
@@ -16,23 +18,87 @@ from plait.formats.onnx.importer import (
     is_weight,
     require_supported,
 )
-from plait.formats.onnx.source import Declaration, Initializer, SourceGraph
+from plait.formats.onnx.source import Declaration, Initializer, Metadata, SourceGraph
 from plait.ir.dtypes import Array
-from plait.ir.graph import Graph, TensorType, quoted
+from plait.ir.graph import Graph, TensorType
 from plait.ir.sizes import Size, Symbol
 from plait.state.variable import Parameter, Variable
 
 
-def load(source: Any) -> Model:
-    """Loads an ONNX model from a path, bytes, an `onnx.ModelProto` or "hf://owner/repo/file.onnx"."""
+def load(
+    source: Any,
+    *,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    sizes: Mapping[str, int] | None = None,
+) -> Model:
+    """Loads an ONNX model from a path, bytes, an `onnx.ModelProto` or "hf://owner/repo/file.onnx".
+
+    `inputs` and `outputs` cut the model at any tensors, by name. `sizes` fixes free sizes, by label.
+    """
     from plait.formats.onnx.reading import read  # Importing onnx is slow, so only a load pays for it.
 
-    graph = read(source)
+    starts, ends = _names("inputs", inputs), _names("outputs", outputs)
+    if outputs is not None and not ends:
+        raise ArgumentError("outputs must name at least one tensor.")
+    if not isinstance(pins := {} if sizes is None else sizes, Mapping):
+        raise DTypeError(f"sizes must be a dict from label to size, but got a {type(sizes).__name__}.")
+    file = read(source, {*starts, *ends})
+    graph, labels = file.graph, labels_in(file.graph.inputs)
+    # The labels of inner tensors are known only after the cut, and their sizes follow from those before it.
+    require_pins({label: size for label, size in pins.items() if label in labels}, labels)
+    graph = pinned(graph, pins)
+    if starts or ends:
+        graph = _part(graph, starts, ends, file.inner)
+    require_pins(pins, [*labels, *labels_in(graph.inputs)])
     require_supported(graph)
-    return _model(graph)
+    return _model(pinned(graph, pins), file.metadata)
 
 
-def _model(source: SourceGraph) -> Model:
+def _names(argument: str, given: Sequence[str] | None) -> list[str]:
+    names = [] if given is None else [given] if isinstance(given, str) else given
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise DTypeError(f"{argument} must be a list of names, but got {given!r}.")
+    return list(dict.fromkeys(names))
+
+
+def _part(
+    whole: SourceGraph, starts: Sequence[str], ends: Sequence[str], inner: Mapping[str, Declaration]
+) -> SourceGraph:
+    require_tensors(whole, [*starts, *ends])
+    own = {item.name: item for item in whole.inputs}
+    stated = {name: Declaration(name, None, None) for name in (*starts, *ends)}
+    stated |= {**inner, **{item.name: item for item in whole.outputs}, **own}
+    found = stated | _inferred(whole, [stated[name] for name in starts if name not in own])
+    inputs = [found[name] for name in starts] or whole.inputs
+    return cut(whole, inputs, [stated[name] for name in ends] or whole.outputs)
+
+
+def _inferred(whole: SourceGraph, wanted: Sequence[Declaration]) -> dict[str, Declaration]:
+    """The types of those inner tensors that can be inferred: with all of the model, or with what leads to them."""
+    found: dict[str, Declaration] = {}
+    spellings: dict[Size, str] = {}
+
+    def label(size: Size) -> int | str:
+        # Sizes that come from data may differ and yet be spelt alike.
+        if not isinstance(size, int) and size not in spellings:
+            spellings[size] = str(size) + "'" * sum(str(other) == str(size) for other in spellings)
+        return size if isinstance(size, int) else spellings[size]
+
+    everything = list(dict.fromkeys([*wanted, *whole.outputs]))
+    for outputs in chain([everything, wanted], ([item] for item in wanted)):
+        if missing := {item.name for item in wanted if item in outputs} - found.keys():
+            spellings.clear()
+            with suppress(Error):
+                require_supported(part := cut(whole, (), outputs))
+                graph = _model(part, Metadata())._variants.for_all_inputs().graph
+                for item, type in zip(outputs, graph.output_types, strict=True):
+                    if item.name in missing:
+                        found[item.name] = Declaration(item.name, type.dtype, tuple(map(label, type.shape)))
+    return found
+
+
+def _model(source: SourceGraph, metadata: Metadata) -> Model:
     stored = [
         item for graph in every_graph(source) for item in graph.initializers.values() if is_weight(item)
     ]
@@ -61,7 +127,7 @@ def _model(source: SourceGraph) -> Model:
         used = set(general.weights)
         stored = [item for item in stored if parameters[item] in used]
     weights = {name: parameters[item] for name, item in _by_unique_name(stored).items()}
-    return Model(inputs, outputs, weights, Variants(declared, general, build))
+    return Model(inputs, outputs, weights, Variants(declared, general, build), metadata)
 
 
 def _port(declared: Declaration, labels: dict[str, Symbol] | None) -> Port:
@@ -72,7 +138,7 @@ def _port(declared: Declaration, labels: dict[str, Symbol] | None) -> Port:
     def size(axis: int, given: int | str | None) -> Size:
         if isinstance(given, int):
             return given
-        symbol = Symbol(quoted(given or f"{declared.name}_{axis}")[1:-1])
+        symbol = Symbol(declared.label(axis))
         return symbol if given is None or labels is None else labels.setdefault(given, symbol)
 
     return TensorType(declared.dtype, tuple(size(axis, given) for axis, given in enumerate(declared.shape)))

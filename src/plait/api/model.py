@@ -1,5 +1,6 @@
 """A model: named inputs and outputs, weights, and the graphs that join them."""
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from plait.api.compiled import CompiledModel, compiling
 from plait.api.inputs import Port, Unranked, as_input, as_inputs, describe, in_order, require_same_kind
 from plait.api.variants import Variant, Variants
 from plait.errors import ArgumentError, DTypeError
+from plait.formats.onnx.source import Metadata
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, quoted
@@ -35,9 +37,11 @@ class Model(Module):
         outputs: Mapping[str, Port],
         weights: Mapping[str, Variable],
         variants: Variants,
+        metadata: Metadata | None = None,
     ) -> None:
         self.inputs, self.outputs = dict(inputs), dict(outputs)
         self._weights, self._variants = weights, variants
+        self._metadata = metadata or Metadata()
         self._compiled: tuple[int, CompiledModel] | None = None
 
     def __repr__(self) -> str:
@@ -75,6 +79,16 @@ class Model(Module):
 
         return self._variants.run(arrays, attempt)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes standard ONNX, with the weights as they are now. Past 2 GB, they go into `path` + ".data"."""
+        from plait.formats.onnx.export.assembly import Contents  # Importing onnx is slow.
+        from plait.formats.onnx.export.saving import save
+
+        variant = self._variants.for_all_inputs()
+        names = {weight: name for name, weight in self.variables().items()}
+        weights = [(names.get(weight, ""), weight.value.compute()) for weight in variant.weights]
+        save(Contents(variant.graph, list(self.inputs), list(self.outputs), weights, self._metadata), path)
+
     def astype(self, dtype: Any) -> "Model":
         """A copy whose floats, weights included, are all of one type."""
         dtype = dtypes.as_dtype(dtype)
@@ -98,7 +112,7 @@ class Model(Module):
 
         weights = {name: copies[weight] for name, weight in self._weights.items()}
         variants = self._variants.converted(converted(self._variants.declared), convert)
-        return Model(converted(self.inputs), converted(self.outputs), weights, variants)
+        return Model(converted(self.inputs), converted(self.outputs), weights, variants, self._metadata)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
         """The model as a function of Tensors, given by position or by name."""

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from plait.api.inputs import Port, describe, require_declared_shapes
 from plait.api.signature import Signature
-from plait.errors import ShapeError
+from plait.errors import ShapeError, UnsupportedError
 from plait.formats.onnx.importer import NeedsInputsError
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType, type_of
@@ -75,6 +75,16 @@ class Variants:
                 variant = loose if loose.accepts(types, elements) else variant
         self._special.appendleft(variant)
         return variant
+
+    def for_all_inputs(self) -> Variant:
+        """The general graph, for a use in which no other can be built when inputs arrive."""
+        if self.general is None:
+            raise UnsupportedError(
+                f"the model has no one graph for all of {describe(self.declared)}:\n"
+                "  its structure depends on its inputs' ranks, sizes or values. Fix those first, with\n"
+                "  plait.load(..., sizes=...) or with plait.trace."
+            )
+        return self.general
 
     def run(self, arrays: Sequence[Array], attempt: Callable[[Variant], _T]) -> _T:
         """Calls `attempt` with a graph for `arrays`."""

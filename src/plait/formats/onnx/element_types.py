@@ -22,3 +22,7 @@ def element_type(code: int, owner: str) -> DType:
     if name not in _SUPPORTED:
         raise UnsupportedError(f"{owner} has the element type {name}, which plait does not support.")
     return dtypes.as_dtype(name)
+
+
+def element_code(dtype: DType) -> int:
+    return _NAMES.index(dtype.name)

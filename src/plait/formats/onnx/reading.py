@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from plait.formats.onnx.ordering import defined_twice, ordered
 from plait.formats.onnx.parsing import MOST_NESTING, Parsed, parse, text, too_deep
 from plait.formats.onnx.schemas import require_well_formed, standard_body
 from plait.formats.onnx.scopes import Attributes, Scope, attributes_of, bare_node, opsets_of
-from plait.formats.onnx.source import Declaration, Initializer, SourceGraph, SourceNode
+from plait.formats.onnx.source import Declaration, Initializer, Metadata, SourceGraph, SourceModel, SourceNode
 from plait.formats.onnx.tensors import TensorReader, declaration, read_only
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted
@@ -27,9 +28,27 @@ _Kind = onnx.AttributeProto
 _FIELDS = {_Kind.FLOAT: "f", _Kind.INT: "i", _Kind.FLOATS: "floats", _Kind.INTS: "ints"}
 
 
-def read(source: Any) -> SourceGraph:
-    """The main graph of the model at a path or "hf://" address, in bytes, or in an `onnx.ModelProto`."""
-    return _Reader(parse(source)).main_graph()
+def read(source: Any, inner: Collection[str] = ()) -> SourceModel:
+    """The model at a path or "hf://" address, in bytes, or in an `onnx.ModelProto`."""
+    parsed = parse(source)
+    declared = {}
+    for info in parsed.model.graph.value_info if inner else ():
+        if info.name in inner:
+            with suppress(FormatError, UnsupportedError):
+                declared[info.name] = declaration(info, info.name, "tensor")
+    return SourceModel(_Reader(parsed).main_graph(), _metadata(parsed.model), declared)
+
+
+def _metadata(model: onnx.ModelProto) -> Metadata:
+    return Metadata(
+        text(model.producer_name),
+        text(model.domain),
+        model.model_version,
+        text(model.doc_string),
+        text(model.graph.name),
+        text(model.graph.doc_string),
+        {text(entry.key): text(entry.value) for entry in model.metadata_props},
+    )
 
 
 @dataclass

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from plait.ir.dtypes import Array, DType
+from plait.ir.graph import quoted
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,24 @@ class Declaration:
     dtype: DType | None
     #: None if not even the rank is given.
     shape: tuple[int | str | None, ...] | None
+
+    def label(self, axis: int) -> str:
+        """What a free size is called. One that the file leaves unnamed is called after its place."""
+        assert self.shape is not None
+        return quoted(str(self.shape[axis] or f"{self.name}_{axis}"))[1:-1]
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What a file says about itself."""
+
+    producer: str = ""
+    domain: str = ""
+    version: int = 0
+    description: str = ""
+    graph_name: str = ""
+    graph_description: str = ""
+    properties: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,3 +72,11 @@ class SourceGraph:
     initializers: Mapping[str, Initializer]
     #: In an order in which they can run, without Constant nodes.
     nodes: tuple[SourceNode, ...]
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    graph: SourceGraph
+    metadata: Metadata
+    #: What the file says of the inner tensors that the reader was asked about. It is often wrong.
+    inner: Mapping[str, Declaration]

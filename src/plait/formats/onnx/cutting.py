@@ -1,0 +1,89 @@
+"""A part of a model, between named tensors, and a model with some of its free sizes pinned."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+from numbers import Integral
+
+from plait.errors import ArgumentError
+from plait.formats.onnx.source import Declaration, SourceGraph, SourceNode
+from plait.ir.graph import quoted
+from plait.ops.checks import GREATEST_SIZE
+
+
+def require_tensors(source: SourceGraph, names: Iterable[str]) -> None:
+    known = _defined(source)
+    for name in names:
+        if name not in known:
+            made = [output for node in source.nodes if node.name == name for output in node.outputs if output]
+            close = " or ".join(map(quoted, made or get_close_matches(name, known, 3)))
+            hint = f"\n  Is it {close}?" if close else ""
+            raise ArgumentError(f"the model's main graph has no tensor {quoted(name)}.{hint}")
+
+
+def cut(source: SourceGraph, inputs: Sequence[Declaration], outputs: Sequence[Declaration]) -> SourceGraph:
+    """What leads from `inputs` to `outputs`. Any of the model's own inputs that it needs too come last."""
+    given = {item.name for item in inputs}
+    needed = {item.name for item in outputs} - given
+    nodes = []
+    for node in reversed(source.nodes):
+        if not needed.isdisjoint(node.outputs):
+            nodes.append(replace(node, outputs=tuple("" if name in given else name for name in node.outputs)))
+            needed |= _used(node) - given
+    return replace(
+        source,
+        inputs=(*inputs, *(item for item in source.inputs if item.name in needed)),
+        outputs=tuple(outputs),
+        initializers={name: item for name, item in source.initializers.items() if name in needed},
+        nodes=tuple(reversed(nodes)),
+    )
+
+
+def _defined(graph: SourceGraph) -> set[str]:
+    made = (name for node in graph.nodes for name in node.outputs if name)
+    return {*(item.name for item in graph.inputs), *graph.initializers, *made}
+
+
+def _used(node: SourceNode) -> set[str]:
+    """The node's inputs, and what its subgraphs take from outside."""
+    names = set(filter(None, node.inputs))
+    for graph in node.attrs.values():
+        if isinstance(graph, SourceGraph):
+            names |= {item.name for item in graph.outputs}.union(*map(_used, graph.nodes)) - _defined(graph)
+    return names
+
+
+def labels_in(inputs: Iterable[Declaration]) -> list[str]:
+    return [
+        item.label(axis)
+        for item in inputs
+        for axis, n in enumerate(item.shape or ())
+        if not isinstance(n, int)
+    ]
+
+
+def require_pins(pins: Mapping[str, int], labels: Collection[str]) -> None:
+    for label, size in pins.items():
+        if label not in labels:
+            known = ", ".join(map(quoted, dict.fromkeys(labels))) or "none"
+            raise ArgumentError(
+                f"the model's inputs have no free size {quoted(str(label))}. They have {known}."
+            )
+        if not isinstance(size, Integral) or not 0 <= int(size) <= GREATEST_SIZE:
+            raise ArgumentError(
+                f"the size {quoted(label)} must be a whole number from 0 to 2**48, but got {size!r}."
+            )
+
+
+def pinned(source: SourceGraph, pins: Mapping[str, int]) -> SourceGraph:
+    """The model with the sizes of those labels fixed."""
+
+    def pin(item: Declaration) -> Declaration:
+        if item.shape is None:
+            return item
+        labelled = (
+            (None if isinstance(n, int) else item.label(axis), n) for axis, n in enumerate(item.shape)
+        )
+        return replace(item, shape=tuple(int(pins[label]) if label in pins else n for label, n in labelled))
+
+    return replace(source, inputs=tuple(map(pin, source.inputs)), outputs=tuple(map(pin, source.outputs)))

@@ -1,0 +1,90 @@
+"""Branches, loops and calls. What a graph has captured it simply uses by name."""
+
+from collections.abc import Sequence
+
+from plait import ops
+from plait.formats.onnx.export.rules.shapes import iota
+from plait.formats.onnx.export.steps import Body, Wire
+from plait.formats.onnx.export.table import write_as, write_graph, writes
+from plait.formats.onnx.export.writer import Writer
+from plait.ir import dtypes, sizes
+from plait.ir.graph import Graph, Node, TensorType
+
+_COUNT, _FLAG = TensorType(dtypes.int64, ()), TensorType(dtypes.bool_, ())
+
+writes("checkpoint", "custom_jvp")(lambda w, node, *operands: write_graph(w, node.attrs["body"], operands))
+
+
+def _inputs(types: Sequence[TensorType]) -> dict[Wire, TensorType]:
+    return {Wire(type.dtype): type for type in types}
+
+
+def _dtypes(types: Sequence[TensorType]) -> list[dtypes.DType]:
+    return [type.dtype for type in types]
+
+
+def _subgraph(w: Writer, graph: Graph, inputs: dict[Wire, TensorType], operands: Sequence[Wire]) -> Body:
+    inner = Writer(w)
+    return inner.finish(inputs, write_graph(inner, graph, operands), graph.output_types)
+
+
+@writes("cond")
+def branch(w: Writer, node: Node, predicate: Wire, *operands: Wire) -> list[Wire]:
+    first, second = (_subgraph(w, graph, {}, operands) for graph in node.attrs["branches"])
+    results = w.step("If", [predicate], _dtypes(node.types), then_branch=first, else_branch=second)
+    w.read_sizes(results, node.types)
+    return results
+
+
+@writes("while")
+def repeat(w: Writer, node: Node, *operands: Wire) -> list[Wire]:
+    carried = node.attrs["carried"]
+    inputs = _inputs([_COUNT, *node.types])
+    body = _subgraph(w, node.attrs["body"], inputs, [*list(inputs)[1:], *operands[carried:]])
+    last = w.step("Loop", [None, *operands[:carried]], _dtypes(node.types[1:]), body=body)
+    return [w.wire(False, dtypes.bool_), *last]
+
+
+@writes("scan")
+def scan(w: Writer, node: Node, *operands: Wire) -> list[Wire]:
+    graph, carried, length = node.attrs["body"], node.attrs["carried"], node.attrs["length"]
+    own = carried + node.attrs["mapped"]
+    if not sizes.at_most(1, length):
+        return _as_loop(w, node, operands[:carried], operands[carried:own], operands[own:])
+    # Scan takes its length from its inputs, so it needs at least one.
+    counter = [iota(w, length)] if own == carried else []
+    inputs = _inputs([*graph.input_types[:own], *[_COUNT] * len(counter)])
+    body = _subgraph(w, graph, inputs, [*list(inputs)[:own], *operands[own:]])
+    counts = {
+        "scan_input_directions": len(inputs) - carried,
+        "scan_output_directions": len(node.types) - carried,
+    }
+    directions = {name: (1,) * count for name, count in counts.items() if count and node.attrs["reverse"]}
+    return w.step(
+        "Scan",
+        [*operands[:own], *counter],
+        _dtypes(node.types),
+        body=body,
+        num_scan_inputs=len(inputs) - carried,
+        **directions,
+    )
+
+
+def _as_loop(
+    w: Writer, node: Node, carry: Sequence[Wire], mapped: Sequence[Wire], captured: Sequence[Wire]
+) -> list[Wire]:
+    """For a length that may be 0, which onnxruntime's Scan refuses."""
+    graph, length, reverse = node.attrs["body"], node.attrs["length"], node.attrs["reverse"]
+    inner, inputs = Writer(w), _inputs([_COUNT, _FLAG, *node.types[: len(carry)]])
+    turn, going, *state = inputs
+    row = inner.plain("Sub", w.scalar(length - 1), turn) if reverse else turn
+    results = write_graph(inner, graph, [*state, *(inner.plain("Gather", x, row) for x in mapped), *captured])
+    body = inner.finish(inputs, [going, *results], [_FLAG, *graph.output_types])
+    results = w.step(
+        "Loop", [w.scalar(length), w.wire(True, dtypes.bool_), *carry], _dtypes(node.types), body=body
+    )
+    for position, type in enumerate(node.types[len(carry) :], len(carry)):
+        # Without a turn, the runtime cannot know the other sizes of what is collected.
+        stacked = w.reshape(results[position], type.shape)
+        results[position] = write_as(w, lambda y: ops.flip(y, 0), [type], stacked) if reverse else stacked
+    return results
