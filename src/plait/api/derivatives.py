@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait import ops
+from plait.api.annotations import checked
 from plait.api.staging import Staged, stage
 from plait.api.trees import Arguments, Tree, with_tensors
 from plait.errors import ArgumentError, DTypeError, ShapeError
@@ -33,7 +34,7 @@ class _Differentiated:
                 )
 
         def traced(tensors: Sequence[Tensor], scope: Any) -> Any:
-            result = function(*self.arguments.bound(tensors, scope))
+            result = checked(function)(*self.arguments.bound(tensors, scope))
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise ops.complain(
                     operation,
@@ -152,7 +153,7 @@ def _at(
 
     def partial(*varied: Any) -> Any:
         new = {i % len(args): value for i, value in zip(chosen, varied, strict=True)}
-        return function(
+        return checked(function)(
             *(new.get(i, old) for i, old in enumerate(map(with_tensors, args))), **with_tensors(kwargs)
         )
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from plait.api.annotations import checked
 from plait.api.calls import Call
 from plait.api.compiled import compiler
 from plait.api.specialization import Specialization, specialize
@@ -38,7 +39,7 @@ def jit(function: Callable[..., Any], *, threads: int | None = None) -> Callable
     @functools.wraps(function, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if current_trace() is not None:
-            return function(*args, **kwargs)
+            return checked(function)(*args, **kwargs)
         # The common call, with arrays alone by position, is recognised without looking into containers.
         key: list[Any] = []
         arrays = []
@@ -98,7 +99,8 @@ class _Cache:
             _log.debug(
                 "tracing %s: %s", self._name, nearest.why_not(call) if nearest else "it is the first call"
             )
-        special = specialize(self._function, call, relatives, earlier, compiler(self._threads), exact=exact)
+        function = checked(self._function)
+        special = specialize(function, call, relatives, earlier, compiler(self._threads), exact=exact)
         if len(earlier) == MOST_SPECIALIZATIONS:
             self.remembered.clear()
         self._specializations.appendleft(special)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from plait import ops
+from plait.api.annotations import checked
 from plait.api.model import Model
 from plait.api.trees import Tree, is_tensor_like
 from plait.api.variants import Variant, Variants
@@ -45,7 +46,7 @@ def trace(function: Callable[..., Any], /, *, outputs: Sequence[str] | None = No
         return recording.input(variable._tensor.type)
 
     with Trace(nested=False) as recording, Scope(admit) as scope:
-        result = function(*[recording.input(type) for type in types.values()])
+        result = checked(function)(*[recording.input(type) for type in types.values()])
         if isinstance(result, Mapping) and all(map(is_tensor_like, result.values())):
             outputs, result = outputs or list(map(str, result)), list(result.values())
         graph = recording.finish(Tree(result).tensors)

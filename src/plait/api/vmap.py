@@ -7,6 +7,7 @@ from typing import Any
 import optree
 
 from plait import ops
+from plait.api.annotations import checked
 from plait.api.staging import stage
 from plait.api.trees import Arguments, is_tensor_like, with_tensors
 from plait.errors import ArgumentError
@@ -51,7 +52,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
 
         def member(tensors: Sequence[Tensor], scope: Scope) -> Any:
             new = zip(mapped.bound(tensors, scope), leaves, axes, strict=True)
-            return function(
+            return checked(function)(
                 *spec.unflatten([with_tensors(old) if axis is None else leaf for leaf, old, axis in new]),
                 **with_tensors(kwargs),
             )
