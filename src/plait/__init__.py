@@ -1,6 +1,7 @@
 """plait: a tensor compiler in pure Python."""
 
-from plait import debug, testing
+from plait import debug, fft, linalg, random, testing
+from plait.api.annotations import typed
 from plait.api.control import checkpoint, cond, scan, while_loop
 from plait.api.derivatives import (
     grad,
@@ -194,6 +195,7 @@ from plait.errors import (
 )
 from plait.ir import dtypes as _dtypes
 from plait.ops import Tensor
+from plait.ops.special import digamma, lgamma
 from plait.state.variable import Parameter, Variable
 
 __all__ = [
@@ -259,6 +261,7 @@ __all__ = [
     "custom_vjp",
     "debug",
     "diff",
+    "digamma",
     "divide",
     "e",
     "einsum",
@@ -271,6 +274,7 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "fft",
     "finfo",
     "flip",
     "float16",
@@ -305,6 +309,8 @@ __all__ = [
     "jvp",
     "less",
     "less_equal",
+    "lgamma",
+    "linalg",
     "linearize",
     "linspace",
     "load",
@@ -341,6 +347,7 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "random",
     "real",
     "reciprocal",
     "remainder",
@@ -377,6 +384,7 @@ __all__ = [
     "tril",
     "triu",
     "trunc",
+    "typed",
     "uint8",
     "uint16",
     "uint32",

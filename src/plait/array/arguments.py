@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from plait import ops
-from plait.errors import ArgumentError
+from plait.errors import ArgumentError, DTypeError
 from plait.ir import dtypes
 from plait.ir.dtypes import DType
 from plait.ir.sizes import Shape, Size
@@ -28,6 +28,13 @@ def one_size(operation: str, size: Size) -> Size:
 
 def dtype_or(given: Any, default: DType) -> DType:
     return default if given is None else dtypes.as_dtype(given)
+
+
+def float_type(operation: str, given: Any) -> DType:
+    dtype = dtype_or(given, dtypes.float32)
+    if not dtypes.is_float(dtype):
+        raise ops.complain(operation, "a float type", dtype, kind=DTypeError)
+    return dtype
 
 
 def require_choice(operation: str, name: str, given: object, choices: Sequence[str]) -> None:

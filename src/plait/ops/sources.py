@@ -92,6 +92,12 @@ def asarray(value: TensorLike, dtype: Any = None) -> Tensor:
     return tensor if wanted is None else ops.astype(tensor, wanted)
 
 
+def floating(value: TensorLike) -> Tensor:
+    """`value` as a Tensor of floats, which are float32 if it held none."""
+    x = asarray(value)
+    return x if dtypes.is_float(x.dtype) else ops.astype(x, dtypes.float32)
+
+
 def weak_copy(x: Tensor, *, weak: bool = True) -> Tensor:
     """The same tensor, standing for a Python number, or no longer doing so."""
     twin = copy.copy(x)
@@ -100,6 +106,9 @@ def weak_copy(x: Tensor, *, weak: bool = True) -> Tensor:
 
 
 def _from_python(value: TensorLike, wanted: DType | None) -> Tensor:
+    if isinstance(value, tuple) and hasattr(value, "imag"):
+        need = "real numbers (in arithmetic, put the complex operand first)"
+        raise complain("asarray", need, "a complex pair", kind=DTypeError)
     if isinstance(value, list | tuple) and _holds_tensors(value):
         return ops.stack(
             [asarray(item, wanted) if isinstance(item, list | tuple) else item for item in value]

@@ -1,0 +1,85 @@
+"""Norms of vectors, and those of matrices that need no singular values."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+
+from plait import ops
+from plait.errors import ArgumentError, UnsupportedError
+from plait.ops import Tensor
+from plait.ops.sources import TensorLike, floating
+
+
+def vector_norm(
+    x: TensorLike, /, *, axis: int | Sequence[int] | None = None, keepdims: bool = False, ord: float = 2
+) -> Tensor:
+    """`sum(abs(x) ** ord) ** (1 / ord)` over `axis`, or over all. The derivative at the zero vector is 0.
+
+    An `ord` of 0 counts the elements that are not 0, and the infinities give the greatest and least size.
+    """
+    x = floating(x)
+    axes, wide = ops.normalize_axes("vector_norm", axis, x), ops.widened(x)
+    if not isinstance(ord, Real) or math.isnan(ord):
+        raise ops.complain("vector_norm", "a number for ord", repr(ord), kind=ArgumentError)
+    ord = float(ord)
+    if ord == math.inf:
+        result = _greatest(abs(wide), axes, keepdims)
+    elif ord == -math.inf:
+        result = ops.min(abs(wide), axes, keepdims)
+    elif ord in (0, 1):
+        result = ops.sum(abs(wide) if ord else wide != 0, axes, keepdims)
+    else:
+        # The square is spelt without `abs`, whose second derivative would miss the elements that are 0.
+        total = ops.sum(wide * wide if ord == 2 else abs(wide) ** ord, axes, keepdims)
+        safe = ops.where(total == 0, 1, total)
+        root = ops.sqrt(safe) if ord == 2 else safe ** (1 / ord)
+        result = ops.where(total == 0, 0 if ord > 0 else math.inf, root)
+    return result.astype(x.dtype)
+
+
+def _greatest(lengths: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+    """Of no lengths it is 0."""
+    greatest = ops.max(lengths, axes, keepdims)
+    return ops.where(greatest < 0, 0, greatest)
+
+
+def _matrix_norm(x: Tensor, axes: Sequence[int], keepdims: bool, ord: float | str) -> Tensor:
+    if ord == "fro":
+        return vector_norm(x, axis=axes, keepdims=keepdims)
+    need = 'an ord of "fro", 1, -1, inf or -inf'
+    if ord in (2, -2, "nuc"):
+        raise ops.complain(
+            "matrix_norm", need, f"{ord!r}, which needs singular values", kind=UnsupportedError
+        )
+    if isinstance(ord, str) or ord not in (1, -1, math.inf, -math.inf):
+        raise ops.complain("matrix_norm", need, repr(ord), kind=ArgumentError)
+    sums = ops.sum(abs(ops.widened(x)), axes[0 if abs(ord) == 1 else 1], keepdims=True)
+    return (_greatest(sums, axes, keepdims) if ord > 0 else ops.min(sums, axes, keepdims)).astype(x.dtype)
+
+
+def matrix_norm(x: TensorLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
+    """A norm of the last two axes: Frobenius's, or the greatest sum of a column (1) or of a row (inf).
+
+    A negative `ord` takes the least sum instead. 2, -2 and "nuc" are refused.
+    """
+    x = floating(x)
+    return _matrix_norm(x, ops.normalize_axes("matrix_norm", (-2, -1), x), keepdims, ord)
+
+
+def norm(
+    x: TensorLike,
+    ord: float | str | None = None,
+    axis: int | Sequence[int] | None = None,
+    keepdims: bool = False,
+) -> Tensor:
+    """As in NumPy: `vector_norm` over one axis, `matrix_norm` over two, and without `ord` Euclid's norm."""
+    x = floating(x)
+    axes = ops.normalize_axes("norm", axis, x)
+    if ord is None:
+        return vector_norm(x, axis=axes, keepdims=keepdims)
+    if len(axes) == 2:
+        return _matrix_norm(x, axes, keepdims, ord)
+    if len(axes) != 1 or isinstance(ord, str):
+        need = "two axes" if isinstance(ord, str) else "one axis or two"
+        raise ops.complain("norm", f"{need} for an ord of {ord!r}", f"axes {list(axes)} of {x.type}")
+    return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
