@@ -1,0 +1,81 @@
+"""The examples, run as a user runs them, and plait in SciPy's hands."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_allclose
+from PIL import Image
+from scipy import optimize
+
+import plait
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run_example(name, *arguments, folder):
+    command = [sys.executable, EXAMPLES / name, *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def lit(path):
+    """Where the map, which is the right half of the file, is not dark."""
+    return np.hsplit(np.asarray(Image.open(path)), 2)[1].max(axis=-1) > 128
+
+
+def test_saliency_lights_the_disc_and_not_the_square(tmp_path):
+    assert "class 0" in run_example("saliency.py", folder=tmp_path)
+    bright = lit(tmp_path / "saliency.png")
+    assert bright[25:60, 25:60].all()
+    assert not bright[80:].any()
+
+
+def test_saliency_of_a_given_model_and_picture(tmp_path):
+    onnx.save(runpy.run_path(str(EXAMPLES / "saliency.py"))["colour_classifier"](), tmp_path / "model.onnx")
+    picture = Image.new("RGBA", (300, 200), "white")
+    picture.paste("blue", (0, 100, 300, 200))
+    picture.save(tmp_path / "flag.png")
+    assert "class 2" in run_example("saliency.py", "model.onnx", "flag.png", "-o", "map.png", folder=tmp_path)
+    bright = lit(tmp_path / "map.png")
+    assert bright[70:120, 10:120].all()
+    assert not bright[:58].any()
+
+
+def test_newton_converges_in_few_steps(tmp_path):
+    _, *steps, last = run_example("newton.py", folder=tmp_path).splitlines()
+    assert last == "The minimum is at" + " 1.000000000" * 6
+    assert len(steps) < 30
+
+
+def rosenbrock(x):
+    return plait.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+
+
+VALUE, GRADIENT = plait.jit(rosenbrock), plait.jit(plait.grad(rosenbrock))
+
+
+@pytest.mark.parametrize(
+    ("method", "callbacks"),
+    [
+        ("BFGS", {"fun": VALUE, "jac": GRADIENT}),
+        ("SLSQP", {"fun": VALUE, "jac": GRADIENT}),
+        ("TNC", {"fun": VALUE, "jac": GRADIENT}),
+        ("Nelder-Mead", {"fun": VALUE}),
+        ("L-BFGS-B", {"fun": plait.jit(plait.value_and_grad(rosenbrock)), "jac": True}),
+        ("trust-exact", {"fun": VALUE, "jac": GRADIENT, "hess": plait.jit(plait.hessian(rosenbrock))}),
+        (
+            "Newton-CG",
+            {"fun": VALUE, "jac": GRADIENT, "hessp": plait.jit(lambda x, v: plait.hvp(rosenbrock, [x], [v]))},
+        ),
+    ],
+)
+def test_jitted_functions_are_scipy_callbacks_as_they_are(method, callbacks):
+    result = optimize.minimize(x0=np.array([1.3, 0.7, 0.8]), method=method, **callbacks)
+    assert result.success, result.message
+    assert_allclose(result.x, 1, atol=1e-2)
