@@ -166,6 +166,7 @@ class Specialization:
         ]
         self._count = len(traced.results.tensors)
         self._rebuild = traced.results.without_tensors()
+        self._is_one_result = self._rebuild is None and not self._written
         self.is_symbolic = any(type.static_shape is None for type in self._signature.types)
         self.reports = calls_python(traced.graph)
 
@@ -205,7 +206,7 @@ class Specialization:
         if self._live:
             inputs = inputs + [ready(variable.value) for variable in self._live]
         arrays = self._executable.run(prepared, inputs)
-        if self._rebuild is None and not self._written:
+        if self._is_one_result:
             return Tensor(self._fixed_types[0] or type_of(arrays[0]), arrays[0])
         outputs = [
             Tensor(type or type_of(array), array)

@@ -49,7 +49,12 @@ class _Pickler(pickle.Pickler):
         if id(item) not in self.arrays:
             self.arrays[id(item)] = self._end, item
             self._end += padded(item.nbytes)
-        return self.arrays[id(item)][0], item.dtype, item.shape, array_digest(item) if self._with_digests else None
+        return (
+            self.arrays[id(item)][0],
+            item.dtype,
+            item.shape,
+            array_digest(item) if self._with_digests else None,
+        )
 
 
 class _Unpickler(pickle.Unpickler):
@@ -71,11 +76,19 @@ def write(file: IO[bytes], item: object, *, mapped: bool) -> None:
     """An entry that will be `mapped` keeps its arrays' digests, so that no one has to touch them for a key."""
     # Normal forms depend on the ages of atoms, so a first pass finds those, and they are made first, in order.
     (survey := _Pickler(io.BytesIO(), False)).dump(item)
-    (pickler := _Pickler(pickled := io.BytesIO(), mapped)).dump((sorted(set(survey.atoms), key=lambda atom: atom.age), item))
+    (pickler := _Pickler(pickled := io.BytesIO(), mapped)).dump(
+        (sorted(set(survey.atoms), key=lambda atom: atom.age), item)
+    )
     file.seek(ALIGNMENT)
     checksum = 0
-    for part in (np.frombuffer(pickled.getvalue(), np.uint8), *(array for _, array in pickler.arrays.values())):
-        for piece in (np.ascontiguousarray(part).reshape(-1).view(np.uint8).data, bytes(-part.nbytes % ALIGNMENT)):
+    for part in (
+        np.frombuffer(pickled.getvalue(), np.uint8),
+        *(array for _, array in pickler.arrays.values()),
+    ):
+        for piece in (
+            np.ascontiguousarray(part).reshape(-1).view(np.uint8).data,
+            bytes(-part.nbytes % ALIGNMENT),
+        ):
             checksum = zlib.crc32(piece, checksum)
             file.write(piece)
     file.seek(0)

@@ -39,7 +39,9 @@ def folder() -> Path | None:
 
 @cache
 def _do_without(place: str, reason: str | None) -> Any:
-    _log.warning("plait cannot keep compiled code in %r: %s. Set PLAIT_CACHE_DIR to another folder.", place, reason)
+    _log.warning(
+        "plait cannot keep compiled code in %r: %s. Set PLAIT_CACHE_DIR to another folder.", place, reason
+    )
 
 
 def get(key: str, *, mapped: bool = False) -> Any:

@@ -172,8 +172,8 @@ class Trace:
         return self._known[value]
 
 
-def current_trace() -> Trace | None:
-    return _current.get()
+#: The innermost open trace, if there is one.
+current_trace = _current.get
 
 
 @contextmanager

@@ -81,7 +81,7 @@ def build(
     )
     outputs = list(zip(plan.outputs, lowered.output_types, strict=True))
     return Image(
-        code, plan.words, len(lowered.inputs), plan.given, plan.symbols, outputs, plan.provided, storage, stored, borrowed,
+        code, plan.words, plan.given, plan.symbols, outputs, plan.provided, storage, stored, borrowed,
         driver.blocks, driver.failures, driver.python_steps, driver.timers or {},
     )  # fmt: skip
 

@@ -28,8 +28,8 @@ _STEPS_PER_FUNCTION = 64
 # Handing work to a spinning thread and waiting for it costs about this much.
 _CYCLES_PER_THREAD = 4000
 _ALIGNMENT = 64
-# An ndarray's address field follows the header that every Python object has. NumPy's C API fixes that.
-_NDARRAY_DATA = object.__basicsize__
+# Where a tuple keeps its items, and an ndarray its address. Python's and NumPy's C interfaces fix both.
+_TUPLE_ITEMS, _NDARRAY_DATA = tuple.__basicsize__, object.__basicsize__
 
 
 class _Launch(NamedTuple):
@@ -93,12 +93,22 @@ class Driver:
             self._call(part, plan.stages)
             function.return_(function.constant(I32, 0))
         with module.function(RUN_ARRAYS, [PTR], I32, export=True) as function:
-            with function.loop(
-                frame.RESERVED, frame.RESERVED + len(plan.graph.inputs) + len(plan.provided)
-            ) as word:
-                place = frame.word(function.parameters[0], word)
-                memory.store(memory.load(PTR, memory.load(PTR, place).offset(_NDARRAY_DATA)), place)
-            function.return_(function.call(f"@{RUN}", I32, *function.parameters))
+            self._run_arrays(function)
+
+    def _run_arrays(self, function: Function) -> None:
+        """Fills the frame from a tuple of ndarrays, which is much quicker than doing so in Python."""
+
+        def data(item: Value | int) -> Value:
+            array = memory.load(PTR, function.parameters[0].offset(_TUPLE_ITEMS).offset(item, 8))
+            return memory.load(PTR, array.offset(_NDARRAY_DATA))
+
+        words, symbols, count = data(0), data(1), len(self._plan.graph.inputs) + len(self._plan.provided)
+        frame.write(function.index(0), words, frame.FAILED)
+        with function.loop(0, count) as i:
+            memory.store(data(i + 2), frame.word(words, i + frame.RESERVED))
+        for position, symbol in enumerate(self._plan.given):
+            frame.write(memory.load(I64, symbols.offset(position, 8)), words, self._plan.symbols[symbol])
+        function.return_(function.call(f"@{RUN}", I32, words))
 
     @property
     def kernel_count(self) -> int:

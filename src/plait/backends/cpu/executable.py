@@ -1,11 +1,10 @@
 """A compiled graph, and the Python side of a run."""
 
 import ctypes
-import struct
 import time
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -22,15 +21,16 @@ from plait.kernel import jit
 from plait.ops.checks import BIND_SIZE, CHECK, bad_size
 from plait.ops.gathering import bad_index
 
-_Run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
+_Run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.py_object)
 # What compiles faster than this is not worth a file.
 _SECONDS_WORTH_KEEPING = 0.1
 
 
-class Prepared(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Prepared:
     """What a run needs to know beyond the addresses of its inputs. It depends only on their shapes."""
 
-    symbols: tuple[int, ...]
+    symbols: Array
     outputs: tuple[tuple[tuple[int, ...], DType], ...]
 
 
@@ -38,15 +38,14 @@ class _Frame:
     """The state of one run at a time, arena included. Each thread that calls at once gets its own."""
 
     def __init__(self, size: int, constants: Mapping[int, Array]) -> None:
-        self.words = (ctypes.c_int64 * size)()
-        self.address = ctypes.c_void_p(ctypes.addressof(self.words))
+        self.words = np.zeros(size, np.int64)
         for word, array in constants.items():
             self.words[word] = array.ctypes.data
 
 
-def _free_blocks(words: Any, blocks: Sequence[int]) -> None:
+def _free_blocks(words: Array, blocks: Sequence[int]) -> None:
     for block in blocks:
-        runtime.libc.free(words[block])
+        runtime.libc.free(int(words[block]))
 
 
 class Executable:
@@ -63,9 +62,6 @@ class Executable:
         self._constants = {word: image.storage[start:end] for word, (start, end) in image.stored.items()}
         self._constants |= {word: constants[position] for word, position in image.borrowed.items()}
         self._all_provided = len(image.provided) == len(image.outputs)
-        self._fill = struct.Struct(
-            f"{frame.RESERVED + image.inputs + len(image.provided) + len(image.given)}q"
-        ).pack_into
         self._idle: list[_Frame] = []
 
     def _find_image(self, graph: Graph, constants: Mapping[int, Array], options: Options) -> Image:
@@ -93,7 +89,8 @@ class Executable:
         values = {symbol: shapes[position][axis] for symbol, (position, axis) in self._image.given.items()}
         provided = (self._image.outputs[position][1] for position in self._image.provided)
         return Prepared(
-            tuple(values.values()), tuple((shape_of(type, values), type.dtype) for type in provided)
+            np.array(list(values.values()), np.int64),
+            tuple((shape_of(type, values), type.dtype) for type in provided),
         )
 
     def run(self, prepared: Prepared, inputs: Sequence[Array]) -> list[Array]:
@@ -110,35 +107,34 @@ class Executable:
             state = _Frame(self._image.words, self._constants)
             weakref.finalize(state, _free_blocks, state.words, self._image.blocks).atexit = False
         try:
-            return self._run_in(state, prepared, inputs, outputs)
+            status = self._run((state.words, prepared.symbols, *inputs, *outputs))
+            return outputs if not status and self._all_provided else self._results(state, status, outputs)
         finally:
             self._idle.append(state)
 
-    def _run_in(
-        self, state: _Frame, prepared: Prepared, inputs: Sequence[Array], outputs: list[Array]
-    ) -> list[Array]:
-        self._fill(state.words, 0, 0, 0, *map(id, (*inputs, *outputs)), *prepared.symbols)
-        if status := self._run(state.address):
+    def _results(self, state: _Frame, status: int, outputs: Sequence[Array]) -> list[Array]:
+        """Raises what failed, or adds to the provided outputs copies of those that lie in the arena."""
+        if status:
             raise self._error(state, status)
-        if self._all_provided:
-            return outputs
         provided, values = dict(zip(self._image.provided, outputs, strict=True)), self._symbol_values(state)
         return [
-            provided[position] if position in provided else array_at(state.words[word], type, values).copy()
+            provided[position]
+            if position in provided
+            else array_at(int(state.words[word]), type, values).copy()
             for position, (word, type) in enumerate(self._image.outputs)
         ]
 
     def _symbol_values(self, state: _Frame) -> dict[Symbol, int]:
-        return {symbol: state.words[word] for symbol, word in self._image.symbols.items()}
+        return {symbol: int(state.words[word]) for symbol, word in self._image.symbols.items()}
 
     def _error(self, state: _Frame, status: int) -> BaseException:
-        node, culprit = self._image.failures[status - 1], state.words[frame.CULPRIT]
+        node, culprit = self._image.failures[status - 1], int(state.words[frame.CULPRIT])
         if node is None:
             return OutOfMemoryError(
                 f"the run needs at least {culprit:,} bytes, which the system does not give."
             )
         if node.op.calls_python:
-            return self._callbacks.raised.pop(ctypes.addressof(state.words))
+            return self._callbacks.raised.pop(state.words.ctypes.data)
         if node.op is CHECK:
             complaint = node.attrs["complaint"]
         else:
@@ -172,7 +168,10 @@ class CheckedExecutable(Executable):
                 outputs = [
                     guards.guarded_like(np.empty(shape, dtype), side) for shape, dtype in prepared.outputs
                 ]
-                results = self._run_in(_Frame(self._image.words, constants), prepared, copies, outputs)
+                state = _Frame(self._image.words, constants)
+                results = self._results(
+                    state, self._run((state.words, prepared.symbols, *copies, *outputs)), outputs
+                )
         return [result.copy() for result in results]
 
 

@@ -8,7 +8,8 @@ from plait.ir.graph import Node, TensorType
 from plait.ir.sizes import Symbol
 from plait.kernel.target import Target
 
-#: `run(frame)` returns 0, or the number of what failed. `run_arrays` takes ndarrays in place of addresses.
+#: `run(frame)` returns 0, or the number of what failed. `run_arrays` first fills the frame, from a tuple of
+#: ndarrays: the frame itself, the values of the given symbols, the inputs, and the provided outputs.
 RUN, RUN_ARRAYS = "plait_run", "plait_run_arrays"
 #: `call_python(frame, number)` does one of the `python_steps`, and returns whether that failed.
 CALL_PYTHON = "plait_call_python"
@@ -29,7 +30,6 @@ class PythonStep(NamedTuple):
 class Image(NamedTuple):
     code: bytes
     words: int
-    inputs: int
     #: The input and axis from which each of the symbols that a caller fills in is read.
     given: Mapping[Symbol, tuple[int, int]]
     #: The word of every symbol.
