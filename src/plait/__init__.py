@@ -1,5 +1,8 @@
 """plait: a tensor compiler in pure Python."""
 
+import importlib as _importlib
+import typing as _typing
+
 from plait import debug, fft, linalg, random, testing
 from plait.api.annotations import typed
 from plait.api.control import checkpoint, cond, scan, while_loop
@@ -406,8 +409,11 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> _dtypes.DType:
+def __getattr__(name: str) -> _typing.Any:
     # It is looked up late because importing `ml_dtypes` can take a second.
     if name == "bfloat16":
         return _dtypes.bfloat16()
+    # So are these, of which the first imports `onnx`.
+    if name in ("backend", "onnxruntime"):
+        return _importlib.import_module(f"plait.{name}")
     raise AttributeError(f"module 'plait' has no attribute {name!r}")

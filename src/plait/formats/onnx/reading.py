@@ -36,10 +36,11 @@ def read(source: Any, inner: Collection[str] = ()) -> SourceModel:
         if info.name in inner:
             with suppress(FormatError, UnsupportedError):
                 declared[info.name] = declaration(info, info.name, "tensor")
-    return SourceModel(_Reader(parsed).main_graph(), _metadata(parsed.model), declared)
+    graph = _Reader(parsed).main_graph()
+    return SourceModel(graph, _metadata(parsed.model, graph), declared)
 
 
-def _metadata(model: onnx.ModelProto) -> Metadata:
+def _metadata(model: onnx.ModelProto, graph: SourceGraph) -> Metadata:
     return Metadata(
         text(model.producer_name),
         text(model.domain),
@@ -48,6 +49,7 @@ def _metadata(model: onnx.ModelProto) -> Metadata:
         text(model.graph.name),
         text(model.graph.doc_string),
         {text(entry.key): text(entry.value) for entry in model.metadata_props},
+        {item.name: item.shape for item in (*graph.outputs, *graph.inputs)},
     )
 
 

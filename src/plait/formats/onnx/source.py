@@ -36,6 +36,8 @@ class Metadata:
     graph_name: str = ""
     graph_description: str = ""
     properties: Mapping[str, str] = field(default_factory=dict)
+    #: The declared shape of each input and output.
+    shapes: Mapping[str, tuple[int | str | None, ...] | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
