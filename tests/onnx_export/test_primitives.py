@@ -73,11 +73,6 @@ def assert_survives(path, function, arrays, *, symbolic=False, in_onnxruntime=Tr
         assert_same(narrowed(run_onnxruntime(onnx.load(path), feeds)), want, **tolerance)
 
 
-@pytest.fixture
-def file(tmp_path):
-    return tmp_path / "model.onnx"
-
-
 def test_the_table_has_a_row_for_each_primitive():
     assert {op.name for op in SAVED if not isinstance(op, Composite)} <= RULES.keys() <= REGISTRY.keys()
 

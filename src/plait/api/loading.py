@@ -1,17 +1,22 @@
 """`plait.load`: from a file to a Model."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from plait import ops
 from plait.api.inputs import Port, Unranked
 from plait.api.model import Model
 from plait.api.variants import Variant, Variants
+from plait.cache import store
+from plait.cache.keys import file_digest, file_stamp, key_of
+from plait.formats.onnx.locating import Place
 from plait.errors import ArgumentError, DTypeError, Error, ShapeError
 from plait.formats.onnx.cutting import cut, labels_in, pinned, require_pins, require_tensors
 from plait.formats.onnx.importer import (
+    Imported,
     NeedsInputsError,
     every_graph,
     import_graph,
@@ -36,13 +41,37 @@ def load(
 
     `inputs` and `outputs` cut the model at any tensors, by name. `sizes` fixes free sizes, by label.
     """
-    from plait.formats.onnx.reading import read  # Importing onnx is slow, so only a load pays for it.
-
     starts, ends = _names("inputs", inputs), _names("outputs", outputs)
     if outputs is not None and not ends:
         raise ArgumentError("outputs must name at least one tensor.")
     if not isinstance(pins := {} if sizes is None else sizes, Mapping):
         raise DTypeError(f"sizes must be a dict from label to size, but got a {type(sizes).__name__}.")
+    path = Place(os.fsdecode(source)).path if isinstance(source, str | os.PathLike) else None
+    if path is None or store.folder() is None or not (stamp := file_stamp(path)):
+        return _model(_import(source, starts, ends, pins))
+    key = key_of("model", file_digest(path), starts, ends, list(pins.items()))
+
+    def is_whole(loaded: _Loaded) -> bool:
+        """Whether the key stands for all that went into the model."""
+        return not loaded.uses_other_files and file_stamp(path) == stamp
+
+    return _model(store.remembered(key, lambda: _import(source, starts, ends, pins), is_whole, mapped=True))
+
+
+class _Loaded(NamedTuple):
+    """A file, and its general graph if it has one: all that a load needs of `onnx` and the converters."""
+
+    source: SourceGraph
+    metadata: Metadata
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+    general: Imported | None
+    uses_other_files: bool
+
+
+def _import(source: Any, starts: Sequence[str], ends: Sequence[str], pins: Mapping[str, int]) -> _Loaded:
+    from plait.formats.onnx.reading import read  # Importing onnx is slow, so only this pays for it.
+
     file = read(source, {*starts, *ends})
     graph, labels = file.graph, labels_in(file.graph.inputs)
     # The labels of inner tensors are known only after the cut, and their sizes follow from those before it.
@@ -52,7 +81,7 @@ def load(
         graph = _part(graph, starts, ends, file.inner)
     require_pins(pins, [*labels, *labels_in(graph.inputs)])
     require_supported(graph)
-    return _model(pinned(graph, pins), file.metadata)
+    return _with_general_graph(pinned(graph, pins), file.metadata, file.uses_other_files)
 
 
 def _names(argument: str, given: Sequence[str] | None) -> list[str]:
@@ -91,43 +120,50 @@ def _inferred(whole: SourceGraph, wanted: Sequence[Declaration]) -> dict[str, De
             spellings.clear()
             with suppress(Error):
                 require_supported(part := cut(whole, (), outputs))
-                graph = _model(part, Metadata())._variants.for_all_inputs().graph
+                graph = _model(_with_general_graph(part, Metadata()))._variants.for_all_inputs().graph
                 for item, type in zip(outputs, graph.output_types, strict=True):
                     if item.name in missing:
                         found[item.name] = Declaration(item.name, type.dtype, tuple(map(label, type.shape)))
     return found
 
 
-def _model(source: SourceGraph, metadata: Metadata) -> Model:
+def _with_general_graph(source: SourceGraph, metadata: Metadata, uses_other_files: bool = False) -> _Loaded:
+    labels: dict[str, Symbol] = {}
+    inputs, outputs = (
+        {item.name: _port(item, labels) for item in side} for side in (source.inputs, source.outputs)
+    )
+    general = None
+    if len(types := [port for port in inputs.values() if isinstance(port, TensorType)]) == len(inputs):
+        with suppress(NeedsInputsError):
+            try:
+                general = import_graph(source, types, {})
+            except ShapeError:
+                # A label may falsely say that two sizes are equal.
+                apart = [port for item in source.inputs if isinstance(port := _port(item, None), TensorType)]
+                general = import_graph(source, apart, {})
+    return _Loaded(source, metadata, inputs, outputs, general, uses_other_files)
+
+
+def _model(loaded: _Loaded) -> Model:
+    source, inputs, outputs, general = loaded.source, loaded.inputs, loaded.outputs, None
     stored = [
         item for graph in every_graph(source) for item in graph.initializers.values() if is_weight(item)
     ]
     parameters = {item: Parameter(ops.constant(item.array)) for item in stored}
 
-    def build(types: Sequence[TensorType], values: Mapping[str, Array]) -> tuple[Graph, tuple[Variable, ...]]:
-        imported = import_graph(source, types, values)
+    def with_parameters(imported: Imported) -> tuple[Graph, tuple[Variable, ...]]:
         return imported.graph, tuple(parameters[item] for item in imported.weights)
 
-    labels: dict[str, Symbol] = {}
-    declared = {item.name: _port(item, labels) for item in source.inputs}
-    general = None
-    if len(types := [port for port in declared.values() if isinstance(port, TensorType)]) == len(declared):
-        with suppress(NeedsInputsError):
-            try:
-                general = Variant(*build(types, {}))
-            except ShapeError:
-                # A label may falsely say that two sizes are equal.
-                apart = [port for item in source.inputs if isinstance(port := _port(item, None), TensorType)]
-                general = Variant(*build(apart, {}))
-
-    inputs, outputs = declared, {item.name: _port(item, labels) for item in source.outputs}
-    if general:
-        inputs = dict(zip(declared, general.graph.input_types, strict=False))
-        outputs = dict(zip((item.name for item in source.outputs), general.graph.output_types, strict=True))
-        used = set(general.weights)
-        stored = [item for item in stored if parameters[item] in used]
+    if loaded.general:
+        general, used = Variant(*with_parameters(loaded.general)), set(loaded.general.weights)
+        inputs = dict(zip(inputs, general.graph.input_types, strict=False))
+        outputs = dict(zip(outputs, general.graph.output_types, strict=True))
+        stored = [item for item in stored if item in used]
     weights = {name: parameters[item] for name, item in _by_unique_name(stored).items()}
-    return Model(inputs, outputs, weights, Variants(declared, general, build), metadata)
+    variants = Variants(
+        loaded.inputs, general, lambda types, values: with_parameters(import_graph(source, types, values))
+    )
+    return Model(inputs, outputs, weights, variants, loaded.metadata)
 
 
 def _port(declared: Declaration, labels: dict[str, Symbol] | None) -> Port:

@@ -7,6 +7,7 @@ import typer
 
 import plait
 from plait.cli.bench import bench
+from plait.cli.grad import grad
 from plait.cli.run import run
 from plait.cli.terminal import complain
 
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(bench)
+app.command()(grad)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
