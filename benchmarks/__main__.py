@@ -3,7 +3,10 @@
 The models are kept in the user's cache folder, or in PLAIT_BENCH_DIR if that is set.
 """
 
+import compileall
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 from benchmarks import BenchmarkError
 from benchmarks.arguments import make_parser, positive
@@ -19,6 +22,8 @@ def main() -> None:
 
     for name in options.names:  # A missing model should stop the run before it has taken minutes.
         RACES[name].source.path()
+    # pip leaves the peers byte-compiled, but not an editable plait.
+    compileall.compile_dir(Path(find_spec("plait").origin).parent, quiet=1)
     results = {}
     for name in options.names:
         print(f"Timing {name}", file=sys.stderr)

@@ -6,7 +6,15 @@ import numpy as np
 
 from benchmarks.engines import Outputs
 
-TOLERANCE = 1e-4
+TOLERANCE, COSINE_TOLERANCE = 1e-4, 1e-2
+
+
+def cosine_error(outputs: Outputs, expected: Outputs) -> float:
+    """One less the least cosine between an output and the expected one."""
+    if math.isinf(relative_error(outputs, expected)):
+        return math.inf
+    pairs = zip(outputs, expected, strict=True)
+    return max(1 - float(np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b)) for a, b in pairs)
 
 
 def relative_error(outputs: Outputs, expected: Outputs) -> float:

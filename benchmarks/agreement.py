@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import sys
 from collections.abc import Iterator
 from logging.handlers import BufferingHandler
@@ -52,6 +53,7 @@ def run_sweep(sweep: Sweep, threads: int) -> Iterator[Check]:
 
 def main() -> None:
     options = make_parser("benchmarks.agreement", __doc__, SWEEPS).parse_args()
+    os.environ["PLAIT_CACHE_DIR"] = ""  # So that every compilation is counted.
     checks = []
     for name in options.names:
         print(f"Checking {name}", file=sys.stderr)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.inputs import Inputs, noise, pages, tokens, voice
+from benchmarks.inputs import Inputs, noise, pages, phonemes, tokens, voice
 from benchmarks.sources import HubFile, Source, TorchExport, WheelFile
 
 MINILM = HubFile("minilm", "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
@@ -15,12 +15,16 @@ WHISPER_ENCODER = TorchExport(
 )
 SILERO = WheelFile("silero", "silero-vad==6.3", "silero_vad/data/silero_vad.onnx")
 OCR_DETECTOR = WheelFile("ocr-det", "rapidocr==3.10.0", "rapidocr/models/PP-OCRv6_det_small.onnx")
+MINILM_INT8 = HubFile("minilm-int8", "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+PIPER = HubFile("piper", "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 
 
 class Race(NamedTuple):
     source: Source
     make_inputs: Callable[..., Inputs]
     arguments: tuple[int, ...]
+    #: Whether its outputs are compared by angle, since rounding to bytes magnifies last-bit differences.
+    quantized: bool = False
 
 
 class Sweep(NamedTuple):
@@ -33,10 +37,15 @@ class Sweep(NamedTuple):
 RACES = {
     "minilm-16": Race(MINILM, tokens, (1, 16)),
     "minilm-128": Race(MINILM, tokens, (1, 128)),
+    "minilm-int8": Race(MINILM_INT8, tokens, (1, 128), quantized=True),
     "resnet50": Race(RESNET50, noise, RESNET50.input_shape),
     "whisper-enc": Race(WHISPER_ENCODER, noise, WHISPER_ENCODER.input_shape),
     "silero": Race(SILERO, voice, (1, 576, 16000)),
     "ocr-det": Race(OCR_DETECTOR, pages, (1, 480, 640)),
+    "piper": Race(PIPER, phonemes, (60,)),
+    "minilm-8x37": Race(MINILM, tokens, (8, 37)),
+    "silero-8": Race(SILERO, voice, (8, 576, 16000)),
+    "ocr-det-3x224x352": Race(OCR_DETECTOR, pages, (3, 224, 352)),
 }
 
 SWEEPS = {

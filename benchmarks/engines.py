@@ -22,13 +22,15 @@ def load_plait(path: Path, threads: int) -> Runner:
     return lambda inputs: list(compiled.run(inputs).values())
 
 
-def load_onnxruntime(path: Path, threads: int) -> Runner:
+def load_onnxruntime(path: Path, threads: int, *, exact: bool = False) -> Runner:
+    """Without `exact`, its products of bytes saturate on a processor that lacks VNNI."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3  # Errors only.
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda inputs: session.run(None, inputs)
 

@@ -24,6 +24,12 @@ def tokens(batch: int, length: int) -> Inputs:
     return {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
 
 
+def phonemes(count: int) -> Inputs:
+    """With the scales of its noise at zero, a voice says the same thing every time."""
+    ids = np.random.default_rng(0).integers(3, 60, (1, count))
+    return {"input": ids, "input_lengths": np.array([count]), "scales": np.array([0, 1, 0], np.float32)}
+
+
 def voice(batch: int, samples: int, rate: int) -> Inputs:
     """A hum with overtones. On noise, the chance of speech is too near zero to test much."""
     generator = np.random.default_rng(0)

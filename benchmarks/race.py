@@ -1,6 +1,7 @@
 """Runs the engines in turn on one model, and keeps the best of each."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -24,12 +25,12 @@ def run_race(race: Race, threads: int, rounds: int) -> Results:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         np.savez(folder / INPUTS_FILE, **inputs)
-        np.savez(folder / EXPECTED_FILE, *load_onnxruntime(model, 1)(inputs))
+        np.savez(folder / EXPECTED_FILE, *load_onnxruntime(model, 1, exact=True)(inputs))
         # The engines alternate, so that a drift in the machine's speed falls on all of them.
         for _ in range(rounds):
             for engine, measurements in history.items():
                 if all(map(was_timed, measurements)):
-                    measurements.append(_measure(engine, model, threads, folder))
+                    measurements.append(_measure(engine, model, threads, folder, race.quantized))
     return {engine: _best(measurements) for engine, measurements in history.items()}
 
 
@@ -37,10 +38,13 @@ def was_timed(measurement: Measurement | None) -> bool:
     return measurement is not None and measurement.median_seconds is not None
 
 
-def _measure(engine: str, model: Path, threads: int, folder: Path) -> Measurement | None:
-    arguments = map(str, [engine, model, threads, folder, time.monotonic()])
+def _measure(engine: str, model: Path, threads: int, folder: Path, quantized: bool) -> Measurement | None:
+    arguments = map(str, [engine, model, threads, folder, time.monotonic(), quantized])
     command = [sys.executable, "-m", "benchmarks.worker", *arguments]
-    if status := subprocess.run(command, cwd=Path(__file__).parents[1], stdout=sys.stderr).returncode:
+    environment = os.environ | {"PLAIT_CACHE_DIR": str(folder / "cache")}
+    if status := subprocess.run(
+        command, cwd=Path(__file__).parents[1], env=environment, stdout=sys.stderr
+    ).returncode:
         print(f"{engine} failed on {model.name}, with status {status}.", file=sys.stderr)
         return None
     return Measurement(*json.loads((folder / MEASUREMENT_FILE).read_text()))
@@ -51,4 +55,4 @@ def _best(measurements: list[Measurement | None]) -> Measurement | None:
     if not was_timed(measurements[-1]):
         return measurements[-1]
     errors, *costs = zip(*measurements, strict=True)
-    return Measurement(max(errors), *map(min, costs))
+    return Measurement(max(errors), *map(min, costs))._replace(cold_seconds=measurements[0].cold_seconds)

@@ -49,10 +49,11 @@ def race_report(races: Mapping[str, Results], threads: int, rounds: int) -> str:
         ],
     )
     start = table(
-        ["model", *(f"{engine} {unit}" for unit in ("s", "MB") for engine in ENGINES)],
+        ["model", "plait cold s", *(f"{engine} {unit}" for unit in ("s", "MB") for engine in ENGINES)],
         [
             [
                 name,
+                _cell(results["plait"], lambda m: f"{m.cold_seconds:.2f}"),
                 *(_cell(results[engine], lambda m: f"{m.first_result_seconds:.2f}") for engine in ENGINES),
                 *(_cell(results[engine], lambda m: f"{m.peak_bytes / 1e6:.0f}") for engine in ENGINES),
             ]

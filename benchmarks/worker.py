@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.accuracy import TOLERANCE, relative_error
+from benchmarks.accuracy import COSINE_TOLERANCE, TOLERANCE, cosine_error, relative_error
 from benchmarks.engines import ENGINES
 from benchmarks.timing import times
 
@@ -28,21 +28,26 @@ class Measurement(NamedTuple):
     #: None if the outputs were wrong: those are not timed.
     median_seconds: float | None
     first_result_seconds: float
+    #: The same in the first round, when plait's cache is empty.
+    cold_seconds: float
     peak_bytes: int
 
 
-def measure(engine: str, model: Path, threads: int, folder: Path, started: float) -> Measurement:
+def measure(
+    engine: str, model: Path, threads: int, folder: Path, started: float, quantized: bool
+) -> Measurement:
     """`started` is the time, on the system's monotonic clock, just before this process was made."""
     inputs = dict(np.load(folder / INPUTS_FILE))
     run = ENGINES[engine](model, threads)
     outputs = run(inputs)
     first_result = time.monotonic() - started
-    error = relative_error(outputs, list(np.load(folder / EXPECTED_FILE).values()))
+    compare, tolerance = (cosine_error, COSINE_TOLERANCE) if quantized else (relative_error, TOLERANCE)
+    error = compare(outputs, list(np.load(folder / EXPECTED_FILE).values()))
     median = None
-    if error <= TOLERANCE:
+    if error <= tolerance:
         times(lambda: run(inputs), WARM_UP_SECONDS, 1)
         median = statistics.median(times(lambda: run(inputs), TIMED_SECONDS))
-    return Measurement(error, median, first_result, _peak_bytes())
+    return Measurement(error, median, first_result, first_result, _peak_bytes())
 
 
 def _peak_bytes() -> int:
@@ -54,6 +59,8 @@ def _peak_bytes() -> int:
 
 
 if __name__ == "__main__":
-    engine, model, threads, folder, started = sys.argv[1:]
-    measurement = measure(engine, Path(model), int(threads), Path(folder), float(started))
+    engine, model, threads, folder, started, quantized = sys.argv[1:]
+    measurement = measure(
+        engine, Path(model), int(threads), Path(folder), float(started), quantized == "True"
+    )
     Path(folder, MEASUREMENT_FILE).write_text(json.dumps(measurement))

@@ -4,8 +4,7 @@ import inspect
 from collections.abc import Iterable
 from pathlib import Path
 
-from plait.formats.onnx import operators  # noqa: F401  (fills the table)
-from plait.formats.onnx.converters import CONVERTERS, Converter
+from plait.formats.onnx.converters import Converter, table
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
 INTRODUCTION = """\
@@ -28,11 +27,11 @@ def attributes(converters: Iterable[Converter]) -> list[str]:
 
 
 def page() -> str:
-    lines = [INTRODUCTION.format(count=len(CONVERTERS))]
-    for domain in sorted({domain for domain, _ in CONVERTERS}):
+    lines = [INTRODUCTION.format(count=len(table()))]
+    for domain in sorted({domain for domain, _ in table()}):
         lines += [f"## {domain or 'ai.onnx'}", "", "| operator | opsets | attributes |", "|---|---|---|"]
-        for name in sorted(name for own, name in CONVERTERS if own == domain):
-            versions = CONVERTERS[domain, name]
+        for name in sorted(name for own, name in table() if own == domain):
+            versions = table()[domain, name]
             cells = (name, ", ".join(map(str, sorted(versions))), ", ".join(attributes(versions.values())))
             lines.append(f"| {' | '.join(cells)} |")
         lines.append("")

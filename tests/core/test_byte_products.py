@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from compiling import check, traced
-from plait.backends.cpu.building import lower
 
+from plait.backends.cpu.building import lower
 from plait.kernel.target import host, runnable
 
 

@@ -3,15 +3,17 @@
 import logging
 import os
 import pickle
+import subprocess
+import sys
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from plait.cache import store
 
 import plait
 from plait import ops
-from plait.backends.cpu import executable
+from plait.cache import store
 from plait.ir import sizes
 from plait.ir.sizes import Symbol
 
@@ -22,7 +24,7 @@ X = np.ones((3, 600), np.float32)
 def folder(tmp_path, monkeypatch):
     plait.jit(ops.exp)(X)  # The runtime is linked once a process, so it is kept out of the folder.
     monkeypatch.setenv("PLAIT_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(executable, "_SECONDS_WORTH_KEEPING", 0)
+    monkeypatch.setattr(store, "SECONDS_WORTH_KEEPING", 0)
     return tmp_path / "cache"
 
 
@@ -66,6 +68,34 @@ def test_any_difference_is_compiled_anew(folder, compilations):
     assert_right(model(last=-1), threads=2)
     assert_right(model(function=ops.sin), threads=2)
     assert compilations() == 4
+
+
+def test_a_warm_start_imports_neither_onnx_nor_the_compiler(folder, tmp_path):
+    model().save(tmp_path / "model.onnx")
+    script = f"""if True:
+        import sys, numpy, plait
+        plait.cache.store.SECONDS_WORTH_KEEPING = 0
+        model = plait.load({str(tmp_path / "model.onnx")!r})
+        print(model.run({{"x": numpy.ones((2, 600)), "i": 3}})["output"].sum(), model.inputs)
+        print(sorted({{"onnx", "plait.passes", "plait.formats.onnx.operators"}} & sys.modules.keys()))
+    """
+    cold, warm = (
+        subprocess.check_output([sys.executable, "-c", script], text=True).splitlines() for _ in range(2)
+    )
+    assert warm == [cold[0], "[]"] != cold
+
+
+def test_a_file_is_known_by_all_its_content(folder, tmp_path):
+    path, feeds = tmp_path / "model.onnx", {"x": X, "i": 599}
+    for external in (False, True):
+        for last in (1, -1, 1):
+            (original := model(last)).save(path)
+            (tmp_path / "weights").unlink(missing_ok=True)
+            onnx.save(onnx.load(path), path, save_as_external_data=external, location="weights")
+            assert_array_equal(
+                plait.load(path).interpret(feeds)["output"], original.interpret(feeds)["output"]
+            )
+    assert plait.load(path, sizes={"n": 3}).inputs["x"].shape == (3, 600)
 
 
 def test_a_graph_that_calls_python_is_not_kept(folder):

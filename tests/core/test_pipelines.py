@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from compiling import check, traced
-from plait.backends.cpu.building import lower
 
 from plait import ops
+from plait.backends.cpu.building import lower
 from plait.kernel.target import host, runnable
 from plait.lowering.pipelines import PIPELINE
 

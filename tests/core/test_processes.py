@@ -120,7 +120,7 @@ def undefined_symbols(code):
 
 ALLOWED = re.compile(
     r"plait_(launch|reserve)|mem(cpy|move|set)|(sin|cos|sincos|pow|fmod|floor|ceil|trunc|rint)f?"
-    r"|free|posix_memalign|madvise|clock_gettime|sched_yield|pthread_\w+"
+    r"|getentropy|free|posix_memalign|madvise|clock_gettime|sched_yield|pthread_\w+"
 )
 TARGETS = [
     "Target('x86_64-unknown-linux-gnu', 'x86-64', _X86_LEVELS['x86-64'])",

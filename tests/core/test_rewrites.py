@@ -5,9 +5,9 @@ import logging
 import numpy as np
 import pytest
 from compiling import assert_same, check, run_compiled, traced
-from plait.backends.cpu.building import lower
 
 from plait import ops, passes
+from plait.backends.cpu.building import lower
 from plait.backends.cpu.layout import layout_rules
 from plait.ir.graph import TensorType
 from plait.ir.sizes import Symbol

@@ -50,12 +50,17 @@ def jit(function: Callable[..., Any], *, threads: int | None = None) -> Callable
             key += array.shape, array.dtype
             arrays.append(array)
         else:
-            if not kwargs and (found := remembered.get(tuple(key))) and found[0].epoch == epoch[0]:
-                try:
-                    return found[0].run(found[1], arrays)
-                except ShapeError:
-                    pass
-            return cache.call(Call(args, kwargs), None if kwargs else tuple(key))
+            if not kwargs:
+                # Comparing with the last call is quicker still than hashing.
+                last_key, found = cache.last
+                if last_key != key:
+                    cache.last = _, found = key, remembered.get(tuple(key))
+                if found and found[0].epoch == epoch[0]:
+                    try:
+                        return found[0].run(found[1], arrays)
+                    except ShapeError:
+                        pass
+                return cache.call(Call(args, kwargs), tuple(key))
         return cache.call(Call(args, kwargs), None)
 
     return wrapper
@@ -67,9 +72,11 @@ class _Cache:
         self._name = getattr(function, "__qualname__", type(function).__name__)
         self._specializations: deque[Specialization] = deque(maxlen=MOST_SPECIALIZATIONS)
         self.remembered: dict[Hashable, tuple[Specialization, Any]] = {}
+        self.last: tuple[object, tuple[Specialization, Any] | None] = (None, None)
 
     def call(self, call: Call, short_key: Hashable | None) -> Any:
-        key = short_key or (call.family, *(array.shape for array in call.arrays))
+        self.last = (None, None)
+        key = (call.family, *(array.shape for array in call.arrays)) if short_key is None else short_key
         found = self.remembered.get(key)
         if found is None or not found[0].serves(call, same_sizes=True):
             special = next(

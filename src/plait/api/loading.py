@@ -12,7 +12,6 @@ from plait.api.model import Model
 from plait.api.variants import Variant, Variants
 from plait.cache import store
 from plait.cache.keys import file_digest, file_stamp, key_of
-from plait.formats.onnx.locating import Place
 from plait.errors import ArgumentError, DTypeError, Error, ShapeError
 from plait.formats.onnx.cutting import cut, labels_in, pinned, require_pins, require_tensors
 from plait.formats.onnx.importer import (
@@ -23,8 +22,8 @@ from plait.formats.onnx.importer import (
     is_weight,
     require_supported,
 )
+from plait.formats.onnx.locating import Place
 from plait.formats.onnx.source import Declaration, Initializer, Metadata, SourceGraph
-from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType
 from plait.ir.sizes import Size, Symbol
 from plait.state.variable import Parameter, Variable

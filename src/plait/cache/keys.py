@@ -2,9 +2,11 @@
 
 import hashlib
 import os
+import stat
 import sys
 import weakref
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -35,6 +37,21 @@ def array_digest(array: Array) -> str:
 def remember_digest(array: Array, digest: str) -> None:
     _digests[id(array)] = digest
     weakref.finalize(array, _digests.pop, id(array), None).atexit = False
+
+
+def file_stamp(path: Path) -> tuple[int, ...] | None:
+    """What changes when a file does. None unless it is a plain file that can be read."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    readable = stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK)
+    return (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) if readable else None
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @cache

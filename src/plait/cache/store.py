@@ -6,14 +6,19 @@ Any failure to use it costs only time.
 import logging
 import os
 import stat
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from plait.cache import entries
 
 MOST_BYTES = 4 << 30
+#: What is made faster than this is not worth a file.
+SECONDS_WORTH_KEEPING = 0.02
+_T = TypeVar("_T")
 _SUFFIX = ".plait"
 _log = logging.getLogger("plait.cache")
 
@@ -75,6 +80,19 @@ def put(key: str, item: object, *, mapped: bool = False) -> None:
         with suppress(OSError):
             unfinished.unlink()
     _trim(place)
+
+
+def remembered(
+    key: str, make: Callable[[], _T], keeps: Callable[[_T], bool] = lambda item: True, *, mapped: bool = False
+) -> _T:
+    """What is under `key`. Failing that it is made, and put there if that was slow and `keeps` agrees."""
+    item: _T | None = get(key, mapped=mapped)
+    if item is None:
+        started = time.perf_counter()
+        item = make()
+        if time.perf_counter() - started > SECONDS_WORTH_KEEPING and keeps(item):
+            put(key, item, mapped=mapped)
+    return item
 
 
 def _trim(place: Path) -> None:

@@ -57,6 +57,7 @@ from plait.ops.elementwise import (
     where,
     widened,
 )
+from plait.ops.entropy import entropy
 from plait.ops.gathering import checked, lookup, nonzero, pick, take, take_along_axis
 from plait.ops.linear import matmul
 from plait.ops.loops import repeat, scan

@@ -11,7 +11,7 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import Node, TensorType, mentioned_symbols, subgraphs
 from plait.ir.sizes import Expr
 from plait.ops.interpreter import evaluate
-from plait.ops.primitive import Primitive
+from plait.ops.primitive import Accuracy, Primitive
 
 # One fold may add this many bytes to what its operands hold, and all the folds of a graph that many. What is
 # not folded is computed in each run.
@@ -43,7 +43,7 @@ class Folder:
             or subgraphs(node)
         ):
             return None
-        if any(type.static_shape is None for type in node.types):
+        if op.accuracy is Accuracy.RANDOM or any(type.static_shape is None for type in node.types):
             return None
         symbolic = any(array.dtype == object for array in operands)
         if mentioned_symbols(node):

@@ -33,6 +33,7 @@ class Accuracy(Enum):
 
     EXACT = "exact"
     ROUNDING = "rounding"
+    RANDOM = "random"
 
 
 class Sample(NamedTuple):

@@ -16,6 +16,7 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import Attrs, Graph, Node, Operator, Payload, graphs_in, map_attr
 from plait.ops import Tensor
 from plait.ops.checks import CHECK
+from plait.ops.entropy import ENTROPY
 from plait.ops.nesting import HoldsGraphs
 from plait.ops.shapes import BROADCAST, RESHAPE
 from plait.ops.sources import CONSTANT
@@ -101,7 +102,7 @@ class _Rewriter(Trace):
 
     def apply(self, op: Operator, operands: Sequence[Tensor], attrs: Attrs) -> tuple[Tensor, ...]:
         values = tuple(map(self.value, operands))
-        if op.reports or graphs_in(attrs):
+        if op.reports or op is ENTROPY or graphs_in(attrs):
             return self._build(Call(op, [self.tensor(value) for value in values], attrs))
         # Two checks of one condition differ only in what they would say.
         key = (op, attrs["margin"], attrs["zero"]) if op is CHECK else (op, values, *attrs.items())

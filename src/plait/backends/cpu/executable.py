@@ -1,7 +1,6 @@
 """A compiled graph, and the Python side of a run."""
 
 import ctypes
-import time
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,8 +21,6 @@ from plait.ops.checks import BIND_SIZE, CHECK, bad_size
 from plait.ops.gathering import bad_index
 
 _Run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.py_object)
-# What compiles faster than this is not worth a file.
-_SECONDS_WORTH_KEEPING = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,13 +70,7 @@ class Executable:
             for position, array in constants.items()
         ]
         key = key_of("plan", graph, layouts, options.target.description, options.threads)
-        image: Image | None = store.get(key)
-        if image is None:
-            started = time.perf_counter()
-            image = build(graph, constants, options)
-            if time.perf_counter() - started > _SECONDS_WORTH_KEEPING:
-                store.put(key, image)
-        return image
+        return store.remembered(key, lambda: build(graph, constants, options))
 
     def _imports(self) -> dict[str, int]:
         return {**runtime.symbols(), CALL_PYTHON: self._callbacks.address}

@@ -9,6 +9,7 @@ converters that name them: `opset`, and `outputs`, the number of outputs that th
 import inspect
 from collections.abc import Callable, Collection, Sequence, Sized
 from functools import cache, wraps
+from importlib import import_module
 from typing import Any, TypeAlias, TypeVar
 
 from plait import ops
@@ -47,8 +48,15 @@ def converts(op_type: str, since: int = 1, domain: str = "") -> Callable[[_C], _
     return register
 
 
+@cache
+def table() -> dict[tuple[str, str], dict[int, Converter]]:
+    """`CONVERTERS`, filled. A model that comes from the cache needs none, so they are imported late."""
+    import_module("plait.formats.onnx.operators")
+    return CONVERTERS
+
+
 def converter_for(node: SourceNode) -> Converter | None:
-    versions = CONVERTERS.get((node.domain, node.op_type), {})
+    versions = table().get((node.domain, node.op_type), {})
     return versions.get(max((since for since in versions if since <= node.opset), default=0))
 
 

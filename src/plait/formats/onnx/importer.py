@@ -10,7 +10,6 @@ from typing import Any
 
 from plait import ops
 from plait.errors import FormatError, UnsupportedError
-from plait.formats.onnx import operators  # noqa: F401  (fills the table)
 from plait.formats.onnx.converters import NotYetKnownError, convert, converter_for
 from plait.formats.onnx.source import Initializer, SourceGraph, SourceNode
 from plait.ir import dtypes, sizes

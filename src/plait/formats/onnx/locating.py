@@ -18,11 +18,11 @@ class Place:
     def __init__(self, given: str) -> None:
         self._url = given if given.startswith(HUB) else None
         self.path = _fetch(given) if self._url else Path(given)
-        self._mapped: dict[str, memoryview] = {}
+        self.mapped: dict[str, memoryview] = {}
 
     def data(self, location: str) -> memoryview:
         """The read-only contents of the file that a tensor names."""
-        if location not in self._mapped:
+        if location not in self.mapped:
             path = self._find(location)
             try:
                 with path.open("rb") as file:
@@ -36,8 +36,8 @@ class Place:
                 raise FormatError(
                     f"the data file {quoted(location)} is a Git LFS pointer; run `git lfs pull`."
                 )
-            self._mapped[location] = contents
-        return self._mapped[location]
+            self.mapped[location] = contents
+        return self.mapped[location]
 
     def _find(self, location: str) -> Path:
         outside = FormatError(f"the model names external data at {quoted(location)}, outside its own folder.")

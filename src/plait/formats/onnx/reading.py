@@ -12,7 +12,6 @@ import numpy as np
 import onnx
 
 from plait.errors import FormatError, UnsupportedError
-from plait.formats.onnx import operators  # noqa: F401  (fills the table)
 from plait.formats.onnx.converters import converter_for
 from plait.formats.onnx.functions import Functions
 from plait.formats.onnx.ordering import defined_twice, ordered
@@ -37,7 +36,9 @@ def read(source: Any, inner: Collection[str] = ()) -> SourceModel:
             with suppress(FormatError, UnsupportedError):
                 declared[info.name] = declaration(info, info.name, "tensor")
     graph = _Reader(parsed).main_graph()
-    return SourceModel(graph, _metadata(parsed.model, graph), declared)
+    return SourceModel(
+        graph, _metadata(parsed.model, graph), declared, bool(parsed.place and parsed.place.mapped)
+    )
 
 
 def _metadata(model: onnx.ModelProto, graph: SourceGraph) -> Metadata:

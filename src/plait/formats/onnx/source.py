@@ -82,3 +82,4 @@ class SourceModel:
     metadata: Metadata
     #: What the file says of the inner tensors that the reader was asked about. It is often wrong.
     inner: Mapping[str, Declaration]
+    uses_other_files: bool

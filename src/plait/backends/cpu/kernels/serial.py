@@ -1,4 +1,4 @@
-"""Kernels that go through their operand in order, on one thread."""
+"""Kernels that are one short task on one thread."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,8 @@ from plait.backends.cpu.kernels.kernel import Kernel
 from plait.ir.graph import Node, Operator
 from plait.kernel import memory
 from plait.kernel.function import Variable
-from plait.kernel.values import I64, U8, select
+from plait.kernel.values import I32, I64, U8, select
+from plait.ops.entropy import ENTROPY
 from plait.ops.gathering import CHECK_INDEX, COMPACT
 
 
@@ -30,4 +31,12 @@ def _compact(kernel: Kernel, node: Node) -> None:
         found.set(found.get() + memory.load(U8, mask.offset(position)).ne(0).to(I64))
 
 
-WRITERS: dict[Operator, Callable[..., None]] = {CHECK_INDEX: _check_index, COMPACT: _compact}
+def _entropy(kernel: Kernel, node: Node) -> None:
+    kernel.function.call_external("getentropy", I32, kernel.buffers[0], kernel.function.index(8))
+
+
+WRITERS: dict[Operator, Callable[..., None]] = {
+    CHECK_INDEX: _check_index,
+    COMPACT: _compact,
+    ENTROPY: _entropy,
+}

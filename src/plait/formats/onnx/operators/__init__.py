@@ -18,6 +18,7 @@ from plait.formats.onnx.operators import (
     packing,
     pooling,
     quantization,
+    random,
     recurrent,
     reductions,
     resizing,

@@ -1,6 +1,7 @@
 """Tensors from nothing, and operators that only move elements."""
 
 from plait import ops
+from plait.formats.onnx.element_types import element_code
 from plait.formats.onnx.export.steps import Wire
 from plait.formats.onnx.export.table import operand_types, write_as, writes
 from plait.formats.onnx.export.writer import Writer
@@ -21,6 +22,13 @@ writes("check")(lambda w, node: ())
 writes("retype", "stop_gradient", "report_cotangent")(lambda w, node, x: x)
 writes("transpose")(lambda w, node, x: w.plain("Transpose", x, perm=node.attrs["order"]))
 writes("concat")(lambda w, node, *pieces: w.plain("Concat", *pieces, axis=touched(node.attrs["axes"])[0]))
+
+
+@writes("entropy")
+def _entropy(w: Writer, node: Node) -> Wire:
+    double = element_code(dtypes.float64)
+    (draw,) = w.step("RandomUniform", [], [dtypes.float64], dtype=double, high=2.0**53, shape=(1,))
+    return w.reshape(w.cast(draw, dtypes.int64), ())
 
 
 def iota(w: Writer, length: Size) -> Wire:

@@ -1,0 +1,64 @@
+"""Random tensors. With a `seed` they are the same in every run, and without one they are new in each."""
+
+import numpy as np
+
+import plait.random as random
+from plait import ops
+from plait.formats.onnx.converters import converts, named_type
+from plait.ir import dtypes
+from plait.ir.sizes import Shape
+from plait.ops import Tensor
+
+_FLOAT, _INT32 = 1, 6
+
+
+def _key(seed: float | None) -> Tensor:
+    return random.key(ops.entropy() if seed is None else np.float64(seed).view(np.int64))
+
+
+def _type(code: int, default: dtypes.DType) -> dtypes.DType:
+    return named_type(code, "dtype") if code else default
+
+
+@converts("RandomNormal")
+def normal(
+    *, shape: Shape, dtype: int = _FLOAT, mean: float = 0, scale: float = 1, seed: float | None = None
+) -> Tensor:
+    return normal_like(ops.full(shape, 0.0), dtype=dtype, mean=mean, scale=scale, seed=seed)
+
+
+@converts("RandomNormalLike")
+def normal_like(
+    x: Tensor, *, dtype: int = 0, mean: float = 0, scale: float = 1, seed: float | None = None
+) -> Tensor:
+    return random.normal(_key(seed), x.shape, _type(dtype, x.dtype)) * scale + mean
+
+
+@converts("RandomUniform")
+def uniform(
+    *, shape: Shape, dtype: int = _FLOAT, low: float = 0, high: float = 1, seed: float | None = None
+) -> Tensor:
+    return uniform_like(ops.full(shape, 0.0), dtype=dtype, low=low, high=high, seed=seed)
+
+
+@converts("RandomUniformLike")
+def uniform_like(
+    x: Tensor, *, dtype: int = 0, low: float = 0, high: float = 1, seed: float | None = None
+) -> Tensor:
+    return random.uniform(_key(seed), x.shape, _type(dtype, x.dtype), low, high)
+
+
+@converts("Bernoulli")
+def bernoulli(p: Tensor, *, dtype: int = 0, seed: float | None = None) -> Tensor:
+    return random.bernoulli(_key(seed), p).astype(_type(dtype, p.dtype))
+
+
+@converts("Multinomial")
+def multinomial(
+    logits: Tensor, *, dtype: int = _INT32, sample_size: int = 1, seed: float | None = None
+) -> Tensor:
+    if logits.ndim != 2:
+        raise ops.complain("Multinomial", "logits of shape [batch, classes]", logits.type)
+    return random.categorical(_key(seed), logits[:, None], shape=(logits.shape[0], sample_size)).astype(
+        _type(dtype, dtypes.int32)
+    )
