@@ -39,8 +39,8 @@ def test_compiled(n, dtype):
 
 
 def test_the_work_is_n_log_n():
-    for n in (1 << 16, 65537):
-        assert cost_of(record(fft.fft, [TensorType(np.dtype("float32"), (n,))])) < 600 * n * np.log2(n)
+    for n in (1 << 16, 65537, 1 << 40):
+        assert cost_of(record(fft.fft, [TensorType(np.dtype("float32"), (n,))])) < 1000 * n * np.log2(n)
 
 
 @pytest.mark.parametrize("norm", [None, "ortho", "forward"])

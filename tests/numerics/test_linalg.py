@@ -70,6 +70,13 @@ def test_a_singular_matrix_spoils_only_its_own_results(run):
     assert_array_equal(factor[1:], [np.full((2, 2), np.nan), a[2]])
 
 
+def test_one_model_serves_every_size():
+    slope = plait.grad(lambda a: linalg.slogdet(a)[1] + ops.sum(linalg.solve(a, a[0])))
+    model = plait.trace(slope, a=plait.spec("float64", "n", "n"))
+    for a in (normal(1, 1), normal(7, 7)):
+        assert_allclose(model.run({"a": a})["output"], slope(a))
+
+
 def test_the_graph_does_not_grow_with_the_matrix():
     def nodes(n):
         return len(

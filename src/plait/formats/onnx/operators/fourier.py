@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with a matrix of sines and cosines. The last axis is (real, imaginary)."""
+"""Fourier transforms. The last axis is (real, imaginary)."""
 
 import math
 
@@ -7,17 +7,22 @@ from plait.formats.onnx.converters import converts, named_type, one_size, requir
 from plait.ir import dtypes
 from plait.ir.sizes import Size
 from plait.ops import Complaint, Tensor, Window
+from plait.ops.fourier import fourier
 
 
 def _transformed(x: Tensor, length: Size, bins: Size, inverse: bool) -> Tensor:
     """The first `bins` sums of a transform of `length` along axis -2, which is no longer than that.
 
-    They are in float64, since a plain sum loses more digits than a fast transform does.
+    They are in float64. The fast transform needs its length as a number; any other is a plain sum.
     """
     parts = x.shape[-1]
     complaint = Complaint("a Fourier transform", "a last axis of 1 or 2", (x.type,))
     ops.require_equal((parts - 1) * (parts - 2), 0, complaint)
     ops.require_at_most(1, length, Complaint("a Fourier transform", "a length of at least 1", (length,)))
+    if isinstance(length, int) and isinstance(parts, int):
+        padded = ops.pad(x.astype(dtypes.float64), {x.ndim - 2: ops.Padding(0, length - x.shape[-2])})
+        spectrum = fourier(*(padded[..., part] for part in range(parts)), inverse=inverse)
+        return ops.stack([part[..., :bins] for part in spectrum], -1)
     # Whole turns are removed while the angles are still integers.
     steps = ops.fmod(ops.iota(x.shape[-2])[:, None] * ops.iota(bins), length)
     angles = steps.astype(dtypes.float64) * (2 * math.pi) / length
