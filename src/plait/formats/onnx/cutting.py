@@ -81,9 +81,10 @@ def pinned(source: SourceGraph, pins: Mapping[str, int]) -> SourceGraph:
     def pin(item: Declaration) -> Declaration:
         if item.shape is None:
             return item
-        labelled = (
-            (None if isinstance(n, int) else item.label(axis), n) for axis, n in enumerate(item.shape)
+        shape = (
+            n if isinstance(n, int) or (label := item.label(axis)) not in pins else int(pins[label])
+            for axis, n in enumerate(item.shape)
         )
-        return replace(item, shape=tuple(int(pins[label]) if label in pins else n for label, n in labelled))
+        return replace(item, shape=tuple(shape))
 
     return replace(source, inputs=tuple(map(pin, source.inputs)), outputs=tuple(map(pin, source.outputs)))

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable
 
-from plait.formats.onnx.export.steps import Step
+from plait.formats.onnx.export.steps import Step, Wire
 
 # One node of a loaded model may become several steps. These only serve the one that does its work.
 _AUXILIARY = frozenset({"Cast", "Concat", "Expand", "Identity", "Range", "Reshape", "Shape", "Transpose"})
@@ -47,7 +47,8 @@ def node_names(steps: Iterable[Step]) -> Names:
 
 def _size_arithmetic(steps: Iterable[Step]) -> set[Step]:
     """The steps that use nothing but shapes and constants."""
-    found, wires = set(), set()
+    found: set[Step] = set()
+    wires: set[Wire] = set()
     for step in steps:
         if step.op_type == "Shape" or all(x and (x in wires or x.array is not None) for x in step.inputs):
             found.add(step)

@@ -110,7 +110,8 @@ class Writer:
             return self.constant(np.array(items, dtypes.int64))
         pieces: list[Wire] = []
         for symbolic, run in groupby(items, lambda size: isinstance(size, Expr)):
-            pieces.extend(map(self._size, run) if symbolic else [self.vector(list(run))])
+            part = list(run)
+            pieces.extend(map(self._size, part) if symbolic else [self.vector(part)])
         return pieces[0] if len(pieces) == 1 else self.plain("Concat", *pieces, axis=0)
 
     def _size(self, size: Size) -> Wire:
@@ -127,13 +128,10 @@ class Writer:
             return self.plain("Max", *map(self._size, size.choices))
         if isinstance(size, Quotient):
             return self._quotient(size.numerator, size.divisor)
-        terms = (
-            reduce(
-                partial(self.plain, "Mul"),
-                map(self._size, atoms if atoms and factor == 1 else (*atoms, factor)),
-            )
-            for atoms, factor in size.terms.items()
-        )
+        terms = []
+        for atoms, coefficient in size.terms.items():
+            factors: Sequence[Size] = atoms if atoms and coefficient == 1 else [*atoms, coefficient]
+            terms.append(reduce(partial(self.plain, "Mul"), map(self._size, factors)))
         return reduce(partial(self.plain, "Add"), terms)
 
     def _quotient(self, numerator: Size, divisor: Size) -> Wire:

@@ -8,7 +8,7 @@ from plait.formats.onnx.export.writer import Writer
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Node
-from plait.ir.sizes import Size
+from plait.ir.sizes import Shape, Size
 from plait.ops import Padding, Span, Tensor
 from plait.ops.axes import Axes, touched
 
@@ -59,7 +59,8 @@ def broadcast(w: Writer, node: Node, x: Wire) -> Wire:
 @writes("slice")
 def cut(w: Writer, node: Node, x: Wire) -> Wire:
     """A backward span is taken forwards and then flipped: to ONNX, an end of -1 is the last element."""
-    forwards, flips = [], []
+    forwards: list[Shape] = []
+    flips: list[Shape] = []
     for axis in touched(node.attrs["axes"]):
         (start, size, step), length = node.attrs["axes"][axis], node.operands[0].type.shape[axis]
         if step < 0:
@@ -67,8 +68,9 @@ def cut(w: Writer, node: Node, x: Wire) -> Wire:
             flips.append((-1, _FIRST, axis, -1))
         if (start, size, step) != (0, length, 1):
             forwards.append((_bound(start, length), _bound(start + size * step, length), axis, step))
-    for rows in filter(None, (forwards, flips)):
-        x = w.plain("Slice", x, *map(w.vector, zip(*rows, strict=True)))
+    for rows in (forwards, flips):
+        if rows:
+            x = w.plain("Slice", x, *(w.vector(column) for column in zip(*rows, strict=True)))
     return x
 
 
