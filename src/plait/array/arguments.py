@@ -1,5 +1,6 @@
 """Checks on the arguments that are not tensors."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -9,6 +10,7 @@ from plait.ir import dtypes
 from plait.ir.dtypes import DType
 from plait.ir.sizes import Shape, Size
 from plait.ops import Complaint, Tensor
+from plait.ops.checks import GREATEST_SIZE
 from plait.ops.shapes import as_shape
 
 ShapeLike: TypeAlias = Size | Iterable[Size]
@@ -19,6 +21,8 @@ def new_shape(operation: str, shape: ShapeLike) -> Shape:
     wanted = as_shape(shape, operation)
     for size in wanted:
         ops.require_at_most(0, size, Complaint(operation, "sizes of at least 0", (wanted,)))
+    if math.prod(size for size in wanted if isinstance(size, int) and size) > GREATEST_SIZE:
+        raise ops.complain(operation, "at most 2**48 elements", wanted)
     return wanted
 
 

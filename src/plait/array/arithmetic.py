@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 from plait import ops
 from plait.errors import DTypeError
 from plait.ir import dtypes
+from plait.ir.sizes import Expr
 from plait.ops import Tensor
 from plait.ops.sources import TensorLike
 
@@ -101,8 +102,10 @@ def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None
 
 
 def _reachable(bound: Any, x: Tensor) -> Any:
-    """A Python integer, brought within the range of the element type."""
-    if type(bound) is not int or not dtypes.is_integer(x.dtype):
+    """A Python integer or what stands for one, brought within the range of the element type."""
+    if not dtypes.is_integer(x.dtype):
         return bound
     low, high = dtypes.limits(x.dtype)
-    return min(max(bound, low), high)
+    if isinstance(bound, Expr) or (isinstance(bound, Tensor) and bound._weak and bound.dtype == dtypes.int64):
+        return ops.clip(ops.asarray(bound), low, min(high, 2**63 - 1)).astype(x.dtype)
+    return min(max(bound, low), high) if type(bound) is int else bound

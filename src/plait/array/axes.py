@@ -21,7 +21,7 @@ def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> 
 
 def expand_dims(x: TensorLike, /, axis: int | Sequence[int] = 0) -> Tensor:
     """Inserts axes of length one, at positions counted in the result."""
-    return ops.expand_dims(ops.asarray(x), list(one_or_many(axis)))
+    return ops.expand_dims(ops.asarray(x), axis)
 
 
 def squeeze(x: TensorLike, /, axis: int | Sequence[int]) -> Tensor:

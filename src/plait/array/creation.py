@@ -19,7 +19,6 @@ from plait.ir import dtypes, sizes
 from plait.ir.dtypes import DType
 from plait.ir.sizes import Expr, Size
 from plait.ops import Tensor
-from plait.ops.checks import GREATEST_SIZE
 from plait.ops.elementwise import promoted
 from plait.ops.exchange import require_device
 from plait.ops.shapes import as_shape
@@ -96,12 +95,11 @@ def arange(
         count = sizes.maximum(sizes.ceil_divide((stop - start) * sign, step * sign), 0)
     else:
         count = max(math.ceil((stop - start) / step), 0)
-    if isinstance(count, int) and count > GREATEST_SIZE:
-        raise ops.complain("arange", "at most 2**48 elements", count)
+    count = one_size("arange", count)
     dtype = dtype_or(dtype, dtypes.int64 if whole else dtypes.float32)
     if whole and dtypes.is_integer(dtype):
         return _integer_range(start, step, count, dtype)
-    return (ops.iota(count).astype(dtypes.float64) * step + start).astype(dtype)
+    return ops.astype(ops.iota(count).astype(dtypes.float64) * step + start, dtype)
 
 
 def _number(x: TensorLike) -> Any:

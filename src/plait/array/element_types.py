@@ -1,5 +1,6 @@
 """Questions about element types, and conversion between them."""
 
+import importlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,12 +94,7 @@ def finfo(type: Any, /) -> FloatInfo:
     dtype = _dtype_of(type)
     if not dtypes.is_float(dtype):
         raise ops.complain("finfo", "a float type", dtype, kind=DTypeError)
-    if dtypes.is_bfloat16(dtype):
-        import ml_dtypes
-
-        info: Any = ml_dtypes.finfo(dtype)
-    else:
-        info = np.finfo(dtype)
+    info = importlib.import_module("ml_dtypes" if dtypes.is_bfloat16(dtype) else "numpy").finfo(dtype)
     return FloatInfo(info.bits, float(info.eps), float(info.max), float(info.min), float(info.tiny), dtype)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import optree
 
 from plait import ops
-from plait.array.arguments import ShapeLike, along_or_flat, flattened, new_shape, require_choice
+from plait.array.arguments import ShapeLike, along_or_flat, flattened, new_shape, one_size, require_choice
 from plait.array.searching import searchsorted
 from plait.errors import ArgumentError, DTypeError
 from plait.ir import dtypes
@@ -82,7 +82,7 @@ def repeat(x: TensorLike, repeats: TensorLike, /, axis: int | None = None) -> Te
     """Each element along an axis several times: all equally often, or each as often as `repeats` says."""
     x, axis = along_or_flat("repeat", ops.asarray(x), axis)
     if isinstance(repeats, int | Expr):
-        return _copies(x, *new_shape("repeat", repeats), axis, of_each=True)
+        return _copies(x, one_size("repeat", repeats), axis, of_each=True)
     counts = ops.asarray(repeats)
     if not dtypes.is_integer(counts.dtype):
         raise ops.complain("repeat", "counts that are integers", counts.type, kind=DTypeError)

@@ -141,6 +141,8 @@ def diff(
     x = ops.concat([end(piece) for piece in (prepend, x, append) if piece is not None], axis)
     before = (slice(None),) * axis
     for _ in range(one_size("diff", n)):
+        if x.shape[axis] == 0:
+            break
         later, earlier = x[(*before, slice(1, None))], x[(*before, slice(-1))]
         x = later != earlier if x.dtype == dtypes.bool_ else later - earlier
     return ops.asarray(x)

@@ -54,8 +54,8 @@ def replaced(items: Iterable[_T], position: int, item: _T) -> tuple[_T, ...]:
 
 def one_or_many(given: Any) -> Iterable[Any]:
     """The items of an argument that may also be one bare item, such as an array without axes."""
-    many = isinstance(given, Iterable) and getattr(given, "ndim", 1) and not isinstance(given, str)
-    return given if many else [given]  # type: ignore[no-any-return]
+    many = isinstance(given, Iterable) and getattr(given, "ndim", 1) != 0 and not isinstance(given, str)
+    return given if many else [given]
 
 
 def as_integer(operation: str, number: Any) -> int:

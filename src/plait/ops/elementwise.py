@@ -398,6 +398,10 @@ def remainder(a: TensorLike, b: TensorLike) -> Tensor:
     """Python's `%`: the result has the sign of `b`."""
     a, b = promoted(a, b)
     rest = fmod(a, b)
+    if dtypes.is_float(a.dtype):
+        # So does a zero. A zero less itself is +0, and keeps the slope that a constant would lose.
+        fixed = stop_gradient(rest)
+        rest = where(rest == 0, where(b < 0, -(fixed - rest), rest - fixed), rest)
     return where(_rounds_the_other_way(rest, b), rest + b, rest)
 
 

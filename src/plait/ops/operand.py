@@ -35,10 +35,9 @@ def _both_ways(name: str) -> tuple[Callable[[Operand, Any], Tensor], Callable[[O
 
 def _method(name: str) -> Callable[..., Tensor]:
     def method(self: Operand, *args: Any, **kwargs: Any) -> Tensor:
-        # `numpy.sum(x)` calls `x.sum`, and spells out the options that it was not given.
-        given = {key: value for key, value in kwargs.items() if value is not None}
-        function: Callable[..., Tensor] = getattr(self.__array_namespace__(), name)
-        return function(self, *args, **given)
+        # `numpy.sum(x)` comes here, always with `out`. It gets NumPy's answer, as `numpy.exp(x)` does.
+        function: Callable[..., Tensor] = getattr(np if "out" in kwargs else self.__array_namespace__(), name)
+        return function(np.asarray(self) if "out" in kwargs else self, *args, **kwargs)
 
     method.__name__, method.__doc__ = name, f"`plait.{name}` of this tensor."
     return method

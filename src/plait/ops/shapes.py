@@ -134,9 +134,9 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
 
 def expand_dims(x: Tensor, axis: int | Sequence[int] = 0) -> Tensor:
     """Inserts axes of length one, at positions counted in the result."""
-    added = len(axis) if isinstance(axis, Sequence) else 1
-    new, old = normalize_axes("expand_dims", axis, x, added=added), iter(x.shape)
-    return reshape(x, [1 if i in new else next(old) for i in range(x.ndim + added)])
+    given = list(one_or_many(axis))
+    new, old = normalize_axes("expand_dims", given, x, added=len(given)), iter(x.shape)
+    return reshape(x, [1 if i in new else next(old) for i in range(x.ndim + len(given))])
 
 
 def squeeze(x: Tensor, axis: int | Sequence[int]) -> Tensor:

@@ -1,5 +1,6 @@
 """NumPy's indexing: reading `x[index]`, and `x.at[index]` for a changed copy."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from plait.errors import DTypeError, OutOfRangeError, TracingError
@@ -19,7 +20,7 @@ from plait.ops.tracing import known
 
 #: None, `...`, a slice, or a Tensor of integers or booleans.
 _Item: TypeAlias = Any
-_COMBINED = {
+_COMBINED: dict[Combine, Callable[[Tensor, Tensor], Tensor]] = {
     "set": lambda old, new: new,
     "add": add,
     "multiply": multiply,

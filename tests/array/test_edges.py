@@ -1,0 +1,168 @@
+"""Special values, narrow types, nested containers and bad input."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import plait
+
+SIZES = [0, 1e-30, 1e-8, 0.5, 1, 1.001, 3, 21, 89, 1000, 1e30, np.inf, np.nan]
+UNARY = "acos acosh asin asinh atan atanh cosh sinh tan log2 log10 signbit isinf isfinite"
+BINARY = "atan2 hypot logaddexp copysign nextafter remainder"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_special_values(dtype, run):
+    names = [*UNARY.split(), *BINARY.split()]
+
+    def results(xp, a, b):
+        return [getattr(xp, name)(*([a, b] if name in BINARY.split() else [a])) for name in names]
+
+    with np.errstate(all="ignore"):
+        values = np.array([*SIZES, *(-float(size) for size in SIZES)]).astype(dtype)
+        a, b = np.array(list(itertools.product(values, values))).T
+        want = results(np, a, b)
+    for name, got, expected in zip(names, run(lambda a, b: results(plait, a, b))(a, b), want, strict=True):
+        tolerance = 0 if name == "nextafter" else 6 * float(np.finfo(dtype).eps)
+        cancelling = tolerance / 6 if name == "logaddexp" else 0
+        np.testing.assert_allclose(
+            np.asarray(got), expected, tolerance, cancelling, strict=True, err_msg=name
+        )
+        # Between two zeros, NumPy's nextafter takes the second, except in float16.
+        signs = np.where(a == b, b, expected) if name == "nextafter" else expected
+        assert (np.signbit(np.asarray(got)) == np.signbit(signs))[expected == 0].all(), name
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_logarithms_of_whole_powers_are_whole(dtype, run):
+    twos, tens = np.arange(-120.0, 120), np.arange(11.0)
+    got = run(lambda a, b: (plait.log2(a), plait.log10(b)))((2**twos).astype(dtype), (10**tens).astype(dtype))
+    assert [x.tolist() for x in got] == [twos.tolist(), tens.tolist()]
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "slope"),
+    [
+        (plait.asinh, 0.0, 1),
+        (plait.asinh, 1e30, 1e-30),
+        (plait.acosh, 1e30, 1e-30),
+        (plait.sinh, 100.0, np.inf),
+        (plait.cosh, 1e-10, 1e-10),
+        (plait.atan, np.inf, 0),
+        (plait.log2, 8.0, 1 / (8 * np.log(2))),
+        (lambda x: x % -2, 4.0, 1),
+        (lambda x: plait.hypot(x, 0), 0.0, 0),
+        (lambda x: plait.hypot(x, 4e30), 3e30, 0.6),
+        (plait.grad(lambda x: plait.logaddexp(x, 0)), 0.0, 0.25),
+    ],
+)
+def test_slopes_at_awkward_places(function, x, slope, run):
+    assert float(run(plait.grad(function))(x)) == pytest.approx(slope, rel=1e-5, abs=0)
+
+
+def test_nan_is_last_and_equals_nothing(run):
+    def function(x):
+        found = plait.unique_counts(x)
+        return *found, plait.searchsorted(found.values, x), plait.isin(x, x)
+
+    values, counts, places, members = run(function)(np.array([np.nan, 0.0, 2, -0.0, np.nan]))
+    np.testing.assert_array_equal(values, [0, 2, np.nan, np.nan])
+    assert (counts.tolist(), places.tolist()) == ([2, 1, 1, 1], [2, 0, 1, 0, 2])
+    assert members.tolist() == [False, True, True, True, False]
+
+
+def test_a_selection_may_be_empty(run):
+    def function(x):
+        none = x[x > 9]
+        return (
+            plait.unique_values(none),
+            plait.roll(none, 1),
+            plait.isin(x, none),
+            plait.diff(none),
+            none.sum(),
+        )
+
+    assert [x.tolist() for x in run(function)(plait.arange(2))] == [[], [], [False, False], [], 0]
+
+
+def test_a_bound_that_changes_between_calls_does_not_wrap_round():
+    clip = plait.jit(lambda x, high: plait.clip(x, max=high))
+    assert [clip(np.int8(100), high).item() for high in (1, 2, 1000)] == [1, 2, 100]
+
+
+def test_element_types():
+    small = plait.asarray([100, 100], plait.int8)
+    assert (plait.sum(small).item(), plait.sum(small, dtype=plait.int8).item()) == (200, -56)
+    assert plait.clip(small, -1000, 50).tolist() == [50, 50]
+    assert plait.arange(2**64 - 2, 2**64, dtype=plait.uint64).tolist() == [2**64 - 2, 2**64 - 1]
+    assert plait.result_type(small, plait.float16, 1.0) == plait.float16
+    assert plait.result_type(small, plait.uint8, 1) == plait.int16
+    assert plait.result_type(plait.bfloat16, plait.float16) == plait.float32
+    assert plait.can_cast(small, plait.int16) and not plait.can_cast(plait.uint64, plait.int64)
+    assert plait.isdtype(plait.bfloat16, ("bool", "real floating")) and not plait.isdtype(
+        plait.bool, "numeric"
+    )
+    assert (plait.iinfo(small).min, plait.finfo(plait.float16).max) == (-128, 65504)
+    assert plait.broadcast_shapes((2, 1), (3,)) == (2, 3)
+    assert plait.var(plait.asarray([0, 600], plait.float16), correction=-2).item() == 44992
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2, -1, -3])
+def test_stack_takes_any_layout(axis, run):
+    square, row = np.array([[1, 2], [3, 4]]), np.array([5, 6])
+    got = run(lambda a, b: plait.stack([a, plait.broadcast_to(b, (2, 2))], axis=axis))(square, row)
+    assert got.tolist() == np.stack([square, np.broadcast_to(row, (2, 2))], axis).tolist()
+
+
+def test_stack_of_containers(run):
+    trees = [{"w": np.float32([i, 1]), "rest": (np.int8(i), [1, 2], None)} for i in range(3)]
+    got = run(lambda trees: plait.stack(trees, axis=-1))(trees)
+    assert got["w"].tolist() == [[0, 1, 2], [1, 1, 1]]
+    assert [x if x is None else x.tolist() for x in got["rest"]] == [[0, 1, 2], [[1, 1, 1], [2, 2, 2]], None]
+
+
+M = np.ones((2, 3), np.float32)
+BAD = {
+    "at least one tensor": lambda: plait.stack([]),
+    "equal sizes apart": lambda: plait.stack([M, M.T]),
+    "one structure": lambda: plait.stack([{"a": M}, {"b": M}]),
+    "a sequence of tensors": lambda: plait.concat(3),
+    "axis 2 of": lambda: plait.sum(M, axis=2),
+    "needs an integer,\n  but got 1.5": lambda: plait.mean(M, axis=1.5),
+    "but got 2.0": lambda: plait.zeros((2.0, 3)),
+    "but got None": lambda: plait.asarray(None, plait.float32),
+    "but got 1j": lambda: plait.full(2, 1j, plait.float32),
+    "but got 'a'": lambda: plait.exp("a"),
+    "at least 0": lambda: plait.ones(-1),
+    "48 elements": lambda: plait.ones((2**40, 2**40)),
+    "step other than 0": lambda: plait.arange(0, 1, 0),
+    "finite bounds": lambda: plait.arange(np.inf),
+    "int8 can hold": lambda: plait.arange(200, dtype=plait.int8),
+    "the device 'cpu'": lambda: plait.zeros(1, device="gpu"),
+    "copy=False": lambda: plait.asarray(M, plait.float64, copy=False),
+    "a list": lambda: plait.asarray([1], copy=False),
+    "__dlpack__": lambda: plait.from_dlpack([1]),
+    "a float type": lambda: plait.finfo(plait.int8),
+    "not an element type": lambda: plait.zeros(1, "text"),
+    "kind to be": lambda: plait.isdtype(plait.int8, "whole"),
+    "two axes": lambda: plait.tril([1]),
+    "equal sizes along axes": lambda: plait.tensordot(M, M.T),
+    "equal sizes along axis": lambda: plait.vecdot(M, M[:, :1]),
+    "fits its operands": lambda: plait.einsum("ij,jk", M),
+    "a k within": lambda: plait.top_k(M, 4),
+    "a pair for each axis": lambda: plait.pad(M, (1, 2, 3)),
+    "mode to be": lambda: plait.pad(M, 1, "mirror"),
+    "from 0 to": lambda: plait.repeat(M, [3, -1], axis=0),
+    "one shift": lambda: plait.roll(M, (1, 2, 3), axis=(0, 1)),
+    "a vector to search": lambda: plait.searchsorted(M, 1),
+    "anything but a vector": lambda: plait.cumulative_sum(M),
+    "one element": lambda: plait.asarray(M).item(),
+    "index or a count": lambda: range(plait.asarray(1.0)),
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_bad_input_is_explained(message):
+    with pytest.raises(plait.Error, match=message):
+        BAD[message]()
