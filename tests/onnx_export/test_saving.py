@@ -94,12 +94,20 @@ def test_an_output_cannot_take_the_name_of_an_input(file):
         plait.trace(plait.sin, x=noise(2), outputs=["x"]).save(file)
 
 
-def test_a_model_without_one_graph_is_saved_once_traced(file):
-    model = plait.load(from_text("g (float[a, b] x) => (y) {y = Squeeze(x)}"))
+def test_a_model_without_one_graph_keeps_its_own_operators(file):
+    text = """g (float[a, 2] x, int64[1] axes, bool flag) => (float[n] y) {
+        sums = ReduceSum<keepdims = 0>(x, axes)
+        y = If(flag) <
+            then_branch = t () => (float[n] r) <float[1] w = {1}> {r = Mul(sums, w)},
+            else_branch = e () => (float[n] s) {s = LeakyRelu<alpha = 0.5>(sums)}> }"""
+    model = plait.load(from_text(text))
+    model.parameters()["w"].value = np.array([3], np.float32)
+    copy = saved(model, file)
+    for axis, flag in ((0, True), (1, False)):
+        feeds = {"x": noise(3, 2), "axes": np.array([axis]), "flag": np.array(flag)}
+        assert_close(run_onnxruntime(copy, feeds), list(model.interpret(feeds).values()))
     with pytest.raises(plait.UnsupportedError, match=r"plait\.trace"):
-        model.save(file)
-    copy = saved(plait.trace(model, x=plait.spec("float32", 1, 3)), file)
-    assert_close(run_onnxruntime(copy, {"x": noise(1, 3)}), [noise(1, 3)[0]])
+        model.astype("float64").save(file)
 
 
 def test_large_weights_go_beside_the_model(proto, feeds, file, monkeypatch):

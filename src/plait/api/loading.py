@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from plait import ops
 from plait.api.inputs import Port, Unranked
 from plait.api.model import Model
-from plait.api.variants import Variant, Variants
+from plait.api.variants import File, Variant, Variants
 from plait.cache import store
 from plait.cache.keys import file_digest, file_stamp, key_of
 from plait.errors import ArgumentError, DTypeError, Error, ShapeError
@@ -160,7 +160,10 @@ def _model(loaded: _Loaded) -> Model:
         stored = [item for item in stored if item in used]
     weights = {name: parameters[item] for name, item in _by_unique_name(stored).items()}
     variants = Variants(
-        loaded.inputs, general, lambda types, values: with_parameters(import_graph(source, types, values))
+        loaded.inputs,
+        general,
+        lambda types, values: with_parameters(import_graph(source, types, values)),
+        File(source, parameters),
     )
     return Model(inputs, outputs, weights, variants, loaded.metadata)
 

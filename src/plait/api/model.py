@@ -81,13 +81,9 @@ class Model(Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes standard ONNX, with the weights as they are now. Past 2 GB, they go into `path` + ".data"."""
-        from plait.formats.onnx.export.assembly import Contents  # Importing onnx is slow.
-        from plait.formats.onnx.export.saving import save
+        from plait.api.saving import save  # Importing onnx is slow, so only this pays for it.
 
-        variant = self._variants.for_all_inputs()
-        names = {weight: name for name, weight in self.variables().items()}
-        weights = [(names.get(weight, ""), weight.value.compute()) for weight in variant.weights]
-        save(Contents(variant.graph, list(self.inputs), list(self.outputs), weights, self._metadata), path)
+        save(self._variants, list(self.outputs), self.variables(), self._metadata, path)
 
     def astype(self, dtype: Any) -> "Model":
         """A copy whose floats, weights included, are all of one type."""

@@ -10,12 +10,13 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from plait.api.inputs import Port, describe, require_declared_shapes
 from plait.api.signature import Signature
 from plait.errors import ShapeError, UnsupportedError
 from plait.formats.onnx.importer import NeedsInputsError
+from plait.formats.onnx.source import Initializer, SourceGraph
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType, type_of
 from plait.ir.sizes import Size, Symbol
@@ -50,11 +51,20 @@ class Variant:
 Builder = Callable[[Sequence[TensorType], Mapping[str, Array]], tuple[Graph, tuple[Variable, ...]]]
 
 
+class File(NamedTuple):
+    graph: SourceGraph
+    weights: Mapping[Initializer, Variable]
+
+
 class Variants:
     """Finds or builds the graph for given inputs."""
 
-    def __init__(self, declared: Mapping[str, Port], general: Variant | None, build: Builder) -> None:
+    def __init__(
+        self, declared: Mapping[str, Port], general: Variant | None, build: Builder, file: File | None = None
+    ) -> None:
         self.declared, self.general, self._build = declared, general, build
+        #: What `build` builds from, if that is a file whose graph nothing has changed.
+        self.file = file
         self._special: deque[Variant] = deque(maxlen=MOST_VARIANTS)
 
     def find(

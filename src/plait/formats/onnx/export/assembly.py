@@ -1,4 +1,4 @@
-"""Puts a graph together as an ONNX message, whose stored tensors have no data yet."""
+"""Puts a graph together as an ONNX message."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +10,7 @@ from onnx import helper
 from plait.errors import ArgumentError
 from plait.formats.onnx.element_types import element_code
 from plait.formats.onnx.export import rules  # noqa: F401  (fills the table)
+from plait.formats.onnx.export.messages import Message
 from plait.formats.onnx.export.naming import Names, node_names
 from plait.formats.onnx.export.steps import Body, Step, Wire
 from plait.formats.onnx.export.table import write_graph
@@ -35,30 +36,18 @@ class Contents:
     metadata: Metadata
 
 
-def assemble(contents: Contents) -> tuple[onnx.ModelProto, list[Array]]:
-    """The message, and the elements of each of its initializers."""
+def assemble(contents: Contents) -> Message:
     body, tensors = _main_graph(contents)
     steps = list(body.every_step())
     opset, ir_version = max(
         [(OPSET, _IR_VERSION), *(_LATER[s.op_type] for s in steps if s.op_type in _LATER)]
     )
-    about = contents.metadata
-    model = onnx.ModelProto(
-        ir_version=ir_version,
-        opset_import=[helper.make_opsetid("", opset)],
-        producer_name="plait",
-        domain=about.domain,
-        model_version=about.version,
-        doc_string=about.description,
-    )
-    helper.set_model_props(model, dict(about.properties))
-    _Assembler(tensors, node_names(steps)).fill(model.graph, body, labels=Names())
-    model.graph.name, model.graph.doc_string = about.graph_name or "main", about.graph_description
-    used = dict.fromkeys([*(wire for step in steps for wire in step.inputs), *body.outputs])
-    stored = {tensors[wire]: wire.array for wire in used if wire and wire.array is not None}
-    for name, array in stored.items():
-        model.graph.initializer.add(name=name, dims=array.shape, data_type=element_code(array.dtype))
-    return model, list(stored.values())
+    message = Message({"": opset}, ir_version, contents.metadata)
+    _Assembler(tensors, node_names(steps)).fill(message.model.graph, body, labels=Names())
+    for wire in dict.fromkeys([*(wire for step in steps for wire in step.inputs), *body.outputs]):
+        if wire and wire.array is not None:
+            message.store(message.model.graph, tensors[wire], wire.array)
+    return message
 
 
 def _main_graph(contents: Contents) -> tuple[Body, Names]:
@@ -115,9 +104,7 @@ class _Assembler:
     def _set_attributes(self, node: onnx.NodeProto, attrs: Mapping[str, Any]) -> None:
         for name, attr in attrs.items():
             if isinstance(attr, Body):
-                inner = node.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g
-                inner.name = name
-                self.fill(inner, attr)
+                self.fill(Message.subgraph(node, name), attr)
             else:
                 node.attribute.append(helper.make_attribute(name, attr))
 

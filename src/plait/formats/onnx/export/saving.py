@@ -1,7 +1,7 @@
 """Writes a model to the path that the user gave, and large weights to one file beside it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -10,8 +10,7 @@ import numpy as np
 import onnx
 
 from plait.errors import ArgumentError, DTypeError, MissingFileError
-from plait.formats.onnx.export.assembly import Contents, assemble
-from plait.ir.dtypes import Array
+from plait.formats.onnx.export.messages import Message
 from plait.ir.graph import quoted
 
 #: Protobuf reads no larger message. Past it, the weights go into a file of their own.
@@ -24,23 +23,23 @@ _FRAMING = 32
 _ALIGNMENT = 4096
 
 
-def save(contents: Contents, destination: str | os.PathLike[str]) -> None:
+def save(message: Message, destination: str | os.PathLike[str]) -> None:
     """No file is replaced until all are written in full."""
     if not isinstance(destination, str | os.PathLike):
         raise DTypeError(f"a model is saved to a path, but got a {type(destination).__name__}.")
     path = Path(os.fsdecode(destination))
     if not os.path.isdir(path.parent):
         raise MissingFileError(f"there is no folder {quoted(str(path.parent))} to save the model in.")
-    model, arrays = assemble(contents)
-    too_large = model.ByteSize() + sum(array.nbytes + _FRAMING for array in arrays) > MOST_INLINE_BYTES
+    model = message.model
+    too_large = model.ByteSize() + sum(x.nbytes + _FRAMING for _, x in message.stored) > MOST_INLINE_BYTES
     try:
         # The stack unwinds in reverse, so the data is in place before the model that names it.
         with ExitStack() as files:
             file = files.enter_context(_replacing(path))
             if too_large:
                 beside = path.with_name(f"{path.name}.data")
-                _store_outside(model, arrays, files.enter_context(_replacing(beside)), beside.name)
-            for tensor, array in zip(model.graph.initializer, arrays, strict=True):
+                _store_outside(message, files.enter_context(_replacing(beside)), beside.name)
+            for tensor, array in message.stored:
                 if not tensor.external_data:
                     tensor.raw_data = array.tobytes()
             file.write(model.SerializeToString())
@@ -50,8 +49,8 @@ def save(contents: Contents, destination: str | os.PathLike[str]) -> None:
         raise ArgumentError(f"cannot write {quoted(str(path))}: {reason}.") from None
 
 
-def _store_outside(model: onnx.ModelProto, arrays: Sequence[Array], file: BinaryIO, location: str) -> None:
-    for tensor, array in zip(model.graph.initializer, arrays, strict=True):
+def _store_outside(message: Message, file: BinaryIO, location: str) -> None:
+    for tensor, array in message.stored:
         if array.nbytes >= _LEAST_EXTERNAL_BYTES:
             file.write(bytes(-file.tell() % _ALIGNMENT))
             tensor.data_location = onnx.TensorProto.EXTERNAL

@@ -124,6 +124,13 @@ def _cast(w: Writer, x: Wire, *, dtype: DType) -> Wire:
     return w.where(w.op("Less", floored, float(high + 1)), w.cast(floored, dtype), high)
 
 
+def _bitcast(w: Writer, x: Wire, *, dtype: DType) -> Wire:
+    """Between integers a cast keeps the bits too, and needs no late opset."""
+    if dtypes.is_float(x.dtype) or dtypes.is_float(dtype):
+        return w.plain("BitCast", x, dtype=dtype, to=element_code(dtype))
+    return w.cast(x, dtype)
+
+
 _NAMESAKES = (ops.abs, ops.sqrt, ops.exp, ops.log, ops.tanh, ops.erf, ops.sin, ops.cos, ops.add, ops.pow)
 _FORMULAS: dict[str, Formula] = {
     **{op.name: _standard(op.name.capitalize()) for op in _NAMESAKES},
@@ -153,7 +160,7 @@ _FORMULAS: dict[str, Formula] = {
     "bitwise_left_shift": lambda w, x, count: _shift(w, x, count, "LEFT"),
     "bitwise_right_shift": _right_shift,
     "cast": _cast,
-    "bitcast": lambda w, x, dtype: w.plain("BitCast", x, dtype=dtype, to=element_code(dtype)),
+    "bitcast": _bitcast,
     "where": Writer.where,
 }
 for _name, _formula in _FORMULAS.items():
