@@ -66,8 +66,8 @@ def _attribute(node: SourceNode, name: str, value: Any) -> onnx.AttributeProto:
     if isinstance(value, np.ndarray):
         return helper.make_attribute(name, numpy_helper.from_array(value))
     # An empty list does not tell what it is a list of.
-    schema = schema_of(node.domain, node.op_type, node.opset) if value == () else None
-    kind: Any = schema and schema.attributes[name].type.value
+    schema: Any = schema_of(node.domain, node.op_type, node.opset) if value == () else None
+    kind = schema and schema.attributes[name].type.value
     return helper.make_attribute(name, value, attr_type=kind)
 
 
