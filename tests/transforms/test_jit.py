@@ -107,8 +107,8 @@ def test_a_modules_settings_are_part_of_the_key():
             return x * self.factor
 
     net, fast = Scale(), plait.jit(lambda net, x: net(x))
-    for net.factor in (2, 3):
-        assert float(fast(net, np.array(1.0))) == net.factor
+    for net.factor in (2, 3, plait.Variable([4.0, 5.0])):
+        assert_array_equal(fast(net, np.ones(2, np.float32)), np.broadcast_to(net.factor, 2))
 
 
 def test_a_failed_call_leaves_state_alone():

@@ -96,8 +96,13 @@ def _static(leaf: Any) -> Hashable:
     if isinstance(leaf, Module):
         return (
             _Same(leaf),
-            *((name, item if isinstance(item, Hashable) else _Same(item)) for name, item in contents(leaf)),
+            *(
+                (name, item if isinstance(item, Hashable) and not isinstance(item, Variable) else _Same(item))
+                for name, item in contents(leaf)
+            ),
         )
+    if isinstance(leaf, Variable):
+        return _Same(leaf)
     if not isinstance(leaf, Hashable):
         raise ops.complain(
             "jit",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 from plait.api.inputs import Port, as_inputs
@@ -20,6 +20,8 @@ from plait.state.variable import Variable
 if TYPE_CHECKING:
     from plait.backends.cpu.executable import Executable, Prepared
 
+#: From a graph, and the inputs to freeze by position, to code.
+Compiler: TypeAlias = Callable[[Graph, Mapping[int, Array]], "Executable"]
 _MOST_REMEMBERED_SHAPES = 256
 #: Threads that need the same code wait for one compilation, rather than each make their own.
 compiling = fork_safe_lock()
@@ -34,12 +36,11 @@ class CompiledModel:
         outputs: Mapping[str, Port],
         variants: Variants,
         weights: Mapping[Variable, Tensor],
-        threads: int | None,
-        checked: bool,
+        compile: Compiler,
     ) -> None:
         self.inputs, self.outputs = dict(inputs), dict(outputs)
         self._variants, self._weights = variants, weights
-        self._compile = compiler(threads, checked)
+        self._compile = compile
         self._executables: WeakKeyDictionary[Variant, Executable] = WeakKeyDictionary()
         self._calls: dict[tuple[Any, ...], tuple[Executable, Prepared]] = {}
         if variants.general:
@@ -82,10 +83,8 @@ class CompiledModel:
         return all(weight.value is frozen for weight, frozen in self._weights.items())
 
 
-def compiler(
-    threads: int | None, checked: bool = False
-) -> Callable[[Graph, Mapping[int, Array]], Executable]:
-    """A function from a graph, and the inputs to freeze by position, to code for this machine."""
+def compiler(threads: int | None, *, winograd: bool, checked: bool = False) -> Compiler:
+    """The compiler for this machine."""
     # Importing LLVM is slow, so only a compilation pays for it.
     from plait.backends.cpu.executable import CheckedExecutable, Executable
     from plait.backends.cpu.image import Options
@@ -96,5 +95,5 @@ def compiler(
         raise ArgumentError(f"threads must be a whole number from 1 to {MOST_THREADS}, but got {threads!r}.")
     return partial(
         CheckedExecutable if checked else Executable,
-        options=Options(host(), int(threads or available_threads())),
+        options=Options(host(), int(threads or available_threads()), bool(winograd)),
     )

@@ -12,7 +12,7 @@ import numpy as np
 
 from plait.api.annotations import checked
 from plait.api.calls import Call
-from plait.api.compiled import compiler
+from plait.api.compiled import Compiler, compiler
 from plait.api.specialization import Specialization, specialize
 from plait.errors import ShapeError
 from plait.ops import Tensor
@@ -26,14 +26,16 @@ _READY = 0x101
 _log = logging.getLogger("plait.jit")
 
 
-def jit(function: Callable[..., Any], *, threads: int | None = None) -> Callable[..., Any]:
+def jit(
+    function: Callable[..., Any], *, threads: int | None = None, winograd: bool = True
+) -> Callable[..., Any]:
     """`function` as native code, compiled on the first call. Inside another transform it is simply called.
 
     It takes and returns nested containers of tensors, arrays and numbers. A size or a Python number that
     changes between calls becomes a variable of the code, unless the function needs its value to trace.
-    Any other argument is compiled in. `threads` defaults to the cores that the process may use.
+    Any other argument is compiled in. `threads` and `winograd` are as for `Model.compile`.
     """
-    cache = _Cache(function, threads)
+    cache = _Cache(function, functools.partial(compiler, threads, winograd=winograd))
     remembered = cache.remembered
 
     @functools.wraps(function, updated=())
@@ -67,8 +69,8 @@ def jit(function: Callable[..., Any], *, threads: int | None = None) -> Callable
 
 
 class _Cache:
-    def __init__(self, function: Callable[..., Any], threads: int | None) -> None:
-        self._function, self._threads = function, threads
+    def __init__(self, function: Callable[..., Any], compiler: Callable[[], Compiler]) -> None:
+        self._function, self._compiler = function, compiler
         self._name = getattr(function, "__qualname__", type(function).__name__)
         self._specializations: deque[Specialization] = deque(maxlen=MOST_SPECIALIZATIONS)
         self.remembered: dict[Hashable, tuple[Specialization, Any]] = {}
@@ -107,7 +109,7 @@ class _Cache:
                 "tracing %s: %s", self._name, nearest.why_not(call) if nearest else "it is the first call"
             )
         function = checked(self._function)
-        special = specialize(function, call, relatives, earlier, compiler(self._threads), exact=exact)
+        special = specialize(function, call, relatives, earlier, self._compiler(), exact=exact)
         if len(earlier) == MOST_SPECIALIZATIONS:
             self.remembered.clear()
         self._specializations.appendleft(special)

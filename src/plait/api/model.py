@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from plait import ops
-from plait.api.compiled import CompiledModel, compiling
+from plait.api.compiled import CompiledModel, compiler, compiling
 from plait.api.inputs import Port, Unranked, as_input, as_inputs, describe, in_order, require_same_kind
 from plait.api.variants import Variant, Variants
 from plait.errors import ArgumentError, DTypeError
@@ -50,14 +50,23 @@ class Model(Module):
     def _members(self) -> Mapping[str, Any]:
         return self._weights
 
-    def compile(self, *, threads: int | None = None, checked: bool = False) -> CompiledModel:
+    def compile(
+        self, *, threads: int | None = None, winograd: bool = True, checked: bool = False
+    ) -> CompiledModel:
         """Native code with the weights as they are now, for inputs of any free size.
 
-        `threads` defaults to the cores that the process may use. `checked` is for hunting faults in the
-        compiler: it is slow, and puts guard pages around every buffer.
+        `threads` defaults to the cores that the process may use. `winograd=False` computes every 3x3
+        convolution directly, which rounds less. `checked` is for hunting faults in the compiler:
+        it is slow, and puts guard pages around every buffer.
         """
         weights = {weight: weight.value for weight in self._weights.values()}
-        return CompiledModel(self.inputs, self.outputs, self._variants, weights, threads, checked)
+        return CompiledModel(
+            self.inputs,
+            self.outputs,
+            self._variants,
+            weights,
+            compiler(threads, winograd=winograd, checked=checked),
+        )
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Runs native code. It is compiled on first use, and again after a weight has changed."""

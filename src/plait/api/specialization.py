@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from plait.api.calls import Call, ready
+from plait.api.compiled import Compiler
 from plait.api.signature import Condition, Signature
 from plait.api.trees import Tree
 from plait.ir import assumptions, sizes
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from plait.backends.cpu import executable
 
 _log = logging.getLogger("plait.jit")
-Compiler = Callable[[Graph, Mapping[int, Array]], "executable.Executable"]
 
 
 class _Answers:

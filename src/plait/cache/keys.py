@@ -81,7 +81,7 @@ def key_of(*parts: Any) -> str:
             case Quotient():
                 return "//" + spell((item.numerator, item.divisor))
             case Maximum():
-                return "max" + spell(item.choices)
+                return f"max{sorted(map(spell, item.choices))}"
             case Expr():
                 return "+".join(
                     sorted(f"{c}*{sorted(map(spell, monomial))}" for monomial, c in item.terms.items())

@@ -8,10 +8,10 @@ from plait.ir import sizes
 from plait.ir.dtypes import DType
 from plait.ir.sizes import Size, Symbol
 from plait.kernel import memory
-from plait.kernel.values import Value, select
+from plait.kernel.values import Value, multiply_add, select
 from plait.lowering.arithmetic import Arithmetic
 from plait.lowering.scalar_code import CODE, cast, from_memory, memory_type, register_type, rounded, to_memory
-from plait.lowering.scalars import Apply, Guarded, Literal, Load, Position, Program, Scalar
+from plait.lowering.scalars import Apply, Guarded, Literal, Load, Mixed, Position, Program, Scalar
 from plait.ops.elementwise import BITCAST, CAST
 
 #: Up to this stride, loading the whole stretch and shuffling it beats a gather.
@@ -67,6 +67,8 @@ class Point:
                 inside = self.value(scalar.inside)
                 holds = self.holds(map(self.resolve, scalar.guards))
                 return inside if holds is None else select(holds, inside, self.value(scalar.outside))
+            case Mixed():
+                return self._mixed(scalar)
             case Apply():
                 operands = [self.value(operand) for operand in scalar.operands]
                 if scalar.op is BITCAST:
@@ -75,6 +77,22 @@ class Point:
                 result = cast(operands[0], scalar.dtype) if scalar.op is CAST else CODE[scalar.op](*operands)
                 return rounded(result, scalar.dtype)
         raise AssertionError(f"the kernel has not supplied its {scalar}")
+
+    def _mixed(self, scalar: Mixed) -> Value:
+        def weighted(weights: Sequence[float]) -> Value:
+            (first, *rest) = [
+                (weight, self.value(term))
+                for weight, term in zip(weights, scalar.terms, strict=True)
+                if weight
+            ]
+            return reduce(lambda total, term: multiply_add(*term, total), rest, first[0] * first[1])
+
+        if isinstance(row := self.resolve(scalar.row), int):
+            return weighted(scalar.matrix[row])
+        found = weighted(scalar.matrix[0])
+        for number, weights in enumerate(scalar.matrix[1:], 1):
+            found = select(self._arithmetic.value(row).eq(number), weighted(weights), found)
+        return found
 
     def resolve(self, size: Size) -> Size:
         """`size` in terms of symbols that have values in the code."""

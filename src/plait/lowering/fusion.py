@@ -16,6 +16,7 @@ from plait.ir.sizes import Size
 from plait.lowering.contraction import CONTRACT, WORDS
 from plait.lowering.epilogues import MOST_NODES, find_epilogues, has_room
 from plait.lowering.indexing import VIEWS, Index, Source, any_index, fills_with_zeros, flatten, keeps_order
+from plait.lowering.mixing import MIX
 from plait.ops.checks import BIND_SIZE, CHECK
 from plait.ops.composite import cost_of
 from plait.ops.elementwise import CAST, Elementwise
@@ -79,6 +80,7 @@ class _Kernel:
     views: Sequence[Node] = ()
     #: How many of the nodes are arithmetic.
     weight: int = 0
+    anchored: bool = False
 
 
 class _Read(NamedTuple):
@@ -93,7 +95,9 @@ class _Fusion:
         self._graph, self._device = graph, device
         self._kernels: dict[Node, _Kernel] = {}
         for chain in find_epilogues(graph, device.lanes):
-            self._kernels.update(dict.fromkeys(chain, _Kernel(chain[-1], set(chain), weight=len(chain))))
+            self._kernels.update(
+                dict.fromkeys(chain, _Kernel(chain[-1], set(chain), weight=len(chain), anchored=True))
+            )
         self._stored = set(graph.outputs)
         self._reads: dict[Value, set[_Read]] = {}
         for node in reversed(graph.nodes):
@@ -126,6 +130,9 @@ class _Fusion:
         # One number in another type, such as the divisor of a mean, is not worth a kernel.
         if node.op in VIEWS or node.op in (IOTA, SIZES) or (node.op is CAST and node.result.type.size == 1):
             return all(has_room([step[0] for step in read.route]) for read in reads)
+        if node.op is MIX:
+            # Only a kernel without an anchor unrolls it.
+            return len(reads) == 1 and all(not read.repeats and not read.kernel.anchored for read in reads)
         if isinstance(node.op, Elementwise) or node.op is TAKE:
             # A gather is as cheap to repeat as any load, but not to repeat in several kernels.
             return len(reads) == 1 and all(
@@ -149,6 +156,8 @@ class _Fusion:
                 found = _Read(
                     read.kernel, (*read.route, step), read.repeats or node.op in (BROADCAST, UNFOLD, TAKE)
                 )
+            elif node.op is MIX:
+                found = _Read(read.kernel, (*read.route, (MIX,)), value.node.op is not MIX)
             elif node.op in (CONCAT, PUT):
                 found = _Read(read.kernel, ((node.op, position),))
             elif node.op is TAKE or isinstance(node.op, Elementwise | Reduce | CumulativeSum):

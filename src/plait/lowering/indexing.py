@@ -129,6 +129,13 @@ ONE_TO_ONE: dict[Operator, Callable[[Node, Index], Index]] = {
 }
 
 
+def place_in(concat: Node, piece: int, index: Index) -> Size:
+    """The offset in a concatenation of an element of one of its operands."""
+    (axis,) = touched(concat.attrs["axes"])
+    start = sizes.total(earlier.type.shape[axis] for earlier in concat.operands[:piece])
+    return flatten(replaced(index, axis, start + index[axis]), concat.result.type.shape)
+
+
 def keeps_order(node: Node) -> bool:
     """Whether a node's result is its operand's bytes as they lie."""
     if node.op is TRANSPOSE:

@@ -1,56 +1,27 @@
-"""Joins a contraction, a kernel that works on its rows, and a contraction of those rows into one kernel.
+"""Finds a contraction, a kernel that works on its rows, and a contraction of those rows, to run as one.
 
 That is attention, however its masks, scales and softmax are spelt. The joined kernel takes a few rows at a
 time through all three, so the scores stay in the cache and never exist as a whole.
 """
 
 from collections import Counter
-from collections.abc import Sequence
 
 from plait.ir import sizes
-from plait.ir.graph import Graph, Node, Value, input_value, live_nodes, map_attr
+from plait.ir.graph import Node, Value
 from plait.ir.sizes import Size
 from plait.lowering.contraction import CONTRACT, dimensions
-from plait.lowering.fusion import ALIASES, FUSED, Fused, owner
+from plait.lowering.fusion import FUSED, Fused, owner
 from plait.lowering.indexing import Index, any_index, extent, flatten, loops_of
-from plait.lowering.scalars import Load, Program, Scalar
+from plait.lowering.scalars import Load, Program, Scalar, anchor_of
 from plait.ops.axes import touched
-from plait.ops.nesting import HoldsGraphs
-from plait.ops.reductions import Reduce
-from plait.ops.shapes import RESHAPE
 from plait.ops.sources import CONSTANT
 
 #: Its body holds the three fused nodes, and the reshapes between them.
 PIPELINE = Fused("pipeline", registered=False)
 
 
-def join_pipelines(graph: Graph) -> Graph:
-    """The fused graph with each such run of three kernels as one node."""
-    uses = Counter(owner(value) for node in graph.nodes if node.op not in ALIASES for value in node.operands)
-    uses.update(map(owner, graph.outputs))
-    moved = {value: value for value in graph.inputs}
-    nodes: list[Node] = []
-    joined: set[Node] = set()
-    for node in graph.nodes:
-        stages = _stages_ending_in(node, uses)
-        if stages and joined.isdisjoint(stages):
-            joined.update(stages)
-            new = _joined(stages, moved)
-        else:
-            inner = join_pipelines if isinstance(node.op, HoldsGraphs) else lambda graph: graph
-            attrs = {name: map_attr(attr, lambda size: size, inner) for name, attr in node.attrs.items()}
-            new = Node(
-                node.op, tuple(moved[value] for value in node.operands), attrs, node.types, node.origin
-            )
-        nodes.append(new)
-        moved.update(zip(node.results, new.results, strict=True))
-    outputs = tuple(moved[value] for value in graph.outputs)
-    return Graph(graph.inputs, live_nodes(nodes, outputs), outputs)
-
-
 def _anchor(node: Node) -> Node | None:
-    inner = node.attrs["body"].nodes if node.op is FUSED else ()
-    return next((n for n in inner if n.op is CONTRACT or isinstance(n.op, Reduce)), None)
+    return anchor_of(node.attrs["body"]) if node.op is FUSED else None
 
 
 def _multiplies_activations(node: Node) -> bool:
@@ -61,7 +32,7 @@ def _multiplies_activations(node: Node) -> bool:
     return owner(node.operands[node.attrs["body"].inputs.index(anchor.operands[1])]).node.op is not CONSTANT
 
 
-def _stages_ending_in(last: Node, uses: Counter[Value]) -> tuple[Node, Node, Node] | None:
+def pipeline_ending_in(last: Node, uses: Counter[Value]) -> tuple[Node, Node, Node] | None:
     if not _multiplies_activations(last):
         return None
     program = Program(last.attrs["body"])
@@ -117,31 +88,3 @@ def _loads_from(program: Program, root: Scalar, buffer: int) -> list[Load]:
 def _in_order(offset: Size, index: Index) -> bool:
     loops = loops_of(index)
     return offset == flatten(loops, [extent(loop) for loop in loops])
-
-
-def _joined(stages: Sequence[Node], moved: dict[Value, Value]) -> Node:
-    inputs: dict[Value, Value] = {}
-    inner: dict[Value, Value] = {}
-    nodes: list[Node] = []
-    for stage in stages:
-        operands = []
-        for value in stage.operands:
-            if owner(value) in inner:
-                nodes.append(
-                    Node(
-                        RESHAPE,
-                        (inner[owner(value)],),
-                        {"shape": value.type.shape},
-                        (value.type,),
-                        stage.origin,
-                    )
-                )
-                operands.append(nodes[-1].result)
-            else:
-                operands.append(inputs.setdefault(value, input_value(value.type)))
-        nodes.append(Node(FUSED, tuple(operands), stage.attrs, stage.types, stage.origin))
-        inner[stage.result] = nodes[-1].result
-    body = Graph(tuple(inputs.values()), tuple(nodes), nodes[-1].results)
-    return Node(
-        PIPELINE, tuple(moved[value] for value in inputs), {"body": body}, body.output_types, stages[0].origin
-    )

@@ -16,6 +16,7 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Node, Value, bare_symbols, subgraphs
 from plait.ir.sizes import Size, Symbol
 from plait.lowering.fusion import ALIASES, owner
+from plait.lowering.overwriting import overwritable
 from plait.ops.checks import CHECK
 from plait.ops.control import COND
 from plait.ops.nesting import HoldsGraphs
@@ -173,12 +174,22 @@ class _Scope:
         word = self._output_words.get(value)
         has_memory = word in self._supplied or _is_bound(value.type.shape, self.stages[-1].bound)
         if word is None and has_memory:
-            self._in_use[value] = self._slot(value.type.nbytes)
+            self._in_use[value] = self._overwritten(value.node) or self._slot(value.type.nbytes)
             word = self._in_use[value].word
         elif word is not None and has_memory and word not in self._supplied:
             self.stages[-1].slots.append(Slot(word, self.stages[-1].bound, {value.type.nbytes: None}))
         self._words[value] = word or self._plan.new_words()
         return has_memory
+
+    def _overwritten(self, node: Node) -> Slot | None:
+        """The slot of an operand that dies here and that the result can replace, while it is in the cache."""
+        dying = {
+            value for value in map(owner, node.operands) if self._last_use[value] is node
+        } & self._in_use.keys()
+        usable = (
+            (value for value in overwritable(node) if value in dying) if dying and self._plan.share else ()
+        )
+        return next(map(self._in_use.pop, usable), None)
 
     def _bodies(self, node: Node, operands: list[int], results: list[int], supplied: set[int]) -> list[Body]:
         """A branch writes the node's results itself. A loop points its body's words somewhere new each turn."""

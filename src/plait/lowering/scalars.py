@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from plait.ir import sizes
@@ -20,6 +20,7 @@ from plait.lowering.indexing import (
     fills_with_zeros,
     flatten,
 )
+from plait.lowering.mixing import MIX, Matrix
 from plait.ops.axes import replaced, touched
 from plait.ops.gathering import TAKE
 from plait.ops.reductions import Reduce
@@ -97,6 +98,23 @@ class Guarded(Scalar):
 
 
 @dataclass(frozen=True, eq=False)
+class Mixed(Scalar):
+    """The sum of `terms`, weighted by one row of a matrix."""
+
+    matrix: Matrix
+    row: Size
+    terms: tuple[Scalar, ...]
+
+    @property
+    def parts(self) -> tuple[Scalar, ...]:
+        return self.terms
+
+    @property
+    def expressions(self) -> tuple[Size, ...]:
+        return (self.row,)
+
+
+@dataclass(frozen=True, eq=False)
 class Reduction(Scalar):
     """`term` combined over the program's reduced loops. The kernel computes it, and supplies the value."""
 
@@ -113,6 +131,10 @@ class Product(Scalar):
     """An element of a contraction. The kernel computes it, and supplies the value."""
 
 
+def anchor_of(body: Graph) -> Node | None:
+    return next((node for node in body.nodes if node.op is CONTRACT or isinstance(node.op, Reduce)), None)
+
+
 class Program:
     """Turns the values of a fused graph into scalars.
 
@@ -120,9 +142,10 @@ class Program:
     follows from the anchor is computed at the matching index, and everything else is pulled in from there.
     """
 
-    def __init__(self, body: Graph) -> None:
-        self.body = body
-        self.anchor = next((n for n in body.nodes if n.op is CONTRACT or isinstance(n.op, Reduce)), None)
+    def __init__(self, body: Graph, place: Callable[[Index], Size] | None = None) -> None:
+        """`place` gives the offset of each element of the result, if that is to be part of a larger tensor."""
+        self.body, self._place = body, place
+        self.anchor = anchor_of(body)
         #: Symbols that stand for indices read from data.
         self.lookups: dict[Symbol, Scalar] = {}
         self._scalars: dict[tuple[Value, Index, Guards], Scalar] = {}
@@ -154,7 +177,9 @@ class Program:
     def result(self) -> tuple[Scalar, Size]:
         """What the kernel stores for one point of `space`, and at what offset."""
         index = self._own_index[self.output]
-        return self.at(self.output, index), flatten(index, self.output.type.shape)
+        return self.at(self.output, index), self._place(index) if self._place else flatten(
+            index, self.output.type.shape
+        )
 
     def at(self, value: Value, index: Index, guards: Guards = ()) -> Scalar:
         """One element of `value`. Where a guard is negative the index may be wild, and nothing is read."""
@@ -184,6 +209,12 @@ class Program:
             found = Symbol("found", x.type.shape[axis])
             self.lookups[found] = self.at(indices, index, guards)
             return self.at(x, replaced(index, axis, found), guards)
+        if node.op is MIX:
+            axis, matrix = node.attrs["axis"], node.attrs["matrix"]
+            terms = (
+                self.at(node.operands[0], replaced(index, axis, j), guards) for j in range(len(matrix[0]))
+            )
+            return Mixed(dtype, matrix, index[axis], tuple(terms))
         if node.op in VIEWS:
             return self._through_view(node, index, guards)
         return Apply(dtype, node.op, tuple(self.at(value, index, guards) for value in node.operands))

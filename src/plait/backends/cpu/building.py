@@ -21,7 +21,7 @@ from plait.kernel import jit
 from plait.kernel.function import Module
 from plait.kernel.target import Target
 from plait.lowering.fusion import Device, fuse
-from plait.lowering.pipelines import join_pipelines
+from plait.lowering.joining import join_kernels
 from plait.lowering.planning import Plan
 
 _log = logging.getLogger("plait.compile")
@@ -30,10 +30,10 @@ _LARGE_CONSTANT = 1 << 20
 _SECONDS_BEFORE_PROGRESS = 1.0
 
 
-def lower(graph: Graph, constants: Mapping[int, Array], target: Target) -> Graph:
+def lower(graph: Graph, constants: Mapping[int, Array], target: Target, *, winograd: bool = True) -> Graph:
     """The fused graph from which code is made. The inputs at the positions in `constants` are frozen."""
-    simple = passes.simplify(graph, constants, layout_rules(target))
-    return join_pipelines(fuse(simple, Device(target.lanes, reads_in_place)))
+    simple = passes.simplify(graph, constants, layout_rules(target, use_winograd=winograd))
+    return join_kernels(fuse(simple, Device(target.lanes, reads_in_place)))
 
 
 def build(
@@ -48,7 +48,7 @@ def build(
     started = time.perf_counter()
     with _progress() as stage:
         stage[0] = "simplifying the graph"
-        lowered = lower(graph, constants, options.target)
+        lowered = lower(graph, constants, options.target, winograd=options.winograd)
         if checked:
             verify(graph)
             verify(lowered)

@@ -16,8 +16,7 @@ from plait.kernel import memory
 from plait.kernel.function import Function, Module
 from plait.kernel.values import I32, I64, PTR, U8, Value, intrinsic, maximum, minimum, select
 from plait.lowering.arithmetic import Arithmetic
-from plait.lowering.fusion import FUSED
-from plait.lowering.pipelines import PIPELINE
+from plait.lowering.fusion import Fused
 from plait.lowering.planning import Plan, Stage, Step
 from plait.ops.checks import BIND_SIZE, GREATEST_SIZE
 from plait.ops.control import COND
@@ -135,9 +134,9 @@ class Driver:
                 yield partial(self._writer(step.node), step=step, bound=stage.bound)
 
     def _writer(self, node: Node) -> Callable[..., None]:
+        if isinstance(node.op, Fused):
+            return self._launch
         writers: dict[Operator, Callable[..., None]] = {
-            FUSED: self._launch,
-            PIPELINE: self._launch,
             BIND_SIZE: self._bind_size,
             COND: self._cond,
             SCAN: self._scan,

@@ -69,7 +69,7 @@ class Executable:
             (position, array, array.flags.c_contiguous and array.flags.aligned)
             for position, array in constants.items()
         ]
-        key = key_of("plan", graph, layouts, options.target.description, options.threads)
+        key = key_of("plan", graph, layouts, options.target.description, *options[1:])
         return store.remembered(key, lambda: build(graph, constants, options))
 
     def _imports(self) -> dict[str, int]:

@@ -18,6 +18,7 @@ CALL_PYTHON = "plait_call_python"
 class Options(NamedTuple):
     target: Target
     threads: int
+    winograd: bool = True
 
 
 class PythonStep(NamedTuple):

@@ -7,14 +7,20 @@ from plait.ir.sizes import Size, ceil_divide
 from plait.kernel.dots import has_byte_dots
 from plait.kernel.target import Target
 
+#: Every tile's height divides this.
+COMMON_HEIGHT = 24
 # Each row needs a pointer, and x86 has few registers to hold them.
-_MOST_ROWS = 12
+_HEIGHTS = (12, 8, 6, 4, 3, 2, 1)
+# With this many products in a turn of the loop, its counting and branching cost nothing.
+_PRODUCTS_PER_TURN = 48
 
 
 class Tile(NamedTuple):
     rows: int
     vectors: int
     lanes: int
+    #: How many steps of the depth one turn of the inner loop takes.
+    unroll: int
 
     @property
     def columns(self) -> int:
@@ -25,13 +31,24 @@ def tile_of_width(columns: int, dtype: DType, target: Target, *, of_bytes: bool 
     """The tallest tile that leaves registers for one row of the panel and one broadcast element."""
     lanes = _lanes(dtype, target)
     vectors = columns // lanes
+    if has_byte_dots(target) if of_bytes else target.has_multiply_add and dtype.kind == "f":
+        rows = _height(target.registers - vectors - 1, vectors)
+        # Given the chance, LLVM loads the next step early. Only x86 with a wide tile has registers for that.
+        roomy = target.is_x86 and (vectors > 1 or target.registers > 16)
+        return Tile(rows, vectors, lanes, min(4, _PRODUCTS_PER_TURN // (rows * vectors)) if roomy else 1)
+    # A product needs a register of its own, and bytes are first widened into twice as many.
     if of_bytes:
-        # Without an instruction of their own, bytes are widened first, into twice the registers.
-        spare = 1 if has_byte_dots(target) else vectors + 4
-    else:
-        spare = 1 if target.has_multiply_add and dtype.kind == "f" else 2
-    rows = (target.registers - vectors - spare) // vectors
-    return Tile(min(rows, _MOST_ROWS if vectors < 3 else 8), vectors, lanes)
+        return Tile(
+            min(_height(target.registers - 3 * vectors - 4, vectors), 6 if target.is_x86 else 2),
+            vectors,
+            lanes,
+            1,
+        )
+    return Tile(_height(target.registers - vectors - 2, vectors), vectors, lanes, 1)
+
+
+def _height(registers: int, vectors: int) -> int:
+    return next(rows for rows in _HEIGHTS if rows * vectors <= registers)
 
 
 def choose_tile(columns: Size, dtype: DType, target: Target) -> Tile:

@@ -7,10 +7,13 @@ from plait.backends.cpu.kernels import ordered, pipeline, pointwise, serial
 from plait.backends.cpu.kernels.contraction import Contraction
 from plait.backends.cpu.kernels.kernel import Kernel
 from plait.backends.cpu.kernels.reduction import Reductions
-from plait.ir.graph import Node, Operator
+from plait.ir.graph import Graph, Node, Operator
 from plait.ir.sizes import Size
 from plait.lowering.contraction import CONTRACT
+from plait.lowering.fusion import owner
+from plait.lowering.indexing import place_in
 from plait.lowering.pipelines import PIPELINE
+from plait.lowering.placing import PLACED
 from plait.lowering.scalars import Program
 from plait.ops.ordered import ARGSORT, CUMULATIVE_SUM, PUT
 from plait.ops.slicing import CONCAT
@@ -27,6 +30,8 @@ def writers(node: Node) -> Sequence[Callable[[Kernel], None]]:
     body = node.attrs["body"]
     if node.op is PIPELINE:
         return [partial(pipeline.write, body=body)]
+    if node.op is PLACED:
+        return [partial(_write_in_place, body=body, piece=i) for i in range(len(_concat_of(body).operands))]
     last = body.outputs[0].node
     if last.op in serial.WRITERS:
         return [partial(serial.WRITERS[last.op], node=last)]
@@ -37,8 +42,33 @@ def writers(node: Node) -> Sequence[Callable[[Kernel], None]]:
         return [partial(write, program=program) for write in _ORDERED[last.op]]
     if program.anchor is None:
         return [partial(pointwise.write, program=program)]
-    anchored = Contraction if program.anchor.op is CONTRACT else Reductions
-    return [lambda kernel: anchored(kernel, program).write()]
+    return [partial(_write_anchored, program=program)]
+
+
+def _write_anchored(kernel: Kernel, program: Program) -> None:
+    assert program.anchor is not None
+    (Contraction if program.anchor.op is CONTRACT else Reductions)(kernel, program).write()
+
+
+def _concat_of(placed: Graph) -> Node:
+    joining: Graph = placed.nodes[-1].attrs["body"]
+    return joining.outputs[0].node
+
+
+def _write_in_place(kernel: Kernel, body: Graph, piece: int) -> None:
+    """One piece of a concatenation, by the kernel that makes it if that is in `body`."""
+    joining, concat = body.nodes[-1], _concat_of(body)
+    *operands, result = kernel.buffers
+    buffers = dict(zip(body.inputs, operands, strict=True))
+    sources = dict(zip(joining.attrs["body"].inputs, map(owner, joining.operands), strict=True))
+    source = sources.get(concat.operands[piece])
+    stage = joining if source is None or source in buffers else source.node
+    # The pieces that are made in place have no buffer, and no other piece reads them.
+    kernel.buffers = [*(buffers.get(owner(value), result) for value in stage.operands), result]
+    if stage is joining:
+        pointwise.write_piece(kernel, Program(stage.attrs["body"]), piece)
+    else:
+        _write_anchored(kernel, Program(stage.attrs["body"], partial(place_in, concat, piece)))
 
 
 def scratch_bytes(node: Node) -> Size:

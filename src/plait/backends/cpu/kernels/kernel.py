@@ -1,6 +1,5 @@
 """What every kernel shares: its arguments, its division into tasks, and its loops over vectors."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
@@ -36,7 +35,7 @@ class Kernel:
         self.frame, table, self._first, self._last, thread = function.parameters
         self.thread = self.arithmetic.name(thread, threads)
         words = [memory.load(I32, table.offset(i, 4)).to(I64) for i in range(buffers + len(symbols))]
-        #: The addresses of the operands, then of the result, and of any scratch.
+        #: The addresses of the operands, then of the result, and of any scratch. A stage of a joined node sets its own.
         self.buffers = [frame.read(PTR, self.frame, word) for word in words[:buffers]]
         for symbol, word in zip(symbols, words[buffers:], strict=True):
             self.arithmetic.bind(symbol, frame.read(I64, self.frame, word))
@@ -44,12 +43,6 @@ class Kernel:
         #: A rough time for all tasks, from which the number of threads is chosen.
         self.cycles: Size = 0
         self.can_fail = False
-
-    def with_buffers(self, buffers: list[Value]) -> "Kernel":
-        """The same function, for writing one stage of several."""
-        stage = copy.copy(self)
-        stage.buffers = buffers
-        return stage
 
     @contextmanager
     def tasks(self, counts: Sequence[Size], cycles: Size) -> Iterator[list[Size]]:

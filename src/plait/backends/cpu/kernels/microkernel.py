@@ -13,8 +13,6 @@ from plait.kernel.values import BOOL, I64, PTR, Type, Value, multiply_add
 from plait.lowering.arithmetic import Arithmetic
 
 CACHE_LINE = 64
-# With this many products in a turn of the loop, its counting and branching cost nothing.
-_PRODUCTS_PER_TURN = 48
 _LONGEST_UNROLLED = 4
 
 
@@ -67,7 +65,7 @@ class Microkernel(NamedTuple):
         arithmetic = Arithmetic(function)
         for symbol, number in zip(self.symbols, numbers, strict=True):
             arithmetic.bind(symbol, number)
-        rows, vectors, lanes = self.tile
+        rows, vectors, lanes, _ = self.tile
         vector, size = self.element.times(lanes), self.element.bits // 8
         places = [sums.offset(i, lanes * size) for i in range(rows * vectors)]
         totals = [Variable(function.constant(vector, 0)) for _ in places]
@@ -115,9 +113,7 @@ class Microkernel(NamedTuple):
         elif isinstance(length, int) and length <= _LONGEST_UNROLLED:
             yield [base + step * stride for step in range(length)]
         else:
-            unroll = min(
-                _LONGEST_UNROLLED, max(1, _PRODUCTS_PER_TURN // (self.tile.rows * self.tile.vectors))
-            )
+            unroll = self.tile.unroll
             split = length // unroll * unroll
             with arithmetic.loop(0, split, unroll) as position:
                 yield [base + (position + step) * stride for step in range(unroll)]

@@ -3,14 +3,15 @@
 from plait.backends.cpu.kernels.contraction import Contraction
 from plait.backends.cpu.kernels.kernel import Kernel
 from plait.backends.cpu.kernels.reduction import Reductions
+from plait.backends.cpu.tiles import COMMON_HEIGHT
 from plait.ir.graph import Graph, Node
 from plait.ir.sizes import Size, ceil_divide
 from plait.lowering.contraction import CONTRACT, Dimensions, dimensions
 from plait.lowering.fusion import FUSED, owner
 from plait.lowering.scalars import Program
 
-# A multiple of every tile's height. More rows would push the keys and values out of the cache.
-_ROWS = 24
+# More rows would push the keys and values out of the cache.
+_ROWS = COMMON_HEIGHT
 _CACHE_LINE = 64
 
 
@@ -47,9 +48,9 @@ def write(kernel: Kernel, body: Graph) -> None:
                 own, -first_row * shape.columns, stage.result.type.dtype.itemsize
             )
         for stage in stages:
-            part = kernel.with_buffers([buffers[owner(value)] for value in (*stage.operands, stage.result)])
+            kernel.buffers = [buffers[owner(value)] for value in (*stage.operands, stage.result)]
             program = Program(stage.attrs["body"])
             if stage is stages[1]:
-                Reductions(part, program).write_rows((first_row, first_row + stop - start))
+                Reductions(kernel, program).write_rows((first_row, first_row + stop - start))
             else:
-                Contraction(part, program).write_rows(member, (start, stop))
+                Contraction(kernel, program).write_rows(member, (start, stop))

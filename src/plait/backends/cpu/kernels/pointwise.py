@@ -1,5 +1,8 @@
 """Kernels without an anchor: element-wise chains, copies through views, gathers and concatenation."""
 
+import itertools
+from contextlib import nullcontext
+
 from plait.backends.cpu.kernels.grid import Grid, Patch, cycles_per_vector, vector_cost, vector_width
 from plait.backends.cpu.kernels.kernel import Kernel, Vector
 from plait.ir import sizes
@@ -7,12 +10,11 @@ from plait.ir.sizes import Size, Symbol
 from plait.kernel import memory
 from plait.kernel.values import Value, transposed
 from plait.lowering.evaluation import Operands, Point
-from plait.lowering.indexing import Index, any_index, extent, flatten, loops_of, stride
+from plait.lowering.indexing import Index, any_index, extent, flatten, loops_of, place_in, stride
 from plait.lowering.nests import Nest
 from plait.lowering.planning import typical
 from plait.lowering.scalar_code import from_memory, memory_type, to_memory
-from plait.lowering.scalars import Load, Program, Scalar
-from plait.ops.axes import replaced, touched
+from plait.lowering.scalars import Load, Mixed, Program, Scalar
 
 
 def write(kernel: Kernel, program: Program) -> None:
@@ -34,11 +36,10 @@ def write_operand(kernel: Kernel, program: Program) -> None:
 def write_piece(kernel: Kernel, program: Program, piece: int) -> None:
     """Computes one operand of a concatenation into its place."""
     concat = program.output.node
-    (axis,), value = touched(concat.attrs["axes"]), concat.operands[piece]
-    index = any_index(value.type.shape)
-    start = sizes.total(earlier.type.shape[axis] for earlier in concat.operands[:piece])
-    offset = flatten(replaced(index, axis, start + index[axis]), program.output.type.shape)
-    _Pointwise(kernel, program, index, program.at(value, index), offset).write()
+    index = any_index(concat.operands[piece].type.shape)
+    _Pointwise(
+        kernel, program, index, program.at(concat.operands[piece], index), place_in(concat, piece, index)
+    ).write()
 
 
 class _Pointwise:
@@ -49,9 +50,13 @@ class _Pointwise:
         self._cycles = cycles_per_vector(program, result)
         loads = (scalar for scalar in program.walk([result]) if isinstance(scalar, Load))
         self._loads = {load: self._nest.restated(load.offset) for load in loads}
+        self._mixes = [scalar for scalar in program.walk([result]) if isinstance(scalar, Mixed)]
+        self._mixed_loads = [scalar for scalar in program.walk(self._mixes) if isinstance(scalar, Load)]
 
     def write(self) -> None:
         nest, lanes = self._nest, self._kernel.target.lanes
+        if unrolled := self._unrolled():
+            return self._write_blocks(unrolled)
         for row in reversed(nest.loops[:-1]):
             if crossing := self._crossing(row, nest.loops[-1]):
                 return self._write_squares(
@@ -61,6 +66,51 @@ class _Pointwise:
         offsets = [*self._loads.values(), *[nest.restated(self._offset)] * 2]
         column = min(reversed(nest.loops), key=lambda loop: vector_cost(loop, offsets, self._cycles, lanes))
         return self._write_rows(Grid(nest, vector_width(column, lanes), column))
+
+    def _unrolled(self) -> dict[Symbol, int]:
+        """For each loop that chooses the row of a mix, the length of the blocks within which only that changes."""
+        nest, lengths = self._nest, {}
+        for mix in self._mixes:
+            loops = sizes.symbols_in([nest.restated(mix.row)]).intersection(nest.loops[:-1])
+            lengths.update(dict.fromkeys(loops, len(mix.matrix)))
+        steps = {loop: Symbol("step", length) for loop, length in lengths.items()}
+        blocks = {loop: Symbol("block") * lengths[loop] + step for loop, step in steps.items()}
+        read = (
+            sizes.substitute(nest.restated(size), blocks)
+            for load in self._mixed_loads
+            for size in load.expressions
+        )
+        return (
+            lengths
+            if sizes.symbols_in(read).isdisjoint([*steps.values(), *self._operands.program.lookups])
+            else {}
+        )
+
+    def _write_blocks(self, unrolled: dict[Symbol, int]) -> None:
+        """All the results of a block are made from one set of loads, and share their partial sums."""
+        kernel, nest = self._kernel, self._nest
+        *outer, column = nest.loops
+        width, lengths = vector_width(column, kernel.target.lanes), [unrolled.get(loop, 1) for loop in outer]
+        counts = list(map(sizes.ceil_divide, nest.extents, lengths))
+        with kernel.tasks(counts, nest.count * len(self._mixed_loads) // width) as block:
+            for (vector,) in kernel.vectors(
+                (0, sizes.ceil_divide(extent(column), width)), extent(column), width
+            ):
+                loaded: dict[Scalar, Value] = {}
+                for steps in itertools.product(*map(range, lengths)):
+                    positions = [
+                        number * length + step
+                        for number, length, step in zip(block, lengths, steps, strict=True)
+                    ]
+                    at = nest.at([*positions, vector.position])
+                    point = Point(self._operands, at, vector.lanes, loaded)
+                    loaded = loaded or {load: point.value(load) for load in self._mixed_loads}
+                    point.value(self._mixes[-1])
+                    inside = point.holds(
+                        extent(loop) - 1 - position for loop, position in zip(outer, positions, strict=True)
+                    )
+                    with nullcontext() if inside is None else kernel.function.when(inside):
+                        self._store(at, vector, point.values)
 
     def _crossing(self, row: Symbol, column: Symbol) -> list[Load]:
         """The loads that run down the rows, while the result runs along the columns."""

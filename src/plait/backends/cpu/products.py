@@ -1,0 +1,107 @@
+"""Matrix products and convolutions as contractions. Convolutions take their channels last."""
+
+from collections.abc import Sequence
+
+from plait import ops
+from plait.backends.cpu.bytes import as_bytes
+from plait.backends.cpu.tiles import choose_tile
+from plait.backends.cpu.winograd import square_side, winograd
+from plait.ir import dtypes
+from plait.kernel.target import Target
+from plait.lowering.contraction import contract, words
+from plait.ops import Slide, Tensor
+from plait.ops.convolution import windows_of
+from plait.ops.shapes import BROADCAST
+from plait.passes.engine import Call, producer
+
+
+class Products:
+    def __init__(self, target: Target, use_winograd: bool) -> None:
+        self._target, self._use_winograd = target, use_winograd
+
+    def lower_matmul(self, call: Call) -> Tensor:
+        a, b = call.operands
+        if (repeated := producer(b, BROADCAST)) and not any(repeated.attrs["axes"][-2:]):
+            (b,) = repeated.operands
+        if not ((right := as_bytes(b, [-2], dtypes.int8)) and (left := as_bytes(a, [-1], dtypes.uint8))):
+            return self._contract(ops.widened(a), ops.widened(b), a.ndim - 2).astype(a.dtype)
+        result = self._contract(words(left.codes, -1), words(right.codes, -2), a.ndim - 2, of_bytes=True)
+        if left.offset is not None:
+            result = result + left.offset * ops.sum(b, -2, keepdims=True)
+        if right.offset is not None:
+            result = result + ops.sum(left.codes.astype(a.dtype), -1, keepdims=True) * right.offset
+        return result
+
+    def lower_conv(self, call: Call) -> Tensor:
+        """The transposes around it cancel with those of the next convolution."""
+        x, kernel = map(ops.widened, call.operands)
+        slides, groups = call.attrs["slides"], call.attrs["groups"]
+        if groups == 1 and (exact := self._conv_of_bytes(x, kernel, slides)) is not None:
+            return exact
+        if groups > 1 and kernel.shape[1] == 1:
+            result = _depthwise(ops.moveaxis(x, 1, -1), kernel, slides)
+        elif groups == 1 and self._use_winograd and (side := square_side(x, kernel, slides)):
+            result = winograd(x, kernel, slides, side, self._contract)
+        else:
+            result = self._dense(ops.moveaxis(x, 1, -1), kernel, slides, groups)
+        return ops.moveaxis(result, -1, 1).astype(call.operands[0].dtype)
+
+    def _contract(self, a: Tensor, b: Tensor, batch: int, *, of_bytes: bool = False) -> Tensor:
+        if b.shape[-1] == 1 and not of_bytes:
+            # A single column would fill one lane of each vector.
+            depth = b.shape[batch:-1]
+            spread = ops.reshape(b, (*b.shape[:batch], *(1,) * (a.ndim - len(depth) - batch), *depth))
+            return ops.expand_dims(ops.sum(a * spread, range(a.ndim - len(depth), a.ndim)), -1)
+        return contract(
+            a, b, batch, choose_tile(b.shape[-1], a.dtype, self._target).columns, of_bytes=of_bytes
+        )
+
+    def _dense(
+        self, x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int, *, of_bytes: bool = False
+    ) -> Tensor:
+        (outputs, inputs, *taps), windows = kernel.shape, _windows(x, kernel, slides)
+        places = windows.shape[: len(taps) + 1]
+        a = ops.moveaxis(ops.reshape(windows, (*places, *taps, groups, inputs)), -2, 0)
+        b = ops.moveaxis(ops.reshape(kernel, (groups, outputs // groups, inputs, *taps)), (2, 1), (-2, -1))
+        return ops.reshape(
+            ops.moveaxis(self._contract(a, b, 1, of_bytes=of_bytes), 0, -2), (*places, outputs)
+        )
+
+    def _conv_of_bytes(self, x: Tensor, kernel: Tensor, slides: Sequence[Slide]) -> Tensor | None:
+        summed = range(1 - x.ndim, 0)
+        if not (
+            (right := as_bytes(kernel, summed, dtypes.int8)) and (left := as_bytes(x, summed, dtypes.uint8))
+        ):
+            return None
+        data, weights = (words(ops.moveaxis(side.codes, 1, -1), -1) for side in (left, right))
+        result = ops.moveaxis(
+            self._dense(data, ops.moveaxis(weights, -1, 1), slides, 1, of_bytes=True), -1, 1
+        )
+        # Padding has no offset, so the corrections are convolutions too, but of one channel.
+        if left.offset is not None:
+            inside = ops.full((1, 1, *x.shape[2:]), 1, x.dtype)
+            result = result + left.offset * ops.conv(inside, ops.sum(kernel, 1, keepdims=True), slides)
+        if right.offset is not None:
+            totals = ops.sum(left.codes.astype(x.dtype), 1, keepdims=True)
+            by_output = ops.reshape(right.offset, (-1, *(1,) * len(slides)))
+            result = (
+                result
+                + ops.sum_pool(totals, dict(enumerate(windows_of(kernel.shape, slides), 2))) * by_output
+            )
+        return result
+
+
+def _windows(x: Tensor, kernel: Tensor, slides: Sequence[Slide]) -> Tensor:
+    """[batch, *places, *taps, channel], which stays a view."""
+    windows = ops.unfold(x, dict(enumerate(windows_of(kernel.shape, slides), 1)))
+    return ops.moveaxis(windows, x.ndim - 1, -1)
+
+
+def _depthwise(x: Tensor, kernel: Tensor, slides: Sequence[Slide]) -> Tensor:
+    """A sum over the taps, a vector of channels at a time."""
+    windows, outputs = _windows(x, kernel, slides), kernel.shape[0]
+    repeated = ops.broadcast_to(ops.expand_dims(windows, -1), (*windows.shape, outputs // x.shape[-1]))
+    terms = ops.reshape(repeated, (*windows.shape[:-1], outputs)) * ops.moveaxis(
+        ops.squeeze(kernel, 1), 0, -1
+    )
+    return ops.sum(terms, range(x.ndim - 1, terms.ndim - 1))

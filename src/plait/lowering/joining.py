@@ -1,0 +1,64 @@
+"""After fusion: joins kernels into pipelines, and concatenations with the kernels that make their pieces."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from plait.ir.graph import Graph, Node, Operator, Value, input_value, live_nodes, map_attr
+from plait.lowering.fusion import ALIASES, FUSED, owner
+from plait.lowering.pipelines import PIPELINE, pipeline_ending_in
+from plait.lowering.placing import PLACED, placeable
+from plait.ops.nesting import HoldsGraphs
+from plait.ops.shapes import RESHAPE
+
+
+def join_kernels(graph: Graph) -> Graph:
+    """The fused graph, with each set of kernels that work together as one node, at the place of the last."""
+    uses = Counter(owner(value) for node in graph.nodes if node.op not in ALIASES for value in node.operands)
+    uses.update(map(owner, graph.outputs))
+    moved = {value: value for value in graph.inputs}
+    nodes: list[Node] = []
+    joined: set[Node] = set()
+    for node in graph.nodes:
+        if (stages := pipeline_ending_in(node, uses)) and joined.isdisjoint(stages):
+            joined.update(stages)
+            new = _joined(PIPELINE, stages, moved)
+        elif makers := [maker for maker in placeable(node, uses) if maker not in joined]:
+            new = _joined(PLACED, [*makers, node], moved)
+        else:
+            inner = join_kernels if isinstance(node.op, HoldsGraphs) else lambda graph: graph
+            attrs = {name: map_attr(attr, lambda size: size, inner) for name, attr in node.attrs.items()}
+            new = Node(
+                node.op, tuple(moved[value] for value in node.operands), attrs, node.types, node.origin
+            )
+        nodes.append(new)
+        moved.update(zip(node.results, new.results, strict=True))
+    outputs = tuple(moved[value] for value in graph.outputs)
+    return Graph(graph.inputs, live_nodes(nodes, outputs), outputs)
+
+
+def _joined(op: Operator, stages: Sequence[Node], moved: dict[Value, Value]) -> Node:
+    inputs: dict[Value, Value] = {}
+    inner: dict[Value, Value] = {}
+    nodes: list[Node] = []
+    for stage in stages:
+        operands = []
+        for value in stage.operands:
+            if owner(value) in inner:
+                nodes.append(
+                    Node(
+                        RESHAPE,
+                        (inner[owner(value)],),
+                        {"shape": value.type.shape},
+                        (value.type,),
+                        stage.origin,
+                    )
+                )
+                operands.append(nodes[-1].result)
+            else:
+                operands.append(inputs.setdefault(value, input_value(value.type)))
+        nodes.append(Node(FUSED, tuple(operands), stage.attrs, stage.types, stage.origin))
+        inner[stage.result] = nodes[-1].result
+    body = Graph(tuple(inputs.values()), tuple(nodes), nodes[-1].results)
+    return Node(
+        op, tuple(moved[value] for value in inputs), {"body": body}, body.output_types, stages[0].origin
+    )
