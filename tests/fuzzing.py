@@ -18,11 +18,11 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
-from plait.backends.cpu.image import Options
 
 import plait
 from plait import ops
 from plait.backends.cpu.executable import CheckedExecutable, Executable
+from plait.backends.cpu.image import Options
 from plait.ir import dtypes, sizes
 from plait.ir.graph import Graph, TensorType
 from plait.ir.printer import show
@@ -30,11 +30,13 @@ from plait.ir.sizes import Symbol
 from plait.kernel.target import runnable
 from plait.ops import interpreter
 from plait.ops.composite import Composite
-from plait.ops.control import COND
 from plait.ops.convolution import CONV
 from plait.ops.linear import MATMUL
+from plait.ops.nesting import HoldsGraphs
+from plait.ops.ordered import CUMULATIVE_SUM
 from plait.ops.primitive import Accuracy
 from plait.ops.tracing import Trace, ancestors, current_trace
+from plait.ops.windows import FOLD
 
 FLOATS = ["float32"] * 8 + ["float64", "float64", "float16", "bfloat16"]
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
@@ -156,8 +158,7 @@ def _fits(shape, target):
 def is_exact(x):
     """Whether every implementation gives the same bits, so that a comparison or a floor may follow."""
     return not any(
-        dtypes.is_float(value.type.dtype)
-        and (value.node.op is COND or getattr(value.node.op, "accuracy", None) is Accuracy.ROUNDING)
+        dtypes.is_float(value.type.dtype) and getattr(value.node.op, "accuracy", None) is Accuracy.ROUNDING
         for value in ancestors(x)
     )
 
@@ -369,6 +370,59 @@ def nonzero(b, x):
     return ops.take(x, *ops.nonzero(b.input([x.shape[axis]], "bool")), axis)
 
 
+@family(3)
+def along_an_axis(b, x):
+    axis = b.axis(x)
+    if b.chance(0.3):
+        return ops.cumulative_sum(x, axis)
+    if b.chance(0.3):
+        need(is_exact(x) and b.estimate(x.size) < 20_000)
+        return ops.sort(x, axis, descending=b.chance(0.5))
+    need(x.shape[axis] != 0)
+    shape = [b.size() if i == axis else n for i, n in enumerate(x.shape)]
+    indices = ops.fmod(b.input(shape, "int64"), x.shape[axis])
+    return ops.put_along_axis(x, indices, b.operand(shape, x.dtype), axis, b.choice(["set", "maximum"]))
+
+
+@family(2)
+def scan(b, x):
+    need(x.ndim and dtypes.is_float(x.dtype) and b.estimate(x.shape[0]) < 40)
+    shared = b.operand(x.shape[1:], x.dtype)
+
+    def turn(carry, row):
+        return [ops.maximum(carry[0], row[0]), carry[0]], [carry[1] * shared]
+
+    last, rows = ops.scan(turn, [shared, -shared], [x], x.shape[0], reverse=b.chance(0.5))
+    return [*last, *rows]
+
+
+@family(2)
+def attention(b, x):
+    need(x.ndim > 1 and dtypes.is_float(x.dtype))
+    keys = b.size()
+    need(b.estimate(x.size * keys) < 50 * MOST_ELEMENTS)
+    k, v = (b.operand([*x.shape[:-2], keys, width], x.dtype) for width in (x.shape[-1], b.size()))
+    return ops.softmax(ops.tanh(x) @ k.mT / 4) @ v
+
+
+@family(6)
+def transposed_step(b, x):
+    """The reverse derivative of an operator that is linear in `x`."""
+    need(dtypes.is_float(x.dtype) and not b.trace.parent and current_trace() is b.trace)
+
+    def summed_windows(b, x):
+        return ops.sum_pool(
+            x, {axis: ops.Window(b.choice([1, 2, 3, 5]), *_slide(b)) for axis in b.axes(x)[:2]}
+        )
+
+    family = b.choice(
+        [slices, pad, concat, convolution, convolution, summed_windows, summed_windows, broadcast]
+    )
+    y, pull = plait.vjp(lambda x: family(b, x), x)
+    need(0 <= b.estimate(y.size) <= MOST_ELEMENTS)
+    return pull(b.operand(y.shape, y.dtype))
+
+
 class Case(NamedTuple):
     graph: Graph
     constants: dict
@@ -378,7 +432,7 @@ class Case(NamedTuple):
 
     def __str__(self):
         shapes = [[x.shape for x in arrays] for arrays in self.runs]
-        target, threads = self.options
+        target, threads, _ = self.options
         machine = f"{target.cpu}, {target.level2} bytes of cache, {threads} threads"
         return f"{show(self.graph)}\n{machine}, frozen {list(self.constants)}, shapes {shapes}"
 
@@ -437,7 +491,7 @@ def interpret_with_noise(graph, arrays, seed):
 
     def noisy(op, operands, attrs):
         results = evaluate(op, operands, attrs)
-        if isinstance(op, Composite) or op is COND or len(results) != 1:
+        if isinstance(op, Composite | HoldsGraphs) or len(results) != 1:
             return results
         (result,) = results
         affected = op.accuracy is Accuracy.ROUNDING or any(id(x) in inexact for x in operands)
@@ -447,7 +501,11 @@ def interpret_with_noise(graph, arrays, seed):
             exact = result.astype(np.float64)
             # The error of a sum goes with the size of its terms, however they cancel.
             wide = [np.abs(x.astype(np.float64)) for x in operands]
-            scale = evaluate(op, wide, attrs)[0] if op in (ops.sum, MATMUL, CONV) else np.abs(exact)
+            scale = (
+                evaluate(op, wide, attrs)[0]
+                if op in (ops.sum, MATMUL, CONV, FOLD, CUMULATIVE_SUM)
+                else np.abs(exact)
+            )
             ulps = 2 * math.sqrt(operands[0].size / max(result.size, 1)) + 2 if op is ops.prod else 2
             error = ulps * _epsilon(dtypes.working(result.dtype)) * scale + _epsilon(result.dtype) * abs(
                 exact

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from plait.backends.cpu.kernels.microkernel import Microkernel
-from plait.backends.cpu.tiles import tile_of_width
+from plait.backends.cpu.tiles import possible_tiles
 from plait.ir import dtypes
 from plait.kernel import jit
 from plait.kernel.function import Module
@@ -38,10 +38,7 @@ def inner_loops(assembly):
 @pytest.mark.parametrize("name", TARGETS)
 def test_no_vector_is_spilled_in_the_inner_loop(name, of_bytes):
     target = TARGETS[name]
-    for vectors in range(1, target.registers // 8 + 1):
-        tile = tile_of_width(
-            vectors * target.lanes, dtypes.int32 if of_bytes else dtypes.float32, target, of_bytes=of_bytes
-        )
+    for tile in possible_tiles(dtypes.int32 if of_bytes else dtypes.float32, target, of_bytes=of_bytes):
         module = Module(target)
         with module.function("entry", [PTR, BOOL], export=True) as function:
             anywhere, resume = function.parameters

@@ -130,3 +130,9 @@ def test_a_huge_constant_is_not_made(huge):
 def test_small_payloads_compare_by_their_bits():
     assert Payload(np.array([np.nan])) == Payload(np.array([np.nan]))
     assert Payload(np.array(0.0)) != Payload(np.array(-0.0))
+
+
+@pytest.mark.parametrize("side", [1 << 22, 1 << 32])
+def test_the_interpreter_reports_a_tensor_that_cannot_fit(side):
+    with pytest.raises(plait.OutOfMemoryError, match="more memory than there is"):
+        np.asarray(ops.full((side, side), 1.0) * 2)

@@ -151,6 +151,10 @@ DIFFERENTIABLE = [
 every_derivative = pytest.mark.parametrize(("op", "number"), DIFFERENTIABLE, ids=lambda item: str(item))
 
 
+def wavy(x):
+    return ops.cos(ops.reshape(ops.iota(x.size), x.shape))
+
+
 def modes_of(op):
     return ("fwd",) if op is WHILE else ("fwd", "rev")
 
@@ -181,7 +185,7 @@ def test_derivatives_compile(op, number, symbolic):
         results, tangents = plait.jvp(function, primals, [ops.cos(x) for x in primals])
         return [
             *tangents,
-            *(plait.vjp(function, *primals)[1](list(map(ops.cos, results))) if "rev" in modes_of(op) else ()),
+            *(plait.vjp(function, *primals)[1](list(map(wavy, results))) if "rev" in modes_of(op) else ()),
         ]
 
     graph = traced(derivatives, arrays, symbolic=symbolic)

@@ -45,7 +45,7 @@ def load(
         raise ArgumentError("outputs must name at least one tensor.")
     if not isinstance(pins := {} if sizes is None else sizes, Mapping):
         raise DTypeError(f"sizes must be a dict from label to size, but got a {type(sizes).__name__}.")
-    path = Place(os.fsdecode(source)).path if isinstance(source, str | os.PathLike) else None
+    path = (source := Place(os.fsdecode(source))).path if isinstance(source, str | os.PathLike) else None
     if path is None or store.folder() is None or not (stamp := file_stamp(path)):
         return _model(_import(source, starts, ends, pins))
     key = key_of("model", file_digest(path), starts, ends, list(pins.items()))

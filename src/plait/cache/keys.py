@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import llvmlite
 import numpy as np
 
 from plait.ir.dtypes import Array
@@ -56,6 +55,8 @@ def file_digest(path: Path) -> str:
 
 @cache
 def _own_code() -> str:
+    import llvmlite
+
     files = (
         os.path.join(folder, name)
         for folder, _, names in os.walk(_PACKAGE)

@@ -8,11 +8,12 @@ from functools import cache, partial
 
 import numpy as np
 
+from plait.errors import Error, OutOfMemoryError
 from plait.ir import sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Attrs, Graph, Operator, TensorType, Value, bare_symbols, map_attr
 from plait.ir.sizes import Size, Symbol
-from plait.ops.origins import originating
+from plait.ops.origins import current_origin, originating
 from plait.ops.primitive import Primitive
 
 _SLOW_SECONDS = 1.0
@@ -21,8 +22,18 @@ _SLOW_SECONDS = 1.0
 def evaluate(op: Operator, operands: Sequence[Array], attrs: Attrs) -> tuple[Array, ...]:
     """Runs one reference. NaN, infinity and overflow are results here, not warnings."""
     assert isinstance(op, Primitive)
-    with np.errstate(all="ignore"):
-        results = op.reference(*operands, **attrs)
+    try:
+        with np.errstate(all="ignore"):
+            results = op.reference(*operands, **attrs)
+    except (MemoryError, ValueError) as error:
+        # NumPy calls an array that no machine could hold a bad value.
+        if (
+            isinstance(error, Error)
+            or not (isinstance(error, MemoryError) or "too " in str(error))
+            or op.calls_python
+        ):
+            raise
+        raise OutOfMemoryError(f"{op} {current_origin()} needs more memory than there is: {error}") from None
     return tuple(map(np.asarray, results if isinstance(results, tuple) else (results,)))
 
 

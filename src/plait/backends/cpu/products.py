@@ -52,9 +52,8 @@ class Products:
             depth = b.shape[batch:-1]
             spread = ops.reshape(b, (*b.shape[:batch], *(1,) * (a.ndim - len(depth) - batch), *depth))
             return ops.expand_dims(ops.sum(a * spread, range(a.ndim - len(depth), a.ndim)), -1)
-        return contract(
-            a, b, batch, choose_tile(b.shape[-1], a.dtype, self._target).columns, of_bytes=of_bytes
-        )
+        tile = choose_tile(b.shape[-1], a.dtype, self._target, of_bytes=of_bytes)
+        return contract(a, b, batch, tile.columns, of_bytes=of_bytes)
 
     def _dense(
         self, x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int, *, of_bytes: bool = False

@@ -51,10 +51,17 @@ def _height(registers: int, vectors: int) -> int:
     return next(rows for rows in _HEIGHTS if rows * vectors <= registers)
 
 
-def choose_tile(columns: Size, dtype: DType, target: Target) -> Tile:
+def possible_tiles(dtype: DType, target: Target, *, of_bytes: bool = False) -> list[Tile]:
+    widest = 2 if of_bytes and not has_byte_dots(target) else target.registers // 8
+    return [
+        tile_of_width(n * _lanes(dtype, target), dtype, target, of_bytes=of_bytes)
+        for n in range(1, widest + 1)
+    ]
+
+
+def choose_tile(columns: Size, dtype: DType, target: Target, *, of_bytes: bool = False) -> Tile:
     """The tile that wastes least, on padding the last panel and on loads."""
-    lanes = _lanes(dtype, target)
-    tiles = [tile_of_width(vectors * lanes, dtype, target) for vectors in range(1, target.registers // 8 + 1)]
+    tiles = possible_tiles(dtype, target, of_bytes=of_bytes)
     if not isinstance(columns, int):
         return tiles[1]
 

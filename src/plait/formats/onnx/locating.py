@@ -16,6 +16,7 @@ class Place:
     """Where a model lies. External data must lie in the folder given, or in the one that links lead to."""
 
     def __init__(self, given: str) -> None:
+        self.given = given
         self._url = given if given.startswith(HUB) else None
         self.path = _fetch(given) if self._url else Path(given)
         self.mapped: dict[str, memoryview] = {}

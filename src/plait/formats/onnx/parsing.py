@@ -53,12 +53,12 @@ def parse(source: Any) -> Parsed:
         return Parsed(source, {}, None)
     if isinstance(source, bytes | bytearray | memoryview):
         return _parse(io.BytesIO(source), "the data given", None)
-    if not isinstance(source, str | os.PathLike):
+    if not isinstance(source, str | os.PathLike | Place):
         raise DTypeError(
             f"a model must be a path, bytes or an onnx.ModelProto, but got a {type(source).__name__}."
         )
-    place = Place(os.fsdecode(source))
-    name = quoted(os.fsdecode(source))
+    place = source if isinstance(source, Place) else Place(os.fsdecode(source))
+    name = quoted(place.given)
     if "\0" in str(place.path):
         raise MissingFileError(f"cannot read {name}: no path holds a null character.")
     try:
