@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks import BenchmarkError
 from benchmarks.arguments import make_parser, positive
 from benchmarks.cases import RACES
+from benchmarks.chart import chart
 from benchmarks.race import run_race, was_timed
 from benchmarks.report import race_report
 
@@ -18,6 +19,7 @@ from benchmarks.report import race_report
 def main() -> None:
     parser = make_parser("benchmarks", __doc__, RACES)
     parser.add_argument("--rounds", type=positive, default=3, metavar="N", help="default: %(default)s")
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw the speeds")
     options = parser.parse_args()
 
     for name in options.names:  # A missing model should stop the run before it has taken minutes.
@@ -29,6 +31,8 @@ def main() -> None:
         print(f"Timing {name}", file=sys.stderr)
         results[name] = run_race(RACES[name], options.threads, options.rounds)
     print(race_report(results, options.threads, options.rounds))
+    if options.chart:
+        options.chart.write_text(chart(results, options.threads))
     if failed := [name for name, result in results.items() if not was_timed(result["plait"])]:
         raise BenchmarkError(f"plait failed or was wrong on {', '.join(failed)}.")
 

@@ -15,6 +15,8 @@ WHISPER_ENCODER = TorchExport(
 )
 SILERO = WheelFile("silero", "silero-vad==6.3", "silero_vad/data/silero_vad.onnx")
 OCR_DETECTOR = WheelFile("ocr-det", "rapidocr==3.10.0", "rapidocr/models/PP-OCRv6_det_small.onnx")
+OCR_READER = WheelFile("ocr-rec", "rapidocr==3.10.0", "rapidocr/models/PP-OCRv6_rec_small.onnx")
+OCR_TURNER = WheelFile("ocr-cls", "rapidocr==3.10.0", "rapidocr/models/ch_ppocr_mobile_v2.0_cls_mobile.onnx")
 MINILM_INT8 = HubFile("minilm-int8", "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
 PIPER = HubFile("piper", "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 
@@ -43,6 +45,8 @@ RACES = {
     "silero": Race(SILERO, voice, (1, 576, 16000)),
     "ocr-det": Race(OCR_DETECTOR, pages, (1, 480, 640)),
     "piper": Race(PIPER, phonemes, (60,)),
+    "ocr-rec": Race(OCR_READER, pages, (1, 48, 320)),
+    "ocr-cls": Race(OCR_TURNER, pages, (6, 48, 192)),
     "minilm-8x37": Race(MINILM, tokens, (8, 37)),
     "silero-8": Race(SILERO, voice, (8, 576, 16000)),
     "ocr-det-3x224x352": Race(OCR_DETECTOR, pages, (3, 224, 352)),

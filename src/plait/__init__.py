@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from plait import debug, fft, linalg, random, testing
+from plait import debug, fft, linalg, nn, random, testing
 from plait.api.annotations import typed
 from plait.api.control import checkpoint, cond, scan, while_loop
 from plait.api.derivatives import (
@@ -340,6 +340,7 @@ __all__ = [
     "negative",
     "newaxis",
     "nextafter",
+    "nn",
     "nonzero",
     "not_equal",
     "ones",

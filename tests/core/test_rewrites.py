@@ -65,6 +65,7 @@ REWRITES = [
         [(4, 3, 5)],
         "spread sum reshape transpose",
     ),
+    ("cut_before_folding", lambda x: fold(x, 0, ops.Window(3), 6)[1:], [(4, 3)], "spread slice sum reshape"),
     ("inline_call", lambda x: ops.checkpoint(lambda: [-x], again=True), [(3,)], "barrier negative"),
     ("drop_identity", ops.stop_gradient, [(3,)], ""),
     ("reduce_in_two_steps", ops.sum, [(40, 50)], "sum sum reshape"),

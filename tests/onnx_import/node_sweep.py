@@ -7,6 +7,7 @@ Each case gets one verdict, and the last two make the command exit non-zero:
     pass         within the case's own tolerance
     rounding     outside it, but by less than one rounding error of the output's largest element
     disputed     outside it, but onnxruntime gives plait's answer too
+    random       outside it, but the case expects the draws of one particular generator
     unsupported  refused with an UnsupportedError
     wrong        any other answer
     crash        any other error
@@ -29,7 +30,7 @@ from onnx.backend.test.case.test_case import TestCase
 
 import plait
 
-VERDICTS = ("pass", "rounding", "disputed", "unsupported", "wrong", "crash")
+VERDICTS = ("pass", "rounding", "disputed", "random", "unsupported", "wrong", "crash")
 
 
 def runner(model: plait.Model, path: str) -> Callable[..., Any]:
@@ -90,6 +91,8 @@ def outcome(case: TestCase, path: str, symbolic: bool) -> tuple[str, str]:
             if reason := difference(results, outputs, case):
                 if not difference(results, outputs, case, slack=True):
                     return "rounding", reason
+                if any(node.op_type.startswith(("Bernoulli", "Random")) for node in case.model.graph.node):
+                    return "random", reason
                 return "disputed" if onnxruntime_agrees(case, feeds, results) else "wrong", reason
     except plait.UnsupportedError as error:
         return "unsupported", str(error)

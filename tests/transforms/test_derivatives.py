@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import plait
 from plait import ops
 from plait.ops import Padding, Window
-from plait.state.module import Module
+from plait.nn import Module
 from plait.testing import check_grads
 
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import plait
 from plait import ops
 from plait.api import jit as jit_module
-from plait.state.module import Module
+from plait.nn import Module
 
 
 def counting(function):

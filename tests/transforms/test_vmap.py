@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import plait
 from plait import ops
-from plait.state.module import Module
+from plait.nn import Module
 
 A = np.arange(12.0).reshape(3, 4)
 

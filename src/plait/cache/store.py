@@ -35,15 +35,17 @@ def folder() -> Path | None:
         os.makedirs(given, 0o700, exist_ok=True)
         status = os.stat(given)
     except OSError as error:
-        return _do_without(given, error.strerror)
+        _do_without(given, error.strerror)
+        return None
     # Entries are code, so whoever can write them can run anything as this user.
     if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        return _do_without(given, "other users can write to it")
+        _do_without(given, "other users can write to it")
+        return None
     return Path(given)
 
 
 @cache
-def _do_without(place: str, reason: str | None) -> Any:
+def _do_without(place: str, reason: str | None) -> None:
     _log.warning(
         "plait cannot keep compiled code in %r: %s. Set PLAIT_CACHE_DIR to another folder.", place, reason
     )

@@ -10,7 +10,7 @@ import typer
 import plait
 from plait.cli.options import ModelArgument
 from plait.cli.terminal import quoted
-from plait.state.module import Module
+from plait.nn import Module
 
 OfOption = Annotated[
     str | None,

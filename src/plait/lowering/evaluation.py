@@ -85,7 +85,7 @@ class Point:
                 for weight, term in zip(weights, scalar.terms, strict=True)
                 if weight
             ]
-            return reduce(lambda total, term: multiply_add(*term, total), rest, first[0] * first[1])
+            return reduce(lambda total, term: multiply_add(term[0], term[1], total), rest, first[0] * first[1])
 
         if isinstance(row := self.resolve(scalar.row), int):
             return weighted(scalar.matrix[row])

@@ -101,7 +101,8 @@ def sink_transpose(call: Call) -> Tensor | None:
 @RULES.on(FOLD)
 def sink_transpose_through_fold(call: Call) -> Tensor | None:
     """The taps go back beside their windows, which is where they lie if they came from an unfolding."""
-    inner, axis = producer(call.operands[0], TRANSPOSE), call.attrs["axis"]
+    repeated = producer(call.operands[0], BROADCAST)
+    inner, axis = producer((repeated or call).operands[0], TRANSPOSE), call.attrs["axis"]
     if inner is None:
         return None
     order = inner.attrs["order"]

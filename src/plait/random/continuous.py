@@ -13,12 +13,11 @@ from plait.ops.sources import TensorLike
 from plait.random.keys import as_key, bits, draw_shape
 
 _DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
-_BITS_OF_ONE = 0x3FF << 52
 
 
 def open_unit(words: Tensor) -> Tensor:
     """A float64 strictly between 0 and 1, from the top 52 bits."""
-    return ops.bitcast((words >> 12) | _BITS_OF_ONE, dtypes.float64) - (1 - 2.0**-53)
+    return ((words >> 12).astype(dtypes.int64).astype(dtypes.float64) + 0.5) * 2.0**-52
 
 
 def standard_normal(key: Tensor, shape: Shape, dtype: DType) -> Tensor:

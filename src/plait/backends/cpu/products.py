@@ -38,8 +38,8 @@ class Products:
         slides, groups = call.attrs["slides"], call.attrs["groups"]
         if groups == 1 and (exact := self._conv_of_bytes(x, kernel, slides)) is not None:
             return exact
-        if groups > 1 and kernel.shape[1] == 1:
-            result = _depthwise(ops.moveaxis(x, 1, -1), kernel, slides)
+        if groups > 1 and (kernel.shape[1] == 1 or kernel.shape[0] == groups):
+            result = _depthwise(ops.moveaxis(x, 1, -1), kernel, slides, groups)
         elif groups == 1 and self._use_winograd and (side := square_side(x, kernel, slides)):
             result = winograd(x, kernel, slides, side, self._contract)
         else:
@@ -96,11 +96,10 @@ def _windows(x: Tensor, kernel: Tensor, slides: Sequence[Slide]) -> Tensor:
     return ops.moveaxis(windows, x.ndim - 1, -1)
 
 
-def _depthwise(x: Tensor, kernel: Tensor, slides: Sequence[Slide]) -> Tensor:
-    """A sum over the taps, a vector of channels at a time."""
-    windows, outputs = _windows(x, kernel, slides), kernel.shape[0]
-    repeated = ops.broadcast_to(ops.expand_dims(windows, -1), (*windows.shape, outputs // x.shape[-1]))
-    terms = ops.reshape(repeated, (*windows.shape[:-1], outputs)) * ops.moveaxis(
-        ops.squeeze(kernel, 1), 0, -1
-    )
-    return ops.sum(terms, range(x.ndim - 1, terms.ndim - 1))
+def _depthwise(x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int) -> Tensor:
+    """Where each group has one input or one output there is no tile to fill: vectors run across the groups."""
+    windows, (outputs, inputs, *_) = _windows(x, kernel, slides), kernel.shape
+    outer = (*windows.shape[:-1], inputs)
+    grouped = ops.expand_dims(ops.reshape(windows, (*windows.shape[:-1], groups, inputs)).mT, -1)
+    repeated = ops.reshape(ops.broadcast_to(grouped, (*outer, groups, outputs // groups)), (*outer, outputs))
+    return ops.sum(repeated * ops.moveaxis(kernel, (1, 0), (-2, -1)), range(x.ndim - 1, len(outer)))

@@ -117,8 +117,8 @@ class Contraction:
         """Fills the table. Rows beyond the last repeat it, so that a tile never reads outside the operand."""
         arithmetic, depth, load, function = self._arithmetic, self._depth, self._load, self._kernel.function
         runs = [0 if depth.taps else slices[0], *[0] * (len(depth.runs) - 1)]
-        flat = arithmetic.value(rows[0]) + function.lane_numbers(self._table_rows)
-        flat = arithmetic.name(minimum(flat, arithmetic.value(rows[1] - 1)), self._rows)
+        numbers = arithmetic.value(rows[0]) + function.lane_numbers(self._table_rows)
+        flat = arithmetic.name(minimum(numbers, arithmetic.value(rows[1] - 1)), self._rows)
         place = at | self._rows_read.at(arithmetic.unflatten(flat, self._rows_read.extents))
         for taps in arithmetic.nested_steps(depth.taps, _LONGEST_UNROLLED_TAPS):
             point = Point(self._operands, place | depth.nest.at([*taps, *runs]))

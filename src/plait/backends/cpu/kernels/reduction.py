@@ -18,6 +18,7 @@ from plait.kernel.values import F32, F64, Value, fold_lanes, multiply_add, selec
 from plait.lowering.evaluation import Operands, Point
 from plait.lowering.indexing import extent, loops_of
 from plait.lowering.nests import Nest
+from plait.lowering.planning import typical
 from plait.lowering.scalar_code import CODE, register_type, rounded
 from plait.lowering.scalars import Apply, Load, Program, Reduction, Scalar
 from plait.ops.axes import touched
@@ -90,20 +91,20 @@ class Reductions:
         self._fills_rows = not sizes.symbols_in([self._offset]).isdisjoint(reduced)
 
     def write(self) -> None:
-        lanes, last = self._kernel.target.lanes, self._kept.loops[-1]
+        if self._fills_rows or len(self._reductions) > 1:
+            return self._write_along(self._reduced.loops[-1])
+        lanes, terms = self._kernel.target.lanes, max(typical(self._reduced.count), 1)
         loads = [scalar for scalar in self._program.walk(self._reductions) if isinstance(scalar, Load)]
         offsets = [self._reduced.restated(self._kept.restated(load.offset)) for load in loads]
-        costs = {
-            loop: vector_cost(loop, offsets, self._cycles, lanes)
-            for loop in (*reversed(self._reduced.loops), last)
-        }
-        along = min(reversed(self._reduced.loops), key=costs.__getitem__)
-        if self._fills_rows or len(self._reductions) > 1:
-            self._write_along(self._reduced.loops[-1])
-        elif costs[along] < costs[last]:
-            self._write_along(along)
-        else:
-            self._write_across(Grid(self._kept, vector_width(last, lanes), last))
+
+        def cost(loop: Symbol) -> float:
+            storing = vector_cost(loop, [self._kept.restated(self._offset)], 0, lanes) / terms
+            return vector_cost(loop, offsets, self._cycles, lanes) + storing
+
+        best = min([*reversed(self._kept.loops), *reversed(self._reduced.loops)], key=cost)
+        if best in self._reduced.loops:
+            return self._write_along(best)
+        return self._write_across(Grid(self._kept, vector_width(best, lanes), best))
 
     def _store(self, point: Point) -> None:
         point.store(point.value(self._result), self._kernel.buffers[-1], self._offset, self._result.dtype)

@@ -1,0 +1,52 @@
+"""Convolution over the last one to three axes."""
+
+from collections.abc import Callable, Sequence
+
+from plait import ops
+from plait.errors import ArgumentError
+from plait.nn.spatial import PerAxis, Space, of_rank
+from plait.ops import Slide, Tensor
+from plait.ops.elementwise import promoted
+from plait.ops.sources import TensorLike
+
+
+def _apply(space: Space, op: Callable[..., Tensor], x: Tensor, kernel: Tensor, bias: TensorLike | None, slides: Sequence[Slide], groups: int) -> Tensor:
+    batched = space.axes(x)[0] == 2
+    result = op(x if batched else x[None], kernel, slides, groups)
+    if bias is not None:
+        shift = ops.asarray(bias)
+        complaint = ops.Complaint(space.name, "one bias for each output channel", (shift.type, result.type))
+        result = result + ops.expand_dims(ops.conform(shift, result.shape[1:2], complaint), range(1, space.rank + 1))
+    return result if batched else result[0]
+
+
+def _conv(
+    space: Space, input: TensorLike, weight: TensorLike, bias: TensorLike | None = None, stride: PerAxis = 1,
+    padding: PerAxis | str = 0, dilation: PerAxis = 1, groups: int = 1,
+) -> Tensor:
+    """Cross-correlation with a weight [outputs, inputs / groups, *taps]. `padding` may be "same" or "valid"."""
+    (x, kernel), strides, dilations = promoted(input, weight), space.each("stride", stride), space.each("dilation", dilation)
+    if padding != "same":
+        lows = highs = space.each("padding", 0 if padding == "valid" else padding, 0)
+        return _apply(space, ops.conv, x, kernel, bias, list(map(Slide, strides, dilations, lows, highs)), groups)
+    if set(strides) != {1}:
+        raise ops.complain(space.name, 'a stride of 1 with padding "same"', stride, kind=ArgumentError)
+    totals = (step * (taps - 1) for step, taps in zip(dilations, kernel.shape[2:], strict=False))
+    slides = [Slide(1, step, total // 2, total - total // 2) for step, total in zip(dilations, totals, strict=False)]
+    return _apply(space, ops.conv, x, kernel, bias, slides, groups)
+
+
+def _conv_transpose(
+    space: Space, input: TensorLike, weight: TensorLike, bias: TensorLike | None = None, stride: PerAxis = 1,
+    padding: PerAxis = 0, output_padding: PerAxis = 0, groups: int = 1, dilation: PerAxis = 1,
+) -> Tensor:
+    """The transpose of a convolution, with a weight [inputs, outputs / groups, *taps]."""
+    (x, kernel), lows = promoted(input, weight), space.each("padding", padding, 0)
+    highs = [low - extra for low, extra in zip(lows, space.each("output_padding", output_padding, 0), strict=True)]
+    slides = list(map(Slide, space.each("stride", stride), space.each("dilation", dilation), lows, highs))
+    return _apply(space, ops.conv_transpose, x, kernel, bias, slides, groups)
+
+
+conv1d, conv2d, conv3d = of_rank(1, _conv), of_rank(2, _conv), of_rank(3, _conv)
+conv_transpose1d, conv_transpose2d = of_rank(1, _conv_transpose), of_rank(2, _conv_transpose)
+conv_transpose3d = of_rank(3, _conv_transpose)
