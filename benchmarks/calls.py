@@ -30,10 +30,7 @@ def workloads(engine: Any, xp: Any) -> dict[str, tuple[Callable[..., Any], list[
             x = xp.tanh(x @ weight + bias)
         return (x @ layers[-1][0] + layers[-1][1])[0]
 
-    point, tiny = (
-        random.standard_normal(16, np.float32),
-        [random.standard_normal(4, np.float32) for _ in range(2)],
-    )
+    point, tiny = (random.standard_normal(16, np.float32), [random.standard_normal(4, np.float32) for _ in range(2)])
     affine = engine.jit(lambda x, y: x * y + x)
     return {
         "Hessian of a 16-64-64-1 tanh network": (engine.jit(engine.hessian(network)), [xp.asarray(point)]),

@@ -7,9 +7,7 @@ from benchmarks.inputs import Inputs, noise, pages, phonemes, tokens, voice
 from benchmarks.sources import HubFile, Source, TorchExport, WheelFile
 
 MINILM = HubFile("minilm", "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-RESNET50 = TorchExport(
-    "resnet50", "microsoft/resnet-50", "ResNetForImageClassification", (1, 3, 224, 224), "logits"
-)
+RESNET50 = TorchExport("resnet50", "microsoft/resnet-50", "ResNetForImageClassification", (1, 3, 224, 224), "logits")
 WHISPER_ENCODER = TorchExport(
     "whisper-enc", "openai/whisper-tiny", "WhisperModel", (1, 80, 3000), "last_hidden_state", "encoder"
 )
@@ -56,8 +54,6 @@ SWEEPS = {
     "minilm": Sweep(MINILM, tokens, [(1, 16), (1, 1), (1, 128), (3, 7), (8, 33), (2, 512)]),
     "resnet50": Sweep(RESNET50, noise, [RESNET50.input_shape]),
     "whisper-enc": Sweep(WHISPER_ENCODER, noise, [WHISPER_ENCODER.input_shape]),
-    "silero": Sweep(
-        SILERO, voice, [(1, 576, 16000), (2, 576, 16000), (7, 512, 16000), (1, 288, 8000), (5, 288, 8000)]
-    ),
+    "silero": Sweep(SILERO, voice, [(1, 576, 16000), (2, 576, 16000), (7, 512, 16000), (1, 288, 8000), (5, 288, 8000)]),
     "ocr-det": Sweep(OCR_DETECTOR, pages, [(1, 480, 640), (1, 64, 320), (2, 224, 160), (3, 96, 96)]),
 }

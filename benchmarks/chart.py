@@ -23,9 +23,7 @@ def chart(races: Mapping[str, Results], threads: int) -> str:
     """An SVG with one bar a model."""
     bars = speedups(races)
     scale, bottom = WIDTH / max(1, *bars.values()), TOP + ROW * len(bars)
-    parts = [
-        f'<text x="10" y="22">Speed against the faster of onnxruntime and OpenVINO (threads: {threads})</text>'
-    ]
+    parts = [f'<text x="10" y="22">Speed against the faster of onnxruntime and OpenVINO (threads: {threads})</text>']
     for row, (name, speedup) in enumerate(bars.items()):
         top = TOP + ROW * row
         parts += [

@@ -24,9 +24,7 @@ def main() -> None:
     readings = []
     for number in np.random.default_rng(0).permutation(SIZES):
         batch, length = number % 10 + 1, 577 + number // 10
-        model.run(
-            largest | {"input": largest["input"][:batch, :length], "state": largest["state"][:, :batch]}
-        )
+        model.run(largest | {"input": largest["input"][:batch, :length], "state": largest["state"][:, :batch]})
         readings.append(resident_megabytes())
     print(
         f"Resident after 1, {SIZES // 2} and {SIZES} different sizes:",

@@ -20,11 +20,7 @@ from plait.kernel.values import F32, Value, fold_lanes, multiply_add
 from plait.ops import Tensor, asarray, gelu
 from plait.ops.tracing import record
 
-EPILOGUES = {
-    "": lambda y, bias: y,
-    "bias": lambda y, bias: y + bias,
-    "bias, GELU": lambda y, bias: gelu(y + bias),
-}
+EPILOGUES = {"": lambda y, bias: y, "bias": lambda y, bias: y + bias, "bias, GELU": lambda y, bias: gelu(y + bias)}
 CONSTANT = [
     (128, 384, 1536, "bias"),
     (128, 384, 1536, "bias, GELU"),
@@ -53,9 +49,7 @@ def peak_loop() -> tuple[Callable[[], object], int]:
     return lambda: (library, call(0.5)), 2 * host().lanes * len(chains) * TURNS
 
 
-def product(
-    m: int, k: int, n: int, *, epilogue: str = "", turned: str = "", frozen: bool
-) -> Callable[[], object]:
+def product(m: int, k: int, n: int, *, epilogue: str = "", turned: str = "", frozen: bool) -> Callable[[], object]:
     """A checked call of the product. `turned` names the operands that are stored transposed."""
     random = np.random.default_rng(0)
     shapes = [(k, m) if "A" in turned else (m, k), (n, k) if "B" in turned else (k, n), (n,)]

@@ -23,10 +23,7 @@ QUIET = {"constant", "broadcast", "reshape", "transpose", "retype", "fused"}
 def limits(threads: int) -> tuple[float, float]:
     """Operations a second on registers, and bytes a second from memory."""
     peak, operations = peak_loop()
-    data, total = (
-        np.ones((1 << 13, 1 << 13), np.float32),
-        plait.jit(lambda x: plait.sum(x, axis=1), threads=threads),
-    )
+    data, total = (np.ones((1 << 13, 1 << 13), np.float32), plait.jit(lambda x: plait.sum(x, axis=1), threads=threads))
     total(data)
     computing, reading = best_medians(peak, lambda: total(data), seconds=0.05)
     return threads * operations / computing, data.nbytes / reading
@@ -60,9 +57,7 @@ def main() -> None:
             alike[" ".join(names) or "copy", str(kernel.types[-1]), kernel.operations].append(kernel)
         rows = []
         for (title, result, _), kernels in alike.items():
-            seconds, operations, nbytes = np.sum(
-                [(k.seconds, k.operations, k.nbytes) for k in kernels], axis=0
-            )
+            seconds, operations, nbytes = np.sum([(k.seconds, k.operations, k.nbytes) for k in kernels], axis=0)
             rates = operations / seconds, nbytes / seconds
             share = max(rates[0] / peak, rates[1] / bandwidth)
             rows.append(

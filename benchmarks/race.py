@@ -42,9 +42,7 @@ def _measure(engine: str, model: Path, threads: int, folder: Path, quantized: bo
     arguments = map(str, [engine, model, threads, folder, time.monotonic(), quantized])
     command = [sys.executable, "-m", "benchmarks.worker", *arguments]
     environment = os.environ | {"PLAIT_CACHE_DIR": str(folder / "cache")}
-    if status := subprocess.run(
-        command, cwd=Path(__file__).parents[1], env=environment, stdout=sys.stderr
-    ).returncode:
+    if status := subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, stdout=sys.stderr).returncode:
         print(f"{engine} failed on {model.name}, with status {status}.", file=sys.stderr)
         return None
     return Measurement(*json.loads((folder / MEASUREMENT_FILE).read_text()))

@@ -20,10 +20,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], *, text_columns:
     rule = ["-" * width if i < text_columns else "-" * (width - 1) + ":" for i, width in enumerate(widths)]
 
     def line(cells: Sequence[str]) -> str:
-        padded = (
-            cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i])
-            for i, cell in enumerate(cells)
-        )
+        padded = (cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i]) for i, cell in enumerate(cells))
         return f"| {' | '.join(padded)} |"
 
     return "\n".join(map(line, [header, rule, *rows]))
@@ -81,9 +78,7 @@ def _median(measurement: Measurement | None) -> str:
 
 
 def _ratio(ours: Measurement | None, theirs: Measurement | None) -> str:
-    return (
-        f"{ours.median_seconds / theirs.median_seconds:.2f}" if was_timed(ours) and was_timed(theirs) else "-"
-    )
+    return f"{ours.median_seconds / theirs.median_seconds:.2f}" if was_timed(ours) and was_timed(theirs) else "-"
 
 
 def _with_version(package: str) -> str:

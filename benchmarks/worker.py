@@ -33,9 +33,7 @@ class Measurement(NamedTuple):
     peak_bytes: int
 
 
-def measure(
-    engine: str, model: Path, threads: int, folder: Path, started: float, quantized: bool
-) -> Measurement:
+def measure(engine: str, model: Path, threads: int, folder: Path, started: float, quantized: bool) -> Measurement:
     """`started` is the time, on the system's monotonic clock, just before this process was made."""
     inputs = dict(np.load(folder / INPUTS_FILE))
     run = ENGINES[engine](model, threads)
@@ -60,7 +58,5 @@ def _peak_bytes() -> int:
 
 if __name__ == "__main__":
     engine, model, threads, folder, started, quantized = sys.argv[1:]
-    measurement = measure(
-        engine, Path(model), int(threads), Path(folder), float(started), quantized == "True"
-    )
+    measurement = measure(engine, Path(model), int(threads), Path(folder), float(started), quantized == "True")
     Path(folder, MEASUREMENT_FILE).write_text(json.dumps(measurement))

@@ -1,9 +1,9 @@
 """Runs a function of tensors as native code and in the interpreter."""
 
 import numpy as np
-from plait.backends.cpu.image import Options
 
 from plait.backends.cpu.executable import CheckedExecutable
+from plait.backends.cpu.image import Options
 from plait.ir import dtypes
 from plait.ir.graph import TensorType, type_of
 from plait.ir.sizes import Symbol

@@ -257,8 +257,7 @@ def slices(b, x):
 def pad(b, x):
     amounts = [0, 0, 1, 2, 9, -1]
     paddings = {
-        axis: ops.Padding(b.choice(amounts), b.choice(amounts), b.choice([0, 0, 0, 1, 2]))
-        for axis in b.axes(x)[:2]
+        axis: ops.Padding(b.choice(amounts), b.choice(amounts), b.choice([0, 0, 0, 1, 2])) for axis in b.axes(x)[:2]
     }
     return ops.pad(x, paddings, b.choice([0, 0, 1]))
 
@@ -411,13 +410,9 @@ def transposed_step(b, x):
     need(dtypes.is_float(x.dtype) and not b.trace.parent and current_trace() is b.trace)
 
     def summed_windows(b, x):
-        return ops.sum_pool(
-            x, {axis: ops.Window(b.choice([1, 2, 3, 5]), *_slide(b)) for axis in b.axes(x)[:2]}
-        )
+        return ops.sum_pool(x, {axis: ops.Window(b.choice([1, 2, 3, 5]), *_slide(b)) for axis in b.axes(x)[:2]})
 
-    family = b.choice(
-        [slices, pad, concat, convolution, convolution, summed_windows, summed_windows, broadcast]
-    )
+    family = b.choice([slices, pad, concat, convolution, convolution, summed_windows, summed_windows, broadcast])
     y, pull = plait.vjp(lambda x: family(b, x), x)
     need(0 <= b.estimate(y.size) <= MOST_ELEMENTS)
     return pull(b.operand(y.shape, y.dtype))
@@ -452,15 +447,9 @@ def make_case(seed):
 
     numbers, special = np.random.default_rng(seed), b.chance(0.15)
     constants = {i: _array(numbers, graph.input_types[i], {}, special) for i in b.frozen}
-    runs = [
-        b.symbols,
-        *({s: b.choice([n, n + 1, b.randint(0, n)]) for s, n in b.symbols.items()} for _ in "ab"),
-    ]
+    runs = [b.symbols, *({s: b.choice([n, n + 1, b.randint(0, n)]) for s, n in b.symbols.items()} for _ in "ab")]
     arrays = [
-        [
-            constants[i] if i in constants else _array(numbers, t, run, special)
-            for i, t in enumerate(graph.input_types)
-        ]
+        [constants[i] if i in constants else _array(numbers, t, run, special) for i, t in enumerate(graph.input_types)]
         for run in runs[: 3 if b.symbols else 2]
     ]
     target = b.choice(list(runnable().values()))
@@ -502,14 +491,10 @@ def interpret_with_noise(graph, arrays, seed):
             # The error of a sum goes with the size of its terms, however they cancel.
             wide = [np.abs(x.astype(np.float64)) for x in operands]
             scale = (
-                evaluate(op, wide, attrs)[0]
-                if op in (ops.sum, MATMUL, CONV, FOLD, CUMULATIVE_SUM)
-                else np.abs(exact)
+                evaluate(op, wide, attrs)[0] if op in (ops.sum, MATMUL, CONV, FOLD, CUMULATIVE_SUM) else np.abs(exact)
             )
             ulps = 2 * math.sqrt(operands[0].size / max(result.size, 1)) + 2 if op is ops.prod else 2
-            error = ulps * _epsilon(dtypes.working(result.dtype)) * scale + _epsilon(result.dtype) * abs(
-                exact
-            )
+            error = ulps * _epsilon(dtypes.working(result.dtype)) * scale + _epsilon(result.dtype) * abs(exact)
             error = np.nan_to_num(error, posinf=0) * numbers.choice([-1.5, -1, 1, 1.5], result.shape)
             result = np.asarray(exact + error).astype(result.dtype)
         inexact[id(result)] = result

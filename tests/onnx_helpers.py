@@ -50,12 +50,8 @@ def info(name, shape=None, dtype=np.float32):
 
 def graph_of(nodes, inputs=(), outputs=("y",), stored=None):
     """`inputs` are ValueInfoProtos, `outputs` are names, and `stored` maps names to arrays."""
-    initializers = [
-        numpy_helper.from_array(np.asarray(array), name) for name, array in (stored or {}).items()
-    ]
-    return helper.make_graph(
-        nodes, "graph", inputs, [onnx.ValueInfoProto(name=n) for n in outputs], initializers
-    )
+    initializers = [numpy_helper.from_array(np.asarray(array), name) for name, array in (stored or {}).items()]
+    return helper.make_graph(nodes, "graph", inputs, [onnx.ValueInfoProto(name=n) for n in outputs], initializers)
 
 
 def model_of(graph, opset=OPSET, functions=()):

@@ -55,10 +55,7 @@ def files(tmp_path, monkeypatch):
     np.save("x.npy", X)
     nodes = [helper.make_node("MatMul", ["x", "w"], ["p"]), helper.make_node("Mul", ["p", "scale"], ["y"])]
     save_model("linear.onnx", nodes, {"x": (FLOAT, ["batch", 3]), "scale": (FLOAT, [])}, ["y"], w=WEIGHT)
-    nodes = [
-        helper.make_node("Gather", ["w", "ids"], ["rows"]),
-        helper.make_node("Neg", ["mask"], ["negated"]),
-    ]
+    nodes = [helper.make_node("Gather", ["w", "ids"], ["rows"]), helper.make_node("Neg", ["mask"], ["negated"])]
     inputs = {"ids": (INT64, ["batch", "length"]), "mask": (FLOAT, ["batch", "length"])}
     save_model("lookup.onnx", nodes, inputs, ["rows", "negated"], w=WEIGHT)
 
@@ -250,9 +247,7 @@ def test_bench_reports_its_inputs_and_each_time(cli):
 def test_bench_compiles_for_the_threads_asked(cli, monkeypatch):
     asked, compile = [], plait.Model.compile
     monkeypatch.setattr(
-        plait.Model,
-        "compile",
-        lambda model, threads: asked.append(threads) or compile(model, threads=threads),
+        plait.Model, "compile", lambda model, threads: asked.append(threads) or compile(model, threads=threads)
     )
     assert cli("bench linear.onnx --threads 1").status == 0
     assert asked == [1]

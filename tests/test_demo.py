@@ -14,17 +14,12 @@ DEMO = Path(__file__).parents[1] / "examples" / "demo.py"
 MINILM = "Xenova/all-MiniLM-L6-v2"
 
 ALIKE_IN_MEANING = ["A kitten is napping on the sofa.", "My cat sleeps on the couch."]
-ALIKE_IN_SPELLING = [
-    "The central bank raised interest rates again.",
-    "The river bank flooded after the rain again.",
-]
+ALIKE_IN_SPELLING = ["The central bank raised interest rates again.", "The river bank flooded after the rain again."]
 
 
 def run_demo(**variables: str) -> str:
     environment = os.environ | variables
-    done = subprocess.run(
-        [sys.executable, DEMO], env=environment, capture_output=True, text=True, timeout=300
-    )
+    done = subprocess.run([sys.executable, DEMO], env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert re.search(r"Embedded 5 sentences in [\d.]+ ms", done.stdout)
     return done.stdout
@@ -47,9 +42,7 @@ def test_offline_it_says_so_and_runs_its_own_model(tmp_path):
 def test_it_gives_up_on_a_hub_that_never_answers(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        output = run_demo(
-            HF_HUB_OFFLINE="0", HF_ENDPOINT=endpoint, no_proxy="127.0.0.1", **empty_cache(tmp_path)
-        )
+        output = run_demo(HF_HUB_OFFLINE="0", HF_ENDPOINT=endpoint, no_proxy="127.0.0.1", **empty_cache(tmp_path))
     assert "does not answer" in output
     assert closest_pair(output) == ALIKE_IN_SPELLING
 

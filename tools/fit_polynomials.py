@@ -22,13 +22,9 @@ def fit(function: Callable, low: float, high: float, top: int, bottom: int = 0) 
             [s * x**k for k in range(top + 1)] + [-s * y * x**k for k in range(1, bottom + 1)]
             for x, y, s in zip(xs, ys, scales, strict=True)
         ]
-        solution = list(
-            mp.lu_solve(mp.matrix(rows), mp.matrix([s * y for s, y in zip(scales, ys, strict=True)]))
-        )
+        solution = list(mp.lu_solve(mp.matrix(rows), mp.matrix([s * y for s, y in zip(scales, ys, strict=True)])))
         p, q = solution[: top + 1], [1, *solution[top + 1 :]]
-        errors = [
-            abs(mp.polyval(p[::-1], x) / mp.polyval(q[::-1], x) / y - 1) for x, y in zip(xs, ys, strict=True)
-        ]
+        errors = [abs(mp.polyval(p[::-1], x) / mp.polyval(q[::-1], x) / y - 1) for x, y in zip(xs, ys, strict=True)]
         weights = [w * e / max(errors) + 1e-12 for w, e in zip(weights, errors, strict=True)]
     print(f"# Relative error {float(max(errors)):.1e}.")
     return [[float(c) for c in p], [float(c) for c in q]][: 2 if bottom else 1]

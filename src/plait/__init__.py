@@ -6,18 +6,7 @@ import typing as _typing
 from plait import debug, fft, linalg, nn, random, testing
 from plait.api.annotations import typed
 from plait.api.control import checkpoint, cond, scan, while_loop
-from plait.api.derivatives import (
-    grad,
-    hessian,
-    hvp,
-    jacfwd,
-    jacrev,
-    jvp,
-    linearize,
-    stop_gradient,
-    value_and_grad,
-    vjp,
-)
+from plait.api.derivatives import grad, hessian, hvp, jacfwd, jacrev, jvp, linearize, stop_gradient, value_and_grad, vjp
 from plait.api.extension import callback, custom_jvp, custom_vjp, elementwise
 from plait.api.jit import jit
 from plait.api.loading import load

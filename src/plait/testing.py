@@ -35,9 +35,7 @@ def check_grads(
     is relative to the largest value compared. Both follow from the element type: use float64 where you can.
     """
     if order < 1 or not modes or not {"fwd", "rev"}.issuperset(modes):
-        raise ArgumentError(
-            f'check_grads needs an order from 1 and modes "fwd" or "rev", but got {order} and {modes}.'
-        )
+        raise ArgumentError(f'check_grads needs an order from 1 and modes "fwd" or "rev", but got {order} and {modes}.')
     arguments = Arguments(tuple(args))
     precise = all(x.dtype == dtypes.float64 for x in arguments.tensors)
     step = eps or (1e-6 if precise else 4e-3)
@@ -45,19 +43,13 @@ def check_grads(
 
     def flat(*tensors: Tensor) -> list[Tensor]:
         with Scope() as scope:
-            return [
-                y
-                for y in Tree(function(*arguments.bound(tensors, scope))).tensors
-                if dtypes.is_float(y.dtype)
-            ]
+            return [y for y in Tree(function(*arguments.bound(tensors, scope))).tensors if dtypes.is_float(y.dtype)]
 
     checker.check(flat, arguments.tensors, order, ())
 
 
 class _Checker:
-    def __init__(
-        self, modes: Sequence[str], step: float, tolerance: float, random: np.random.Generator
-    ) -> None:
+    def __init__(self, modes: Sequence[str], step: float, tolerance: float, random: np.random.Generator) -> None:
         self._modes, self._step, self._tolerance, self._random = modes, step, tolerance, random
 
     def _directions(self, like: Sequence[Tensor]) -> list[Tensor]:

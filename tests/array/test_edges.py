@@ -26,9 +26,7 @@ def test_special_values(dtype, run):
     for name, got, expected in zip(names, run(lambda a, b: results(plait, a, b))(a, b), want, strict=True):
         tolerance = 0 if name == "nextafter" else 6 * float(np.finfo(dtype).eps)
         cancelling = tolerance / 6 if name == "logaddexp" else 0
-        np.testing.assert_allclose(
-            np.asarray(got), expected, tolerance, cancelling, strict=True, err_msg=name
-        )
+        np.testing.assert_allclose(np.asarray(got), expected, tolerance, cancelling, strict=True, err_msg=name)
         # Between two zeros, NumPy's nextafter takes the second, except in float16.
         signs = np.where(a == b, b, expected) if name == "nextafter" else expected
         assert (np.signbit(np.asarray(got)) == np.signbit(signs))[expected == 0].all(), name
@@ -75,13 +73,7 @@ def test_nan_is_last_and_equals_nothing(run):
 def test_a_selection_may_be_empty(run):
     def function(x):
         none = x[x > 9]
-        return (
-            plait.unique_values(none),
-            plait.roll(none, 1),
-            plait.isin(x, none),
-            plait.diff(none),
-            none.sum(),
-        )
+        return (plait.unique_values(none), plait.roll(none, 1), plait.isin(x, none), plait.diff(none), none.sum())
 
     assert [x.tolist() for x in run(function)(plait.arange(2))] == [[], [], [False, False], [], 0]
 
@@ -100,9 +92,7 @@ def test_element_types():
     assert plait.result_type(small, plait.uint8, 1) == plait.int16
     assert plait.result_type(plait.bfloat16, plait.float16) == plait.float32
     assert plait.can_cast(small, plait.int16) and not plait.can_cast(plait.uint64, plait.int64)
-    assert plait.isdtype(plait.bfloat16, ("bool", "real floating")) and not plait.isdtype(
-        plait.bool, "numeric"
-    )
+    assert plait.isdtype(plait.bfloat16, ("bool", "real floating")) and not plait.isdtype(plait.bool, "numeric")
     assert (plait.iinfo(small).min, plait.finfo(plait.float16).max) == (-128, 65504)
     assert plait.broadcast_shapes((2, 1), (3,)) == (2, 3)
     assert plait.var(plait.asarray([0, 600], plait.float16), correction=-2).item() == 44992

@@ -38,12 +38,7 @@ def of_truths(name):
 def reducing(name, **options):
     def function(xp, x, y):
         reduce = getattr(xp, name)
-        return (
-            reduce(x, **options),
-            reduce(x, axis=0, keepdims=True),
-            reduce(y, axis=-1),
-            reduce(y, keepdims=True),
-        )
+        return (reduce(x, **options), reduce(x, axis=0, keepdims=True), reduce(y, axis=-1), reduce(y, keepdims=True))
 
     return function
 
@@ -55,14 +50,10 @@ def each(kind, names):
 # Each takes a namespace and two float64 matrices of n rows and 3 columns, with elements between -1 and 1.
 CASES = {
     **each(of_one, "abs acos asin asinh atan atanh ceil conj cos cosh exp expm1 floor imag log1p negative"),
-    **each(
-        of_one, "isfinite isinf isnan positive real reciprocal round sign signbit sin sinh square tan tanh"
-    ),
+    **each(of_one, "isfinite isinf isnan positive real reciprocal round sign signbit sin sinh square tan tanh"),
     **each(of_one, "trunc matrix_transpose ones_like zeros_like"),
     **each(lambda name: lambda xp, x, y: getattr(xp, name)(x + 2.5), "acosh log log2 log10 sqrt"),
-    **each(
-        of_two, "add atan2 copysign divide floor_divide hypot logaddexp maximum minimum multiply remainder"
-    ),
+    **each(of_two, "add atan2 copysign divide floor_divide hypot logaddexp maximum minimum multiply remainder"),
     **each(of_two, "subtract equal not_equal less less_equal greater greater_equal nextafter"),
     **each(of_integers, "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift isin"),
     **each(of_truths, "logical_and logical_or logical_xor"),
@@ -78,10 +69,7 @@ CASES = {
     "asarray": lambda xp, x, y: xp.asarray([x[0], y[1]]),
     "from_dlpack": lambda xp, x, y: xp.from_dlpack(x) + 1,
     "arange": lambda xp, x, y: (xp.arange(x.shape[0]), xp.arange(x.size, 1, -2, dtype=xp.float64)),
-    "linspace": lambda xp, x, y: (
-        xp.linspace(x[0, 0], y[0, 0], x.shape[0]),
-        xp.linspace(x[0], 2, 4, endpoint=False),
-    ),
+    "linspace": lambda xp, x, y: (xp.linspace(x[0, 0], y[0, 0], x.shape[0]), xp.linspace(x[0], 2, 4, endpoint=False)),
     "eye": lambda xp, x, y: xp.eye(x.shape[0], 4, k=-1, dtype=xp.int8),
     "zeros": lambda xp, x, y: xp.zeros(x.shape, dtype=xp.uint8),
     "ones": lambda xp, x, y: xp.ones(x.shape[0], dtype=xp.bool),
@@ -91,10 +79,7 @@ CASES = {
     "empty_like": either(lambda x, y: plait.empty_like(x), lambda x, y: np.zeros_like(x)),
     "tril": lambda xp, x, y: xp.tril(x, k=-1),
     "triu": lambda xp, x, y: xp.triu(x > 0, k=1),
-    "meshgrid": lambda xp, x, y: (
-        *xp.meshgrid(x[:, 0], y[0], y[1, :2]),
-        *xp.meshgrid(x[:, 0], y[0], indexing="ij"),
-    ),
+    "meshgrid": lambda xp, x, y: (*xp.meshgrid(x[:, 0], y[0], y[1, :2]), *xp.meshgrid(x[:, 0], y[0], indexing="ij")),
     "matmul": lambda xp, x, y: (xp.matmul(x.T, y), xp.matmul(x, y[0])),
     "tensordot": lambda xp, x, y: (
         xp.tensordot(x, y),
@@ -112,11 +97,7 @@ CASES = {
     "broadcast_arrays": lambda xp, x, y: xp.broadcast_arrays(x[:, :1], y[0]),
     "flip": lambda xp, x, y: (xp.flip(x), xp.flip(y, axis=0)),
     "roll": lambda xp, x, y: (xp.roll(x, 4), xp.roll(y, (-1, 5), axis=(0, 1))),
-    "concat": lambda xp, x, y: (
-        xp.concat([x, y]),
-        xp.concat((x, y), axis=-1),
-        xp.concat([x, y[0]], axis=None),
-    ),
+    "concat": lambda xp, x, y: (xp.concat([x, y]), xp.concat((x, y), axis=-1), xp.concat([x, y[0]], axis=None)),
     "stack": lambda xp, x, y: [xp.stack([x, y], axis=axis) for axis in (0, 1, -1)],
     "unstack": lambda xp, x, y: xp.unstack(x, axis=1),
     "tile": lambda xp, x, y: (xp.tile(x, (2, 2, 1)), xp.tile(y, (2,))),
@@ -194,9 +175,7 @@ def test_compiles_once_for_all_lengths(name):
 @pytest.mark.parametrize("name", CASES)
 def test_batched(name):
     xs, ys = operands(2, 4)
-    want = optree.tree_map(
-        lambda *rows: np.stack(rows), *(CASES[name](np, *pair) for pair in zip(xs, ys, strict=True))
-    )
+    want = optree.tree_map(lambda *rows: np.stack(rows), *(CASES[name](np, *pair) for pair in zip(xs, ys, strict=True)))
     assert_same(plait.vmap(lambda x, y: CASES[name](plait, x, y))(xs, ys), want)
 
 

@@ -28,9 +28,7 @@ def test_bfloat16_is_imported_only_when_asked_for():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False 0.0078125\n"
 
 
-@pytest.mark.parametrize(
-    "name", ["sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin", "all", "any"]
-)
+@pytest.mark.parametrize("name", ["sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin", "all", "any"])
 def test_reductions_are_methods_too(name):
     x = plait.asarray(X)
     np.testing.assert_allclose(getattr(x, name)(1, keepdims=True), getattr(X, name)(1, keepdims=True))
@@ -84,9 +82,7 @@ def test_a_consumer_that_knows_no_read_only_memory_gets_a_copy():
     assert not np.shares_memory(got, x)
 
 
-@pytest.mark.parametrize(
-    "name", ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "lt", "eq", "ne"]
-)
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "lt", "eq", "ne"])
 def test_a_variable_is_an_operand_on_either_side(name):
     function, a, b = getattr(operator, name), X[:, :2], X[:, 1:]
     for other in (b, plait.asarray(b), b.tolist()):

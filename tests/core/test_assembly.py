@@ -46,6 +46,4 @@ def test_no_vector_is_spilled_in_the_inner_loop(name, of_bytes):
             micro.call(Arithmetic(function), anywhere, 1, 384, anywhere, anywhere, resume, anywhere)
         loops = inner_loops(jit.assembly(module))
         assert loops
-        assert [line for loop in loops for line in loop.splitlines() if VECTOR_ON_STACK.search(line)] == [], (
-            tile
-        )
+        assert [line for loop in loops for line in loop.splitlines() if VECTOR_ON_STACK.search(line)] == [], tile

@@ -48,9 +48,7 @@ def model(last=1.0, function=ops.tanh):
 
 def assert_right(loaded, **options):
     feeds = {"x": X, "i": 599}
-    assert_allclose(
-        loaded.compile(**options).run(feeds)["output"], loaded.interpret(feeds)["output"], atol=1e-5
-    )
+    assert_allclose(loaded.compile(**options).run(feeds)["output"], loaded.interpret(feeds)["output"], atol=1e-5)
 
 
 def test_an_equal_model_is_not_compiled_again_and_keeps_its_errors(folder, compilations):
@@ -79,9 +77,7 @@ def test_a_warm_start_imports_neither_onnx_nor_the_compiler(folder, tmp_path):
         print(model.run({{"x": numpy.ones((2, 600)), "i": 3}})["output"].sum(), model.inputs)
         print(sorted({{"onnx", "plait.passes", "plait.formats.onnx.operators"}} & sys.modules.keys()))
     """
-    cold, warm = (
-        subprocess.check_output([sys.executable, "-c", script], text=True).splitlines() for _ in range(2)
-    )
+    cold, warm = (subprocess.check_output([sys.executable, "-c", script], text=True).splitlines() for _ in range(2))
     assert warm == [cold[0], "[]"] != cold
 
 
@@ -92,9 +88,7 @@ def test_a_file_is_known_by_all_its_content(folder, tmp_path):
             (original := model(last)).save(path)
             (tmp_path / "weights").unlink(missing_ok=True)
             onnx.save(onnx.load(path), path, save_as_external_data=external, location="weights")
-            assert_array_equal(
-                plait.load(path).interpret(feeds)["output"], original.interpret(feeds)["output"]
-            )
+            assert_array_equal(plait.load(path).interpret(feeds)["output"], original.interpret(feeds)["output"])
     assert plait.load(path, sizes={"n": 3}).inputs["x"].shape == (3, 600)
 
 
@@ -111,10 +105,7 @@ def test_a_damaged_entry_is_a_miss(folder, mapped):
     assert_array_equal(store.get("key", mapped=mapped)["large"], item["large"])
     (path,) = folder.iterdir()
     whole = path.read_bytes()
-    flipped = [
-        whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :]
-        for i in (0, 5, 70, len(whole) // 2, len(whole) - 1)
-    ]
+    flipped = [whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :] for i in (0, 5, 70, len(whole) // 2, len(whole) - 1)]
     for damaged in (*flipped, b"", whole[:10], whole[:-1], whole + b"x"):
         path.write_bytes(damaged)
         assert store.get("key", mapped=mapped) is None
@@ -131,9 +122,7 @@ def test_the_entries_unused_for_longest_go_first(folder, monkeypatch):
     assert sorted(path.name for path in folder.iterdir()) == ["a.plait", "c.plait", "notes.txt"]
 
 
-@pytest.mark.parametrize(
-    "spoil", [lambda path: path.write_text(""), lambda path: (path.mkdir(), path.chmod(0o777))]
-)
+@pytest.mark.parametrize("spoil", [lambda path: path.write_text(""), lambda path: (path.mkdir(), path.chmod(0o777))])
 def test_an_unfit_folder_is_done_without(folder, spoil, caplog):
     spoil(folder)
     assert_right(model())

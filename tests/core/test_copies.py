@@ -39,11 +39,7 @@ def test_pieces_are_made_in_their_places(function, count, symbolic):
 
 @pytest.mark.parametrize(
     ("step", "overwrites"),
-    [
-        (lambda y, x, w: x @ w + y, True),
-        (lambda y, x, w: x @ w + y.mT, False),
-        (lambda y, x, w: y @ w + y, False),
-    ],
+    [(lambda y, x, w: x @ w + y, True), (lambda y, x, w: x @ w + y.mT, False), (lambda y, x, w: y @ w + y, False)],
 )
 def test_a_result_replaces_an_operand_only_if_read_in_step(step, overwrites):
     def function(x, w):

@@ -44,10 +44,7 @@ def broken_graphs():
     yield "before it is bound", record(lambda x: ops.iota(m), [floats(n)])
     yield "output is not defined", replace(good, nodes=(first,))
     flag = TensorType(dtypes.bool_, ())
-    yield (
-        "before it is bound",
-        record(lambda p: ops.cond(p, lambda: [ops.iota(m)], lambda: [ops.iota(2)]), [flag]),
-    )
+    yield ("before it is bound", record(lambda p: ops.cond(p, lambda: [ops.iota(m)], lambda: [ops.iota(2)]), [flag]))
 
 
 @pytest.mark.parametrize(("message", "graph"), list(broken_graphs()))

@@ -79,11 +79,7 @@ def test_error_is_within_the_documented_bound(name, dtype, target):
 def test_power_is_within_the_documented_bound(dtype, target):
     random, special = np.random.default_rng(0), special_values(dtype)
     bases = [np.repeat(special, len(special)), random.uniform(0, 9, 9000), random.uniform(-3, 3, 9000)]
-    exponents = [
-        np.tile(special, len(special)),
-        random.uniform(-60, 60, 9000),
-        random.integers(-99, 99, 9000),
-    ]
+    exponents = [np.tile(special, len(special)), random.uniform(-60, 60, 9000), random.integers(-99, 99, 9000)]
     base, exponent = (np.concatenate(parts).astype(dtype) for parts in (bases, exponents))
     (got,) = run(ops.pow, base, exponent, target=target)
     assert greatest_error(got, reference("power", base, exponent)) <= documented_bound("pow")
@@ -150,13 +146,7 @@ def test_floats_saturate_as_integers(dtype, target):
 @pytest.mark.parametrize("symbolic", [False, True])
 @pytest.mark.parametrize(
     ("shape", "axes"),
-    [
-        ((1 << 22,), 0),
-        ((1 << 18, 16), 0),
-        ((2, 1 << 21), 1),
-        ((1 << 16, 2, 20), (0, 2)),
-        ((1 << 19, 3), None),
-    ],
+    [((1 << 22,), 0), ((1 << 18, 16), 0), ((2, 1 << 21), 1), ((1 << 16, 2, 20), (0, 2)), ((1 << 19, 3), None)],
 )
 def test_long_sums_stay_accurate(shape, axes, symbolic):
     """One running float32 total would be off by a part in a hundred or a thousand."""

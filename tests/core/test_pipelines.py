@@ -35,9 +35,7 @@ def operands(queries, keys):
 
 
 def pipelines(function, arrays, symbolic=False):
-    return sum(
-        node.op is PIPELINE for node in lower(traced(function, arrays, symbolic=symbolic), {}, host()).nodes
-    )
+    return sum(node.op is PIPELINE for node in lower(traced(function, arrays, symbolic=symbolic), {}, host()).nodes)
 
 
 @pytest.mark.parametrize("symbolic", [False, True])

@@ -20,12 +20,7 @@ from plait.ops.loops import WHILE
 from plait.ops.primitive import REGISTRY, Accuracy
 from plait.testing import check_grads
 
-DTYPES = {
-    "b": ["bool"],
-    "i": ["int8", "int64"],
-    "u": ["uint32"],
-    "f": ["float32", "float64", "float16", "bfloat16"],
-}
+DTYPES = {"b": ["bool"], "i": ["int8", "int64"], "u": ["uint32"], "f": ["float32", "float64", "float16", "bfloat16"]}
 EXAMPLES = [(op, number) for op in REGISTRY.values() for number in range(len(op.examples()))]
 every_example = pytest.mark.parametrize(("op", "number"), EXAMPLES, ids=lambda item: str(item))
 
@@ -49,9 +44,7 @@ def operands(example, dtype, seed=0):
 
 
 def operators_in(graph):
-    return {node.op for node in graph.nodes}.union(
-        *(operators_in(g) for n in graph.nodes for g in subgraphs(n))
-    )
+    return {node.op for node in graph.nodes}.union(*(operators_in(g) for n in graph.nodes for g in subgraphs(n)))
 
 
 def assert_lowers(op, graph, arrays, **options):
@@ -164,9 +157,7 @@ def test_derivatives_match_finite_differences_to_second_order(op, number):
     example = op.examples()[number]
     arrays = operands(example, "float64")
     for chosen in subsets(float_positions(arrays)):
-        check_grads(
-            varying(example.function, arrays, chosen), [arrays[i] for i in chosen], 2, modes=modes_of(op)
-        )
+        check_grads(varying(example.function, arrays, chosen), [arrays[i] for i in chosen], 2, modes=modes_of(op))
 
 
 @every_derivative

@@ -48,12 +48,7 @@ REWRITES = [
     ("merge_transposes", lambda x: x.mT.mT, [(2, 3)], ""),
     ("merge_broadcasts", lambda x: spread(spread(x, 2, 1), 2, 3), [(1, 1)], "broadcast"),
     ("transpose_before_broadcasting", lambda x: spread(x, 2, 3, 4).mT, [(1, 3, 4)], "transpose broadcast"),
-    (
-        "reshape_before_broadcasting",
-        lambda x: ops.reshape(spread(x, 2, 6), (2, 3, 2)),
-        [(1, 6)],
-        "reshape broadcast",
-    ),
+    ("reshape_before_broadcasting", lambda x: ops.reshape(spread(x, 2, 6), (2, 3, 2)), [(1, 6)], "reshape broadcast"),
     ("sink_transpose", lambda x, y: (x.mT + y.mT)[1:].mT, [(2, 3), (2, 3)], "add slice"),
     ("sink_transpose_through_reshape", lambda x: ops.reshape(x.mT, (2, 3, 5)), [(5, 6)], "reshape transpose"),
     ("lower_matmul", ops.matmul, [(3, 5), (5, 1)], "reshape broadcast multiply sum"),
@@ -196,9 +191,7 @@ def test_the_arena_reuses_its_slots(symbolic):
         return x
 
     fused = lower(traced(layers, normal((5, 200), (200, 200)), symbolic=symbolic), {}, host())
-    shared, separate = (
-        sum(len(s.slots) for s in Plan(fused, 2, share=share).stages) for share in (True, False)
-    )
+    shared, separate = (sum(len(s.slots) for s in Plan(fused, 2, share=share).stages) for share in (True, False))
     # The packed weight, and two results in turn.
     assert (shared, separate) == (3, 8)
 

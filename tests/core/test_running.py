@@ -111,8 +111,7 @@ def test_awkward_inputs(compiled, convert):
 
 def test_outputs_are_the_callers_own():
     model = load(
-        "(float[n] x) => (float[n] a, float[n] b, float[2] c)"
-        "{ a = Identity(x) b = Identity(x) c = Identity(w) }",
+        "(float[n] x) => (float[n] a, float[n] b, float[2] c){ a = Identity(x) b = Identity(x) c = Identity(w) }",
         w=np.float32([1, 2]),
     )
     x = np.float32([3])
@@ -144,9 +143,7 @@ def test_axes_given_at_run_time_specialise_in_a_bounded_cache(compilations):
     model = load("(float[a, b] x, int64[1] axes) => (float[c] y) { y = ReduceMax<keepdims=0>(x, axes) }")
 
     def run(count, axis):
-        np.testing.assert_array_equal(
-            model.run({"x": rows(count), "axes": [axis]})["y"], rows(count).max(axis)
-        )
+        np.testing.assert_array_equal(model.run({"x": rows(count), "axes": [axis]})["y"], rows(count).max(axis))
 
     for axis in (0, 1, 0, 1):
         run(2, axis)
@@ -198,9 +195,7 @@ def test_a_module_lists_each_variable_once():
 
 
 def test_eight_threads_at_once(compilations):
-    model = load(
-        "(float[n, 64] x) => (float[n, 64] y) { h = MatMul(x, w) y = Gemm<transB=1>(h, w) }", w=WEIGHT
-    )
+    model = load("(float[n, 64] x) => (float[n, 64] y) { h = MatMul(x, w) y = Gemm<transB=1>(h, w) }", w=WEIGHT)
 
     def work(thread):
         for x in map(rows, range(thread, 900, 41)):

@@ -171,6 +171,4 @@ def test_span_is_python_slicing(step):
             for span in (symbolic, ops.span(length, *numbers, step)):
                 first, count = (sizes.substitute(size, point) for size in span[:2])
                 assert count >= 0
-                assert [first + k * span.step for k in range(count)] == [*range(length)][
-                    slice(*numbers, step)
-                ]
+                assert [first + k * span.step for k in range(count)] == [*range(length)][slice(*numbers, step)]

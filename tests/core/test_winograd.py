@@ -25,9 +25,7 @@ def layer(x, kernel=KERNEL):
 
 def mixes(graph):
     bodies = [node.attrs["body"] for node in lower(graph, {}, host()).nodes if "body" in node.attrs]
-    return sorted(
-        {len(node.attrs["matrix"]) for body in bodies for node in body.nodes if node.op.name == "mix"}
-    )
+    return sorted({len(node.attrs["matrix"]) for body in bodies for node in body.nodes if node.op.name == "mix"})
 
 
 def assert_close(graph, x, exact, target=None):
@@ -40,9 +38,7 @@ def in_float64(x):
     return np.asarray(layer(ops.asarray(x, "float64"), KERNEL.astype(np.float64)))
 
 
-@pytest.mark.parametrize(
-    ("size", "rows"), [((24, 24), [4, 6]), ((23, 26), [4, 6]), ((13, 14), [2, 4]), ((7, 7), [])]
-)
+@pytest.mark.parametrize(("size", "rows"), [((24, 24), [4, 6]), ((23, 26), [4, 6]), ((13, 14), [2, 4]), ((7, 7), [])])
 def test_is_used_where_it_pays_and_keeps_its_error_bound(size, rows):
     x = RANDOM.standard_normal((2, 66, *size), np.float32)
     graph = traced(layer, [x])

@@ -48,9 +48,7 @@ def test_the_work_is_n_log_n():
 def test_arguments_are_numpys(name, norm):
     x = signal(5, 6, 4).real if name == "rfft" else np.asarray(signal(5, 6, 4))
     for options in [{}, {"n": 3, "axis": 1}, {"n": 12, "axis": 0}]:
-        assert_close(
-            getattr(fft, name)(x, **options, norm=norm), getattr(np.fft, name)(x, **options, norm=norm)
-        )
+        assert_close(getattr(fft, name)(x, **options, norm=norm), getattr(np.fft, name)(x, **options, norm=norm))
     ours, theirs = getattr(fft, name + "n"), getattr(np.fft, name + "n")
     for options in [{}, {"axes": (2, 0)}, {"s": (7, 3), "axes": (0, 1)}]:
         assert_close(ours(x, **options, norm=norm), theirs(x, **options, norm=norm))

@@ -14,13 +14,7 @@ def normal(*shape):
 
 
 def everything(library, a, b):
-    return (
-        library.solve(a, b),
-        library.inv(a),
-        library.det(a),
-        *library.slogdet(a),
-        library.cholesky(a @ a.mT),
-    )
+    return (library.solve(a, b), library.inv(a), library.det(a), *library.slogdet(a), library.cholesky(a @ a.mT))
 
 
 def assert_all_close(got, want, tolerance=1e-10):
@@ -37,13 +31,10 @@ def test_batches_of_any_size(run):
 
 
 @pytest.mark.parametrize(
-    ("a", "b"),
-    [((0, 0), (0,)), ((1, 1), (1,)), ((0, 3, 3), (3, 2)), ((3, 3), (2, 3, 1)), ((2, 1, 3, 3), (4, 3, 2))],
+    ("a", "b"), [((0, 0), (0,)), ((1, 1), (1,)), ((0, 3, 3), (3, 2)), ((3, 3), (2, 3, 1)), ((2, 1, 3, 3), (4, 3, 2))]
 )
 def test_empty_and_broadcast_shapes(a, b):
-    assert_all_close(
-        everything(linalg, normal(*a), normal(*b)), everything(np.linalg, normal(*a), normal(*b))
-    )
+    assert_all_close(everything(linalg, normal(*a), normal(*b)), everything(np.linalg, normal(*a), normal(*b)))
 
 
 def test_float32_leaves_a_small_residual(run):
@@ -80,9 +71,7 @@ def test_one_model_serves_every_size():
 def test_the_graph_does_not_grow_with_the_matrix():
     def nodes(n):
         return len(
-            record(
-                plait.grad(lambda a: ops.sum(linalg.solve(a, a))), [TensorType(np.dtype("f4"), (n, n))]
-            ).nodes
+            record(plait.grad(lambda a: ops.sum(linalg.solve(a, a))), [TensorType(np.dtype("f4"), (n, n))]).nodes
         )
 
     assert nodes(3) == nodes(300)
@@ -122,9 +111,7 @@ def test_norms():
     x = normal(2, 3, 4)
     for ord in (0, 1, 2, 3, -1.5, np.inf, -np.inf):
         for options in ({}, {"axis": 1}, {"axis": (0, 2), "keepdims": True}):
-            assert_allclose(
-                linalg.vector_norm(x, ord=ord, **options), np.linalg.vector_norm(x, ord=ord, **options)
-            )
+            assert_allclose(linalg.vector_norm(x, ord=ord, **options), np.linalg.vector_norm(x, ord=ord, **options))
         assert_allclose(linalg.norm(x, ord, 0), np.linalg.norm(x, ord, 0))
     for ord in ("fro", 1, -1, np.inf, -np.inf):
         assert_allclose(linalg.matrix_norm(x, ord=ord), np.linalg.matrix_norm(x, ord=ord))

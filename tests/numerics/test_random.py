@@ -49,10 +49,7 @@ def test_compiled_draws_are_the_interpreted_ones():
         (lambda dtype: random.normal(KEY, COUNT, dtype), stats.norm()),
         (lambda dtype: random.exponential(KEY, COUNT, dtype), stats.expon()),
         (lambda dtype: random.lognormal(KEY, 0.5, COUNT, dtype), stats.lognorm(0.5)),
-        *(
-            (lambda dtype, a=a: random.gamma(KEY, a, COUNT, dtype), stats.gamma(a))
-            for a in (0.2, 1, 7.5, 1e6)
-        ),
+        *((lambda dtype, a=a: random.gamma(KEY, a, COUNT, dtype), stats.gamma(a)) for a in (0.2, 1, 7.5, 1e6)),
     ],
 )
 def test_distributions(draw, law, dtype):
@@ -131,9 +128,7 @@ def test_seeds_and_sizes_stay_variables_of_compiled_code():
 def test_the_derivative_of_gamma_is_that_of_its_quantile(a):
     chances = np.array([1e-6, 0.01, 0.3, 0.5, 0.6, 0.9, 0.99, 0.9999])
     behind, here, ahead = np.log(special.gammaincinv(a * np.array([[1 - 1e-5], [1], [1 + 1e-5]]), chances))
-    assert_allclose(
-        _slope(plait.asarray(np.float64(a)), plait.asarray(here)), (ahead - behind) / (2e-5 * a), rtol=1e-6
-    )
+    assert_allclose(_slope(plait.asarray(np.float64(a)), plait.asarray(here)), (ahead - behind) / (2e-5 * a), rtol=1e-6)
 
 
 def test_gradients_of_gamma_estimate_those_of_its_moments(run):
@@ -155,8 +150,7 @@ def test_the_second_derivative_of_gamma():
 
 def test_finite_differences():
     check_grads(
-        lambda x: random.uniform(KEY, 3, x.dtype, x, 2 * x) * random.lognormal(KEY, x, 3, x.dtype),
-        [np.float64(0.7)],
+        lambda x: random.uniform(KEY, 3, x.dtype, x, 2 * x) * random.lognormal(KEY, x, 3, x.dtype), [np.float64(0.7)]
     )
 
 

@@ -28,12 +28,8 @@ def test_the_stated_bounds_in_float64(run):
     zeros = np.add.outer([1, 2], [-1e-9, 1e-13, 1e-3]).ravel()
     x = np.concatenate([POSITIVE[::8], zeros, NEGATIVE[::8], [-3 + 1e-12, -1e10 - 0.25]])
     (lgamma, digamma), (log, slope) = run(both)(x), exactly(x)
-    assert np.all(
-        abs(np.asarray(lgamma) - log) <= np.where(x > 0, 2e-15 * abs(log), 2e-14 * np.maximum(abs(log), 1))
-    )
-    assert np.all(
-        abs(np.asarray(digamma) - slope) <= np.where(x > 0, 2e-15, 2e-14) * np.maximum(abs(slope), 1)
-    )
+    assert np.all(abs(np.asarray(lgamma) - log) <= np.where(x > 0, 2e-15 * abs(log), 2e-14 * np.maximum(abs(log), 1)))
+    assert np.all(abs(np.asarray(digamma) - slope) <= np.where(x > 0, 2e-15, 2e-14) * np.maximum(abs(slope), 1))
 
 
 def test_float32_rounds_once(run):

@@ -18,9 +18,7 @@ def proto():
     stored = {"layer.w": noise(3, 400), "layer.b": noise(400), "last": np.array([-1])}
     model = model_of(graph_of(nodes, [info("x", ["batch", None, 3]), info("scale", [])], (), stored))
     model.graph.output.extend([info("y", ["batch", "steps", 400]), info("sums", ["batch", "steps"])])
-    model.MergeFrom(
-        onnx.ModelProto(producer_name="tests", domain="org.example", model_version=7, doc_string="Doc")
-    )
+    model.MergeFrom(onnx.ModelProto(producer_name="tests", domain="org.example", model_version=7, doc_string="Doc"))
     helper.set_model_props(model, {"character": "a\nb\n字"})
     return model
 

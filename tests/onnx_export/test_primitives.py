@@ -15,12 +15,7 @@ from plait.ir.graph import type_of
 from plait.ops.composite import Composite
 from plait.ops.primitive import REGISTRY, Accuracy
 
-DTYPES = {
-    "b": ["bool"],
-    "i": ["int8", "int64"],
-    "u": ["uint16", "uint64"],
-    "f": ["float64", "float16", "bfloat16"],
-}
+DTYPES = {"b": ["bool"], "i": ["int8", "int64"], "u": ["uint16", "uint64"], "f": ["float64", "float16", "bfloat16"]}
 #: onnxruntime has no kernel for the standard operator that these need.
 NOT_IN_ONNXRUNTIME = {("erf", "float64"), ("gelu", "float64"), ("atan2", "float64")}
 SAVED = [op for op in REGISTRY.values() if not op.calls_python]
@@ -151,18 +146,9 @@ def running_sums(x):
         (lambda x: [x.astype(name) for name in ("int32", "uint8", "int64")], [EDGES]),
         (ops.argsort, [floats(np.nan, np.inf, 1, np.nan, 1, np.inf, -np.inf)]),
         (lambda x: [ops.argsort(x), ops.max(x), ops.min(x)], [np.array([2**64 - 1, 3, 2**63], np.uint64)]),
-        (
-            lambda a, b: [ops.truncate_divide(a, b), ops.fmod(a, b)],
-            [ints(LEAST, 7, 2**62 + 1), ints(-1, 0, 2)],
-        ),
-        (
-            lambda x, y: ops.asarray([(2 - x.size) // y.size, x.size // (y.size // 3)]),
-            [floats(*[1] * 5), floats(1, 2)],
-        ),
-        (
-            lambda x: [x[::-1], ops.pad(x, {0: ops.Padding(1, 2, 3)}), *running_sums(x)],
-            [np.zeros((0, 3), "f")],
-        ),
+        (lambda a, b: [ops.truncate_divide(a, b), ops.fmod(a, b)], [ints(LEAST, 7, 2**62 + 1), ints(-1, 0, 2)]),
+        (lambda x, y: ops.asarray([(2 - x.size) // y.size, x.size // (y.size // 3)]), [floats(*[1] * 5), floats(1, 2)]),
+        (lambda x: [x[::-1], ops.pad(x, {0: ops.Padding(1, 2, 3)}), *running_sums(x)], [np.zeros((0, 3), "f")]),
         (lambda x, y: x[None, :, None] * ops.broadcast_to(y, (1, 2, 3)), [floats(1, 2), floats(3, 4, 5)]),
         (lambda x: ops.broadcast_to(x, (1, 1, 3)) + 1, [floats(3, 4, 5)]),
     ],

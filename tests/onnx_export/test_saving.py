@@ -25,18 +25,12 @@ def test_names_metadata_and_free_sizes_are_kept(proto, feeds, file):
     assert [x.name for x in (*copy.graph.input, *copy.graph.output)] == ["x", "scale", "y", "sums"]
     assert {(n.name, n.op_type) for n in proto.graph.node} <= {(n.name, n.op_type) for n in copy.graph.node}
     assert plait.load(file).parameters().keys() == {"layer.w", "layer.b"}
-    assert (copy.domain, copy.model_version, copy.doc_string, copy.graph.name) == (
-        "org.example",
-        7,
-        "Doc",
-        "graph",
-    )
+    assert (copy.domain, copy.model_version, copy.doc_string, copy.graph.name) == ("org.example", 7, "Doc", "graph")
     assert copy.metadata_props == proto.metadata_props
     assert copy.graph.output[0].type.tensor_type.shape.dim[0].dim_param == "batch"
     for x in (noise(1, 1, 3), noise(4, 7, 3), noise(0, 2, 3)):
         assert_close(
-            run_onnxruntime(copy, feeds | {"x": x}),
-            list(plait.load(proto).interpret(feeds | {"x": x}).values()),
+            run_onnxruntime(copy, feeds | {"x": x}), list(plait.load(proto).interpret(feeds | {"x": x}).values())
         )
 
 
@@ -80,9 +74,7 @@ def test_standard_operators_stay_whole(file, op_type, operands, attrs):
 
 
 def test_outputs_that_are_inputs_weights_or_each_other(file):
-    text = (
-        "g (float[n] x) => (x, w, a, b, c) <float[2] w = {1, 2}> {a = Neg(x) b = Identity(a) c = Identity(x)}"
-    )
+    text = "g (float[n] x) => (x, w, a, b, c) <float[2] w = {1, 2}> {a = Neg(x) b = Identity(a) c = Identity(x)}"
     model, feeds = plait.load(from_text(text)), {"x": noise(3)}
     copy = saved(model, file)
     assert [x.name for x in copy.graph.output] == list("xwabc")

@@ -51,9 +51,7 @@ def as_array(value: Any) -> np.ndarray:
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
-def difference(
-    results: Sequence[np.ndarray], outputs: Sequence[Any], case: TestCase, slack: bool = False
-) -> str:
+def difference(results: Sequence[np.ndarray], outputs: Sequence[Any], case: TestCase, slack: bool = False) -> str:
     """How the results differ from the expected outputs, or nothing if they do not."""
     for got, expected in zip(results, map(as_array, outputs), strict=True):
         if (got.dtype, got.shape) != (expected.dtype, expected.shape):

@@ -183,8 +183,7 @@ QUANTISED = [
 
 
 @pytest.mark.parametrize(
-    ("op_type", "operands", "options"),
-    [*WINDOWS, *SAMPLING, *MOVING, *ARITHMETIC, *LAYERS, *ORDERED, *QUANTISED],
+    ("op_type", "operands", "options"), [*WINDOWS, *SAMPLING, *MOVING, *ARITHMETIC, *LAYERS, *ORDERED, *QUANTISED]
 )
 def test_agrees_with_onnxruntime(path, op_type, operands, options):
     agrees(path, op_type, *operands, **options)

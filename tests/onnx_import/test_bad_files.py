@@ -112,9 +112,7 @@ def nested_branches(depth):
     model = model_of(graph_of([], [info("flag", [], bool)], ["y0"]))
     graph = model.graph
     for level in range(depth):
-        graph.node.append(
-            helper.make_node("If", ["flag"], [f"y{level}"], else_branch=graph_of([], [], ["flag"]))
-        )
+        graph.node.append(helper.make_node("If", ["flag"], [f"y{level}"], else_branch=graph_of([], [], ["flag"])))
         graph = graph.node[0].attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g
         graph.output.add(name=f"y{level + 1}" if level < depth - 1 else "flag")
     return model.SerializeToString()
@@ -145,9 +143,7 @@ BAD = {
     "deep": lambda: nested_branches(40),
     "expand to more than": lambda: chain_of_functions(22, "a = {inner}(x) y = {inner}(a)"),
     '"axis" to be of the kind int,\n  but got float': lambda: body("y = Softmax<axis = 1.5>(x)"),
-    '"epsilon" to be of the kind float': lambda: body(
-        'y = SimplifiedLayerNormalization<epsilon = "a">(x, x)'
-    ),
+    '"epsilon" to be of the kind float': lambda: body('y = SimplifiedLayerNormalization<epsilon = "a">(x, x)'),
     'needs the attribute "to"': lambda: body("y = Cast(x)"),
     'in opset 21,\n  but got "colour"': lambda: body("y = Relu<colour = 1>(x)"),
     "at least 2 inputs": lambda: body("y = Add(x)"),

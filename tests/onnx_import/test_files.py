@@ -19,10 +19,7 @@ EXPECTED = [np.maximum(FEEDS["x"] @ WEIGHTS, 0)]
 
 
 def clean(opset=21):
-    nodes = [
-        helper.make_node("MatMul", ["x", "w"], ["product"]),
-        helper.make_node("Relu", ["product"], ["y"]),
-    ]
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["product"]), helper.make_node("Relu", ["product"], ["y"])]
     return model_of(graph_of(nodes, [info("x", ["n", 40])], stored={"w": WEIGHTS}), opset)
 
 
@@ -139,10 +136,7 @@ def test_each_element_type_in_each_encoding(code, raw):
 
 
 def test_float16_weights(path):
-    nodes = [
-        helper.make_node("Cast", ["w"], ["wide"], to=1),
-        helper.make_node("MatMul", ["x", "wide"], ["y"]),
-    ]
+    nodes = [helper.make_node("Cast", ["w"], ["wide"], to=1), helper.make_node("MatMul", ["x", "wide"], ["y"])]
     model = model_of(graph_of(nodes, [info("x", ["n", 40])], stored={"w": WEIGHTS.astype(np.float16)}))
     assert_close(run(path, model, FEEDS), [FEEDS["x"] @ WEIGHTS.astype(np.float16)])
 
@@ -196,9 +190,7 @@ def test_weights_in_the_file_are_held_once(tmp_path):
 
 def save_apart(model, folder):
     folder.mkdir(parents=True, exist_ok=True)
-    onnx.save(
-        model, folder / "model.onnx", save_as_external_data=True, location="weights.bin", size_threshold=0
-    )
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="weights.bin", size_threshold=0)
     return folder / "model.onnx"
 
 

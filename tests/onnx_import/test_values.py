@@ -147,8 +147,7 @@ def test_a_cast_there_and_back_truncates(path):
 
 
 @pytest.mark.parametrize(
-    ("op_type", "scale", "codes", "expected"),
-    [("Sqrt", 1.0, CODES[3:4], CODES[2:3]), ("Abs", 0.02, CODES, CODES)],
+    ("op_type", "scale", "codes", "expected"), [("Sqrt", 1.0, CODES[3:4], CODES[2:3]), ("Abs", 0.02, CODES, CODES)]
 )
 def test_quantised_results_are_rounded(path, op_type, scale, codes, expected):
     model = from_text(f"""g (uint8[N] x) => (y) <float scale = {{{scale}}}> {{

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from plait.backends.cpu.building import lower
 
 import plait
 from plait import ops
+from plait.backends.cpu.building import lower
 from plait.kernel.target import host
 from plait.ops.tracing import record
 from plait.testing import check_grads
@@ -81,9 +81,7 @@ def test_loops_and_branches_carry_the_variables_that_they_assign(run):
         plait.cond(i % 2 == 0, count, lambda: None)
         return i + 1
 
-    function = run(
-        lambda n: plait.scan(lambda *_: (plait.while_loop(lambda i: i < n, body, 0), None), 0, length=2)[0]
-    )
+    function = run(lambda n: plait.scan(lambda *_: (plait.while_loop(lambda i: i < n, body, 0), None), 0, length=2)[0])
     assert int(function(np.int64(5))) == 5
     assert (int(evens.value), int(turns.value)) == (6, 10)
 

@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import plait
 from plait import ops
-from plait.ops import Padding, Window
 from plait.nn import Module
+from plait.ops import Padding, Window
 from plait.testing import check_grads
 
 
@@ -32,9 +32,7 @@ def total(function):
         (pooled(2, 1), [1, 3, 2], [0, 2, 0]),
         (pooled(2, 2), [1, 2, 4, 3, 0], [0, 1, 1, 0, 0]),
         (
-            lambda x: (
-                ops.average_pool(x, {0: Window(2, 2, low=1, high=1)}, {0: Padding(1, 1)}) * f32([2, 20, 200])
-            ),
+            lambda x: ops.average_pool(x, {0: Window(2, 2, low=1, high=1)}, {0: Padding(1, 1)}) * f32([2, 20, 200]),
             [1, 2, 3, 4],
             [1, 10, 10, 100],
         ),
@@ -57,9 +55,7 @@ def test_gradient(run, function, x, gradient):
 
 
 def test_tangent_of_max_pool(run):
-    assert_array_equal(
-        run(lambda x, t: plait.jvp(pooled(2, 2), (x,), (t,))[1])(f32([1, 2]), f32([5, 7])), [7]
-    )
+    assert_array_equal(run(lambda x, t: plait.jvp(pooled(2, 2), (x,), (t,))[1])(f32([1, 2]), f32([5, 7])), [7])
 
 
 @pytest.mark.parametrize(
@@ -84,9 +80,7 @@ def test_where_passes_on_a_nan_from_the_branch_not_taken_unless_its_input_is_mas
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
-@pytest.mark.parametrize(
-    "window", [Window(3, 2, 1, 1, 1), Window(2, 3), Window(2, 1, 2), Window(2, 2).rounded_up(5)]
-)
+@pytest.mark.parametrize("window", [Window(3, 2, 1, 1, 1), Window(2, 3), Window(2, 1, 2), Window(2, 2).rounded_up(5)])
 @pytest.mark.parametrize("pool", [ops.max_pool, ops.average_pool])
 def test_pooling_to_third_order(pool, window, rank):
     x = np.random.default_rng(0).standard_normal((2, *[5] * rank))
@@ -179,11 +173,7 @@ def test_python_can_branch_under_grad_but_not_under_jit(capsys):
         (lambda: plait.grad(lambda x: x * x)(2), TypeError, "floats to differentiate"),
         (lambda: plait.grad(lambda x: x, 1)(2.0), ValueError, "argnums"),
         (lambda: plait.grad(lambda x: x, has_aux=True)(2.0), ValueError, "a pair"),
-        (
-            lambda: plait.jvp(ops.exp, (f32([1]),), (f32([1, 2]),)),
-            ValueError,
-            r"tangent of type float32\[1\]",
-        ),
+        (lambda: plait.jvp(ops.exp, (f32([1]),), (f32([1, 2]),)), ValueError, r"tangent of type float32\[1\]"),
         (lambda: plait.jvp(ops.exp, f32([1]), f32([1])), ValueError, "tuples"),
         (lambda: plait.vjp(lambda x: (x, x), 1.0)[1](1.0), ValueError, "structure of the result"),
     ],

@@ -39,9 +39,7 @@ def test_a_custom_rule_must_be_given_and_must_see_what_is_differentiated():
 
 def test_an_elementwise_operator_backed_by_numpy(run):
     hypot = plait.elementwise(
-        lambda a, b: plait.callback(np.hypot, a, a, b),
-        lambda a, b: a / hypot(a, b),
-        lambda a, b: b / hypot(a, b),
+        lambda a, b: plait.callback(np.hypot, a, a, b), lambda a, b: a / hypot(a, b), lambda a, b: b / hypot(a, b)
     )
     assert_allclose(run(plait.vmap(hypot, (0, None)))(X, X), np.hypot(X[:, None], X))
     assert_allclose(run(plait.grad(lambda x: ops.sum(hypot(x, 2))))(X), X / np.hypot(X, 2))

@@ -10,9 +10,7 @@ A = np.arange(12.0).reshape(3, 4)
 
 
 def test_axes(run):
-    function = plait.vmap(
-        lambda d, s, *, k: (d["a"] * d["b"][0] + s + k, s), ({"a": 1, "b": 0}, None), (-1, None)
-    )
+    function = plait.vmap(lambda d, s, *, k: (d["a"] * d["b"][0] + s + k, s), ({"a": 1, "b": 0}, None), (-1, None))
     product, shared = run(function)({"a": A, "b": [A.T]}, np.ones(3), k=2)
     assert_array_equal(product, A * A + 3)
     assert_array_equal(shared, np.ones(3))

@@ -36,11 +36,7 @@ def typed(function: Callable[_P, _T]) -> Callable[_P, _T]:
     @functools.cache
     def prepared() -> Callable[_P, _T]:
         source = _annotated(function)
-        return (
-            _checking(function, inspect.unwrap(source))
-            if hasattr(source, "__wrapped__")
-            else checked(function)
-        )
+        return _checking(function, inspect.unwrap(source)) if hasattr(source, "__wrapped__") else checked(function)
 
     @functools.wraps(function, updated=())
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -67,9 +63,7 @@ def _called(function: Any) -> Any:
 def _annotated(function: Any) -> Any:
     """The function in whose definition the annotations stand."""
     function = _called(function)
-    is_object = (
-        callable(function) and not inspect.isroutine(function) and not hasattr(function, "__wrapped__")
-    )
+    is_object = callable(function) and not inspect.isroutine(function) and not hasattr(function, "__wrapped__")
     return function.__call__ if is_object else function
 
 
@@ -86,10 +80,7 @@ def _checking(function: Callable[_P, _T], source: Any) -> Callable[_P, _T]:
             call = signature.bind(*args, **kwargs)
         except TypeError as error:
             raise ops.complain(
-                operation,
-                f"the arguments ({', '.join(signature.parameters)})",
-                f"others: {error}",
-                kind=DTypeError,
+                operation, f"the arguments ({', '.join(signature.parameters)})", f"others: {error}", kind=DTypeError
             ) from None
         given = [item for name in call.arguments for item in _arguments(call, name, hints.get(name))]
         call.apply_defaults()
@@ -156,11 +147,7 @@ def _annotated_values(label: str, hint: Any, value: Any) -> Iterator[_Value]:
             yield from _annotated_values(f"{label}[{key!r}]", members[-1], item)
     elif isinstance(origin, type) and issubclass(origin, Sequence | Mapping):
         fixed = origin is tuple and members[-1] is not ...
-        if (
-            not isinstance(value, Sequence)
-            or issubclass(origin, Mapping)
-            or (fixed and len(value) != len(members))
-        ):
+        if not isinstance(value, Sequence) or issubclass(origin, Mapping) or (fixed and len(value) != len(members)):
             need = f"a tuple of {len(members)}" if fixed else f"a {origin.__name__}"
             got = f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, Sequence) else "")
             yield _Value(label, Layout(need, (), None), got)
@@ -186,9 +173,7 @@ def _could_fit(value: _Value) -> bool:
     layout, type = value.layout, value.type
     if isinstance(type, str) or not layout.takes_dtype(type.dtype) or not layout.takes_rank(type):
         return False
-    literal = (
-        (axis, shape) for axis, shape in _matched(value) if axis.size.isdigit() and not axis.broadcasts
-    )
+    literal = ((axis, shape) for axis, shape in _matched(value) if axis.size.isdigit() and not axis.broadcasts)
     return all(sizes.equal(shape[0], int(axis.size)) is not False for axis, shape in literal)
 
 
@@ -245,9 +230,7 @@ class _Names:
             got = (value.type, (f"*{name} =", other, f"from {label}"))
             complaint = self._complaint(value)._replace(got=got)
             joined = ops.broadcast_shapes([shape, other], complaint)
-            if exact and (
-                len(joined) > len(other) or any(a == 1 != b for a, b in zip(other, joined, strict=True))
-            ):
+            if exact and (len(joined) > len(other) or any(a == 1 != b for a, b in zip(other, joined, strict=True))):
                 raise complaint.error()
         earlier.append((shape, value.label))
 
@@ -255,9 +238,7 @@ class _Names:
         """A number or arithmetic. As in jaxtyping, what stands in braces is Python code on the arguments."""
         known = {name: shape[0] for name, (shape, _) in self._bound.items() if name.isidentifier()}
         try:
-            filled = re.sub(
-                r"{(.*?)}", lambda code: str(operator.index(eval(code[1], {}, self._arguments))), text
-            )
+            filled = re.sub(r"{(.*?)}", lambda code: str(operator.index(eval(code[1], {}, self._arguments))), text)
             size = eval(filled, {"__builtins__": {}, "min": sizes.minimum, "max": sizes.maximum}, known)
         except (NameError, AttributeError, SyntaxError, ZeroDivisionError) as error:
             size = error

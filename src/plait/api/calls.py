@@ -40,10 +40,7 @@ class Call:
     def apply(self, function: Any, arrays: Sequence[Tensor], numbers: Sequence[Any]) -> Any:
         """Calls `function` with other values in the places of the arrays and numbers."""
         each_array, each_number = iter(arrays), iter(numbers)
-        leaves = [
-            next(each_number) if _is_number(x) else next(each_array) if _is_array(x) else x
-            for x in self._leaves
-        ]
+        leaves = [next(each_number) if _is_number(x) else next(each_array) if _is_array(x) else x for x in self._leaves]
         args, kwargs = self._spec.unflatten(leaves)
         return function(*args, **kwargs)
 
@@ -105,9 +102,6 @@ def _static(leaf: Any) -> Hashable:
         return _Same(leaf)
     if not isinstance(leaf, Hashable):
         raise ops.complain(
-            "jit",
-            "arguments that are arrays, or else can be hashed",
-            f"a {type(leaf).__name__}",
-            kind=DTypeError,
+            "jit", "arguments that are arrays, or else can be hashed", f"a {type(leaf).__name__}", kind=DTypeError
         )
     return type(leaf), leaf

@@ -71,9 +71,7 @@ class CompiledModel:
     def _executable(self, variant: Variant) -> Executable:
         if variant not in self._executables:
             first = len(variant.graph.inputs) - len(variant.weights)
-            constants = {
-                first + i: self._weights.get(w, w.value).compute() for i, w in enumerate(variant.weights)
-            }
+            constants = {first + i: self._weights.get(w, w.value).compute() for i, w in enumerate(variant.weights)}
             with compiling:
                 if variant not in self._executables:
                     self._executables[variant] = self._compile(variant.graph, constants)

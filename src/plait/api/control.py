@@ -60,9 +60,7 @@ class _Carry:
         self.first = list(self.tree.tensors)
 
     def next(self, tree: Any) -> list[Tensor]:
-        leaves = self.tree.matching(
-            tree, self._operation, "a body that returns the structure that it is given"
-        )
+        leaves = self.tree.matching(tree, self._operation, "a body that returns the structure that it is given")
         tensors = [
             ops.asarray(leaf, old.dtype if type(leaf) in (int, float) else None)
             for leaf, old in zip(leaves, self.first, strict=True)
@@ -78,11 +76,7 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
     """`if_true(*operands)` or `if_false(*operands)`, as a boolean scalar says. Only one of them runs."""
     state, trees, operands = _Threaded(), list[Tree](), with_tensors(operands)
     predicate = ops.asarray(predicate)
-    if (
-        predicate.dtype == dtypes.bool_
-        and predicate.size == 1
-        and (answer := ops.known(predicate)) is not None
-    ):
+    if predicate.dtype == dtypes.bool_ and predicate.size == 1 and (answer := ops.known(predicate)) is not None:
         tree = Tree((if_true if answer else if_false)(*operands))
         return tree.holding(tree.tensors)
 
@@ -110,9 +104,7 @@ def scan(
     """
     state, carry, mapped, ys = _Threaded(), _Carry("scan", init), Tree(xs), list[Tree]()
     if any(x.ndim == 0 for x in mapped.tensors) or (length is None and not mapped.tensors):
-        raise ops.complain(
-            "scan", "xs with a leading axis, or a length", tuple(x.type for x in mapped.tensors)
-        )
+        raise ops.complain("scan", "xs with a leading axis, or a length", tuple(x.type for x in mapped.tensors))
     turns = mapped.tensors[0].shape[0] if length is None else length
     ops.require_at_most(0, turns, ops.Complaint("scan", "a length of at least 0", (turns,)))
 
@@ -133,9 +125,7 @@ def scan(
         return [*values, *new], ys[0].tensors
 
     def attempt() -> Sequence[Tensor]:
-        last, stacked = ops.scan(
-            step, [*state.values(), *carry.first], mapped.tensors, turns, reverse=reverse
-        )
+        last, stacked = ops.scan(step, [*state.values(), *carry.first], mapped.tensors, turns, reverse=reverse)
         return [*last, *stacked]
 
     outputs = state.build(attempt)

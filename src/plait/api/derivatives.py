@@ -22,25 +22,18 @@ Argnums = int | Sequence[int]
 class _Differentiated:
     """A function traced at some arguments. With `has_aux`, only the first of its two results counts."""
 
-    def __init__(
-        self, operation: str, function: Function, primals: Sequence[Any], has_aux: bool = False
-    ) -> None:
+    def __init__(self, operation: str, function: Function, primals: Sequence[Any], has_aux: bool = False) -> None:
         self.operation, self.arguments = operation, Arguments(tuple(primals))
         self._has_aux = has_aux
         for x in self.arguments.tensors:
             if not dtypes.is_float(x.dtype):
-                raise ops.complain(
-                    operation, "floats to differentiate by (write 2.0 for 2)", x.type, kind=DTypeError
-                )
+                raise ops.complain(operation, "floats to differentiate by (write 2.0 for 2)", x.type, kind=DTypeError)
 
         def traced(tensors: Sequence[Tensor], scope: Any) -> Any:
             result = checked(function)(*self.arguments.bound(tensors, scope))
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise ops.complain(
-                    operation,
-                    "a pair (result, aux) with has_aux",
-                    f"a {type(result).__name__}",
-                    kind=ArgumentError,
+                    operation, "a pair (result, aux) with has_aux", f"a {type(result).__name__}", kind=ArgumentError
                 )
             main, aux = result if has_aux else (result, None)
             self.main = Tree(main)
@@ -54,9 +47,7 @@ class _Differentiated:
         self._count = len(self.main.tensors)
 
     def tangents(self, tree: Any) -> list[Tensor]:
-        given = self.arguments.matching(
-            tuple(tree), self.operation, "tangents with the structure of the arguments"
-        )
+        given = self.arguments.matching(tuple(tree), self.operation, "tangents with the structure of the arguments")
         return _conformed(self.operation, "tangent", given, self.arguments.tensors)
 
     def push(self, tangents: Sequence[Tensor]) -> tuple[Any, Any]:
@@ -79,9 +70,7 @@ class _Differentiated:
 
     def backward(self, *cotangents: Tensor | None) -> list[Tensor]:
         types = [x.type for x in self.arguments.tensors]
-        given = [
-            c if dtypes.is_float(y.dtype) else None for c, y in zip(cotangents, self.outputs, strict=True)
-        ]
+        given = [c if dtypes.is_float(y.dtype) else None for c, y in zip(cotangents, self.outputs, strict=True)]
         return list(map(ops.dense, TRANSFORMS.pull(self._linear, [*types, *self._residuals], given), types))
 
 
@@ -90,9 +79,7 @@ def _conformed(operation: str, what: str, given: Sequence[Any], like: Sequence[T
     for value, x in zip(given, like, strict=True):
         tensor = ops.dense(None, x.type) if value is None else ops.asarray(value, x.dtype)
         tensors.append(
-            ops.conform(
-                tensor, x.shape, ops.Complaint(operation, f"a {what} of type {x.type}", (tensor.type,))
-            )
+            ops.conform(tensor, x.shape, ops.Complaint(operation, f"a {what} of type {x.type}", (tensor.type,)))
         )
     return tensors
 
@@ -128,26 +115,17 @@ def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, 
 
     def pull(cotangent: Any) -> Any:
         given = traced.main.matching(cotangent, "vjp", "a cotangent with the structure of the result")
-        return traced.arguments.mirrored(
-            traced.backward(*_conformed("vjp", "cotangent", given, traced.outputs))
-        )
+        return traced.arguments.mirrored(traced.backward(*_conformed("vjp", "cotangent", given, traced.outputs)))
 
     return (traced.result, pull, traced.aux) if has_aux else (traced.result, pull)
 
 
 def _at(
-    operation: str,
-    function: Function,
-    argnums: Argnums,
-    has_aux: bool,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
+    operation: str, function: Function, argnums: Argnums, has_aux: bool, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> _Differentiated:
     """The function linearized in the arguments at `argnums`."""
     chosen = [argnums] if isinstance(argnums, int) else list(argnums)
-    if not all(-len(args) <= i < len(args) for i in chosen) or len({i % len(args) for i in chosen}) < len(
-        chosen
-    ):
+    if not all(-len(args) <= i < len(args) for i in chosen) or len({i % len(args) for i in chosen}) < len(chosen):
         need = f"argnums that name distinct ones of its {len(args)} positional arguments"
         raise ops.complain(operation, need, argnums, kind=ArgumentError)
 
@@ -176,9 +154,7 @@ def value_and_grad(function: Function, argnums: Argnums = 0, *, has_aux: bool = 
         if not isinstance(value, Tensor) or value.ndim or not dtypes.is_float(value.dtype):
             got = value.type if isinstance(value, Tensor) else f"a {type(value).__name__}"
             kind = ShapeError if isinstance(value, Tensor) and value.ndim else DTypeError
-            raise ops.complain(
-                "grad", "a function that returns one float (sum it, or use jacrev)", got, kind=kind
-            )
+            raise ops.complain("grad", "a function that returns one float (sum it, or use jacrev)", got, kind=kind)
         gradient = _selected(argnums, traced.arguments.mirrored(traced.backward(ops.asarray(1, value.dtype))))
         return ((value, traced.aux) if has_aux else value), gradient
 
@@ -210,9 +186,7 @@ def _over_basis(linear: Callable[..., Sequence[Tensor]], like: Sequence[Tensor])
             return linear(*(unit if i == position else ops.dense(None, y.type) for i, y in enumerate(like)))
 
         graph, captured = close_over(of_one, [x.type])
-        units = ops.reshape(
-            (ops.iota(x.size)[:, None] == ops.iota(x.size)).astype(x.dtype), (x.size, *x.shape)
-        )
+        units = ops.reshape((ops.iota(x.size)[:, None] == ops.iota(x.size)).astype(x.dtype), (x.size, *x.shape))
         results = TRANSFORMS.batch(graph, [units, *captured], [True, *[False] * len(captured)], x.size)
         found.append([ops.reshape(result, (*x.shape, *result.shape[1:])) for result in results])
     return found

@@ -48,9 +48,7 @@ class _CustomDerivative:
 
         def rule(primals: Sequence[Tensor], tangents: Sparse) -> tuple[Sequence[Tensor], Sparse]:
             if not self._rules:
-                raise ops.complain(
-                    type(self).__name__, f"a rule, given with .{self._how}", "none", kind=ArgumentError
-                )
+                raise ops.complain(type(self).__name__, f"a rule, given with .{self._how}", "none", kind=ArgumentError)
             return self._push(arguments, results[0], primals, tangents)
 
         outputs = ops.with_jvp(flat, rule, arguments.tensors)
@@ -64,15 +62,11 @@ class _CustomDerivative:
     def _like(self, tree: Tree, given: Any, like: Sequence[Tensor], what: str) -> list[Tensor]:
         """What a rule has returned, held to the structure and types of `like`. None stands for zeros."""
         name, tensors = type(self).__name__, []
-        for leaf, x in zip(
-            tree.matching(given, name, f"a rule that gives {what} of the structure"), like, strict=True
-        ):
+        for leaf, x in zip(tree.matching(given, name, f"a rule that gives {what} of the structure"), like, strict=True):
             tensor = ops.dense(None, x.type) if leaf is None else ops.asarray(leaf, x.dtype)
             tensors.append(
                 ops.conform(
-                    tensor,
-                    x.shape,
-                    ops.Complaint(name, f"a rule that gives {what} of type {x.type}", (tensor.type,)),
+                    tensor, x.shape, ops.Complaint(name, f"a rule that gives {what} of type {x.type}", (tensor.type,))
                 )
             )
         return tensors
@@ -93,10 +87,7 @@ class custom_jvp(_CustomDerivative):
     ) -> tuple[Sequence[Tensor], Sparse]:
         result, tangent = self._rules[0](arguments.holding(primals), arguments.holding(tangents))
         outputs = list(
-            map(
-                ops.asarray,
-                results.matching(result, "custom_jvp", "a rule that gives a result of the structure"),
-            )
+            map(ops.asarray, results.matching(result, "custom_jvp", "a rule that gives a result of the structure"))
         )
         floats = floats_among(outputs)
         return outputs, spread(compress(self._like(results, tangent, outputs, "a tangent"), floats), floats)
@@ -116,18 +107,13 @@ class custom_vjp(_CustomDerivative):
     ) -> tuple[Sequence[Tensor], Sparse]:
         result, residuals = self._rules[0](*arguments.holding(primals))
         outputs = list(
-            map(
-                ops.asarray,
-                results.matching(result, "custom_vjp", "a rule that gives a result of the structure"),
-            )
+            map(ops.asarray, results.matching(result, "custom_vjp", "a rule that gives a result of the structure"))
         )
         kept, floats = Tree(residuals), floats_among(outputs)
 
         def backward(*inputs: Tensor) -> Sequence[Tensor]:
             count = len(kept.tensors)
-            found = self._rules[1](
-                kept.holding(inputs[:count]), results.holding(spread(inputs[count:], floats))
-            )
+            found = self._rules[1](kept.holding(inputs[:count]), results.holding(spread(inputs[count:], floats)))
             found = tuple(found) if isinstance(found, list) else found
             return list(compress(self._like(arguments, found, primals, "cotangents"), floats_among(primals)))
 
@@ -136,9 +122,7 @@ class custom_vjp(_CustomDerivative):
             "kept": len(kept.tensors),
             "types": tuple(x.type for x in compress(outputs, floats)),
         }
-        linear = ops.apply_all(
-            ONLY_TRANSPOSED, [*kept.tensors, *(t for t in tangents if t is not None)], attrs
-        )
+        linear = ops.apply_all(ONLY_TRANSPOSED, [*kept.tensors, *(t for t in tangents if t is not None)], attrs)
         return outputs, spread(linear, floats)
 
 
@@ -152,9 +136,7 @@ def elementwise(function: Function, *partials: Function) -> Function:
 
     @custom.defjvp
     def _(primals: Sequence[Tensor], tangents: Sparse) -> tuple[Tensor, Tensor | None]:
-        shares = (
-            t * partial(*primals) for partial, t in zip(partials, tangents, strict=True) if t is not None
-        )
+        shares = (t * partial(*primals) for partial, t in zip(partials, tangents, strict=True) if t is not None)
         return custom(*primals), add_sparse(*shares)
 
     @functools.wraps(function, updated=())

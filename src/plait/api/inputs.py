@@ -35,16 +35,13 @@ def in_order(ports: Mapping[str, Port], feeds: Mapping[str, Any]) -> list[Any]:
     problems = [f"input {quoted(name)} is missing" for name in missing]
     for name in map(str, feeds.keys() - ports.keys()):
         close = get_close_matches(name, missing, 1)
-        problems.append(
-            f"there is no input {quoted(name)}" + (f" (is it {quoted(close[0])}?)" if close else "")
-        )
+        problems.append(f"there is no input {quoted(name)}" + (f" (is it {quoted(close[0])}?)" if close else ""))
     raise ArgumentError(f"{', and '.join(problems)}.\n  The model takes {describe(ports) or 'no inputs'}.")
 
 
 def as_inputs(ports: Mapping[str, Port], feeds: Mapping[str, Any]) -> list[Array]:
     return [
-        as_input(name, port, value)
-        for (name, port), value in zip(ports.items(), in_order(ports, feeds), strict=True)
+        as_input(name, port, value) for (name, port), value in zip(ports.items(), in_order(ports, feeds), strict=True)
     ]
 
 
@@ -68,9 +65,7 @@ def as_input(name: str, port: Port, value: Any) -> Array:
         raise DTypeError(f"input {quoted(name)} needs {port}, but got no array of numbers: {error}") from None
     want = port.dtype or have
     # Python has no way to say that the 1 in [1, 2] is meant as a float.
-    if hasattr(value, "dtype") or not (
-        array.size == 0 or (dtypes.is_integer(have) and dtypes.is_float(want))
-    ):
+    if hasattr(value, "dtype") or not (array.size == 0 or (dtypes.is_integer(have) and dtypes.is_float(want))):
         require_same_kind(name, port, TensorType(have, array.shape))
     if dtypes.is_integer(want) and array.size:
         low, high = dtypes.limits(want)
@@ -82,10 +77,7 @@ def as_input(name: str, port: Port, value: Any) -> Array:
 
 
 def require_same_kind(name: str, port: Port, given: TensorType) -> None:
-    if (
-        port.dtype is not None
-        and len({dtypes.kind(t).replace("u", "i") for t in (port.dtype, given.dtype)}) > 1
-    ):
+    if port.dtype is not None and len({dtypes.kind(t).replace("u", "i") for t in (port.dtype, given.dtype)}) > 1:
         raise DTypeError(
             f"input {quoted(name)} needs {port}, but got {given}.\n"
             f"  If that is meant, convert it with .astype('{port.dtype}')."

@@ -26,9 +26,7 @@ _READY = 0x101
 _log = logging.getLogger("plait.jit")
 
 
-def jit(
-    function: Callable[..., Any], *, threads: int | None = None, winograd: bool = True
-) -> Callable[..., Any]:
+def jit(function: Callable[..., Any], *, threads: int | None = None, winograd: bool = True) -> Callable[..., Any]:
     """`function` as native code, compiled on the first call. Inside another transform it is simply called.
 
     It takes and returns nested containers of tensors, arrays and numbers. A size or a Python number that
@@ -81,9 +79,7 @@ class _Cache:
         key = (call.family, *(array.shape for array in call.arrays)) if short_key is None else short_key
         found = self.remembered.get(key)
         if found is None or not found[0].serves(call, same_sizes=True):
-            special = next(
-                (s for s in self._specializations.copy() if s.serves(call)), None
-            ) or self._specialize(call)
+            special = next((s for s in self._specializations.copy() if s.serves(call)), None) or self._specialize(call)
             found = special, special.prepare(call)
         try:
             result = found[0].run(found[1], found[0].inputs(call))
@@ -105,9 +101,7 @@ class _Cache:
         relatives = [special for special in earlier if special.call.family == call.family]
         if _log.isEnabledFor(logging.DEBUG):
             nearest = next(iter(relatives or earlier), None)
-            _log.debug(
-                "tracing %s: %s", self._name, nearest.why_not(call) if nearest else "it is the first call"
-            )
+            _log.debug("tracing %s: %s", self._name, nearest.why_not(call) if nearest else "it is the first call")
         function = checked(self._function)
         special = specialize(function, call, relatives, earlier, self._compiler(), exact=exact)
         if len(earlier) == MOST_SPECIALIZATIONS:

@@ -128,9 +128,7 @@ def _inferred(whole: SourceGraph, wanted: Sequence[Declaration]) -> dict[str, De
 
 def _with_general_graph(source: SourceGraph, metadata: Metadata, uses_other_files: bool = False) -> _Loaded:
     labels: dict[str, Symbol] = {}
-    inputs, outputs = (
-        {item.name: _port(item, labels) for item in side} for side in (source.inputs, source.outputs)
-    )
+    inputs, outputs = ({item.name: _port(item, labels) for item in side} for side in (source.inputs, source.outputs))
     general = None
     if len(types := [port for port in inputs.values() if isinstance(port, TensorType)]) == len(inputs):
         with suppress(NeedsInputsError):
@@ -145,9 +143,7 @@ def _with_general_graph(source: SourceGraph, metadata: Metadata, uses_other_file
 
 def _model(loaded: _Loaded) -> Model:
     source, inputs, outputs, general = loaded.source, loaded.inputs, loaded.outputs, None
-    stored = [
-        item for graph in every_graph(source) for item in graph.initializers.values() if is_weight(item)
-    ]
+    stored = [item for graph in every_graph(source) for item in graph.initializers.values() if is_weight(item)]
     parameters = {item: Parameter(ops.constant(item.array)) for item in stored}
 
     def with_parameters(imported: Imported) -> tuple[Graph, tuple[Variable, ...]]:

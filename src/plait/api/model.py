@@ -50,9 +50,7 @@ class Model(Module):
     def _members(self) -> Mapping[str, Any]:
         return self._weights
 
-    def compile(
-        self, *, threads: int | None = None, winograd: bool = True, checked: bool = False
-    ) -> CompiledModel:
+    def compile(self, *, threads: int | None = None, winograd: bool = True, checked: bool = False) -> CompiledModel:
         """Native code with the weights as they are now, for inputs of any free size.
 
         `threads` defaults to the cores that the process may use. `winograd=False` computes every 3x3
@@ -61,11 +59,7 @@ class Model(Module):
         """
         weights = {weight: weight.value for weight in self._weights.values()}
         return CompiledModel(
-            self.inputs,
-            self.outputs,
-            self._variants,
-            weights,
-            compiler(threads, winograd=winograd, checked=checked),
+            self.inputs, self.outputs, self._variants, weights, compiler(threads, winograd=winograd, checked=checked)
         )
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
@@ -106,9 +100,7 @@ class Model(Module):
 
         def converted(ports: Mapping[str, Port]) -> dict[str, Port]:
             return {
-                name: Unranked(with_floats(port.dtype, dtype))
-                if port.shape is None
-                else with_floats(port, dtype)
+                name: Unranked(with_floats(port.dtype, dtype)) if port.shape is None else with_floats(port, dtype)
                 for name, port in ports.items()
             }
 
@@ -128,9 +120,7 @@ class Model(Module):
         if twice := given.keys() & kwargs.keys():
             raise ArgumentError(f"input {quoted(twice.pop())} is given both by position and by name.")
         values = in_order(ports, given | kwargs)
-        tensors = [
-            _as_tensor(name, port, value) for (name, port), value in zip(ports.items(), values, strict=True)
-        ]
+        tensors = [_as_tensor(name, port, value) for (name, port), value in zip(ports.items(), values, strict=True)]
         if current_trace() is None:
             with noting_slowness():
                 results = [ops.constant(array) for array in self._interpret([x.compute() for x in tensors])]
@@ -143,9 +133,7 @@ class Model(Module):
         variant = self._variants.find(types, [partial(_elements, x) for x in tensors])
         graph = instantiate(variant.graph, types)
         complaint = ops.Complaint("the model", describe(self.inputs), tuple(types))
-        inputs = [
-            ops.conform(x, type.shape, complaint) for x, type in zip(tensors, graph.input_types, strict=False)
-        ]
+        inputs = [ops.conform(x, type.shape, complaint) for x, type in zip(tensors, graph.input_types, strict=False)]
         return inline(graph, [*inputs, *(weight.value for weight in variant.weights)])
 
 

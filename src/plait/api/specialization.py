@@ -115,14 +115,10 @@ def specialize(
         if shape[axis] != array.shape[axis]
     }
     numbers = [
-        i
-        for i, n in enumerate(call.numbers)
-        if any(repr(other.call.numbers[i]) != repr(n) for other in relatives)
+        i for i, n in enumerate(call.numbers) if any(repr(other.call.numbers[i]) != repr(n) for other in relatives)
     ]
     attempts = list(
-        dict.fromkeys(
-            (frozenset(a), tuple(n)) for a, n in ((axes, numbers), (axes, ()), ((), numbers), ((), ()))
-        )
+        dict.fromkeys((frozenset(a), tuple(n)) for a, n in ((axes, numbers), (axes, ()), ((), numbers), ((), ())))
     )
     for attempt in attempts[:-1]:
         try:
@@ -148,22 +144,14 @@ class Specialization:
     ) -> None:
         self.call, self.provisional, self.epoch = call.summary(), provisional, epoch[0]
         self._signature, self._free, self._written = traced.signature, traced.free, traced.written
-        self._live = [
-            variable for variable in traced.read if variable in changing or variable in set(traced.written)
-        ]
-        self._frozen = {
-            variable: variable.value for variable in traced.read if variable not in set(self._live)
-        }
+        self._live = [variable for variable in traced.read if variable in changing or variable in set(traced.written)]
+        self._frozen = {variable: variable.value for variable in traced.read if variable not in set(self._live)}
         first = len(call.arrays) + len(traced.free)
         constants = {
-            first + i: variable.value.compute()
-            for i, variable in enumerate(traced.read)
-            if variable in self._frozen
+            first + i: variable.value.compute() for i, variable in enumerate(traced.read) if variable in self._frozen
         }
         self._executable = compile(traced.graph, constants)
-        self._fixed_types = [
-            type if type.static_shape is not None else None for type in traced.graph.output_types
-        ]
+        self._fixed_types = [type if type.static_shape is not None else None for type in traced.graph.output_types]
         self._count = len(traced.results.tensors)
         self._rebuild = traced.results.without_tensors()
         self._is_one_result = self._rebuild is None and not self._written
@@ -171,19 +159,14 @@ class Specialization:
         self.reports = calls_python(traced.graph)
 
     def changing(self) -> list[Variable]:
-        return [
-            *self._live,
-            *(variable for variable, value in self._frozen.items() if variable.value is not value),
-        ]
+        return [*self._live, *(variable for variable, value in self._frozen.items() if variable.value is not value)]
 
     def serves(self, call: Call, *, same_sizes: bool = False) -> bool:
         return self.why_not(call, same_sizes=same_sizes) == ""
 
     def why_not(self, call: Call, *, same_sizes: bool = False) -> str:
         if call.family != self.call.family:
-            changes = (
-                (old, new) for old, new in zip(self.call.family, call.family, strict=False) if old != new
-            )
+            changes = ((old, new) for old, new in zip(self.call.family, call.family, strict=False) if old != new)
             return "an argument was {} and is now {}".format(*(str(side)[:200] for side in next(changes)))
         for i, (old, new) in enumerate(zip(self.call.numbers, call.numbers, strict=True)):
             if i not in self._free and repr(old) != repr(new):
@@ -208,10 +191,7 @@ class Specialization:
         arrays = self._executable.run(prepared, inputs)
         if self._is_one_result:
             return Tensor(self._fixed_types[0] or type_of(arrays[0]), arrays[0])
-        outputs = [
-            Tensor(type or type_of(array), array)
-            for type, array in zip(self._fixed_types, arrays, strict=True)
-        ]
+        outputs = [Tensor(type or type_of(array), array) for type, array in zip(self._fixed_types, arrays, strict=True)]
         for variable, value in zip(self._written, outputs[self._count :], strict=True):
             variable._store(value)
         return outputs[0] if self._rebuild is None else self._rebuild(outputs)

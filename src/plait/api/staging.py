@@ -25,9 +25,7 @@ class Staged(NamedTuple):
         return self.results.holding(outputs[:count])
 
 
-def stage(
-    function: Callable[[Sequence[Tensor], Scope], Any], inputs: Sequence[Tensor | TensorType]
-) -> Staged:
+def stage(function: Callable[[Sequence[Tensor], Scope], Any], inputs: Sequence[Tensor | TensorType]) -> Staged:
     """Traces `function`. Where the inputs are tensors with elements, it may look at what it computes."""
     with Trace(eager=all(isinstance(x, Tensor) for x in inputs)) as trace, Scope() as scope:
         traced = [trace.input_like(x) if isinstance(x, Tensor) else trace.input(x) for x in inputs]

@@ -61,11 +61,7 @@ def trace(function: Callable[..., Any], /, *, outputs: Sequence[str] | None = No
                 raise ShapeError(f"input {quoted(name)} needs {wanted}, but got {type}.")
         return special, tuple(weights)
 
-    known = (
-        {variable: name for name, variable in function.variables().items()}
-        if isinstance(function, Module)
-        else {}
-    )
+    known = {variable: name for name, variable in function.variables().items()} if isinstance(function, Module) else {}
     named = {known.get(variable, f"weight_{i}"): variable for i, variable in enumerate(weights)}
     variants = Variants(types, Variant(graph, tuple(weights)), build)
     return Model(types, dict(zip(names, graph.output_types, strict=True)), named, variants)
@@ -74,14 +70,11 @@ def trace(function: Callable[..., Any], /, *, outputs: Sequence[str] | None = No
 def _input_type(name: str, given: Any, labels: dict[str, Symbol]) -> TensorType:
     if not isinstance(given, Spec | TensorType):
         if not is_tensor_like(given):
-            raise ArgumentError(
-                f"input {quoted(name)} needs a plait.spec or an example array, but got {given!r}."
-            )
+            raise ArgumentError(f"input {quoted(name)} needs a plait.spec or an example array, but got {given!r}.")
         given = ops.asarray(given).type
     shape: Sequence[Size | str] = given.shape
     return TensorType(
-        given.dtype,
-        tuple(n if isinstance(n, int) else labels.setdefault(str(n), Symbol(str(n))) for n in shape),
+        given.dtype, tuple(n if isinstance(n, int) else labels.setdefault(str(n), Symbol(str(n))) for n in shape)
     )
 
 

@@ -50,10 +50,7 @@ class Tree:
             own is not _HOLE and own != leaf for own, leaf in zip(self._leaves, leaves, strict=True)
         ):
             raise ops.complain(
-                operation,
-                f"{need}, {_sketch(self._spec)}",
-                _sketch(optree.tree_structure(tree)),
-                kind=ArgumentError,
+                operation, f"{need}, {_sketch(self._spec)}", _sketch(optree.tree_structure(tree)), kind=ArgumentError
             )
         return [leaf for own, leaf in zip(self._leaves, leaves, strict=True) if own is _HOLE]
 
@@ -89,17 +86,13 @@ class Arguments:
         for leaf in self._leaves:
             sources = [source for source in optree.tree_leaves(_mirror(leaf)) if is_tensor_like(source)]
             taken = [next(each) for _ in sources]
-            scope.values.update(
-                {s: x for s, x in zip(sources, taken, strict=True) if isinstance(s, Variable)}
-            )
+            scope.values.update({s: x for s, x in zip(sources, taken, strict=True) if isinstance(s, Variable)})
             leaves.append(taken[0] if taken and not isinstance(leaf, Module | Variable) else leaf)
         return self._spec.unflatten(leaves)
 
     def variables(self) -> dict[Variable, int]:
         """The position in `tensors` of each variable."""
-        return {
-            s: place for s, place in zip(self._sources, self.places, strict=True) if isinstance(s, Variable)
-        }
+        return {s: place for s, place in zip(self._sources, self.places, strict=True) if isinstance(s, Variable)}
 
     def mirrored(self, tensors: Sequence[Tensor]) -> Any:
         return self.mirror.holding([tensors[place] for place in self.places])

@@ -42,8 +42,7 @@ class Variant:
 
     def accepts(self, types: Sequence[TensorType], elements: Sequence[Elements]) -> bool:
         return self.signature.accepts(types) and all(
-            (array := elements[i]()) is not None and array.tobytes() == content
-            for i, content in self.pinned.items()
+            (array := elements[i]()) is not None and array.tobytes() == content for i, content in self.pinned.items()
         )
 
 
@@ -67,9 +66,7 @@ class Variants:
         self.file = file
         self._special: deque[Variant] = deque(maxlen=MOST_VARIANTS)
 
-    def find(
-        self, types: Sequence[TensorType], elements: Sequence[Elements], *, exact: bool = False
-    ) -> Variant:
+    def find(self, types: Sequence[TensorType], elements: Sequence[Elements], *, exact: bool = False) -> Variant:
         """A graph that accepts the inputs. With `exact`, one whose input sizes are all as given."""
         require_declared_shapes(self.declared, types)
         for variant in [*([self.general] if self.general else []), *self._special.copy()]:
@@ -113,19 +110,12 @@ class Variants:
     ) -> "Variants":
         """The graphs of a model that differs only in its element types."""
 
-        def build(
-            types: Sequence[TensorType], values: Mapping[str, Array]
-        ) -> tuple[Graph, tuple[Variable, ...]]:
+        def build(types: Sequence[TensorType], values: Mapping[str, Array]) -> tuple[Graph, tuple[Variable, ...]]:
             ports = self.declared.values()
-            own = [
-                TensorType(port.dtype or type.dtype, type.shape)
-                for port, type in zip(ports, types, strict=True)
-            ]
+            own = [TensorType(port.dtype or type.dtype, type.shape) for port, type in zip(ports, types, strict=True)]
             return convert(*self._build(own, values))
 
-        return Variants(
-            declared, self.general and Variant(*convert(self.general.graph, self.general.weights)), build
-        )
+        return Variants(declared, self.general and Variant(*convert(self.general.graph, self.general.weights)), build)
 
     def _built(self, types: Sequence[TensorType], elements: Sequence[Elements]) -> Variant:
         available = dict(zip(self.declared, elements, strict=True))
@@ -157,8 +147,6 @@ class Variants:
             return symbols.setdefault((label, size), Symbol(str(label)))
 
         return [
-            TensorType(
-                type.dtype, tuple(map(loosen, port.shape or [Symbol("?") for _ in type.shape], type.shape))
-            )
+            TensorType(type.dtype, tuple(map(loosen, port.shape or [Symbol("?") for _ in type.shape], type.shape)))
             for port, type in zip(self.declared.values(), types, strict=True)
         ]

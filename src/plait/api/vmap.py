@@ -32,10 +32,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
         axes = _per_leaf("in_axes", tuple(in_axes) if isinstance(in_axes, list) else in_axes, args)
         mapped = Arguments([None if axis is None else leaf for leaf, axis in zip(leaves, axes, strict=True)])
         sources = [
-            axis
-            for leaf, axis in zip(leaves, axes, strict=True)
-            if axis is not None
-            for _ in Arguments(leaf).places
+            axis for leaf, axis in zip(leaves, axes, strict=True) if axis is not None for _ in Arguments(leaf).places
         ]
         where = list(dict(zip(mapped.places, sources, strict=True)).values())
         if not where:
@@ -44,9 +41,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             ops.moveaxis(x, ops.normalize_axis("vmap", axis, x), 0)
             for x, axis in zip(mapped.tensors, where, strict=True)
         ]
-        complaint = ops.Complaint(
-            "vmap", "one size along all the mapped axes", tuple(x.type for x in mapped.tensors)
-        )
+        complaint = ops.Complaint("vmap", "one size along all the mapped axes", tuple(x.type for x in mapped.tensors))
         size = ops.common_size([x.shape[0] for x in inputs], complaint)
         inputs = [retype(x, (size, *x.shape[1:])) for x in inputs]
 
@@ -65,9 +60,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
         wanted = [axis for leaf, axis in pairs if is_tensor_like(leaf)]
         places = mapped.variables()
         wanted += [where[places[variable]] if variable in places else None for variable in staged.written]
-        return staged.finish(
-            [_placed(*output, axis, size) for output, axis in zip(outputs, wanted, strict=True)]
-        )
+        return staged.finish([_placed(*output, axis, size) for output, axis in zip(outputs, wanted, strict=True)])
 
     return wrapper
 
@@ -76,9 +69,7 @@ def _per_leaf(name: str, axes: Any, tree: Any) -> list[int | None]:
     try:
         found: list[Any] = optree.broadcast_prefix(axes, tree, is_leaf=lambda axis: axis is None)
     except ValueError:
-        raise ops.complain(
-            "vmap", f"{name} with the structure of its values", axes, kind=ArgumentError
-        ) from None
+        raise ops.complain("vmap", f"{name} with the structure of its values", axes, kind=ArgumentError) from None
     # Where `tree` has None it has no leaf.
     found = [
         axis

@@ -68,9 +68,7 @@ def roll(x: TensorLike, /, shift: TensorLike, axis: AxisChoice = None) -> Tensor
         return ops.reshape(roll(flattened(x), shift, 0), x.shape)
     shifts, axes = list(one_or_many(shift)), [ops.normalize_axis("roll", i, x) for i in one_or_many(axis)]
     if len(shifts) not in (1, len(axes)):
-        raise ops.complain(
-            "roll", "one shift, or one an axis", f"{len(shifts)} for {len(axes)}", kind=ArgumentError
-        )
+        raise ops.complain("roll", "one shift, or one an axis", f"{len(shifts)} for {len(axes)}", kind=ArgumentError)
     for along, amount in zip(axes, shifts * len(axes), strict=False):
         x = _rolled(x, amount, along)
     return ops.asarray(x)

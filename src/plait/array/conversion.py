@@ -15,9 +15,7 @@ from plait.ops.exchange import ExchangeError, require_device
 from plait.ops.sources import Holder, TensorLike
 
 
-def asarray(
-    obj: TensorLike, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None
-) -> Tensor:
+def asarray(obj: TensorLike, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None) -> Tensor:
     """`obj` as a Tensor. Python floats become float32, and Python integers int64.
 
     An array that could still change is copied, because a Tensor is computed later and must not change.
@@ -74,13 +72,9 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
     if isinstance(x, Tensor | Holder):
         return asarray(x, copy=copy)
     if not hasattr(x, "__dlpack__"):
-        raise ops.complain(
-            "from_dlpack", "an object with __dlpack__", f"a {type(x).__name__}", kind=DTypeError
-        )
+        raise ops.complain("from_dlpack", "an object with __dlpack__", f"a {type(x).__name__}", kind=DTypeError)
     try:
         array = np.from_dlpack(x)
     except (BufferError, RuntimeError) as error:
-        raise ops.complain(
-            "from_dlpack", "an array that the CPU can read", error, kind=ExchangeError
-        ) from None
+        raise ops.complain("from_dlpack", "an array that the CPU can read", error, kind=ExchangeError) from None
     return asarray(array, copy=bool(copy))

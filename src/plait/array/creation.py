@@ -5,15 +5,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from plait import ops
-from plait.array.arguments import (
-    ShapeLike,
-    dtype_or,
-    flattened,
-    new_shape,
-    one_size,
-    require_choice,
-    require_matrices,
-)
+from plait.array.arguments import ShapeLike, dtype_or, flattened, new_shape, one_size, require_choice, require_matrices
 from plait.errors import ArgumentError, DTypeError
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import DType
@@ -50,9 +42,7 @@ def empty(shape: ShapeLike, dtype: Any = None, *, device: str | None = None) -> 
     return _filled("empty", shape, 0, dtype_or(dtype, dtypes.float32), device)
 
 
-def full_like(
-    x: TensorLike, /, fill_value: TensorLike, dtype: Any = None, *, device: str | None = None
-) -> Tensor:
+def full_like(x: TensorLike, /, fill_value: TensorLike, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """`full`, with the shape and element type of `x`."""
     x = ops.asarray(x)
     require_device("full_like", device)
@@ -75,13 +65,7 @@ def empty_like(x: TensorLike, /, dtype: Any = None, *, device: str | None = None
 
 
 def arange(
-    start: TensorLike,
-    /,
-    stop: TensorLike = None,
-    step: TensorLike = 1,
-    dtype: Any = None,
-    *,
-    device: str | None = None,
+    start: TensorLike, /, stop: TensorLike = None, step: TensorLike = 1, dtype: Any = None, *, device: str | None = None
 ) -> Tensor:
     """Numbers `step` apart, from `start` up to but without `stop`. One argument alone is `stop`."""
     require_device("arange", device)

@@ -60,11 +60,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     if not arrays_and_dtypes:
         raise ops.complain("result_type", "at least one argument", "none", kind=ArgumentError)
     stand_ins = (
-        type(x)()
-        if type(x) in (bool, int, float)
-        else x
-        if isinstance(x, Tensor)
-        else np.zeros((), _dtype_of(x))
+        type(x)() if type(x) in (bool, int, float) else x if isinstance(x, Tensor) else np.zeros((), _dtype_of(x))
         for x in arrays_and_dtypes
     )
     return promoted(*stand_ins)[0].dtype

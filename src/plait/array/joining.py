@@ -86,9 +86,7 @@ def repeat(x: TensorLike, repeats: TensorLike, /, axis: int | None = None) -> Te
     counts = ops.asarray(repeats)
     if not dtypes.is_integer(counts.dtype):
         raise ops.complain("repeat", "counts that are integers", counts.type, kind=DTypeError)
-    complaint = Complaint(
-        "repeat", f"one count, or one for each element of axis {axis}", (x.type, counts.type)
-    )
+    complaint = Complaint("repeat", f"one count, or one for each element of axis {axis}", (x.type, counts.type))
     if counts.ndim > 1:
         raise complaint.error()
     if counts.size == 1:
@@ -99,9 +97,7 @@ def repeat(x: TensorLike, repeats: TensorLike, /, axis: int | None = None) -> Te
     return ops.lookup(x, searchsorted(ops.cumulative_sum(counts, 0), ops.iota(total), side="right"), axis)
 
 
-def pad(
-    x: TensorLike, /, pad_width: Any, mode: str = "constant", *, constant_values: TensorLike = 0
-) -> Tensor:
+def pad(x: TensorLike, /, pad_width: Any, mode: str = "constant", *, constant_values: TensorLike = 0) -> Tensor:
     """Lengthens each axis at both ends, by one amount, one pair (before, after), or a pair for each axis.
 
     The new elements are the number `constant_values`, or by `mode` they repeat the "edge", "reflect" about it,
@@ -118,9 +114,7 @@ def pad(
     if fill.ndim:
         raise ops.complain("pad", "one number to fill with", fill.type)
     return (
-        ops.pad(x, paddings, fill.compute())
-        if isinstance(constant_values, int | float)
-        else filled(x, paddings, fill)
+        ops.pad(x, paddings, fill.compute()) if isinstance(constant_values, int | float) else filled(x, paddings, fill)
     )
 
 

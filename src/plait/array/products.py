@@ -34,9 +34,7 @@ def tensordot(x1: TensorLike, x2: TensorLike, /, axes: int | Sequence[int | Sequ
     if len(axes) != 2:
         raise ops.complain("tensordot", "one list of axes for each operand", repr(axes), kind=ArgumentError)
     left, right = ops.normalize_axes("tensordot", axes[0], a), ops.normalize_axes("tensordot", axes[1], b)
-    complaint = Complaint(
-        "tensordot", f"equal sizes along axes {list(left)} and {list(right)}", (a.type, b.type)
-    )
+    complaint = Complaint("tensordot", f"equal sizes along axes {list(left)} and {list(right)}", (a.type, b.type))
     if len(left) != len(right):
         raise complaint.error()
     depth = sizes.product(

@@ -51,9 +51,7 @@ def _precedes(a: Tensor, b: Tensor) -> Tensor:
     return (a < b) | (ops.isnan(b) & ~ops.isnan(a)) if dtypes.is_float(a.dtype) else a < b
 
 
-def searchsorted(
-    x1: TensorLike, x2: TensorLike, /, side: str = "left", sorter: TensorLike | None = None
-) -> Tensor:
+def searchsorted(x1: TensorLike, x2: TensorLike, /, side: str = "left", sorter: TensorLike | None = None) -> Tensor:
     """Where each of `x2` would go in the sorted vector `x1`: to the given `side` of any that equal it.
 
     `sorter` holds the positions that sort `x1`, if it is not sorted itself.

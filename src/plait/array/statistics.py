@@ -73,22 +73,16 @@ def _variance(operation: str, x: Tensor, axis: AxisChoice, correction: float, ke
     axes, wide = ops.normalize_axes(operation, axis, x), ops.widened(x)
     centred = wide - ops.mean(wide, axes, keepdims=True)
     freedom = ops.asarray(sizes.product(x.shape[i] for i in axes), dtypes.float64) - correction
-    return ops.sum(centred * centred, axes, keepdims) / ops.where(freedom > 0, freedom, math.nan).astype(
-        wide.dtype
-    )
+    return ops.sum(centred * centred, axes, keepdims) / ops.where(freedom > 0, freedom, math.nan).astype(wide.dtype)
 
 
-def var(
-    x: TensorLike, /, axis: AxisChoice = None, *, correction: float = 0.0, keepdims: bool = False
-) -> Tensor:
+def var(x: TensorLike, /, axis: AxisChoice = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The sum of squared deviations, over the number of elements less `correction`."""
     (x,) = as_floats(x)
     return _variance("var", x, axis, correction, keepdims).astype(x.dtype)
 
 
-def std(
-    x: TensorLike, /, axis: AxisChoice = None, *, correction: float = 0.0, keepdims: bool = False
-) -> Tensor:
+def std(x: TensorLike, /, axis: AxisChoice = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The square root of `var`."""
     (x,) = as_floats(x)
     return ops.sqrt(_variance("std", x, axis, correction, keepdims)).astype(x.dtype)
@@ -122,13 +116,7 @@ def cumulative_prod(
 
 
 def diff(
-    x: TensorLike,
-    /,
-    *,
-    axis: int = -1,
-    n: int = 1,
-    prepend: TensorLike | None = None,
-    append: TensorLike | None = None,
+    x: TensorLike, /, *, axis: int = -1, n: int = 1, prepend: TensorLike | None = None, append: TensorLike | None = None
 ) -> Tensor:
     """Each element less the one before it, `n` times over, after `prepend` and `append` have been joined on."""
     x = ops.asarray(x)

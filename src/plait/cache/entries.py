@@ -49,12 +49,7 @@ class _Pickler(pickle.Pickler):
         if id(item) not in self.arrays:
             self.arrays[id(item)] = self._end, item
             self._end += padded(item.nbytes)
-        return (
-            self.arrays[id(item)][0],
-            item.dtype,
-            item.shape,
-            array_digest(item) if self._with_digests else None,
-        )
+        return (self.arrays[id(item)][0], item.dtype, item.shape, array_digest(item) if self._with_digests else None)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -81,14 +76,8 @@ def write(file: IO[bytes], item: object, *, mapped: bool) -> None:
     )
     file.seek(ALIGNMENT)
     checksum = 0
-    for part in (
-        np.frombuffer(pickled.getvalue(), np.uint8),
-        *(array for _, array in pickler.arrays.values()),
-    ):
-        for piece in (
-            np.ascontiguousarray(part).reshape(-1).view(np.uint8).data,
-            bytes(-part.nbytes % ALIGNMENT),
-        ):
+    for part in (np.frombuffer(pickled.getvalue(), np.uint8), *(array for _, array in pickler.arrays.values())):
+        for piece in (np.ascontiguousarray(part).reshape(-1).view(np.uint8).data, bytes(-part.nbytes % ALIGNMENT)):
             checksum = zlib.crc32(piece, checksum)
             file.write(piece)
     file.seek(0)

@@ -58,15 +58,10 @@ def _own_code() -> str:
     import llvmlite
 
     files = (
-        os.path.join(folder, name)
-        for folder, _, names in os.walk(_PACKAGE)
-        for name in names
-        if name.endswith(".py")
+        os.path.join(folder, name) for folder, _, names in os.walk(_PACKAGE) for name in names if name.endswith(".py")
     )
     stamps = sorted((path, (status := os.stat(path)).st_size, status.st_mtime_ns) for path in files)
-    return hashlib.sha256(
-        ascii((stamps, sys.version, np.__version__, llvmlite.__version__)).encode()
-    ).hexdigest()
+    return hashlib.sha256(ascii((stamps, sys.version, np.__version__, llvmlite.__version__)).encode()).hexdigest()
 
 
 def key_of(*parts: Any) -> str:
@@ -84,9 +79,7 @@ def key_of(*parts: Any) -> str:
             case Maximum():
                 return f"max{sorted(map(spell, item.choices))}"
             case Expr():
-                return "+".join(
-                    sorted(f"{c}*{sorted(map(spell, monomial))}" for monomial, c in item.terms.items())
-                )
+                return "+".join(sorted(f"{c}*{sorted(map(spell, monomial))}" for monomial, c in item.terms.items()))
             case TensorType():
                 return item.dtype.name + spell(item.shape)
             case Payload():
@@ -96,14 +89,9 @@ def key_of(*parts: Any) -> str:
             case Graph():
                 numbers = {
                     value: number
-                    for number, value in enumerate(
-                        [*item.inputs, *(v for n in item.nodes for v in n.results)]
-                    )
+                    for number, value in enumerate([*item.inputs, *(v for n in item.nodes for v in n.results)])
                 }
-                nodes = [
-                    (n.op, [numbers[v] for v in n.operands], list(n.attrs.items()), n.origin)
-                    for n in item.nodes
-                ]
+                nodes = [(n.op, [numbers[v] for v in n.operands], list(n.attrs.items()), n.origin) for n in item.nodes]
                 return spell((item.input_types, nodes, [numbers[value] for value in item.outputs]))
         return "function" if callable(item) and not isinstance(item, type | Operator) else ascii(item)
 

@@ -46,9 +46,7 @@ def folder() -> Path | None:
 
 @cache
 def _do_without(place: str, reason: str | None) -> None:
-    _log.warning(
-        "plait cannot keep compiled code in %r: %s. Set PLAIT_CACHE_DIR to another folder.", place, reason
-    )
+    _log.warning("plait cannot keep compiled code in %r: %s. Set PLAIT_CACHE_DIR to another folder.", place, reason)
 
 
 def get(key: str, *, mapped: bool = False) -> Any:

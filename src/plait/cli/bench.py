@@ -23,16 +23,12 @@ SettingsOption = Annotated[
     typer.Option("--set", metavar="LABEL=SIZE", help="A free size of the inputs; 1 if unset. Repeatable."),
 ]
 ThreadsOption = Annotated[
-    int | None,
-    typer.Option(min=1, metavar="N", help="How many threads to use; by default one for each core."),
+    int | None, typer.Option(min=1, metavar="N", help="How many threads to use; by default one for each core.")
 ]
 
 
 def bench(
-    source: ModelArgument,
-    inputs: InputsOption = None,
-    settings: SettingsOption = None,
-    threads: ThreadsOption = None,
+    source: ModelArgument, inputs: InputsOption = None, settings: SettingsOption = None, threads: ThreadsOption = None
 ) -> None:
     """Time a model. Inputs that are not given are random."""
     start = perf_counter()

@@ -35,9 +35,7 @@ def _value(name: str, text: str) -> Any:
     if text.endswith(".npy"):
         return read_npy(Path(text))
     if text.endswith(".npz"):
-        raise plait.ArgumentError(
-            f"an .npz file names its own arrays: write -i {quoted(text)}, with no name."
-        )
+        raise plait.ArgumentError(f"an .npz file names its own arrays: write -i {quoted(text)}, with no name.")
     try:
         literal = json.loads(text)
         numeric = np.asarray(literal).dtype.kind in "biuf"

@@ -13,12 +13,9 @@ from plait.cli.terminal import quoted
 from plait.nn import Module
 
 OfOption = Annotated[
-    str | None,
-    typer.Option("--of", metavar="NAME", help="The output or inner tensor whose sum is differentiated."),
+    str | None, typer.Option("--of", metavar="NAME", help="The output or inner tensor whose sum is differentiated.")
 ]
-WrtOption = Annotated[
-    list[str], typer.Option("--wrt", metavar="NAME", help="An input or a weight. Repeatable.")
-]
+WrtOption = Annotated[list[str], typer.Option("--wrt", metavar="NAME", help="An input or a weight. Repeatable.")]
 OutputOption = Annotated[Path, typer.Option("--output", "-o", metavar="FILE.onnx", help="Where to save it.")]
 
 
@@ -32,9 +29,7 @@ def grad(source: ModelArgument, wrt: WrtOption, output: OutputOption, of: OfOpti
     _require_floats({**model.parameters(), **model.inputs}, names, "--wrt")
     if "outputs" in model.inputs:
         raise plait.UnsupportedError('a model with an input called "outputs" cannot be traced.')
-    plait.trace(_Gradient(model, names), outputs=[f"grad_{name}" for name in names], **model.inputs).save(
-        output
-    )
+    plait.trace(_Gradient(model, names), outputs=[f"grad_{name}" for name in names], **model.inputs).save(output)
 
 
 def _require_floats(known: Mapping[str, Any], names: Sequence[str], option: str) -> None:

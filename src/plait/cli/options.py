@@ -4,9 +4,7 @@ from typing import Annotated
 
 import typer
 
-ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/file.onnx.")
-]
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/file.onnx.")]
 InputsOption = Annotated[
     list[str] | None,
     typer.Option(

@@ -16,8 +16,7 @@ from plait.cli.terminal import say_table, type_text
 MOST_VALUES_SHOWN = 8
 
 OutputOption = Annotated[
-    Path | None,
-    typer.Option("--output", "-o", metavar="FILE.npz", help="Save the outputs, and print no summary."),
+    Path | None, typer.Option("--output", "-o", metavar="FILE.npz", help="Save the outputs, and print no summary.")
 ]
 
 

@@ -38,9 +38,7 @@ class Complex(NamedTuple):
     # Without these, a tuple would join and repeat itself.
     def __add__(self, other: TensorLike) -> Complex:
         real, imag = _operand(other)
-        return parts(
-            Complex(ops.add(self.real, real), self.imag if imag is None else ops.add(self.imag, imag))
-        )
+        return parts(Complex(ops.add(self.real, real), self.imag if imag is None else ops.add(self.imag, imag)))
 
     def __mul__(self, other: TensorLike) -> Complex:
         real, imag = _operand(other)

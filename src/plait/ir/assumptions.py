@@ -33,6 +33,4 @@ def oracle(size: Size) -> Oracle:
 
 
 def unknown(size: Size) -> TracingError:
-    return TracingError(
-        f"Python needs the size {size} as a number, but it is known only when the graph runs."
-    )
+    return TracingError(f"Python needs the size {size} as a number, but it is known only when the graph runs.")

@@ -230,17 +230,13 @@ def bare_symbols(types: Iterable[TensorType]) -> dict[Symbol, tuple[int, int]]:
     return places
 
 
-def rebuilt(
-    graph: Graph, change: Callable[[Any], Any], keep: Callable[[Node], bool] = lambda node: True
-) -> Graph:
+def rebuilt(graph: Graph, change: Callable[[Any], Any], keep: Callable[[Node], bool] = lambda node: True) -> Graph:
     """A copy of the nodes to `keep`, with `change` applied to every attribute and type."""
     moved = {value: input_value(change(value.type)) for value in graph.inputs}
     nodes = []
     for old in filter(keep, graph.nodes):
         attrs = {name: change(attr) for name, attr in old.attrs.items()}
-        nodes.append(
-            Node(old.op, tuple(moved[value] for value in old.operands), attrs, change(old.types), old.origin)
-        )
+        nodes.append(Node(old.op, tuple(moved[value] for value in old.operands), attrs, change(old.types), old.origin))
         moved.update(zip(old.results, nodes[-1].results, strict=True))
     return Graph(tuple(moved[v] for v in graph.inputs), tuple(nodes), tuple(moved[v] for v in graph.outputs))
 
@@ -248,17 +244,13 @@ def rebuilt(
 def with_sizes(attr: Any, values: Mapping[Symbol, Size]) -> Any:
     """A type, an attribute or a whole graph, with symbols replaced."""
     return map_attr(
-        attr,
-        lambda size: sizes.substitute(size, values),
-        lambda g: rebuilt(g, lambda a: with_sizes(a, values)),
+        attr, lambda size: sizes.substitute(size, values), lambda g: rebuilt(g, lambda a: with_sizes(a, values))
     )
 
 
 def quiet(attr: Any) -> Any:
     """An attribute or a whole graph without reports to the user, for a computation that repeats another."""
-    return map_attr(
-        attr, lambda size: size, lambda graph: rebuilt(graph, quiet, lambda node: not node.op.reports)
-    )
+    return map_attr(attr, lambda size: size, lambda graph: rebuilt(graph, quiet, lambda node: not node.op.reports))
 
 
 def detached(node: Node) -> Node:

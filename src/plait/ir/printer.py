@@ -23,9 +23,7 @@ def _lines(graph: Graph, numbers: Iterator[int], origins: bool) -> Iterator[str]
     for node in graph.nodes:
         arguments = [names[value] for value in node.operands]
         for name, attr in node.attrs.items():
-            arguments.append(
-                f"{name}={map_attr(attr, lambda size: size, lambda _: ...)}".replace("Ellipsis", "...")
-            )
+            arguments.append(f"{name}={map_attr(attr, lambda size: size, lambda _: ...)}".replace("Ellipsis", "..."))
         target = f"{define(node.results)} = " if node.types else ""
         note = f"  # {node.origin}" if origins and node.origin else ""
         yield f"  {target}{node.op}({', '.join(arguments)}){note}"

@@ -27,10 +27,7 @@ def add_byte_products(unsigned: Value, signed: Value, total: Value) -> Value:
         octets = (x.viewed(Type("i", 8)) for x in (a, b))
         return function.call_external("llvm.aarch64.neon.usdot.v4i32.v16i8", total.type, total, *octets)
     wide_a, wide_b = a.viewed(U16), b.viewed(_I16)
-    for x, y in (
-        ((wide_a & 255).viewed(_I16), (wide_b << 8) >> 8),
-        ((wide_a >> 8).viewed(_I16), wide_b >> 8),
-    ):
+    for x, y in (((wide_a & 255).viewed(_I16), (wide_b << 8) >> 8), ((wide_a >> 8).viewed(_I16), wide_b >> 8)):
         if target.is_x86 and (bits != 256 or "avx2" in target.features):
             total = total + function.call_external(f"llvm.x86.{_PAIRWISE[bits]}", total.type, x, y)
         else:

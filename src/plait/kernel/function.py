@@ -37,9 +37,7 @@ class Module:
     def table(self, element: Type, numbers: Sequence[int]) -> str:
         """A constant array."""
         items = ", ".join(f"{element} {number}" for number in numbers)
-        return self.once(
-            (element, items), lambda: self._data(f"constant [{len(numbers)} x {element}] [{items}]")
-        )
+        return self.once((element, items), lambda: self._data(f"constant [{len(numbers)} x {element}] [{items}]"))
 
     def zeros(self, size: int) -> str:
         """At least `size` bytes that nothing writes to."""
@@ -66,9 +64,7 @@ class Module:
         function = Function(self, f"@{name}" if export else f"@{name}{next(self._numbers)}", parameters)
         yield function
         linkage = "" if export else "internal "
-        head = (
-            f"define {linkage}{result or 'void'} {function.name}({', '.join(map(str, function.parameters))})"
-        )
+        head = f"define {linkage}{result or 'void'} {function.name}({', '.join(map(str, function.parameters))})"
         end = "ret void" if result is None else "unreachable"
         self._parts.append("\n".join([f"{head} nounwind {{", *function.lines(), end, "}"]))
 
@@ -114,9 +110,7 @@ class Function:
 
     def constant(self, type: Type, number: float) -> Value:
         element = literal(type, number)
-        return Value(
-            self, type, element if type.lanes == 1 else f"splat ({type.times(1)} {element})", 0, number
-        )
+        return Value(self, type, element if type.lanes == 1 else f"splat ({type.times(1)} {element})", 0, number)
 
     def index(self, number: Operand) -> Value:
         return number if isinstance(number, Value) else self.constant(I64, number)
@@ -131,9 +125,7 @@ class Function:
     def stack(self, layout: str | int) -> Value:
         """A pointer to room for an LLVM type or a number of bytes. Keep it small: threads have small stacks."""
         name = f"%v{next(self._numbers)}"
-        self._stack.append(
-            f"{name} = alloca {f'[{layout} x i8], align 64' if isinstance(layout, int) else layout}"
-        )
+        self._stack.append(f"{name} = alloca {f'[{layout} x i8], align 64' if isinstance(layout, int) else layout}")
         return Value(self, PTR, name, 0)
 
     def _define(self, depth: int, type: Type, text: str) -> Value:
@@ -194,9 +186,7 @@ class Function:
     def when(self, condition: Value) -> Iterator[None]:
         """Code that runs only if a boolean scalar is true."""
         then, after = self._label(), self._label()
-        with self._scope(
-            f"br {condition}, label %{then}, label %{after}\n{then}:", f"br label %{after}\n{after}:"
-        ):
+        with self._scope(f"br {condition}, label %{then}, label %{after}\n{then}:", f"br label %{after}\n{after}:"):
             yield
 
     @contextmanager

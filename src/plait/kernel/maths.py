@@ -36,12 +36,8 @@ class _Format(NamedTuple):
 
 
 _FORMATS = {
-    32: _Format(
-        23, 127, (0.693145751953125, 1.4286068203094173e-06), coefficients.EXPM1_32, coefficients.LOG_32
-    ),
-    64: _Format(
-        52, 1023, (0.6931471803691238, 1.9082149292705877e-10), coefficients.EXPM1_64, coefficients.LOG_64
-    ),
+    32: _Format(23, 127, (0.693145751953125, 1.4286068203094173e-06), coefficients.EXPM1_32, coefficients.LOG_32),
+    64: _Format(52, 1023, (0.6931471803691238, 1.9082149292705877e-10), coefficients.EXPM1_64, coefficients.LOG_64),
 }
 # Pi / 2 in four parts. The first three have 33 bits, so their products with up to 2**20 turns are exact.
 _QUARTER_TURN = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32)
@@ -87,10 +83,7 @@ def _scaled(x: Value, exponent: Value, whole: Value) -> Value:
     """`x * 2**exponent`, where the power alone may be out of range."""
     function = x.function
     if x.type == F32.times(16) and "avx512f" in function.target.features:
-        all_lanes, current_rounding = (
-            function.constant(Type("i", 16), -1),
-            function.constant(Type("i", 32), 4),
-        )
+        all_lanes, current_rounding = (function.constant(Type("i", 16), -1), function.constant(Type("i", 32), 4))
         return function.call_external(
             "llvm.x86.avx512.mask.scalef.ps.512", x.type, x, exponent, x, all_lanes, current_rounding
         )

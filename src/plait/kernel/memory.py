@@ -27,9 +27,7 @@ def store(value: Value, pointer: Value, mask: Value | None = None) -> None:
         pointer.function.do(f"call void {_masked('store', 'scatter', value.type, pointer, mask, value)}")
 
 
-def _masked(
-    plain: str, spread: str, type: Type, pointer: Value, mask: Value | None, stored: Value | None
-) -> str:
+def _masked(plain: str, spread: str, type: Type, pointer: Value, mask: Value | None, stored: Value | None) -> str:
     function = pointer.function
     mask = function.constant(BOOL.times(type.lanes), 1) if mask is None else mask.splat(type.lanes)
     arguments = [pointer, function.constant(I32, _alignment(type)), mask]

@@ -61,9 +61,7 @@ def host() -> Target:
 
     triple = llvm.get_process_triple()
     if not triple.startswith(("x86_64", "aarch64", "arm64")) or "windows" in triple:
-        raise UnsupportedError(
-            f"plait makes code for x86-64 and AArch64 on Linux and macOS, not for {triple}."
-        )
+        raise UnsupportedError(f"plait makes code for x86-64 and AArch64 on Linux and macOS, not for {triple}.")
     features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     target = Target(triple, llvm.get_host_cpu_name(), features)
     return replace(target, level1=_cache_size(1) or target.level1, level2=_cache_size(2) or target.level2)
@@ -73,20 +71,14 @@ def runnable() -> dict[str, Target]:
     """By name, the host and each standard instruction set that it can run too."""
     machine = host()
     levels = _X86_LEVELS.items() if machine.is_x86 else ()
-    older = {
-        name: replace(machine, cpu=name, features=needed)
-        for name, needed in levels
-        if needed <= machine.features
-    }
+    older = {name: replace(machine, cpu=name, features=needed) for name, needed in levels if needed <= machine.features}
     return {"host": machine, **older}
 
 
 def _cache_size(level: int) -> int | None:
     with suppress(OSError, ValueError):
         for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-            found_level, kind, size = (
-                (folder / name).read_text().strip() for name in ("level", "type", "size")
-            )
+            found_level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
             if int(found_level) == level and kind != "Instruction":
                 return int(size.removesuffix("K")) << 10
     return None

@@ -80,9 +80,7 @@ class Value:
 
     __slots__ = ("depth", "function", "name", "number", "type")
 
-    def __init__(
-        self, function: Function, type: Type, name: str, depth: int, number: float | None = None
-    ) -> None:
+    def __init__(self, function: Function, type: Type, name: str, depth: int, number: float | None = None) -> None:
         self.function, self.type, self.name = function, type, name
         #: How many loops and branches enclose its definition.
         self.depth = depth

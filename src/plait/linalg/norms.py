@@ -48,9 +48,7 @@ def _matrix_norm(x: Tensor, axes: Sequence[int], keepdims: bool, ord: float | st
         return vector_norm(x, axis=axes, keepdims=keepdims)
     need = 'an ord of "fro", 1, -1, inf or -inf'
     if ord in (2, -2, "nuc"):
-        raise ops.complain(
-            "matrix_norm", need, f"{ord!r}, which needs singular values", kind=UnsupportedError
-        )
+        raise ops.complain("matrix_norm", need, f"{ord!r}, which needs singular values", kind=UnsupportedError)
     if isinstance(ord, str) or ord not in (1, -1, math.inf, -math.inf):
         raise ops.complain("matrix_norm", need, repr(ord), kind=ArgumentError)
     sums = ops.sum(abs(ops.widened(x)), axes[0 if abs(ord) == 1 else 1], keepdims=True)
@@ -67,10 +65,7 @@ def matrix_norm(x: TensorLike, /, *, keepdims: bool = False, ord: float | str = 
 
 
 def norm(
-    x: TensorLike,
-    ord: float | str | None = None,
-    axis: int | Sequence[int] | None = None,
-    keepdims: bool = False,
+    x: TensorLike, ord: float | str | None = None, axis: int | Sequence[int] | None = None, keepdims: bool = False
 ) -> Tensor:
     """As in NumPy: `vector_norm` over one axis, `matrix_norm` over two, and without `ord` Euclid's norm."""
     x = floating(x)

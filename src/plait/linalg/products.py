@@ -17,9 +17,7 @@ def cross(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
     complaint = ops.Complaint("cross", f"a length of 3 along axis {axis}", tuple(x.type for x in given))
     a, b = (ops.moveaxis(x, ops.normalize_axis("cross", axis, x), -1) for x in given)
     a, b = (ops.conform(x, (*x.shape[:-1], 3), complaint) for x in (a, b))
-    return ops.stack(
-        [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))], axis
-    )
+    return ops.stack([a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))], axis)
 
 
 def outer(x1: TensorLike, x2: TensorLike, /) -> Tensor:

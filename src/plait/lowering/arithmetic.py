@@ -32,11 +32,7 @@ class Arithmetic:
 
     def opaque(self, size: Size, limit: Size | None = None) -> Size:
         """A size that is not negative as one symbol, which keeps the expressions that use it small."""
-        return (
-            self.name(self.value(size), limit)
-            if isinstance(size, Expr) and not isinstance(size, Symbol)
-            else size
-        )
+        return self.name(self.value(size), limit) if isinstance(size, Expr) and not isinstance(size, Symbol) else size
 
     def varies(self, size: Size) -> bool:
         """Whether `size` differs from lane to lane."""
@@ -45,11 +41,7 @@ class Arithmetic:
     @contextmanager
     def loop(self, start: Size, stop: Size, step: int = 1) -> Iterator[Size]:
         """Counts from `start`, which is not negative, while below `stop`."""
-        if (
-            isinstance(stop - start, int)
-            and sizes.at_most(1, stop - start)
-            and sizes.at_most(stop - start, step)
-        ):
+        if isinstance(stop - start, int) and sizes.at_most(1, stop - start) and sizes.at_most(stop - start, step):
             yield start
             return
         with self.function.loop(self.value(start), self.value(stop), step) as counter:
@@ -78,10 +70,7 @@ class Arithmetic:
     def unflatten(self, flat: Size, shape: Sequence[Size]) -> list[Size]:
         """The index of a position that lies within `shape`."""
         index = unflatten(self.opaque(flat), [self.opaque(size) for size in shape])
-        return [
-            0 if size == 1 else self.opaque(position, size)
-            for position, size in zip(index, shape, strict=True)
-        ]
+        return [0 if size == 1 else self.opaque(position, size) for position, size in zip(index, shape, strict=True)]
 
     def value(self, size: Size) -> Value:
         terms = self._terms(size)

@@ -32,18 +32,14 @@ class Contract(Primitive):
         assert a.shape[a.ndim - depth :] == packed.shape[batch + 1 : -1]
         return TensorType(a.dtype, (*a.shape[: a.ndim - depth], columns))
 
-    def reference(
-        self, a: Array, packed: Array, *, batch: int, depth: int, columns: int, of_bytes: bool
-    ) -> Array:
+    def reference(self, a: Array, packed: Array, *, batch: int, depth: int, columns: int, of_bytes: bool) -> Array:
         b = np.moveaxis(packed, batch, -2)
         b = b.reshape(*b.shape[:-2], b.shape[-2] * b.shape[-1])[..., :columns]
         if of_bytes:
             a, b = _bytes_of(a, np.uint8), np.moveaxis(_bytes_of(b, np.int8), -1, -2)
             depth += 1
         free, summed = range(a.ndim - depth), range(a.ndim - depth, a.ndim)
-        product = np.einsum(
-            a, [*free, *summed], b, [*range(batch), *summed, a.ndim], [*free, a.ndim], optimize=True
-        )
+        product = np.einsum(a, [*free, *summed], b, [*range(batch), *summed, a.ndim], [*free, a.ndim], optimize=True)
         return np.asarray(product, a.dtype)
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
@@ -73,8 +69,7 @@ def words(x: Tensor, axis: int) -> Tensor:
     axis, count = x.ndim + axis, sizes.ceil_divide(x.shape[axis], 4)
     padded = ops.pad(x, {axis: ops.Padding(0, 4 * count - x.shape[axis])})
     return apply(
-        WORDS,
-        ops.moveaxis(ops.reshape(padded, (*x.shape[:axis], count, 4, *x.shape[axis + 1 :])), axis + 1, -1),
+        WORDS, ops.moveaxis(ops.reshape(padded, (*x.shape[:axis], count, 4, *x.shape[axis + 1 :])), axis + 1, -1)
     )
 
 
@@ -105,6 +100,4 @@ def contract(a: Tensor, b: Tensor, batch: int, panel_width: int, *, of_bytes: bo
     panels = sizes.ceil_divide(columns, panel_width)
     padded = ops.pad(b, {b.ndim - 1: ops.Padding(0, panels * panel_width - columns)})
     packed = ops.moveaxis(ops.reshape(padded, (*b.shape[:-1], panels, panel_width)), -2, batch)
-    return apply(
-        CONTRACT, a, packed, batch=batch, depth=b.ndim - batch - 1, columns=columns, of_bytes=of_bytes
-    )
+    return apply(CONTRACT, a, packed, batch=batch, depth=b.ndim - batch - 1, columns=columns, of_bytes=of_bytes)

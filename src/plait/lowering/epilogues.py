@@ -92,15 +92,10 @@ def _reduces_rows(anchor: Node) -> bool:
 
 def _keeps_vectors_whole(node: Node, lanes: int) -> bool:
     """Whether neighbours along the last axis stay neighbours, at least a vector at a time."""
-    old, new = (
-        [size for size in value.type.shape if size != 1] or [1] for value in (node.operands[0], node.result)
-    )
+    old, new = ([size for size in value.type.shape if size != 1] or [1] for value in (node.operands[0], node.result))
     if node.op is TRANSPOSE:
         moved = [axis for axis in node.attrs["order"] if node.operands[0].type.shape[axis] != 1]
         return not moved or moved[-1] == max(moved)
     if node.op is RESHAPE and old[-1] != new[-1]:
-        return sizes.exact_quotient(new[-1], old[-1]) is not None or (old[-1] % lanes, new[-1] % lanes) == (
-            0,
-            0,
-        )
+        return sizes.exact_quotient(new[-1], old[-1]) is not None or (old[-1] % lanes, new[-1] % lanes) == (0, 0)
     return True

@@ -81,9 +81,7 @@ class Point:
     def _mixed(self, scalar: Mixed) -> Value:
         def weighted(weights: Sequence[float]) -> Value:
             (first, *rest) = [
-                (weight, self.value(term))
-                for weight, term in zip(weights, scalar.terms, strict=True)
-                if weight
+                (weight, self.value(term)) for weight, term in zip(weights, scalar.terms, strict=True) if weight
             ]
             return reduce(lambda total, term: multiply_add(term[0], term[1], total), rest, first[0] * first[1])
 
@@ -96,9 +94,7 @@ class Point:
 
     def resolve(self, size: Size) -> Size:
         """`size` in terms of symbols that have values in the code."""
-        for found in sizes.in_order(
-            (sizes.symbols_in([size]) & self._program.lookups.keys()) - self._at.keys()
-        ):
+        for found in sizes.in_order((sizes.symbols_in([size]) & self._program.lookups.keys()) - self._at.keys()):
             self._at[found] = self._arithmetic.name(self.value(self._program.lookups[found]), found.limit)
         return sizes.substitute(size, self._at)
 
@@ -136,8 +132,7 @@ class Point:
             return from_memory(stretch.shuffle([lane * stride - lowest for lane in range(width)]), dtype)
         pointers = self._arithmetic.address(buffer, offset, size).splat(width)
         return from_memory(
-            memory.load(element.times(width), pointers, holds if mask is None else mask, constant=constant),
-            dtype,
+            memory.load(element.times(width), pointers, holds if mask is None else mask, constant=constant), dtype
         )
 
     def _or_zeros(self, pointer: Value, holds: Value | None) -> Value:

@@ -95,9 +95,7 @@ class _Fusion:
         self._graph, self._device = graph, device
         self._kernels: dict[Node, _Kernel] = {}
         for chain in find_epilogues(graph, device.lanes):
-            self._kernels.update(
-                dict.fromkeys(chain, _Kernel(chain[-1], set(chain), weight=len(chain), anchored=True))
-            )
+            self._kernels.update(dict.fromkeys(chain, _Kernel(chain[-1], set(chain), weight=len(chain), anchored=True)))
         self._stored = set(graph.outputs)
         self._reads: dict[Value, set[_Read]] = {}
         for node in reversed(graph.nodes):
@@ -136,8 +134,7 @@ class _Fusion:
         if isinstance(node.op, Elementwise) or node.op is TAKE:
             # A gather is as cheap to repeat as any load, but not to repeat in several kernels.
             return len(reads) == 1 and all(
-                (node.op is TAKE or not read.repeats)
-                and max(read.kernel.weight, len(read.route)) < MOST_NODES
+                (node.op is TAKE or not read.repeats) and max(read.kernel.weight, len(read.route)) < MOST_NODES
                 for read in reads
             )
         return False
@@ -153,9 +150,7 @@ class _Fusion:
                 continue
             if node.op in VIEWS or (node.op is TAKE and position == 0):
                 step = (node.op, *node.attrs.values(), *node.operands[1:])
-                found = _Read(
-                    read.kernel, (*read.route, step), read.repeats or node.op in (BROADCAST, UNFOLD, TAKE)
-                )
+                found = _Read(read.kernel, (*read.route, step), read.repeats or node.op in (BROADCAST, UNFOLD, TAKE))
             elif node.op is MIX:
                 found = _Read(read.kernel, (*read.route, (MIX,)), value.node.op is not MIX)
             elif node.op in (CONCAT, PUT):
@@ -199,19 +194,12 @@ class _Fusion:
                 continue
             elif _is_control(node) or node.op is CONSTANT:
                 attrs = {
-                    k: map_attr(v, lambda size: size, lambda g: fuse(g, self._device))
-                    for k, v in node.attrs.items()
+                    k: map_attr(v, lambda size: size, lambda g: fuse(g, self._device)) for k, v in node.attrs.items()
                 }
-                new = Node(
-                    node.op, tuple(moved[value] for value in node.operands), attrs, node.types, node.origin
-                )
+                new = Node(node.op, tuple(moved[value] for value in node.operands), attrs, node.types, node.origin)
             elif keeps_order(node):
                 new = Node(
-                    RESHAPE,
-                    (moved[node.operands[0]],),
-                    {"shape": node.result.type.shape},
-                    node.types,
-                    node.origin,
+                    RESHAPE, (moved[node.operands[0]],), {"shape": node.result.type.shape}, node.types, node.origin
                 )
             else:
                 continue
@@ -263,13 +251,7 @@ def _with_own_bytes(outputs: Sequence[Value], nodes: list[Node]) -> tuple[Value,
         if root.node.op in (INPUT, CONSTANT) or root in seen or root.type.nbytes != value.type.nbytes:
             through = input_value(value.type)
             nodes.append(
-                Node(
-                    FUSED,
-                    (value,),
-                    {"body": Graph((through,), (), (through,))},
-                    (value.type,),
-                    value.node.origin,
-                )
+                Node(FUSED, (value,), {"body": Graph((through,), (), (through,))}, (value.type,), value.node.origin)
             )
             value = nodes[-1].result
         seen.add(root)

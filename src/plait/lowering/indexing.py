@@ -77,9 +77,7 @@ def _along_axes(node: Node, index: Index, move: Callable[..., Size]) -> Source:
 def _unfold(node: Node, index: Index) -> Source:
     (axis,) = touched(node.attrs["axes"])
     window = node.attrs["axes"][axis]
-    return Source(
-        (*index[:axis], index[axis] * window.stride + index[axis + 1] * window.dilation, *index[axis + 2 :])
-    )
+    return Source((*index[:axis], index[axis] * window.stride + index[axis + 1] * window.dilation, *index[axis + 2 :]))
 
 
 def _spread(node: Node, index: Index) -> Source:
@@ -87,9 +85,7 @@ def _spread(node: Node, index: Index) -> Source:
     start = index[axis] - index[axis + 1] * window.dilation
     number = start // window.stride
     guards = (start, node.operands[0].type.shape[axis] - 1 - number, -(start % window.stride))
-    return Source(
-        replaced(index, axis, number), tuple(guard for guard in guards if not sizes.never_negative(guard))
-    )
+    return Source(replaced(index, axis, number), tuple(guard for guard in guards if not sizes.never_negative(guard)))
 
 
 def _pad(node: Node, index: Index) -> Source:
@@ -107,14 +103,10 @@ def _pad(node: Node, index: Index) -> Source:
 VIEWS: dict[Operator, Callable[[Node, Index], Source]] = {
     BARRIER: lambda node, index: Source(index),
     RETYPE: lambda node, index: Source(index),
-    RESHAPE: lambda node, index: Source(
-        regrouped(index, node.result.type.shape, node.operands[0].type.shape)
-    ),
+    RESHAPE: lambda node, index: Source(regrouped(index, node.result.type.shape, node.operands[0].type.shape)),
     TRANSPOSE: lambda node, index: Source(tuple(index[axis] for axis in inverse(node.attrs["order"]))),
     BROADCAST: lambda node, index: _along_axes(node, index, lambda position, repeated: 0),
-    SLICE: lambda node, index: _along_axes(
-        node, index, lambda position, span: span.start + position * span.step
-    ),
+    SLICE: lambda node, index: _along_axes(node, index, lambda position, span: span.start + position * span.step),
     UNFOLD: _unfold,
     PAD: _pad,
     SPREAD: _spread,

@@ -27,9 +27,7 @@ def join_kernels(graph: Graph) -> Graph:
         else:
             inner = join_kernels if isinstance(node.op, HoldsGraphs) else lambda graph: graph
             attrs = {name: map_attr(attr, lambda size: size, inner) for name, attr in node.attrs.items()}
-            new = Node(
-                node.op, tuple(moved[value] for value in node.operands), attrs, node.types, node.origin
-            )
+            new = Node(node.op, tuple(moved[value] for value in node.operands), attrs, node.types, node.origin)
         nodes.append(new)
         moved.update(zip(node.results, new.results, strict=True))
     outputs = tuple(moved[value] for value in graph.outputs)
@@ -45,13 +43,7 @@ def _joined(op: Operator, stages: Sequence[Node], moved: dict[Value, Value]) -> 
         for value in stage.operands:
             if owner(value) in inner:
                 nodes.append(
-                    Node(
-                        RESHAPE,
-                        (inner[owner(value)],),
-                        {"shape": value.type.shape},
-                        (value.type,),
-                        stage.origin,
-                    )
+                    Node(RESHAPE, (inner[owner(value)],), {"shape": value.type.shape}, (value.type,), stage.origin)
                 )
                 operands.append(nodes[-1].result)
             else:
@@ -59,6 +51,4 @@ def _joined(op: Operator, stages: Sequence[Node], moved: dict[Value, Value]) -> 
         nodes.append(Node(FUSED, tuple(operands), stage.attrs, stage.types, stage.origin))
         inner[stage.result] = nodes[-1].result
     body = Graph(tuple(inputs.values()), tuple(nodes), nodes[-1].results)
-    return Node(
-        op, tuple(moved[value] for value in inputs), {"body": body}, body.output_types, stages[0].origin
-    )
+    return Node(op, tuple(moved[value] for value in inputs), {"body": body}, body.output_types, stages[0].origin)

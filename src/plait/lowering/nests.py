@@ -58,11 +58,7 @@ class Nest:
             count = sizes.exact_quotient(extent(loop), divisor)
             too_short = loop is self.loops[-1] and isinstance(divisor, int) and divisor < shortest_inner
             if count is not None and not too_short:
-                outer, inner, position = (
-                    Symbol(loop.name, count),
-                    Symbol(loop.name, divisor),
-                    self.loops.index(loop),
-                )
+                outer, inner, position = (Symbol(loop.name, count), Symbol(loop.name, divisor), self.loops.index(loop))
                 return self._replace(position, position + 1, [outer, inner], {loop: outer * divisor + inner})
         return False
 

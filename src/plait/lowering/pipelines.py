@@ -66,17 +66,14 @@ def _row_sources(node: Node, length: Size, uses: Counter[Value]) -> list[Node]:
         return []
     program, shape = Program(node.attrs["body"]), anchor.operands[0].type.shape
     result, offset = program.result()
-    if sizes.product(shape[touched(anchor.attrs["axes"])[0] :]) != length or not _in_order(
-        offset, program.space
-    ):
+    if sizes.product(shape[touched(anchor.attrs["axes"])[0] :]) != length or not _in_order(offset, program.space):
         return []
     return [
         owner(value).node
         for buffer, value in enumerate(node.operands)
         if uses[owner(value)] == 1 and value.type.size == node.result.type.size
         if all(
-            _in_order(load.offset, program.space) and not load.guards
-            for load in _loads_from(program, result, buffer)
+            _in_order(load.offset, program.space) and not load.guards for load in _loads_from(program, result, buffer)
         )
     ]
 

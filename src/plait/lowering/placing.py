@@ -22,7 +22,5 @@ def placeable(node: Node, uses: Counter[Value]) -> list[Node]:
         if piece.node.op is INPUT and reads[piece] == 1
     )
     return [
-        v.node
-        for v in copied
-        if uses[v] == 1 and v.node.op is FUSED and anchor_of(v.node.attrs["body"]) is not None
+        v.node for v in copied if uses[v] == 1 and v.node.op is FUSED and anchor_of(v.node.attrs["body"]) is not None
     ]

@@ -78,12 +78,7 @@ class Plan:
     """
 
     def __init__(
-        self,
-        graph: Graph,
-        reserved: int,
-        scratch: Callable[[Node], Size] = lambda node: 0,
-        *,
-        share: bool = True,
+        self, graph: Graph, reserved: int, scratch: Callable[[Node], Size] = lambda node: 0, *, share: bool = True
     ) -> None:
         self.graph, self.words, self.scratch, self.share = graph, reserved, scratch, share
         self.given = bare_symbols(graph.input_types)
@@ -94,9 +89,7 @@ class Plan:
         self.symbols = {symbol: self.new_words() for symbol in self.given}
         self.outputs = [provided.get(position) or self.new_words() for position in range(len(graph.outputs))]
         self.constants: dict[int, Array] = {}
-        self.stages = _Scope(
-            self, graph, inputs, self.outputs, set(provided.values()), frozenset(self.given)
-        ).stages
+        self.stages = _Scope(self, graph, inputs, self.outputs, set(provided.values()), frozenset(self.given)).stages
 
     def new_words(self, count: int = 1) -> int:
         """Adds words to the frame, and returns the first."""
@@ -129,9 +122,9 @@ class _Scope:
         for node in graph.nodes:
             if node.op is CHECK:
                 # As early as can be, so that no size is used before it has been checked.
-                next(
-                    stage for stage in self.stages if _is_bound([node.attrs["margin"]], stage.bound)
-                ).checks.append(node)
+                next(stage for stage in self.stages if _is_bound([node.attrs["margin"]], stage.bound)).checks.append(
+                    node
+                )
             elif node.op is CONSTANT:
                 self._words[node.result] = plan.new_words()
                 plan.constants[self._words[node.result]] = node.attrs["payload"].array
@@ -141,26 +134,15 @@ class _Scope:
     def _add_step(self, node: Node) -> None:
         stage = self.stages[-1]
         supplied = {self._words[value] for value in node.results if self._place(value)}
-        operands, results = (
-            [self._words[owner(v)] for v in node.operands],
-            [self._words[v] for v in node.results],
-        )
+        operands, results = ([self._words[owner(v)] for v in node.operands], [self._words[v] for v in node.results])
         spares = [self._slot(type.nbytes) for type in node.types[: node.attrs.get("carried", 0)]]
         if (scratch := self._plan.scratch(node)) != 0:
             spares.append(self._slot(scratch))
         stage.steps.append(
-            Step(
-                node,
-                operands,
-                results,
-                self._bodies(node, operands, results, supplied),
-                [s.word for s in spares],
-            )
+            Step(node, operands, results, self._bodies(node, operands, results, supplied), [s.word for s in spares])
         )
         if self._plan.share:
-            dead = (
-                v for v in (*map(owner, node.operands), *node.results) if self._last_use.get(v, node) is node
-            )
+            dead = (v for v in (*map(owner, node.operands), *node.results) if self._last_use.get(v, node) is node)
             self._free += [*spares, *(self._in_use.pop(value) for value in dead if value in self._in_use)]
         if node.op.binds_sizes and (fresh := bare_symbols(node.types).keys() - stage.bound):
             self._plan.symbols.update({symbol: self._plan.new_words() for symbol in sizes.in_order(fresh)})
@@ -183,12 +165,8 @@ class _Scope:
 
     def _overwritten(self, node: Node) -> Slot | None:
         """The slot of an operand that dies here and that the result can replace, while it is in the cache."""
-        dying = {
-            value for value in map(owner, node.operands) if self._last_use[value] is node
-        } & self._in_use.keys()
-        usable = (
-            (value for value in overwritable(node) if value in dying) if dying and self._plan.share else ()
-        )
+        dying = {value for value in map(owner, node.operands) if self._last_use[value] is node} & self._in_use.keys()
+        usable = (value for value in overwritable(node) if value in dying) if dying and self._plan.share else ()
         return next(map(self._in_use.pop, usable), None)
 
     def _bodies(self, node: Node, operands: list[int], results: list[int], supplied: set[int]) -> list[Body]:
@@ -200,12 +178,7 @@ class _Scope:
             inputs = [*(self._plan.new_words() for _ in graph.inputs[len(captured) :]), *captured]
             outputs = results if node.op is COND else [self._plan.new_words() for _ in results]
             scope = _Scope(
-                self._plan,
-                graph,
-                inputs,
-                outputs,
-                supplied if node.op is COND else set(outputs),
-                self.stages[-1].bound,
+                self._plan, graph, inputs, outputs, supplied if node.op is COND else set(outputs), self.stages[-1].bound
             )
             bodies.append(Body(scope.stages, inputs, outputs))
         return bodies

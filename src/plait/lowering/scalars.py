@@ -10,16 +10,7 @@ from plait.ir.dtypes import DType
 from plait.ir.graph import INPUT, Graph, Node, Operator, Value
 from plait.ir.sizes import Shape, Size, Symbol
 from plait.lowering.contraction import CONTRACT
-from plait.lowering.indexing import (
-    ONE_TO_ONE,
-    VIEWS,
-    Guards,
-    Index,
-    any_index,
-    fill_of,
-    fills_with_zeros,
-    flatten,
-)
+from plait.lowering.indexing import ONE_TO_ONE, VIEWS, Guards, Index, any_index, fill_of, fills_with_zeros, flatten
 from plait.lowering.mixing import MIX, Matrix
 from plait.ops.axes import replaced, touched
 from plait.ops.gathering import TAKE
@@ -164,9 +155,7 @@ class Program:
             indices = [self._own_index[value] for value in node.operands if value in self._own_index]
             if isinstance(node.op, Reduce):
                 reduced = touched(node.attrs["axes"])
-                self._own_index[node.result] = tuple(
-                    0 if axis in reduced else i for axis, i in enumerate(self.space)
-                )
+                self._own_index[node.result] = tuple(0 if axis in reduced else i for axis, i in enumerate(self.space))
             elif node.op is CONTRACT or (indices and node.op is BROADCAST):
                 self._own_index[node.result] = self.space
             elif indices:
@@ -191,9 +180,7 @@ class Program:
     def _build(self, node: Node, index: Index, guards: Guards) -> Scalar:
         dtype = node.result.type.dtype
         if node.op is INPUT:
-            return Load(
-                dtype, self.body.inputs.index(node.result), flatten(index, node.result.type.shape), guards
-            )
+            return Load(dtype, self.body.inputs.index(node.result), flatten(index, node.result.type.shape), guards)
         if node.op is CONSTANT:
             return Literal(dtype, node.attrs["payload"].array.item())
         if node.op is IOTA:
@@ -211,9 +198,7 @@ class Program:
             return self.at(x, replaced(index, axis, found), guards)
         if node.op is MIX:
             axis, matrix = node.attrs["axis"], node.attrs["matrix"]
-            terms = (
-                self.at(node.operands[0], replaced(index, axis, j), guards) for j in range(len(matrix[0]))
-            )
+            terms = (self.at(node.operands[0], replaced(index, axis, j), guards) for j in range(len(matrix[0])))
             return Mixed(dtype, matrix, index[axis], tuple(terms))
         if node.op in VIEWS:
             return self._through_view(node, index, guards)
@@ -252,8 +237,5 @@ def _element(dtype: DType, elements: Shape, position: Size) -> Scalar:
     """`elements[position]`, found by halving."""
     if not (half := len(elements) // 2):
         return Position(dtype, elements[0])
-    later, earlier = (
-        _element(dtype, elements[half:], position - half),
-        _element(dtype, elements[:half], position),
-    )
+    later, earlier = (_element(dtype, elements[half:], position - half), _element(dtype, elements[:half], position))
     return Guarded(dtype, (position - half,), later, earlier)

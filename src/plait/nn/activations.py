@@ -54,7 +54,11 @@ def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None
 
 
 def layer_norm(
-    input: TensorLike, normalized_shape: int | Sequence[int], weight: TensorLike | None = None, bias: TensorLike | None = None, eps: float = 1e-5
+    input: TensorLike,
+    normalized_shape: int | Sequence[int],
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    eps: float = 1e-5,
 ) -> Tensor:
     """Gives the last axes, which must have `normalized_shape`, mean 0 and variance 1; then scales and shifts."""
     x, last = floating(input), as_shape(normalized_shape)

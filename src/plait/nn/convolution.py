@@ -10,7 +10,15 @@ from plait.ops.elementwise import promoted
 from plait.ops.sources import TensorLike
 
 
-def _apply(space: Space, op: Callable[..., Tensor], x: Tensor, kernel: Tensor, bias: TensorLike | None, slides: Sequence[Slide], groups: int) -> Tensor:
+def _apply(
+    space: Space,
+    op: Callable[..., Tensor],
+    x: Tensor,
+    kernel: Tensor,
+    bias: TensorLike | None,
+    slides: Sequence[Slide],
+    groups: int,
+) -> Tensor:
     batched = space.axes(x)[0] == 2
     result = op(x if batched else x[None], kernel, slides, groups)
     if bias is not None:
@@ -21,11 +29,21 @@ def _apply(space: Space, op: Callable[..., Tensor], x: Tensor, kernel: Tensor, b
 
 
 def _conv(
-    space: Space, input: TensorLike, weight: TensorLike, bias: TensorLike | None = None, stride: PerAxis = 1,
-    padding: PerAxis | str = 0, dilation: PerAxis = 1, groups: int = 1,
+    space: Space,
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
 ) -> Tensor:
     """Cross-correlation with a weight [outputs, inputs / groups, *taps]. `padding` may be "same" or "valid"."""
-    (x, kernel), strides, dilations = promoted(input, weight), space.each("stride", stride), space.each("dilation", dilation)
+    (x, kernel), strides, dilations = (
+        promoted(input, weight),
+        space.each("stride", stride),
+        space.each("dilation", dilation),
+    )
     if padding != "same":
         lows = highs = space.each("padding", 0 if padding == "valid" else padding, 0)
         return _apply(space, ops.conv, x, kernel, bias, list(map(Slide, strides, dilations, lows, highs)), groups)
@@ -37,8 +55,15 @@ def _conv(
 
 
 def _conv_transpose(
-    space: Space, input: TensorLike, weight: TensorLike, bias: TensorLike | None = None, stride: PerAxis = 1,
-    padding: PerAxis = 0, output_padding: PerAxis = 0, groups: int = 1, dilation: PerAxis = 1,
+    space: Space,
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
 ) -> Tensor:
     """The transpose of a convolution, with a weight [inputs, outputs / groups, *taps]."""
     (x, kernel), lows = promoted(input, weight), space.each("padding", padding, 0)

@@ -10,9 +10,15 @@ from plait.ops import Padding, Tensor, Window
 from plait.ops.sources import TensorLike, floating
 
 
-def _windows(space: Space, x: Tensor, size: PerAxis, stride: PerAxis | None, padding: PerAxis, dilation: PerAxis) -> dict[int, Window]:
+def _windows(
+    space: Space, x: Tensor, size: PerAxis, stride: PerAxis | None, padding: PerAxis, dilation: PerAxis
+) -> dict[int, Window]:
     margins = space.each("padding", padding, 0)
-    settings = (space.each("kernel_size", size), space.each("stride", size if stride is None else stride), space.each("dilation", dilation))
+    settings = (
+        space.each("kernel_size", size),
+        space.each("stride", size if stride is None else stride),
+        space.each("dilation", dilation),
+    )
     windows = dict(zip(space.axes(x), map(Window, *settings, margins, margins), strict=True))
     if not all(sizes.at_most(2 * window.low, window.reach) for window in windows.values()):
         raise ops.complain(space.name, "padding of at most half the window", padding, kind=ArgumentError)
@@ -24,8 +30,14 @@ def _rounded(x: Tensor, windows: dict[int, Window], ceil_mode: bool) -> dict[int
 
 
 def _max_pool(
-    space: Space, input: TensorLike, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0,
-    dilation: PerAxis = 1, ceil_mode: bool = False, return_indices: bool = False,
+    space: Space,
+    input: TensorLike,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
 ) -> Any:
     """The greatest element of each window. Elements that tie share the derivative evenly.
 
@@ -40,8 +52,16 @@ def _max_pool(
 
 
 def _avg_pool(
-    space: Space, input: TensorLike, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0,
-    ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None, *, dilation: PerAxis = 1,
+    space: Space,
+    input: TensorLike,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    dilation: PerAxis = 1,
 ) -> Tensor:
     """The mean of each window. What a window overhangs in `ceil_mode` never counts towards its divisor."""
     x = floating(input)

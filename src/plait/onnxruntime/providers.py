@@ -26,9 +26,7 @@ def check_providers(providers: Sequence[Any] | None, options: Sequence[Mapping[A
     """Takes names and (name, options) pairs. Like onnxruntime, it warns of those that it lacks, and goes on."""
     providers = [providers] if isinstance(providers, str) else list(providers or ())
     if options and providers and len(options) != len(providers):
-        raise ArgumentError(
-            f"provider_options needs {len(providers)} entries, like providers, but got {len(options)}."
-        )
+        raise ArgumentError(f"provider_options needs {len(providers)} entries, like providers, but got {len(options)}.")
     for provider in providers:
         match provider:
             case str(name) | (str(name), Mapping()):

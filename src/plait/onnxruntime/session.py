@@ -28,9 +28,7 @@ class InferenceSession:
         self._options = options = sess_options or SessionOptions()
         model = load(path_or_bytes)
         # onnxruntime passes over a label that the model does not have.
-        labels = {
-            n for name in model.inputs for n in model._metadata.shapes[name] or () if isinstance(n, str)
-        }
+        labels = {n for name in model.inputs for n in model._metadata.shapes[name] or () if isinstance(n, str)}
         if sizes := {quoted(label)[1:-1]: size for label, size in options._sizes.items() if label in labels}:
             model = load(path_or_bytes, sizes=sizes)
         if options.optimized_model_filepath:
@@ -38,10 +36,7 @@ class InferenceSession:
         self._model, self._compiled = model, model.compile(threads=options.intra_op_num_threads or None)
 
     def run(
-        self,
-        output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
-        run_options: RunOptions | None = None,
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Array]:
         """The outputs that are named, or else all of them."""
         for name in output_names or ():
@@ -77,9 +72,7 @@ class InferenceSession:
         return {CPU: {}}
 
     def set_providers(
-        self,
-        providers: Sequence[Any] | None = None,
-        provider_options: Sequence[Mapping[Any, Any]] | None = None,
+        self, providers: Sequence[Any] | None = None, provider_options: Sequence[Mapping[Any, Any]] | None = None
     ) -> None:
         check_providers(providers, provider_options)
 

@@ -77,9 +77,7 @@ def normalize_axis(operation: str, axis: int, x: Tensor, *, added: int = 0) -> i
     return axis % ndim
 
 
-def normalize_axes(
-    operation: str, axes: int | Iterable[int] | None, x: Tensor, *, added: int = 0
-) -> tuple[int, ...]:
+def normalize_axes(operation: str, axes: int | Iterable[int] | None, x: Tensor, *, added: int = 0) -> tuple[int, ...]:
     """Distinct axes counted from the front, in the order given. None stands for all."""
     if axes is None:
         return tuple(range(x.ndim))

@@ -33,9 +33,7 @@ class Callback(Primitive):
         # The function gets copies, which it may keep or change.
         results = [np.asarray(result) for result in function(*map(np.array, operands))]
         if [result.shape for result in results] != [type.shape for type in types]:
-            raise complain(
-                "a callback", f"to return {', '.join(map(str, types))}", tuple(map(type_of, results))
-            )
+            raise complain("a callback", f"to return {', '.join(map(str, types))}", tuple(map(type_of, results)))
         for result, type in zip(results, types, strict=True):
             if not np.can_cast(dtypes.working(result.dtype), dtypes.working(type.dtype), "same_kind"):
                 raise complain("a callback", f"to return {type}", type_of(result), kind=DTypeError)
@@ -50,24 +48,16 @@ class Callback(Primitive):
 
         def step(_: Sequence[Tensor], members: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
             each = iter(members)
-            operands = [
-                next(each) if batched else x for x, batched in zip(site.operands, site.marked, strict=True)
-            ]
+            operands = [next(each) if batched else x for x, batched in zip(site.operands, site.marked, strict=True)]
             return [], apply_all(self, operands, site.attrs)
 
-        return scan(
-            step, [], [x for x, batched in zip(site.operands, site.marked, strict=True) if batched], size
-        )[1]
+        return scan(step, [], [x for x, batched in zip(site.operands, site.marked, strict=True) if batched], size)[1]
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
         return 0
 
     def examples(self) -> Sequence[Example]:
-        return [
-            example(
-                lambda x: callback(lambda a: [a[::-1] > a], [TensorType(dtypes.bool_, x.shape)], [x]), (5,)
-            )
-        ]
+        return [example(lambda x: callback(lambda a: [a[::-1] > a], [TensorType(dtypes.bool_, x.shape)], [x]), (5,))]
 
 
 class Report(Callback):
@@ -103,11 +93,7 @@ class ReportCotangent(Primitive):
         return [example(lambda x: apply(self, x, function=lambda a: None), (5,))]
 
 
-CALLBACK, REPORT, REPORT_COTANGENT = (
-    Callback("callback"),
-    Report("report"),
-    ReportCotangent("report_cotangent"),
-)
+CALLBACK, REPORT, REPORT_COTANGENT = (Callback("callback"), Report("report"), ReportCotangent("report_cotangent"))
 
 
 def callback(

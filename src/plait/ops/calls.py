@@ -47,9 +47,7 @@ class Checkpoint(Call):
         return results, spread(found, floats_among(results))
 
     def transpose(self, site: Site, *cotangents: Tensor | None) -> Sparse:
-        found = checkpoint(
-            lambda: pulled(site, site.attrs["body"], site.linear_as_types, cotangents), again=True
-        )
+        found = checkpoint(lambda: pulled(site, site.attrs["body"], site.linear_as_types, cotangents), again=True)
         return spread(found, site.marked)
 
     def batch(self, site: Site, size: Size) -> Tensors:
@@ -105,10 +103,7 @@ class CustomJvp(Call):
 
             def flat(*inputs: Tensor) -> Tensors:
                 results, found = rule(inputs[:count], spread(inputs[count:], floats))
-                return [
-                    *results,
-                    *compress(map(dense, found, (x.type for x in results)), floats_among(results)),
-                ]
+                return [*results, *compress(map(dense, found, (x.type for x in results)), floats_among(results))]
 
             graph, captured = close_over(flat, [*types, *compress(types, floats)])
             given = [*arguments, *(t for t in tangents if t is not None)]
@@ -119,9 +114,7 @@ class CustomJvp(Call):
             return results, spread(both[len(results) :], floats_among(results))
 
         def batched(*arguments: Tensor) -> Tensors:
-            return site.transforms.batch(
-                site.attrs["body"], [*arguments, *site.operands[count:]], marked, size
-            )
+            return site.transforms.batch(site.attrs["body"], [*arguments, *site.operands[count:]], marked, size)
 
         return with_jvp(batched, batched_rule, all_batched(site, size)[:count])
 
@@ -143,11 +136,7 @@ class OnlyTransposed(Primitive):
     """
 
     def infer(
-        self,
-        *operands: TensorType,
-        backward: Callable[..., Tensors],
-        kept: int,
-        types: tuple[TensorType, ...],
+        self, *operands: TensorType, backward: Callable[..., Tensors], kept: int, types: tuple[TensorType, ...]
     ) -> tuple[TensorType, ...]:
         return types
 
@@ -168,9 +157,7 @@ class OnlyTransposed(Primitive):
             )
 
         stacked = tuple(TensorType(type.dtype, (size, *type.shape)) for type in types)
-        return apply_all(
-            self, all_batched(site, size), {"backward": backward, "kept": kept, "types": stacked}
-        )
+        return apply_all(self, all_batched(site, size), {"backward": backward, "kept": kept, "types": stacked})
 
     def transpose(self, site: Site, *cotangents: Tensor | None) -> Sparse:
         kept = site.attrs["kept"]
@@ -181,10 +168,7 @@ class OnlyTransposed(Primitive):
 
 
 CHECKPOINT, CUSTOM_JVP = Checkpoint("checkpoint"), CustomJvp("custom_jvp")
-BARRIER, ONLY_TRANSPOSED = (
-    Barrier("barrier", registered=False),
-    OnlyTransposed("custom_vjp", registered=False),
-)
+BARRIER, ONLY_TRANSPOSED = (Barrier("barrier", registered=False), OnlyTransposed("custom_vjp", registered=False))
 
 
 def forward_mode_refused() -> Exception:
@@ -202,6 +186,4 @@ def checkpoint(function: Callable[[], Tensors], *, again: bool = False) -> Tenso
 def with_jvp(function: Callable[..., Tensors], rule: JvpRule, arguments: Tensors) -> Tensors:
     """`function(*arguments)`, with `rule` as its derivative."""
     body, captured = close_over(function, [x.type for x in arguments])
-    return apply_all(
-        CUSTOM_JVP, [*arguments, *captured], {"body": body, "rule": rule, "arguments": len(arguments)}
-    )
+    return apply_all(CUSTOM_JVP, [*arguments, *captured], {"body": body, "rule": rule, "arguments": len(arguments)})

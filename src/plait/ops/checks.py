@@ -147,9 +147,7 @@ def retype(x: Tensor, shape: Shape) -> Tensor:
     """`x` with a shape that is already known, or has been required, to equal its own."""
     if x.shape == shape:
         return x
-    return apply(
-        RETYPE, x, axes=tuple(None if a == b else Assumed(b) for a, b in zip(x.shape, shape, strict=True))
-    )
+    return apply(RETYPE, x, axes=tuple(None if a == b else Assumed(b) for a, b in zip(x.shape, shape, strict=True)))
 
 
 def conform(x: Tensor, shape: Sequence[Size], complaint: Complaint) -> Tensor:

@@ -18,9 +18,7 @@ class Composite(Primitive):
 
     accuracy = Accuracy.ROUNDING
 
-    def __init__(
-        self, name: str, define: Callable[..., Tensor], examples: Sequence[Example], kinds: str
-    ) -> None:
+    def __init__(self, name: str, define: Callable[..., Tensor], examples: Sequence[Example], kinds: str) -> None:
         super().__init__(name)
         self.define, self.kinds, self._examples = define, kinds, examples
         self.__doc__ = define.__doc__
@@ -61,9 +59,7 @@ class Composite(Primitive):
             # It stays whole, to keep its derivative. Such a composite names by number any axes that it acts on.
             shifted = {"axes": tuple(axis + 1 for axis in site.attrs["axes"])} if "axes" in site.attrs else {}
             return [self(*site.operands, **{**site.attrs, **shifted})]
-        return site.transforms.batch(
-            self.expansion(site.member_types, site.attrs), site.operands, site.marked, size
-        )
+        return site.transforms.batch(self.expansion(site.member_types, site.attrs), site.operands, site.marked, size)
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
         return cost_of(self.expansion(operands, attrs))
@@ -72,9 +68,7 @@ class Composite(Primitive):
         return self._examples
 
 
-def composite(
-    name: str, *examples: Example, kinds: str = FLOAT
-) -> Callable[[Callable[..., Tensor]], Composite]:
+def composite(name: str, *examples: Example, kinds: str = FLOAT) -> Callable[[Callable[..., Tensor]], Composite]:
     """Declares a composite. `kinds` applies to its first operand."""
     return lambda define: Composite(name, define, examples, kinds)
 

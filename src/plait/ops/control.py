@@ -33,21 +33,13 @@ class Cond(HoldsGraphs):
         return 1
 
     def infer(
-        self,
-        predicate: TensorType,
-        *operands: TensorType,
-        branches: tuple[Graph, Graph],
-        types: tuple[TensorType, ...],
+        self, predicate: TensorType, *operands: TensorType, branches: tuple[Graph, Graph], types: tuple[TensorType, ...]
     ) -> tuple[TensorType, ...]:
         assert predicate == TensorType(dtypes.bool_, ())
-        assert all(
-            branch.input_types == operands and len(branch.outputs) == len(types) for branch in branches
-        )
+        assert all(branch.input_types == operands and len(branch.outputs) == len(types) for branch in branches)
         return types
 
-    def reference(
-        self, predicate: Array, *operands: Array, branches: Sequence[Callable[..., Any]], types: Any
-    ) -> Any:
+    def reference(self, predicate: Array, *operands: Array, branches: Sequence[Callable[..., Any]], types: Any) -> Any:
         return branches[0 if predicate else 1](*operands)
 
     def push(self, site: Site, tangents: Sparse) -> tuple[Sequence[Tensor], Sparse]:
@@ -59,31 +51,24 @@ class Cond(HoldsGraphs):
         def branch(graph: Graph) -> list[Tensor]:
             return list(map(retype, pushed(site, graph, operands, tangents[1:]), shapes))
 
-        return results, spread(
-            cond(predicate, *(partial(branch, graph) for graph in site.attrs["branches"])), floats
-        )
+        return results, spread(cond(predicate, *(partial(branch, graph) for graph in site.attrs["branches"])), floats)
 
     def transpose(self, site: Site, *cotangents: Tensor | None) -> Sparse:
         branches = (
-            partial(pulled, site, graph, site.linear_as_types[1:], cotangents)
-            for graph in site.attrs["branches"]
+            partial(pulled, site, graph, site.linear_as_types[1:], cotangents) for graph in site.attrs["branches"]
         )
         return spread(cond(site.operands[0], *branches), site.marked)
 
     def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
         """If the members of the batch choose differently, both branches run for all of them."""
         predicate, *operands = site.operands
-        branches = [
-            partial(site.transforms.batch, g, operands, site.marked[1:], size) for g in site.attrs["branches"]
-        ]
+        branches = [partial(site.transforms.batch, g, operands, site.marked[1:], size) for g in site.attrs["branches"]]
         if not site.marked[0]:
             return cond(predicate, *branches)
         if any(graph.output_types != site.attrs["types"] for graph in site.attrs["branches"]):
             raise ragged()
         first, second = (branch() for branch in branches)
-        return [
-            where(expand_dims(predicate, range(1, a.ndim)), a, b) for a, b in zip(first, second, strict=True)
-        ]
+        return [where(expand_dims(predicate, range(1, a.ndim)), a, b) for a, b in zip(first, second, strict=True)]
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
         return reduce(sizes.maximum, map(cost_of, attrs["branches"]))
@@ -134,8 +119,7 @@ def _joined_types(first: Graph, second: Graph) -> tuple[TensorType, ...]:
         TensorType(
             a.dtype,
             tuple(
-                m if m == n else joined.setdefault((m, n), Symbol("n"))
-                for m, n in zip(a.shape, b.shape, strict=True)
+                m if m == n else joined.setdefault((m, n), Symbol("n")) for m, n in zip(a.shape, b.shape, strict=True)
             ),
         )
         for a, b in zip(first.output_types, second.output_types, strict=True)

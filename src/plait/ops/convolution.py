@@ -45,14 +45,10 @@ class Conv(Primitive):
     kinds = NUMBER
     accuracy = Accuracy.ROUNDING
 
-    def infer(
-        self, x: TensorType, kernel: TensorType, *, slides: tuple[Slide, ...], groups: int
-    ) -> TensorType:
+    def infer(self, x: TensorType, kernel: TensorType, *, slides: tuple[Slide, ...], groups: int) -> TensorType:
         self.check_kind(x, kernel)
         assert x.shape[1] == kernel.shape[1] * groups
-        space = (
-            window.length(n) for window, n in zip(windows_of(kernel.shape, slides), x.shape[2:], strict=True)
-        )
+        space = (window.length(n) for window, n in zip(windows_of(kernel.shape, slides), x.shape[2:], strict=True))
         return TensorType(x.dtype, (x.shape[0], kernel.shape[0], *space))
 
     def reference(self, x: Array, kernel: Array, *, slides: Any, groups: int) -> Array:
@@ -91,9 +87,7 @@ class Conv(Primitive):
             return [_conv_transpose(cotangent, kernel, slides=tuple(slides), groups=groups), None]
         # The kernel's cotangent is a convolution too, in which the batch and the channels change places.
         grouped = reshape(x, (x.shape[0], groups, kernel.shape[1], *x.shape[2:]))
-        turned = reshape(
-            moveaxis(grouped, (0, 2), (2, 0)), (kernel.shape[1], groups * x.shape[0], *x.shape[2:])
-        )
+        turned = reshape(moveaxis(grouped, (0, 2), (2, 0)), (kernel.shape[1], groups * x.shape[0], *x.shape[2:]))
         slides = [slide._replace(stride=slide.dilation, dilation=slide.stride) for slide in slides]
         return [None, moveaxis(conv(turned, moveaxis(cotangent, 0, 1), slides, groups), 0, 1)]
 
@@ -130,9 +124,7 @@ def _check_ranks(operation: str, x: Tensor, kernel: Tensor, slides: Sequence[Sli
         raise complain(operation, f"an input and a kernel of rank {len(slides) + 2}", x.type, kernel.type)
     if groups < 1:
         raise complain(operation, "at least one group", groups, kind=ArgumentError)
-    complaint = Complaint(
-        operation, f"a kernel whose first size divides into {groups} groups", (kernel.type,)
-    )
+    complaint = Complaint(operation, f"a kernel whose first size divides into {groups} groups", (kernel.type,))
     require_equal(kernel.shape[0] % groups, 0, complaint)
 
 
@@ -140,18 +132,14 @@ def conv(x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int = 1) ->
     """Convolves [batch, inputs, *space] with a kernel [outputs, inputs / groups, *taps]."""
     _check_ranks("conv", x, kernel, slides, groups)
     need = "as many input channels as its kernel takes" + (f" in {groups} groups" if groups > 1 else "")
-    x = conform(
-        x, replaced(x.shape, 1, kernel.shape[1] * groups), Complaint("conv", need, (x.type, kernel.type))
-    )
+    x = conform(x, replaced(x.shape, 1, kernel.shape[1] * groups), Complaint("conv", need, (x.type, kernel.type)))
     require_fit("conv", x, dict(enumerate(windows_of(kernel.shape, slides), 2)))
     return apply(CONV, x, kernel, slides=tuple(slides), groups=groups)
 
 
 @composite(
     "conv_transpose",
-    example(
-        lambda x, w: conv_transpose(x, w, [Slide(2, 1, 1, 0), Slide(1, 2, 0, -1)]), (2, 5, 4, 6), (5, 7, 3, 2)
-    ),
+    example(lambda x, w: conv_transpose(x, w, [Slide(2, 1, 1, 0), Slide(1, 2, 0, -1)]), (2, 5, 4, 6), (5, 7, 3, 2)),
     example(lambda x, w: conv_transpose(x, w, [Slide(3, 2, 2, 1)], groups=2), (2, 4, 9), (4, 3, 4)),
     kinds=NUMBER,
 )
@@ -168,15 +156,11 @@ def _conv_transpose(x: Tensor, kernel: Tensor, *, slides: tuple[Slide, ...], gro
     kernel = pad(kernel, {2 + i: Padding(gap=slides[i].dilation // dilations[i] - 1) for i in range(rank)})
     taps = [sizes.ceil_divide(size, stride) for size, stride in zip(kernel.shape[2:], strides, strict=True)]
     # A kernel shorter than its stride leaves some phases with no taps: those are zeros, and are not computed.
-    used = [
-        n if sizes.at_most(n, stride) else stride for n, stride in zip(kernel.shape[2:], strides, strict=True)
-    ]
+    used = [n if sizes.at_most(n, stride) else stride for n, stride in zip(kernel.shape[2:], strides, strict=True)]
     kernel = pad(kernel, {2 + i: Padding(high=taps[i] * used[i] - kernel.shape[2 + i]) for i in range(rank)})
     kernel = reshape(kernel, (groups, inputs, outputs, *itertools.chain(*zip(taps, used, strict=True))))
     tap_axes, phase_axes = range(3, kernel.ndim, 2), range(4, kernel.ndim, 2)
-    kernel = cut(
-        kernel, {axis: Span(count - 1, count, -1) for axis, count in zip(tap_axes, taps, strict=True)}
-    )
+    kernel = cut(kernel, {axis: Span(count - 1, count, -1) for axis, count in zip(tap_axes, taps, strict=True)})
     kernel = permute_dims(kernel, (0, *phase_axes, 2, 1, *tap_axes))
     kernel = reshape(kernel, (groups * sizes.product(used) * outputs, inputs, *taps))
 
@@ -199,9 +183,7 @@ def _conv_transpose(x: Tensor, kernel: Tensor, *, slides: tuple[Slide, ...], gro
     interleaved = itertools.chain(*((3 + rank + i, 2 + i) for i in range(rank)))
     phases = permute_dims(phases, (0, *interleaved, 1, 2 + rank))
     # Merging axes while the channels are last lets the back end keep them there.
-    whole = reshape(
-        phases, (x.shape[0], *(n * s for n, s in zip(space, strides, strict=True)), groups * outputs)
-    )
+    whole = reshape(phases, (x.shape[0], *(n * s for n, s in zip(space, strides, strict=True)), groups * outputs))
     whole = cut(whole, {1 + i: Span(slide.low % slide.stride, lengths[i]) for i, slide in enumerate(slides)})
     return permute_dims(whole, (0, rank + 1, *range(1, rank + 1)))
 
@@ -212,16 +194,12 @@ def conv_transpose(x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: i
     Here `low` and `high` are cut from the full result; negative amounts add zeros.
     """
     _check_ranks("conv_transpose", x, kernel, slides, groups)
-    complaint = Complaint(
-        "conv_transpose", "as many input channels as its kernel takes", (x.type, kernel.type)
-    )
+    complaint = Complaint("conv_transpose", "as many input channels as its kernel takes", (x.type, kernel.type))
     x = conform(x, replaced(x.shape, 1, kernel.shape[0]), complaint)
     for n, window in zip(x.shape[2:], windows_of(kernel.shape, slides), strict=True):
         if window.stride < 1 or window.dilation < 1:
             need = "strides and dilations of at least 1"
             raise complain("conv_transpose", need, window.stride, window.dilation, kind=ArgumentError)
         length = (n - 1) * window.stride + window.reach - window.low - window.high
-        require_at_most(
-            1, length, Complaint("conv_transpose", "padding that leaves an output", (x.type, kernel.type))
-        )
+        require_at_most(1, length, Complaint("conv_transpose", "padding that leaves an output", (x.type, kernel.type)))
     return _conv_transpose(x, kernel, slides=tuple(slides), groups=groups)

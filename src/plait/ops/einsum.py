@@ -41,12 +41,8 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
     match = _EQUATION.fullmatch(equation.replace(" ", ""))
     if not match or len(terms := match[1].split(",")) != len(operands):
         raise complaint.error()
-    spans = [
-        max(x.ndim - len(term) + 3, 0) * ("..." in term) for x, term in zip(operands, terms, strict=True)
-    ]
-    labelled = [
-        _Labelled(x, _labels(term, span)) for x, term, span in zip(operands, terms, spans, strict=True)
-    ]
+    spans = [max(x.ndim - len(term) + 3, 0) * ("..." in term) for x, term in zip(operands, terms, strict=True)]
+    labelled = [_Labelled(x, _labels(term, span)) for x, term, span in zip(operands, terms, spans, strict=True)]
     once = sorted(letter for letter, count in Counter(match[1]).items() if count == 1 and letter.isalpha())
     wanted = _labels("..." + "".join(once) if match[2] is None else match[2], max(spans))
     uses = Counter(label for item in labelled for label in set(item.labels))
@@ -73,9 +69,7 @@ def _diagonals(item: _Labelled) -> _Labelled:
     while twice := next((label for label in labels if labels.count(label) > 1), None):
         pair = [axis for axis, label in enumerate(labels) if label == twice][:2]
         x = ops.moveaxis(x, pair, (-2, -1))
-        length = ops.common_size(
-            x.shape[-2:], Complaint("einsum", "equal sizes under one label", (item.tensor.type,))
-        )
+        length = ops.common_size(x.shape[-2:], Complaint("einsum", "equal sizes under one label", (item.tensor.type,)))
         flat = ops.reshape(x, (*x.shape[:-2], length * length))
         if isinstance(length, int):
             x = ops.cut(flat, {flat.ndim - 1: Span(0, length, length + 1)})
@@ -92,16 +86,12 @@ def _contracted(a: _Labelled, b: _Labelled, later: Collection[str]) -> _Labelled
     inner = [label for label in a.labels if label in b.labels and label not in later]
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
-    complaint = Complaint(
-        "einsum", "sizes under one label that are equal or 1", (a.tensor.type, b.tensor.type)
-    )
+    complaint = Complaint("einsum", "sizes under one label that are equal or 1", (a.tensor.type, b.tensor.type))
     depth = ops.broadcast_shapes([a.sizes_of(inner), b.sizes_of(inner)], complaint)
 
     def matrices(item: _Labelled, own: list[str]) -> Tensor:
         whole = ops.broadcast_to(item.arranged([*batch, *own, *inner]), (*item.sizes_of(batch + own), *depth))
-        return ops.reshape(
-            whole, (*item.sizes_of(batch), sizes.product(item.sizes_of(own)), sizes.product(depth))
-        )
+        return ops.reshape(whole, (*item.sizes_of(batch), sizes.product(item.sizes_of(own)), sizes.product(depth)))
 
     left, right = matrices(a, rows), matrices(b, columns).mT
     product = left @ right if inner else left * right

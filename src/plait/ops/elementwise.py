@@ -145,10 +145,7 @@ class Bitcast(Elementwise):
 
     def examples(self) -> Sequence[Example]:
         return [
-            example(
-                lambda x: bitcast(x, f"int{x.dtype.itemsize * 8}" if x.dtype.kind != "i" else f"u{x.dtype}"),
-                (37,),
-            )
+            example(lambda x: bitcast(x, f"int{x.dtype.itemsize * 8}" if x.dtype.kind != "i" else f"u{x.dtype}"), (37,))
         ]
 
 
@@ -219,13 +216,7 @@ _row = Elementwise
 
 stop_gradient = _row("stop_gradient", 1, ANY, np.asarray)
 negative = _row(
-    "negative",
-    1,
-    NUMBER,
-    np.negative,
-    lambda t, y, x: -t,
-    transposed=lambda c, x: [-c],
-    symbolic=operator.neg,
+    "negative", 1, NUMBER, np.negative, lambda t, y, x: -t, transposed=lambda c, x: [-c], symbolic=operator.neg
 )
 abs = _row("abs", 1, NUMBER, np.abs, lambda t, y, x: t * sign(x), symbolic=lambda a: sizes.maximum(a, -a))
 floor = _row("floor", 1, NUMBER, np.floor)
@@ -261,9 +252,7 @@ divide = _row(
     "divide", 2, FLOAT, np.divide, lambda t, y, a, b: t / b, lambda t, y, a, b: t * (-y / b),
     transposed=lambda c, a, b: None if b is None else [c / b, None], domain=_POSITIVE,
 )  # fmt: skip
-truncate_divide = _row(
-    "truncate_divide", 2, INTEGER, _divide_towards_zero, symbolic=_divide_sizes, domain=(-9, 9)
-)
+truncate_divide = _row("truncate_divide", 2, INTEGER, _divide_towards_zero, symbolic=_divide_sizes, domain=(-9, 9))
 fmod = _row(
     "fmod",
     2,
@@ -291,9 +280,7 @@ maximum = _row("maximum", 2, ANY, np.maximum, *_EXTREME, symbolic=sizes.maximum)
 minimum = _row("minimum", 2, ANY, np.minimum, *_EXTREME, symbolic=sizes.minimum)
 
 equal = _row("equal", 2, ANY, np.equal, symbolic=sizes.equal, predicate=True)
-not_equal = _row(
-    "not_equal", 2, ANY, np.not_equal, symbolic=lambda a, b: _negated(sizes.equal(a, b)), predicate=True
-)
+not_equal = _row("not_equal", 2, ANY, np.not_equal, symbolic=lambda a, b: _negated(sizes.equal(a, b)), predicate=True)
 less = _row("less", 2, ANY, np.less, symbolic=lambda a, b: sizes.at_most(a + 1, b), predicate=True)
 less_equal = _row("less_equal", 2, ANY, np.less_equal, symbolic=sizes.at_most, predicate=True)
 
@@ -320,9 +307,7 @@ def promoted(*operands: TensorLike) -> list[Tensor]:
     """The operands in one element type. A Python number or a size takes the type of the tensors beside it."""
     kinds = [_number_kind(x) for x in operands]
     given = [x if kind else asarray(x) for x, kind in zip(operands, kinds, strict=True)]
-    dtype = reduce(
-        dtypes.promote, (x.dtype for x, kind in zip(given, kinds, strict=True) if not kind), dtypes.bool_
-    )
+    dtype = reduce(dtypes.promote, (x.dtype for x, kind in zip(given, kinds, strict=True) if not kind), dtypes.bool_)
     if "f" in kinds and not dtypes.is_float(dtype):
         dtype = dtypes.float32
     elif "i" in kinds and dtype == dtypes.bool_:

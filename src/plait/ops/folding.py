@@ -35,13 +35,7 @@ class Folder:
     def fold(self, node: Node, operands: Sequence[Array]) -> tuple[Array, ...] | None:
         """The results of `node`, or None. Arrays of dtype `object` hold symbolic sizes."""
         op = node.op
-        if (
-            not isinstance(op, Primitive)
-            or op.has_effect
-            or op.calls_python
-            or op.binds_sizes
-            or subgraphs(node)
-        ):
+        if not isinstance(op, Primitive) or op.has_effect or op.calls_python or op.binds_sizes or subgraphs(node):
             return None
         if op.accuracy is Accuracy.RANDOM or any(type.static_shape is None for type in node.types):
             return None
@@ -97,6 +91,4 @@ def boxed(elements: object) -> Array:
 
 def stored_bytes(array: Array) -> int:
     """The memory behind an array, which is less than `nbytes` if it repeats along an axis."""
-    return array.itemsize * math.prod(
-        n for n, stride in zip(array.shape, array.strides, strict=True) if stride
-    )
+    return array.itemsize * math.prod(n for n, stride in zip(array.shape, array.strides, strict=True) if stride)

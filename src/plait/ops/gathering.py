@@ -143,9 +143,7 @@ def _single(length: Size, index: Size) -> Span | None:
 def take_along_axis(x: Tensor, indices: TensorLike, axis: int = -1) -> Tensor:
     """Picks along one axis, element by element. On the other axes `x` and `indices` broadcast."""
     axis, indices = normalize_axis("gather", axis, x), asarray(indices)
-    complaint = Complaint(
-        "gather", f"indices that match the operand apart from axis {axis}", (x.type, indices.type)
-    )
+    complaint = Complaint("gather", f"indices that match the operand apart from axis {axis}", (x.type, indices.type))
     if indices.ndim != x.ndim:
         raise complaint.error()
     shape = broadcast_shapes([replaced(x.shape, axis, 1), indices.shape], complaint)
@@ -159,6 +157,4 @@ def nonzero(x: Tensor) -> tuple[Tensor, ...]:
     mask = reshape(astype(x, dtypes.bool_), (x.size,))
     flat = apply(COMPACT, mask, count=as_size(sum(mask), "nonzero"))
     strides = [sizes.product(x.shape[axis + 1 :]) for axis in range(x.ndim)]
-    return tuple(
-        fmod(truncate_divide(flat, stride), size) for stride, size in zip(strides, x.shape, strict=True)
-    )
+    return tuple(fmod(truncate_divide(flat, stride), size) for stride, size in zip(strides, x.shape, strict=True))

@@ -27,11 +27,7 @@ def evaluate(op: Operator, operands: Sequence[Array], attrs: Attrs) -> tuple[Arr
             results = op.reference(*operands, **attrs)
     except (MemoryError, ValueError) as error:
         # NumPy calls an array that no machine could hold a bad value.
-        if (
-            isinstance(error, Error)
-            or not (isinstance(error, MemoryError) or "too " in str(error))
-            or op.calls_python
-        ):
+        if isinstance(error, Error) or not (isinstance(error, MemoryError) or "too " in str(error)) or op.calls_python:
             raise
         raise OutOfMemoryError(f"{op} {current_origin()} needs more memory than there is: {error}") from None
     return tuple(map(np.asarray, results if isinstance(results, tuple) else (results,)))
@@ -46,9 +42,7 @@ def interpret(graph: Graph, *inputs: Array, outer: Mapping[Symbol, Size] | None 
     kept = set(graph.outputs)
     for node in graph.nodes:
         with originating(node.origin):
-            results = evaluate(
-                node.op, [arrays[value] for value in node.operands], resolved(node.attrs, bound)
-            )
+            results = evaluate(node.op, [arrays[value] for value in node.operands], resolved(node.attrs, bound))
         if node.op.binds_sizes:
             _bind(bound, node.types, results)
         arrays.update(zip(node.results, results, strict=True))
@@ -62,9 +56,7 @@ def resolved(attrs: Attrs, bound: Mapping[Symbol, Size]) -> Attrs:
     """Attributes as a reference takes them: sizes as numbers, and graphs as functions of arrays."""
     return {
         name: map_attr(
-            attr,
-            lambda size: sizes.substitute(size, bound),
-            lambda graph: partial(interpret, graph, outer=bound),
+            attr, lambda size: sizes.substitute(size, bound), lambda graph: partial(interpret, graph, outer=bound)
         )
         for name, attr in attrs.items()
     }

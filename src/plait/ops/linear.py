@@ -65,8 +65,7 @@ def bilinear(op: Primitive, site: Site, tangents: Sparse) -> Tensor | None:
     """The jvp of a primitive that is linear in each of its two operands."""
     (a, b), (da, db) = site.operands, tangents
     return add_sparse(
-        None if da is None else apply(op, da, b, **site.attrs),
-        None if db is None else apply(op, a, db, **site.attrs),
+        None if da is None else apply(op, da, b, **site.attrs), None if db is None else apply(op, a, db, **site.attrs)
     )
 
 

@@ -40,21 +40,11 @@ class Scan(HoldsGraphs):
         return int(attrs["carried"] + attrs["mapped"])
 
     def infer(
-        self,
-        *operands: TensorType,
-        body: Graph,
-        carried: int,
-        mapped: int,
-        length: Size,
-        reverse: bool,
-        slices: Any,
+        self, *operands: TensorType, body: Graph, carried: int, mapped: int, length: Size, reverse: bool, slices: Any
     ) -> tuple[TensorType, ...]:
         carry, xs, captured = _parts(operands, carried, mapped)
         assert all(x.shape[0] == length for x in xs)
-        assert body.input_types == (*carry, *map(_slice_of, xs), *captured) and body.output_types == (
-            *carry,
-            *slices,
-        )
+        assert body.input_types == (*carry, *map(_slice_of, xs), *captured) and body.output_types == (*carry, *slices)
         return (*carry, *(TensorType(y.dtype, (length, *y.shape)) for y in slices))
 
     def reference(
@@ -93,10 +83,7 @@ class Scan(HoldsGraphs):
         def linear(d_carry: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
             primal, d_x = slices[: carried + mapped], slices[carried + mapped :]
             found = pushed(
-                site,
-                body,
-                [*primal, *captured],
-                [*spread(d_carry, floats), *spread(d_x, moving), *d_captured],
+                site, body, [*primal, *captured], [*spread(d_carry, floats), *spread(d_x, moving), *d_captured]
             )
             return found[: len(d_carry)], found[len(d_carry) :]
 
@@ -117,10 +104,7 @@ class Scan(HoldsGraphs):
 
         def backward(state: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
             known = iter(slices)
-            x = [
-                _slice_of(whole.type) if linear else next(known)
-                for whole, linear in zip(xs, linear_xs, strict=True)
-            ]
+            x = [_slice_of(whole.type) if linear else next(known) for whole, linear in zip(xs, linear_xs, strict=True)]
             found = pulled(
                 site, body, [*(c.type for c in carry), *x, *shared], [*state[:carried], *spread(known, given)]
             )
@@ -160,10 +144,7 @@ class Scan(HoldsGraphs):
             last, ys = scan(step, [h, asarray(0)], [xs], xs.shape[0], reverse=reverse)
             return [*last, *ys]
 
-        return [
-            example(partial(recur, reverse=reverse), (3,), (n, 3), (3,))
-            for n, reverse in ((4, False), (5, True))
-        ]
+        return [example(partial(recur, reverse=reverse), (3,), (n, 3), (3,)) for n, reverse in ((4, False), (5, True))]
 
 
 class While(HoldsGraphs):
@@ -236,9 +217,7 @@ class While(HoldsGraphs):
 SCAN, WHILE = Scan("scan"), While("while")
 
 
-def _parts(
-    items: Sequence[Any], first: int, second: int
-) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+def _parts(items: Sequence[Any], first: int, second: int) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
     return items[:first], items[first : first + second], items[first + second :]
 
 
@@ -257,10 +236,7 @@ def _carried_on(operation: str, new: Tensors, old: Tensors) -> list[Tensor]:
     given = (tuple(x.type for x in side) for side in (old, new))
     if [x.dtype for x in new] != [x.dtype for x in old]:
         raise complain(operation, need, *given, kind=DTypeError)
-    return [
-        conform(a, b.shape, Complaint(operation, need, (b.type, a.type)))
-        for a, b in zip(new, old, strict=True)
-    ]
+    return [conform(a, b.shape, Complaint(operation, need, (b.type, a.type))) for a, b in zip(new, old, strict=True)]
 
 
 def scan(
@@ -272,9 +248,7 @@ def scan(
     reverse: bool = False,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Runs `carry, y = step(carry, x)` along the leading axis of `xs`. Returns the last carry and the ys."""
-    complaint = Complaint(
-        "scan", "inputs with one length along their leading axes", (length, *(x.type for x in xs))
-    )
+    complaint = Complaint("scan", "inputs with one length along their leading axes", (length, *(x.type for x in xs)))
     xs = [conform(x, (length, *x.shape[1:]), complaint) for x in xs]
 
     def turn(*inputs: Tensor) -> Tensors:
@@ -301,7 +275,5 @@ def scan(
 
 def repeat(step: Callable[..., Tensors], carry: Tensors) -> list[Tensor]:
     """Runs `carry = step(*carry)` for as long as `carry[0]`, a boolean scalar, is true."""
-    body, captured = close_over(
-        lambda *old: _carried_on("while_loop", step(*old), carry), [x.type for x in carry]
-    )
+    body, captured = close_over(lambda *old: _carried_on("while_loop", step(*old), carry), [x.type for x in carry])
     return list(apply_all(WHILE, [*carry, *captured], {"body": body, "carried": len(carry)}))

@@ -22,14 +22,10 @@ class HoldsGraphs(Primitive):
 def pushed(site: Site, graph: Graph, operands: Sequence[Tensor], tangents: Sparse) -> list[Tensor]:
     """The tangents of a graph's float outputs, written out, for a node that repeats the graph to get them."""
     results, found = site.transforms.push(quiet(graph), operands, tangents)
-    return [
-        dense(tangent, x.type) for x, tangent in zip(results, found, strict=True) if dtypes.is_float(x.dtype)
-    ]
+    return [dense(tangent, x.type) for x, tangent in zip(results, found, strict=True) if dtypes.is_float(x.dtype)]
 
 
-def pulled(
-    site: Site, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Sparse
-) -> list[Tensor]:
+def pulled(site: Site, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Sparse) -> list[Tensor]:
     """The cotangents of a graph's linear inputs, written out."""
     found = site.transforms.pull(graph, operands, cotangents)
     return [dense(c, x) for x, c in zip(operands, found, strict=True) if isinstance(x, TensorType)]

@@ -54,11 +54,7 @@ class Put(Primitive):
         return result
 
     def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor:
-        (x, indices, updates), combine, (axis,) = (
-            site.operands,
-            site.attrs["combine"],
-            touched(site.attrs["axes"]),
-        )
+        (x, indices, updates), combine, (axis,) = (site.operands, site.attrs["combine"], touched(site.attrs["axes"]))
         dx, d_updates = dense(tangents[0], x.type), dense(tangents[2], updates.type)
 
         def gathered(base: Tensor, terms: Tensor) -> Tensor:
@@ -95,9 +91,7 @@ class Put(Primitive):
     def examples(self) -> Sequence[Example]:
         def each_way(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> list[Tensor]:
             ways: Sequence[Combine] = ("set", "maximum", "minimum", "add", "multiply")
-            return [
-                put_along_axis(x, indices, updates, axis, way) for way in ways[: 3 if x.dtype == bool else 5]
-            ]
+            return [put_along_axis(x, indices, updates, axis, way) for way in ways[: 3 if x.dtype == bool else 5]]
 
         return [
             example(partial(each_way, axis=0), (4, 19), Sample((6, 1), -4, 4, "int64"), (6, 19)),
@@ -128,9 +122,7 @@ class Argsort(AlongAxes):
         return TensorType(dtypes.int64, x.shape)
 
     def reference(self, x: Array, *, axes: Axes) -> Array:
-        return np.argsort(x.astype(dtypes.working(x.dtype)), touched(axes)[0], kind="stable").astype(
-            dtypes.int64
-        )
+        return np.argsort(x.astype(dtypes.working(x.dtype)), touched(axes)[0], kind="stable").astype(dtypes.int64)
 
     def examples(self) -> Sequence[Example]:
         return [example(lambda x: (sort(x, 1), argsort(x, 0, descending=True)), (5, 37))]
@@ -148,9 +140,7 @@ def put(x: Tensor, indices: Tensor, updates: Tensor, axis: int, combine: Combine
     return apply(PUT, x, indices, updates, axes=_whole(x, axis), combine=combine)
 
 
-def put_along_axis(
-    x: Tensor, indices: TensorLike, updates: TensorLike, axis: int, combine: Combine = "set"
-) -> Tensor:
+def put_along_axis(x: Tensor, indices: TensorLike, updates: TensorLike, axis: int, combine: Combine = "set") -> Tensor:
     """`x` with updates combined into the places that `take_along_axis` would read. Both broadcast."""
     axis, indices, updates = normalize_axis("scatter", axis, x), asarray(indices), asarray(updates, x.dtype)
     complaint = Complaint(
@@ -161,9 +151,7 @@ def put_along_axis(
     if indices.ndim != x.ndim or updates.ndim > x.ndim:
         raise complaint.error()
     shape = replaced(x.shape, axis, broadcast_shapes([indices.shape, updates.shape], complaint)[axis])
-    return put(
-        x, broadcast_to(checked(indices, x.shape[axis]), shape), broadcast_to(updates, shape), axis, combine
-    )
+    return put(x, broadcast_to(checked(indices, x.shape[axis]), shape), broadcast_to(updates, shape), axis, combine)
 
 
 def cumulative_sum(x: Tensor, axis: int) -> Tensor:

@@ -45,9 +45,7 @@ class Complaint(NamedTuple):
     def error(self, origin: Origin | None = None) -> Error:
         *most, last = map(_spell, self.got)
         got = f"{', '.join(most)} and {last}" if most else last
-        return self.kind(
-            f"{self.operation} {origin or current_origin()} needs {self.need},\n  but got {got}."
-        )
+        return self.kind(f"{self.operation} {origin or current_origin()} needs {self.need},\n  but got {got}.")
 
     def __repr__(self) -> str:
         return repr(self.need)
@@ -57,9 +55,7 @@ def _spell(item: object) -> str:
     """A tuple that starts with words is a phrase, whose sizes can be filled in; any other is a shape."""
     if not isinstance(item, tuple):
         return str(item)
-    return (
-        " ".join(map(_spell, item)) if item and isinstance(item[0], str) else f"[{', '.join(map(str, item))}]"
-    )
+    return " ".join(map(_spell, item)) if item and isinstance(item[0], str) else f"[{', '.join(map(str, item))}]"
 
 
 def complain(operation: str, need: str, *got: object, kind: type[Error] = ShapeError) -> Error:

@@ -65,9 +65,7 @@ class Transforms(Protocol):
     def pull(self, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Sparse) -> Sparse:
         """The cotangents of the inputs in which the graph is linear, which are given as bare types."""
 
-    def batch(
-        self, graph: Graph, operands: Sequence[Tensor], batched: Sequence[bool], size: Size
-    ) -> list[Tensor]:
+    def batch(self, graph: Graph, operands: Sequence[Tensor], batched: Sequence[bool], size: Size) -> list[Tensor]:
         """The outputs, each with a leading axis of `size`, like the operands that are `batched`."""
 
 

@@ -29,9 +29,7 @@ AxisChoice: TypeAlias = int | Iterable[int] | None
 class Reduce(AlongAxes):
     """Combines the elements along some axes, which stay in the result with a length of one."""
 
-    def __init__(
-        self, name: str, combine: Elementwise, ufunc: np.ufunc, identity: Callable[[DType], float]
-    ) -> None:
+    def __init__(self, name: str, combine: Elementwise, ufunc: np.ufunc, identity: Callable[[DType], float]) -> None:
         super().__init__(name)
         self.combine, self.identity, self.kinds, self._ufunc = combine, identity, combine.kinds, ufunc
         self.accuracy = Accuracy.ROUNDING if ufunc in (np.add, np.multiply) else Accuracy.EXACT
@@ -47,9 +45,7 @@ class Reduce(AlongAxes):
     def reference(self, x: Array, *, axes: Axes) -> Array:
         # NumPy sums pairwise only along the last axis, so the oracle takes more digits instead.
         wide = x.astype(dtypes.float64) if dtypes.is_float(x.dtype) else x
-        result = self._ufunc.reduce(
-            wide, touched(axes), wide.dtype, keepdims=True, initial=self.identity(x.dtype)
-        )
+        result = self._ufunc.reduce(wide, touched(axes), wide.dtype, keepdims=True, initial=self.identity(x.dtype))
         return np.asarray(result).astype(x.dtype)
 
     def on_sizes(self, x: Array, *, axes: Axes) -> Array | None:  # type: ignore[override]
@@ -63,14 +59,10 @@ class Reduce(AlongAxes):
         if self is sum:
             return sum(tangent, axes, keepdims=True)
         if self is prod:
-            return reshape(
-                sum(_trailing(tangent, axes) * _product_of_others(_trailing(x, axes)), -1), result.shape
-            )
+            return reshape(sum(_trailing(tangent, axes) * _product_of_others(_trailing(x, axes)), -1), result.shape)
         # Elements that tie share the derivative evenly.
         wins = x == result
-        return sum(where(wins, tangent, 0), axes, keepdims=True) / sum(
-            astype(wins, x.dtype), axes, keepdims=True
-        )
+        return sum(where(wins, tangent, 0), axes, keepdims=True) / sum(astype(wins, x.dtype), axes, keepdims=True)
 
     def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
         return [broadcast_to(cotangent, site.operands[0].shape)] if self is sum else super().transpose(site)
@@ -102,9 +94,7 @@ def _product_of_others(x: Tensor) -> Tensor:
     return before * after[..., ::-1]
 
 
-def _keeping(
-    function: Callable[..., Tensor], x: Tensor, axis: AxisChoice, keepdims: bool, name: str
-) -> Tensor:
+def _keeping(function: Callable[..., Tensor], x: Tensor, axis: AxisChoice, keepdims: bool, name: str) -> Tensor:
     axes = normalize_axes(name, axis, x)
     result = function(x, axes=axes)
     return result if keepdims else squeeze(result, axes)
@@ -112,16 +102,12 @@ def _keeping(
 
 @composite("mean", example(lambda x: mean(x, (0, 2)), (3, 5, 37)))
 def _mean(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
-    return astype(
-        sum(widened(x), axes, keepdims=True) / sizes.product(x.shape[axis] for axis in axes), x.dtype
-    )
+    return astype(sum(widened(x), axes, keepdims=True) / sizes.product(x.shape[axis] for axis in axes), x.dtype)
 
 
 def mean(x: Tensor, axis: AxisChoice = None, keepdims: bool = False) -> Tensor:
     """The mean, as float32 if `x` holds no floats."""
-    return _keeping(
-        _mean, x if dtypes.is_float(x.dtype) else astype(x, dtypes.float32), axis, keepdims, "mean"
-    )
+    return _keeping(_mean, x if dtypes.is_float(x.dtype) else astype(x, dtypes.float32), axis, keepdims, "mean")
 
 
 @composite("logsumexp", example(lambda x: logsumexp(x, 1), (3, 37)))

@@ -76,9 +76,7 @@ class Broadcast(AlongAxes):
     moves_only = is_view = True
 
     def reference(self, x: Array, *, axes: Axes) -> Array:
-        return np.broadcast_to(
-            x, [n if entry is None else entry.size for n, entry in zip(x.shape, axes, strict=True)]
-        )
+        return np.broadcast_to(x, [n if entry is None else entry.size for n, entry in zip(x.shape, axes, strict=True)])
 
     def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
         return [ops.sum(cotangent, touched(site.attrs["axes"]), keepdims=True)]
@@ -122,9 +120,7 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     groups = []
     while before or after:
         ends = {sizes.product(new[axis] for axis in after[:n]): n for n in range(len(after), 0, -1)}
-        counts = (
-            (n, ends.get(sizes.product(old[axis] for axis in before[:n]))) for n in range(1, len(before))
-        )
+        counts = ((n, ends.get(sizes.product(old[axis] for axis in before[:n]))) for n in range(1, len(before)))
         # A run must leave axes on both sides or on neither, which can fail where sizes are equal only by a check.
         m, n = next(((m, n) for m, n in counts if n and n < len(after)), (len(before), len(after)))
         groups.append((before[:m], after[:n]))

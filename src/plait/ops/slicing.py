@@ -51,16 +51,11 @@ class Slice(AlongAxes):
             if step < 0:
                 cotangent, start = flip(cotangent, axis), start + (size - 1) * step
             spread = Padding(start, 0, abs(step) - 1)
-            cotangent = pad(
-                cotangent, {axis: spread._replace(high=site.operands[0].shape[axis] - spread.length(size))}
-            )
+            cotangent = pad(cotangent, {axis: spread._replace(high=site.operands[0].shape[axis] - spread.length(size))})
         return [cotangent]
 
     def examples(self) -> Sequence[Example]:
-        return [
-            example(lambda x: x[1:, 2:-1], (4, 40)),
-            example(lambda x: (x[::-1, 1::2], x[:, ::-1]), (3, 70)),
-        ]
+        return [example(lambda x: x[1:, 2:-1], (4, 40)), example(lambda x: (x[::-1, 1::2], x[:, ::-1]), (3, 70))]
 
 
 class Padding(NamedTuple):
@@ -218,9 +213,7 @@ def _join(operation: str, pieces: Sequence[TensorLike], axis: int) -> Tensor:
         raise complaint.error()
     columns = zip(*(replaced(x.shape, axis, 0) for x in tensors), strict=True)
     shape = [common_size(column, complaint) for column in columns]
-    tensors = [
-        retype(x, replaced(shape, axis, x.shape[axis])) for x in tensors if x.shape[axis] != 0
-    ] or tensors[:1]
+    tensors = [retype(x, replaced(shape, axis, x.shape[axis])) for x in tensors if x.shape[axis] != 0] or tensors[:1]
     if len(tensors) == 1:
         return tensors[0]
     joined = Whole(sizes.total(x.shape[axis] for x in tensors))

@@ -110,9 +110,7 @@ def _from_python(value: TensorLike, wanted: DType | None) -> Tensor:
         need = "real numbers (in arithmetic, put the complex operand first)"
         raise complain("asarray", need, "a complex pair", kind=DTypeError)
     if isinstance(value, list | tuple) and _holds_tensors(value):
-        return ops.stack(
-            [asarray(item, wanted) if isinstance(item, list | tuple) else item for item in value]
-        )
+        return ops.stack([asarray(item, wanted) if isinstance(item, list | tuple) else item for item in value])
     try:
         array = np.array(value)
         if array.dtype == object and any(isinstance(element, Expr) for element in array.flat):
@@ -125,16 +123,12 @@ def _from_python(value: TensorLike, wanted: DType | None) -> Tensor:
             with np.errstate(over="ignore"):
                 array = np.array(value, default if wanted is None else wanted)
     except (ValueError, OverflowError) as error:
-        raise complain(
-            "asarray", f"a regular array of {wanted or 'numbers'}", error, kind=DTypeError
-        ) from None
+        raise complain("asarray", f"a regular array of {wanted or 'numbers'}", error, kind=DTypeError) from None
     return constant(array.astype(dtypes.as_dtype(array.dtype), copy=False))
 
 
 def _holds_tensors(items: Sequence[Any]) -> bool:
-    return any(
-        isinstance(x, Tensor | Holder) or (isinstance(x, list | tuple) and _holds_tensors(x)) for x in items
-    )
+    return any(isinstance(x, Tensor | Holder) or (isinstance(x, list | tuple) and _holds_tensors(x)) for x in items)
 
 
 def iota(length: Size) -> Tensor:
@@ -160,6 +154,5 @@ def dense(tangent: Tensor | None, type: TensorType) -> Tensor:
 def all_batched(site: Site, size: Size) -> list[Tensor]:
     """The operands of a batching rule, with those that lack the leading axis repeated along it."""
     return [
-        x if has else ops.broadcast_to(x, (size, *x.shape))
-        for x, has in zip(site.operands, site.marked, strict=True)
+        x if has else ops.broadcast_to(x, (size, *x.shape)) for x, has in zip(site.operands, site.marked, strict=True)
     ]

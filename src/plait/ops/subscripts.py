@@ -94,9 +94,7 @@ def _span(length: Size, item: slice) -> Span:
 
 
 def _require_fit(mask: Tensor, shape: Shape) -> None:
-    complaint = Complaint(
-        "indexing", "a mask with the sizes of its axes", (mask.type, shape), OutOfRangeError
-    )
+    complaint = Complaint("indexing", "a mask with the sizes of its axes", (mask.type, shape), OutOfRangeError)
     for have, want in zip(mask.shape, shape, strict=True):
         if have != 0:  # As in NumPy, a mask without elements selects nothing from any axis.
             require_equal(have, want, complaint)
@@ -147,9 +145,7 @@ def _gathered(x: Tensor, arrays: dict[int, Tensor], first: int) -> Tensor:
     assert rows is not None
     end = first + len(arrays)
     x = moveaxis(x, list(arrays), range(first, end))
-    return lookup(
-        reshape(x, (*x.shape[:first], sizes.product(x.shape[first:end]), *x.shape[end:])), rows, first
-    )
+    return lookup(reshape(x, (*x.shape[:first], sizes.product(x.shape[first:end]), *x.shape[end:])), rows, first)
 
 
 class At:
@@ -201,12 +197,7 @@ class Places:
         end = x.ndim - (len(items) - last)
         before, inner, after = x.shape[:first], x.shape[first:end], x.shape[end:]
         items = items[first:last]
-        if (
-            len(items) == 1
-            and _is_mask(mask := items[0])
-            and values.ndim <= len(after)
-            and 0 not in mask.shape
-        ):
+        if len(items) == 1 and _is_mask(mask := items[0]) and values.ndim <= len(after) and 0 not in mask.shape:
             # With one value for all the places they need no counting, which `vmap` could not do.
             _require_fit(mask, inner)
             mask = reshape(mask, (*inner, *(1,) * len(after)))

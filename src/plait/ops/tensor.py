@@ -24,9 +24,7 @@ class Thunk:
 
     __slots__ = ("attrs", "op", "operands", "origin", "results")
 
-    def __init__(
-        self, op: Operator, operands: tuple[Tensor, ...], attrs: Attrs, origin: Origin | None
-    ) -> None:
+    def __init__(self, op: Operator, operands: tuple[Tensor, ...], attrs: Attrs, origin: Origin | None) -> None:
         self.op, self.operands, self.attrs, self.origin = op, operands, attrs, origin
         self.results: tuple[Array, ...] | None = None
 
@@ -49,9 +47,7 @@ class Thunk:
                 pending.extend(waiting)
             else:
                 with originating(thunk.origin):
-                    thunk.results = evaluate(
-                        thunk.op, [x.compute() for x in operands], resolved(thunk.attrs, {})
-                    )
+                    thunk.results = evaluate(thunk.op, [x.compute() for x in operands], resolved(thunk.attrs, {}))
                 thunk.operands = ()
 
 
@@ -117,9 +113,7 @@ class Tensor(Operand):
     def __repr__(self) -> str:
         if not self._has_elements:
             return f"Tensor(traced {self.type})"
-        return (
-            f"Tensor({np.array2string(self.compute(), separator=', ', prefix='Tensor(')}, dtype={self.dtype})"
-        )
+        return f"Tensor({np.array2string(self.compute(), separator=', ', prefix='Tensor(')}, dtype={self.dtype})"
 
     def __len__(self) -> int:
         if not self.shape or not isinstance(self.shape[0], int):

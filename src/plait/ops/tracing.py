@@ -274,8 +274,7 @@ def replay(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
 def instantiate(graph: Graph, types: Sequence[TensorType]) -> Graph:
     """A copy of `graph` for inputs of the given sizes. The symbols that it binds itself are made anew."""
     values: dict[Symbol, Size] = {
-        symbol: types[position].shape[axis]
-        for symbol, (position, axis) in bare_symbols(graph.input_types).items()
+        symbol: types[position].shape[axis] for symbol, (position, axis) in bare_symbols(graph.input_types).items()
     }
     pending = [graph]
     while pending:

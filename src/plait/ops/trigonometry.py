@@ -54,9 +54,7 @@ def asinh(x: Tensor) -> Tensor:
     size = x * side
     huge = size > _HUGE
     near = where(huge, 0, size)
-    return side * where(
-        huge, _log_of_twice(size, huge), log1p(near * (1 + near / (1 + sqrt(1 + near * near))))
-    )
+    return side * where(huge, _log_of_twice(size, huge), log1p(near * (1 + near / (1 + sqrt(1 + near * near)))))
 
 
 def acosh(x: Tensor) -> Tensor:

@@ -29,9 +29,7 @@ def walk(
     settled: dict[Symbol, Size] = {}
     for node in graph.nodes:
         operands = [items[value] for value in node.operands]
-        attrs = (
-            {name: with_sizes(attr, settled) for name, attr in node.attrs.items()} if settled else node.attrs
-        )
+        attrs = {name: with_sizes(attr, settled) for name, attr in node.attrs.items()} if settled else node.attrs
         decider = tensor_of(operands[0]) if node.op.binds_sizes else None
         with originating(node.origin):
             if decider is None or decider.ndim or not decider._has_elements:

@@ -93,11 +93,7 @@ class Fold(Primitive):
         return np.moveaxis(total, 0, axis).astype(x.dtype)
 
     def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
-        return [
-            apply(
-                UNFOLD, cotangent, axes=axis_map(cotangent.ndim, {site.attrs["axis"]: site.attrs["window"]})
-            )
-        ]
+        return [apply(UNFOLD, cotangent, axes=axis_map(cotangent.ndim, {site.attrs["axis"]: site.attrs["window"]}))]
 
     def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
         return [apply(self, *site.operands, **{**site.attrs, "axis": site.attrs["axis"] + 1})]
@@ -121,9 +117,7 @@ def fold(x: Tensor, axis: int, window: Window, length: Size) -> Tensor:
     if window.size != window.stride or window.dilation != 1:
         return apply(FOLD, x, axis=axis, window=window, length=length)
     covered = x.shape[axis] * window.stride
-    return pad(
-        reshape(x, (*x.shape[:axis], covered, *x.shape[axis + 2 :])), {axis: Padding(0, length - covered)}
-    )
+    return pad(reshape(x, (*x.shape[:axis], covered, *x.shape[axis + 2 :])), {axis: Padding(0, length - covered)})
 
 
 def require_fit(operation: str, x: Tensor, windows: Mapping[int, Window]) -> None:
@@ -181,9 +175,7 @@ def sum_pool(x: Tensor, windows: Mapping[int, Window]) -> Tensor:
     return _sum_pool(x, axes=axis_map(x.ndim, windows))
 
 
-def average_pool(
-    x: Tensor, windows: Mapping[int, Window], counted: Mapping[int, Padding] | None = None
-) -> Tensor:
+def average_pool(x: Tensor, windows: Mapping[int, Window], counted: Mapping[int, Padding] | None = None) -> Tensor:
     """The mean of each window. Only the padding given in `counted` adds to the divisor."""
     require_fit("average_pool", x, windows)
     total = sum_pool(widened(x), windows)

@@ -16,9 +16,7 @@ RULES = Rules()
 
 
 @RULES.on(
-    where=lambda op: (
-        not (op.has_effect or op.binds_sizes or isinstance(op, HoldsGraphs) or op in (BROADCAST, CONSTANT))
-    )
+    where=lambda op: not (op.has_effect or op.binds_sizes or isinstance(op, HoldsGraphs) or op in (BROADCAST, CONSTANT))
 )
 def nothing_to_compute(call: Call) -> Tensor | None:
     """A result without elements needs no operands. So no index map ever has to divide by a length of 0."""
@@ -35,14 +33,10 @@ def compute_before_broadcasting(call: Call) -> Tensor | None:
     if len(broadcasts) < len(call.operands):
         return None
     sources, shape = [made.operands[0] for made in broadcasts], call.operands[0].shape
-    smaller = tuple(
-        1 if all(x.shape[axis] == 1 for x in sources) else size for axis, size in enumerate(shape)
-    )
+    smaller = tuple(1 if all(x.shape[axis] == 1 for x in sources) else size for axis, size in enumerate(shape))
     if smaller == shape:
         return None
-    return ops.broadcast_to(
-        apply(call.op, *(ops.broadcast_to(x, smaller) for x in sources), **call.attrs), shape
-    )
+    return ops.broadcast_to(apply(call.op, *(ops.broadcast_to(x, smaller) for x in sources), **call.attrs), shape)
 
 
 @RULES.on(ops.multiply)

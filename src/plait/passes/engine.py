@@ -46,9 +46,7 @@ class Rule(NamedTuple):
 class Rules(list[Rule]):
     """A list of rules, in the order in which they are tried."""
 
-    def on(
-        self, *operators: Operator, where: Callable[[Operator], bool] | None = None
-    ) -> Callable[[Rewrite], Rewrite]:
+    def on(self, *operators: Operator, where: Callable[[Operator], bool] | None = None) -> Callable[[Rewrite], Rewrite]:
         """Adds a rule for the given operators, or for all that `where` accepts."""
 
         def add(rewrite: Rewrite) -> Rewrite:
@@ -76,14 +74,10 @@ def uniform_value(x: Tensor) -> float | None:
 
 def rewrite(graph: Graph, rules: Sequence[Rule], constants: Mapping[int, Array]) -> Graph:
     """The graph after all rules. Inputs at the positions in `constants` become those arrays."""
-    return _rebuild(
-        graph, cache(lambda op: [rule.rewrite for rule in rules if rule.applies_to(op)]), constants
-    )
+    return _rebuild(graph, cache(lambda op: [rule.rewrite for rule in rules if rule.applies_to(op)]), constants)
 
 
-def _rebuild(
-    graph: Graph, rules_for: Callable[[Operator], list[Rewrite]], constants: Mapping[int, Array]
-) -> Graph:
+def _rebuild(graph: Graph, rules_for: Callable[[Operator], list[Rewrite]], constants: Mapping[int, Array]) -> Graph:
     with _Rewriter(rules_for) as rewriter:
         stored = (node.attrs["payload"].array for node in graph.nodes if node.op is CONSTANT)
         rewriter.folder.allow_for([*constants.values(), *stored])
@@ -131,9 +125,7 @@ class _Rewriter(Trace):
     def _constant(self, array: Array) -> Tensor:
         """An array that repeats along an axis stays a broadcast of a smaller one."""
         distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-        (compact,) = self.apply(
-            CONSTANT, (), {"payload": Payload(distinct if distinct.size < array.size else array)}
-        )
+        (compact,) = self.apply(CONSTANT, (), {"payload": Payload(distinct if distinct.size < array.size else array)})
         return ops.broadcast_to(compact, array.shape)
 
     def _nested(self, call: Call) -> tuple[Tensor, ...]:
@@ -141,17 +133,11 @@ class _Rewriter(Trace):
         assert isinstance(call.op, HoldsGraphs)
         count, own = len(call.operands), call.op.own_operands(call.attrs)
         made = {position: producer(call.operands[position], CONSTANT) for position in range(own, count)}
-        constants = {
-            position: made_by.attrs["payload"].array for position, made_by in made.items() if made_by
-        }
+        constants = {position: made_by.attrs["payload"].array for position, made_by in made.items() if made_by}
 
         def rewritten(graph: Graph) -> Graph:
             shift = len(graph.inputs) - count
-            return _rebuild(
-                graph, self._rules_for, {position + shift: array for position, array in constants.items()}
-            )
+            return _rebuild(graph, self._rules_for, {position + shift: array for position, array in constants.items()})
 
         attrs = {name: map_attr(attr, lambda size: size, rewritten) for name, attr in call.attrs.items()}
-        return self.record(
-            self.node(call.op, [x for i, x in enumerate(call.operands) if i not in constants], attrs)
-        )
+        return self.record(self.node(call.op, [x for i, x in enumerate(call.operands) if i not in constants], attrs))

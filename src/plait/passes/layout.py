@@ -37,8 +37,7 @@ def merge_broadcasts(call: Call) -> Tensor | None:
     if inner is None:
         return None
     return ops.broadcast_to(
-        inner.operands[0],
-        [n if entry is None else entry.size for n, entry in zip(x.shape, axes, strict=True)],
+        inner.operands[0], [n if entry is None else entry.size for n, entry in zip(x.shape, axes, strict=True)]
     )
 
 
@@ -136,9 +135,7 @@ def sink_transpose_through_reshape(call: Call) -> Tensor | None:
     (source,), order = inner.operands, inner.attrs["order"]
     groups = [([order[axis] for axis in old], new) for old, new in reshape_groups(x.shape, shape)]
     groups.sort()
-    if [axis for old, _ in groups for axis in old] != [
-        axis for axis, size in enumerate(source.shape) if size != 1
-    ]:
+    if [axis for old, _ in groups for axis in old] != [axis for axis, size in enumerate(source.shape) if size != 1]:
         return None
     placed = [axis for _, new in groups for axis in new]
     if placed == sorted(placed):

@@ -53,9 +53,7 @@ def normal(key: TensorLike, shape: ShapeLike = (), dtype: Any = None) -> Tensor:
     return standard_normal(as_key("normal", key), draw_shape("normal", shape), dtype).astype(dtype)
 
 
-def lognormal(
-    key: TensorLike, sigma: TensorLike = 1.0, shape: ShapeLike | None = None, dtype: Any = None
-) -> Tensor:
+def lognormal(key: TensorLike, sigma: TensorLike = 1.0, shape: ShapeLike | None = None, dtype: Any = None) -> Tensor:
     """Floats whose logarithm is normal, with mean 0 and standard deviation `sigma`."""
     dtype, sigma = float_type("lognormal", dtype), ops.asarray(sigma, dtypes.float64)
     draws = standard_normal(as_key("lognormal", key), draw_shape("lognormal", shape, sigma), dtype)

@@ -58,9 +58,7 @@ def _bounds(minval: TensorLike, maxval: TensorLike, dtype: DType) -> tuple[Tenso
         least, greatest = dtypes.limits(dtype)
         limit = min(greatest + 1, dtypes.limits(wide)[1])
         if np.any((first < least) | (first >= end) | (end > limit)):
-            raise ops.complain(
-                "integers", f"{least} <= minval < maxval <= {limit}", first, end, kind=ArgumentError
-            )
+            raise ops.complain("integers", f"{least} <= minval < maxval <= {limit}", first, end, kind=ArgumentError)
     return low.astype(wide), high.astype(wide)
 
 
@@ -72,9 +70,7 @@ def _high_product(a: Tensor, b: Tensor) -> Tensor:
     return a_high * b_high + (first >> 32) + (second >> 32)
 
 
-def categorical(
-    key: TensorLike, logits: TensorLike, axis: int = -1, shape: ShapeLike | None = None
-) -> Tensor:
+def categorical(key: TensorLike, logits: TensorLike, axis: int = -1, shape: ShapeLike | None = None) -> Tensor:
     """Positions along `axis`, with the probabilities `softmax(logits)`. Other axes broadcast to `shape`."""
     logits = ops.asarray(logits, dtypes.float64)
     logits = ops.moveaxis(logits, ops.normalize_axis("categorical", axis, logits), -1)

@@ -68,9 +68,7 @@ def _slope(a: Tensor, log_x: Tensor) -> Tensor:
     x = ops.exp(log_x)
     # About where the integrand has fallen by a factor of e, and on which side.
     reach = ops.where(
-        x > ops.maximum(a, 1),
-        1 / (x - a + ops.sqrt(x)),
-        -1 / (ops.maximum(a - x, 0) + ops.minimum(a, ops.sqrt(a))),
+        x > ops.maximum(a, 1), 1 / (x - a + ops.sqrt(x)), -1 / (ops.maximum(a - x, 0) + ops.minimum(a, ops.sqrt(a)))
     )
     grid = _FIRST_NODE + _NODE_STEP * ops.iota(_NODES).astype(a.dtype)
     s = ops.stop_gradient(reach) * ops.exp(grid - ops.exp(-grid))

@@ -21,9 +21,7 @@ class Module:
 
     def parameters(self) -> dict[str, Parameter]:
         """The trainable variables, by dotted name."""
-        return {
-            name: variable for name, variable in self.variables().items() if isinstance(variable, Parameter)
-        }
+        return {name: variable for name, variable in self.variables().items() if isinstance(variable, Parameter)}
 
     def _members(self) -> Mapping[str, Any]:
         return vars(self)
@@ -42,9 +40,7 @@ def contents(module: Module) -> Iterator[tuple[str, Any]]:
         if (children := _children(item)) is None:
             yield name, item
         else:
-            pending.extend(
-                reversed([(f"{name}.{key}" if name else str(key), child) for key, child in children])
-            )
+            pending.extend(reversed([(f"{name}.{key}" if name else str(key), child) for key, child in children]))
 
 
 def _children(item: Any) -> Iterable[tuple[Any, Any]] | None:

@@ -35,8 +35,6 @@ def batch_where_needed(
         if not any(marked):
             return [_Member(result, False) for result in apply_all(node.op, tensors, attrs)]
         assert isinstance(node.op, Primitive)
-        return [
-            _Member(result, True) for result in node.op.batch(Site(tensors, attrs, marked, transforms), size)
-        ]
+        return [_Member(result, True) for result in node.op.batch(Site(tensors, attrs, marked, transforms), size)]
 
     return walk(graph, list(map(_Member, operands, batched)), step, lambda member: member.tensor)

@@ -27,9 +27,7 @@ def push(
             return [_Dual(result, None) for result in apply_all(node.op, primals, attrs)]
         assert isinstance(node.op, Primitive)
         results, found = node.op.push(Site(primals, attrs, marked, transforms), given)
-        return [
-            _Dual(x, None if t is None else retype(t, x.shape)) for x, t in zip(results, found, strict=True)
-        ]
+        return [_Dual(x, None if t is None else retype(t, x.shape)) for x, t in zip(results, found, strict=True)]
 
     outputs = walk(graph, list(map(_Dual, operands, tangents)), step, lambda dual: dual.primal)
     return [dual.primal for dual in outputs], [dual.tangent for dual in outputs]
@@ -40,9 +38,7 @@ class _Dual(NamedTuple):
     tangent: Tensor | None
 
 
-def pull(
-    transforms: Transforms, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Sparse
-) -> Sparse:
+def pull(transforms: Transforms, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Sparse) -> Sparse:
     """Transposition: the cotangents of the inputs in which `graph` is linear, which are given as bare types."""
     tensors = {value: x for value, x in zip(graph.inputs, operands, strict=True) if isinstance(x, Tensor)}
     linear_nodes = []
@@ -95,10 +91,6 @@ def linearize(
 ) -> tuple[list[Tensor], Closure]:
     """The outputs, and the linear function from the tangents of the `varied` operands to those of the outputs."""
     with _TangentTrace() as trace:
-        tangents = [
-            trace.input(x.type) if is_varied else None for x, is_varied in zip(operands, varied, strict=True)
-        ]
+        tangents = [trace.input(x.type) if is_varied else None for x, is_varied in zip(operands, varied, strict=True)]
         outputs, found = push(transforms, graph, operands, tangents)
-        return outputs, trace.closure(
-            ops.dense(tangent, x.type) for x, tangent in zip(outputs, found, strict=True)
-        )
+        return outputs, trace.closure(ops.dense(tangent, x.type) for x, tangent in zip(outputs, found, strict=True))

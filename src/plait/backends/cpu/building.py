@@ -37,12 +37,7 @@ def lower(graph: Graph, constants: Mapping[int, Array], target: Target, *, winog
 
 
 def build(
-    graph: Graph,
-    constants: Mapping[int, Array],
-    options: Options,
-    *,
-    checked: bool = False,
-    timed: bool = False,
+    graph: Graph, constants: Mapping[int, Array], options: Options, *, checked: bool = False, timed: bool = False
 ) -> Image:
     """With `checked`, graphs are verified and no two values share memory."""
     started = time.perf_counter()
@@ -53,15 +48,10 @@ def build(
             verify(graph)
             verify(lowered)
         plan = Plan(
-            lowered,
-            frame.RESERVED,
-            lambda node: options.threads * kernels.scratch_bytes(node),
-            share=not checked,
+            lowered, frame.RESERVED, lambda node: options.threads * kernels.scratch_bytes(node), share=not checked
         )
         stage[0] = "writing kernels"
-        driver = Driver(
-            module := Module(options.target), plan, options.threads, separate=checked, timed=timed
-        )
+        driver = Driver(module := Module(options.target), plan, options.threads, separate=checked, timed=timed)
         stage[0] = f"making machine code for {driver.kernel_count} kernels"
         code = jit.machine_code(module)
     _log.info("compiled %d kernels in %.2f s", driver.kernel_count, time.perf_counter() - started)
@@ -76,9 +66,7 @@ def build(
         for word, x in plan.constants.items()
         if x.flags.c_contiguous and _bytes_of(x) in usable
     }
-    storage, stored = _gathered(
-        {word: array for word, array in plan.constants.items() if word not in borrowed}
-    )
+    storage, stored = _gathered({word: array for word, array in plan.constants.items() if word not in borrowed})
     outputs = list(zip(plan.outputs, lowered.output_types, strict=True))
     return Image(
         code, plan.words, plan.given, plan.symbols, outputs, plan.provided, storage, stored, borrowed,

@@ -28,17 +28,11 @@ def as_bytes(x: Tensor, summed: Sequence[int], dtype: DType) -> Bytes | None:
         return None
     if (array := ops.known(x)) is not None and array.dtype != object and array.size:
         return _constant_as_bytes(x, array, tuple(summed), dtype)
-    if (
-        (reshape := producer(x, RESHAPE))
-        and list(summed) == [-1]
-        and reshape.operands[0].shape[-1:] == x.shape[-1:]
-    ):
+    if (reshape := producer(x, RESHAPE)) and list(summed) == [-1] and reshape.operands[0].shape[-1:] == x.shape[-1:]:
         if (inner := as_bytes(reshape.operands[0], summed, dtype)) is None:
             return None
         rows = None if inner.offset is None else ops.broadcast_to(inner.offset, (*inner.codes.shape[:-1], 1))
-        return Bytes(
-            ops.reshape(inner.codes, x.shape), None if rows is None else ops.reshape(rows, (*x.shape[:-1], 1))
-        )
+        return Bytes(ops.reshape(inner.codes, x.shape), None if rows is None else ops.reshape(rows, (*x.shape[:-1], 1)))
     offset = None
     if difference := producer(x, ops.subtract):
         x, zero = difference.operands
@@ -50,9 +44,7 @@ def as_bytes(x: Tensor, summed: Sequence[int], dtype: DType) -> Bytes | None:
     if cast is None or (codes := cast.operands[0]).dtype not in (dtypes.int8, dtypes.uint8):
         return None
     if moved := int(dtypes.limits(codes.dtype)[0] - dtypes.limits(dtype)[0]):
-        return Bytes(
-            (x - moved).astype(dtype), ops.asarray(moved, dtypes.int32) if offset is None else offset + moved
-        )
+        return Bytes((x - moved).astype(dtype), ops.asarray(moved, dtypes.int32) if offset is None else offset + moved)
     return Bytes(codes, offset)
 
 

@@ -126,9 +126,7 @@ class Driver:
     def _actions(self, stages: Iterable[Stage]) -> Iterator[_Action]:
         for stage in stages:
             yield from (partial(self._check, node=node) for node in stage.checks)
-            for slots in (
-                [[slot] for slot in stage.slots] if self._separate else [stage.slots] * bool(stage.slots)
-            ):
+            for slots in [[slot] for slot in stage.slots] if self._separate else [stage.slots] * bool(stage.slots):
                 yield partial(self._lay_out, needs={slot.word: slot.needs for slot in slots})
             for step in stage.steps:
                 yield partial(self._writer(step.node), step=step, bound=stage.bound)
@@ -158,15 +156,11 @@ class Driver:
         self.blocks.append(self._plan.new_words(runtime.BLOCK_WORDS))
         offsets, total = [], part.function.index(0)
         for slot in needs.values():
-            size = minimum(
-                reduce(maximum, map(part.saturating.value, slot), part.function.index(0)), GREATEST_SIZE
-            )
+            size = minimum(reduce(maximum, map(part.saturating.value, slot), part.function.index(0)), GREATEST_SIZE)
             offsets.append((total + (_ALIGNMENT - 1)) & -_ALIGNMENT)
             total = offsets[-1] + size
         frame.write(total, part.frame, frame.CULPRIT)
-        block = part.function.call_external(
-            runtime.RESERVE, PTR, frame.word(part.frame, self.blocks[-1]), total
-        )
+        block = part.function.call_external(runtime.RESERVE, PTR, frame.word(part.frame, self.blocks[-1]), total)
         self._fail_if(part, block.eq(0), None)
         for word, offset in zip(needs, offsets, strict=True):
             frame.write(block.offset(offset), part.frame, word)
@@ -179,9 +173,7 @@ class Driver:
 
     def _cond(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
         taken = memory.load(U8, part.address(step.operands[0])).ne(0)
-        for condition, branch, body in zip(
-            (taken, ~taken), step.node.attrs["branches"], step.bodies, strict=True
-        ):
+        for condition, branch, body in zip((taken, ~taken), step.node.attrs["branches"], step.bodies, strict=True):
             with part.function.when(condition):
                 self._call(part, body.stages)
                 for symbol, (position, axis) in bare_symbols(step.node.types).items():
@@ -203,9 +195,7 @@ class Driver:
         with self._carrying(part, step) as take_turn, part.function.loop(0, length) as turn:
             position = length - 1 - turn if attrs["reverse"] else turn
             for whole, word, type in sliced:
-                frame.write(
-                    part.address(whole).offset(position * part.exact.value(type.nbytes)), part.frame, word
-                )
+                frame.write(part.address(whole).offset(position * part.exact.value(type.nbytes)), part.frame, word)
             take_turn()
 
     def _while(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
@@ -237,9 +227,7 @@ class Driver:
                 )
 
     def _call_python(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
-        failed = part.function.call_external(
-            CALL_PYTHON, I32, part.frame, part.function.index(len(self.python_steps))
-        )
+        failed = part.function.call_external(CALL_PYTHON, I32, part.frame, part.function.index(len(self.python_steps)))
         operands = zip(step.operands, (value.type for value in step.node.operands), strict=True)
         results = zip(step.results, step.node.types, strict=True)
         self.python_steps.append(PythonStep(detached(step.node), list(operands), list(results)))
@@ -247,16 +235,12 @@ class Driver:
 
     def _launch(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
         function, body = part.function, step.node.attrs["body"]
-        symbols = sizes.in_order(
-            all_symbols(step.node).union(*(sizes.symbols_in(t.shape) for t in body.input_types))
-        )
+        symbols = sizes.in_order(all_symbols(step.node).union(*(sizes.symbols_in(t.shape) for t in body.input_types)))
         buffers = [*step.operands, *step.results, *step.spares]
         table = self._module.table(I32, [*buffers, *(self._plan.symbols[symbol] for symbol in symbols)])
         key = structure(body)
         if key not in self._launches:
-            self._launches[key] = [
-                self._kernel(write, len(buffers), symbols) for write in kernels.writers(step.node)
-            ]
+            self._launches[key] = [self._kernel(write, len(buffers), symbols) for write in kernels.writers(step.node)]
         started = None if self.timers is None else pool.now(function)
         for launch in self._launches[key]:
             arguments = (part.frame, function.address_of(table))
@@ -265,9 +249,7 @@ class Driver:
                 function.run(launch.kernel, *arguments, function.index(0), tasks, function.index(0))
             else:
                 count = minimum(part.exact.value(threads), self._threads)
-                function.run_external(
-                    pool.LAUNCH, function.address_of(launch.kernel), *arguments, tasks, count
-                )
+                function.run_external(pool.LAUNCH, function.address_of(launch.kernel), *arguments, tasks, count)
             if launch.can_fail:
                 self._fail_if(part, frame.read(I64, part.frame, frame.FAILED).ne(0), body.outputs[0].node)
         if self.timers is not None and started is not None:

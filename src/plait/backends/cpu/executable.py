@@ -66,8 +66,7 @@ class Executable:
             return build(graph, constants, options)
         # Whether a constant can be borrowed depends on how it lies.
         layouts = [
-            (position, array, array.flags.c_contiguous and array.flags.aligned)
-            for position, array in constants.items()
+            (position, array, array.flags.c_contiguous and array.flags.aligned) for position, array in constants.items()
         ]
         key = key_of("plan", graph, layouts, options.target.description, *options[1:])
         return store.remembered(key, lambda: build(graph, constants, options))
@@ -80,8 +79,7 @@ class Executable:
         values = {symbol: shapes[position][axis] for symbol, (position, axis) in self._image.given.items()}
         provided = (self._image.outputs[position][1] for position in self._image.provided)
         return Prepared(
-            np.array(list(values.values()), np.int64),
-            tuple((shape_of(type, values), type.dtype) for type in provided),
+            np.array(list(values.values()), np.int64), tuple((shape_of(type, values), type.dtype) for type in provided)
         )
 
     def run(self, prepared: Prepared, inputs: Sequence[Array]) -> list[Array]:
@@ -109,9 +107,7 @@ class Executable:
             raise self._error(state, status)
         provided, values = dict(zip(self._image.provided, outputs, strict=True)), self._symbol_values(state)
         return [
-            provided[position]
-            if position in provided
-            else array_at(int(state.words[word]), type, values).copy()
+            provided[position] if position in provided else array_at(int(state.words[word]), type, values).copy()
             for position, (word, type) in enumerate(self._image.outputs)
         ]
 
@@ -121,17 +117,13 @@ class Executable:
     def _error(self, state: _Frame, status: int) -> BaseException:
         node, culprit = self._image.failures[status - 1], int(state.words[frame.CULPRIT])
         if node is None:
-            return OutOfMemoryError(
-                f"the run needs at least {culprit:,} bytes, which the system does not give."
-            )
+            return OutOfMemoryError(f"the run needs at least {culprit:,} bytes, which the system does not give.")
         if node.op.calls_python:
             return self._callbacks.raised.pop(state.words.ctypes.data)
         if node.op is CHECK:
             complaint = node.attrs["complaint"]
         else:
-            complaint = (
-                bad_size(culprit) if node.op is BIND_SIZE else bad_index(culprit, node.attrs["length"])
-            )
+            complaint = bad_size(culprit) if node.op is BIND_SIZE else bad_index(culprit, node.attrs["length"])
         error: Error = with_sizes(complaint, self._symbol_values(state)).error(node.origin)
         return error
 
@@ -152,17 +144,11 @@ class CheckedExecutable(Executable):
     def run(self, prepared: Prepared, inputs: Sequence[Array]) -> list[Array]:
         for side in guards.SIDES:
             with guards.guarded_blocks(side):
-                constants = {
-                    word: guards.guarded_copy(array, side) for word, array in self._constants.items()
-                }
+                constants = {word: guards.guarded_copy(array, side) for word, array in self._constants.items()}
                 copies = [guards.guarded_copy(array, side) for array in inputs]
-                outputs = [
-                    guards.guarded_like(np.empty(shape, dtype), side) for shape, dtype in prepared.outputs
-                ]
+                outputs = [guards.guarded_like(np.empty(shape, dtype), side) for shape, dtype in prepared.outputs]
                 state = _Frame(self._image.words, constants)
-                results = self._results(
-                    state, self._run((state.words, prepared.symbols, *copies, *outputs)), outputs
-                )
+                results = self._results(state, self._run((state.words, prepared.symbols, *copies, *outputs)), outputs)
         return [result.copy() for result in results]
 
 

@@ -25,9 +25,7 @@ def guarded_bytes(size: int, side: Side) -> Array:
     pages = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
     pages[:] = _POISON
     for start in (0, inner + mmap.PAGESIZE):
-        if libc.mprotect(
-            ctypes.c_void_p(pages.ctypes.data + start), ctypes.c_size_t(mmap.PAGESIZE), _PROT_NONE
-        ):
+        if libc.mprotect(ctypes.c_void_p(pages.ctypes.data + start), ctypes.c_size_t(mmap.PAGESIZE), _PROT_NONE):
             raise MemoryError("no guard page could be made")
     start = mmap.PAGESIZE + (0 if side == "start" else inner - size)
     return pages[start : start + size]

@@ -41,9 +41,7 @@ def available_threads() -> int:
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             own = Path(line.removeprefix("0::/"))
-            sources += [
-                [root / group / "cpu.max"] for group in (own, *own.parents) if line.startswith("0::/")
-            ]
+            sources += [[root / group / "cpu.max"] for group in (own, *own.parents) if line.startswith("0::/")]
     for files in sources:
         with suppress(OSError, ValueError):
             quota, period = map(int, " ".join(file.read_text() for file in files).split())
@@ -110,9 +108,7 @@ class _Pool:
                     self._sleep(function, state)
                     # The caller may have withdrawn its offer by now, but more are likely to follow.
                     leave_if(function.index(0).eq(0))
-            with function.when(
-                memory.atomic_replace(state, function.index(_OFFERED), function.index(_WORKING))
-            ):
+            with function.when(memory.atomic_replace(state, function.index(_OFFERED), function.index(_WORKING))):
                 function.run(work, thread)
                 memory.atomic_store(function.index(_IDLE), state, "release")
 

@@ -62,20 +62,14 @@ class Products:
         places = windows.shape[: len(taps) + 1]
         a = ops.moveaxis(ops.reshape(windows, (*places, *taps, groups, inputs)), -2, 0)
         b = ops.moveaxis(ops.reshape(kernel, (groups, outputs // groups, inputs, *taps)), (2, 1), (-2, -1))
-        return ops.reshape(
-            ops.moveaxis(self._contract(a, b, 1, of_bytes=of_bytes), 0, -2), (*places, outputs)
-        )
+        return ops.reshape(ops.moveaxis(self._contract(a, b, 1, of_bytes=of_bytes), 0, -2), (*places, outputs))
 
     def _conv_of_bytes(self, x: Tensor, kernel: Tensor, slides: Sequence[Slide]) -> Tensor | None:
         summed = range(1 - x.ndim, 0)
-        if not (
-            (right := as_bytes(kernel, summed, dtypes.int8)) and (left := as_bytes(x, summed, dtypes.uint8))
-        ):
+        if not ((right := as_bytes(kernel, summed, dtypes.int8)) and (left := as_bytes(x, summed, dtypes.uint8))):
             return None
         data, weights = (words(ops.moveaxis(side.codes, 1, -1), -1) for side in (left, right))
-        result = ops.moveaxis(
-            self._dense(data, ops.moveaxis(weights, -1, 1), slides, 1, of_bytes=True), -1, 1
-        )
+        result = ops.moveaxis(self._dense(data, ops.moveaxis(weights, -1, 1), slides, 1, of_bytes=True), -1, 1)
         # Padding has no offset, so the corrections are convolutions too, but of one channel.
         if left.offset is not None:
             inside = ops.full((1, 1, *x.shape[2:]), 1, x.dtype)
@@ -83,10 +77,7 @@ class Products:
         if right.offset is not None:
             totals = ops.sum(left.codes.astype(x.dtype), 1, keepdims=True)
             by_output = ops.reshape(right.offset, (-1, *(1,) * len(slides)))
-            result = (
-                result
-                + ops.sum_pool(totals, dict(enumerate(windows_of(kernel.shape, slides), 2))) * by_output
-            )
+            result = result + ops.sum_pool(totals, dict(enumerate(windows_of(kernel.shape, slides), 2))) * by_output
         return result
 
 

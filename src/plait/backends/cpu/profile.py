@@ -39,9 +39,7 @@ class TimedExecutable(Executable):
             self.run(prepared, inputs)
         values = self._symbol_values(state)
         profiles = []
-        for node, nanoseconds in zip(
-            self._image.timers, np.median(np.diff(readings, axis=0), axis=0), strict=True
-        ):
+        for node, nanoseconds in zip(self._image.timers, np.median(np.diff(readings, axis=0), axis=0), strict=True):
             if nanoseconds:
                 types = with_sizes((*node.attrs["body"].input_types, *node.types), values)
                 operations = sizes.substitute(cost_of(node.attrs["body"]), values)

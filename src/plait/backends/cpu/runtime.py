@@ -37,9 +37,7 @@ def _write_reserve(module: Module) -> None:
             # The margin saves a sequence that grows a little at a time from allocating in every run.
             capacity, huge = size + (size >> 3) + 64, size >= _HUGE_PAGE
             alignment = select(huge, function.index(_HUGE_PAGE), 64)
-            with function.when(
-                function.call_external("posix_memalign", I32, block, alignment, capacity).ne(0)
-            ):
+            with function.when(function.call_external("posix_memalign", I32, block, alignment, capacity).ne(0)):
                 memory.store(null, block)
                 function.return_(null)
             memory.store(capacity, block.offset(8))

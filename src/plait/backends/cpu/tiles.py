@@ -39,10 +39,7 @@ def tile_of_width(columns: int, dtype: DType, target: Target, *, of_bytes: bool 
     # A product needs a register of its own, and bytes are first widened into twice as many.
     if of_bytes:
         return Tile(
-            min(_height(target.registers - 3 * vectors - 4, vectors), 6 if target.is_x86 else 2),
-            vectors,
-            lanes,
-            1,
+            min(_height(target.registers - 3 * vectors - 4, vectors), 6 if target.is_x86 else 2), vectors, lanes, 1
         )
     return Tile(_height(target.registers - vectors - 2, vectors), vectors, lanes, 1)
 
@@ -53,10 +50,7 @@ def _height(registers: int, vectors: int) -> int:
 
 def possible_tiles(dtype: DType, target: Target, *, of_bytes: bool = False) -> list[Tile]:
     widest = 2 if of_bytes and not has_byte_dots(target) else target.registers // 8
-    return [
-        tile_of_width(n * _lanes(dtype, target), dtype, target, of_bytes=of_bytes)
-        for n in range(1, widest + 1)
-    ]
+    return [tile_of_width(n * _lanes(dtype, target), dtype, target, of_bytes=of_bytes) for n in range(1, widest + 1)]
 
 
 def choose_tile(columns: Size, dtype: DType, target: Target, *, of_bytes: bool = False) -> Tile:

@@ -42,11 +42,7 @@ def _transforms(side: int) -> _Transforms:
 
 def square_side(x: Tensor, kernel: Tensor, slides: Sequence[Slide]) -> int | None:
     """The side of the squares for which a convolution in one group is fastest, or None for doing it directly."""
-    if (
-        x.dtype != dtypes.float32
-        or kernel.shape[2:] != (3, 3)
-        or any(slide[:2] != (1, 1) for slide in slides)
-    ):
+    if x.dtype != dtypes.float32 or kernel.shape[2:] != (3, 3) or any(slide[:2] != (1, 1) for slide in slides):
         return None
     if (weights := ops.known(kernel)) is None or min(weights.shape[:2]) < _FEWEST_CHANNELS:
         return None
@@ -62,11 +58,7 @@ def square_side(x: Tensor, kernel: Tensor, slides: Sequence[Slide]) -> int | Non
 
 
 def winograd(
-    x: Tensor,
-    kernel: Tensor,
-    slides: Sequence[Slide],
-    side: int,
-    product: Callable[[Tensor, Tensor, int], Tensor],
+    x: Tensor, kernel: Tensor, slides: Sequence[Slide], side: int, product: Callable[[Tensor, Tensor, int], Tensor]
 ) -> Tensor:
     """The convolution, with its channels last. `product` contracts with a given number of batch axes."""
     transforms, weights = _transforms(side), ops.known(kernel)

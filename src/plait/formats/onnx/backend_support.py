@@ -14,8 +14,7 @@ __all__ = ["Backend", "BackendRep", "model_of_node", "namedtupledict"]
 def model_of_node(node: Any, opset: int | None) -> onnx.ModelProto:
     """A model that runs one node, on inputs of any type."""
     inputs, outputs = (
-        [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names) if name]
-        for names in (node.input, node.output)
+        [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names) if name] for names in (node.input, node.output)
     )
     return helper.make_model(
         helper.make_graph([node], "node", inputs, outputs),

@@ -76,9 +76,7 @@ def convert(node: SourceNode, inputs: Sequence[Tensor | None], attrs: dict[str, 
     try:
         call = signature.bind(*inputs, **attrs, **{name: context[name] for name in keywords & context.keys()})
     except TypeError as error:
-        raise ops.complain(
-            node.op_type, "its standard inputs and attributes", error, kind=FormatError
-        ) from None
+        raise ops.complain(node.op_type, "its standard inputs and attributes", error, kind=FormatError) from None
     results = converter(*call.args, **call.kwargs)
     return [results] if isinstance(results, Tensor) else results
 
@@ -134,11 +132,7 @@ def elements_of(tensor: Tensor, what: str) -> list[Any]:
 def integer_elements(tensor: Tensor, what: str) -> list[Size | Tensor]:
     _require_integers(tensor, what)
     return [
-        item.astype(dtypes.int64)
-        if isinstance(item, Tensor)
-        else item
-        if isinstance(item, Expr)
-        else int(item)
+        item.astype(dtypes.int64) if isinstance(item, Tensor) else item if isinstance(item, Expr) else int(item)
         for item in elements_of(tensor, what)
     ]
 

@@ -54,25 +54,16 @@ def _used(node: SourceNode) -> set[str]:
 
 
 def labels_in(inputs: Iterable[Declaration]) -> list[str]:
-    return [
-        item.label(axis)
-        for item in inputs
-        for axis, n in enumerate(item.shape or ())
-        if not isinstance(n, int)
-    ]
+    return [item.label(axis) for item in inputs for axis, n in enumerate(item.shape or ()) if not isinstance(n, int)]
 
 
 def require_pins(pins: Mapping[str, int], labels: Collection[str]) -> None:
     for label, size in pins.items():
         if label not in labels:
             known = ", ".join(map(quoted, dict.fromkeys(labels))) or "none"
-            raise ArgumentError(
-                f"the model's inputs have no free size {quoted(str(label))}. They have {known}."
-            )
+            raise ArgumentError(f"the model's inputs have no free size {quoted(str(label))}. They have {known}.")
         if not isinstance(size, Integral) or not 0 <= int(size) <= GREATEST_SIZE:
-            raise ArgumentError(
-                f"the size {quoted(label)} must be a whole number from 0 to 2**48, but got {size!r}."
-            )
+            raise ArgumentError(f"the size {quoted(label)} must be a whole number from 0 to 2**48, but got {size!r}.")
 
 
 def pinned(source: SourceGraph, pins: Mapping[str, int]) -> SourceGraph:

@@ -71,9 +71,7 @@ def import_graph(source: SourceGraph, types: Sequence[TensorType], values: Mappi
     """
     while True:
         with _Importer(nested=False) as importer:
-            inputs = [
-                importer.input(t, values.get(d.name)) for d, t in zip(source.inputs, types, strict=True)
-            ]
+            inputs = [importer.input(t, values.get(d.name)) for d, t in zip(source.inputs, types, strict=True)]
             try:
                 graph = importer.finish(importer.build(source, ChainMap(), *inputs))
             except NotYetKnownError as error:
@@ -134,7 +132,5 @@ def _without_unused_weights(graph: Graph, weights: Sequence[Initializer]) -> Imp
     """Drops what served only while building, such as the scales of a Resize."""
     used = {*graph.outputs, *(value for node in graph.nodes for value in node.operands)}
     first = len(graph.inputs) - len(weights)
-    kept = {
-        value: weight for value, weight in zip(graph.inputs[first:], weights, strict=True) if value in used
-    }
+    kept = {value: weight for value, weight in zip(graph.inputs[first:], weights, strict=True) if value in used}
     return Imported(Graph((*graph.inputs[:first], *kept), graph.nodes, graph.outputs), tuple(kept.values()))

@@ -30,13 +30,9 @@ class Place:
                     empty = not os.fstat(file.fileno()).st_size
                     contents = memoryview(b"" if empty else mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
             except OSError as error:
-                raise MissingFileError(
-                    f"cannot read the data file {quoted(location)}: {error.strerror}."
-                ) from None
+                raise MissingFileError(f"cannot read the data file {quoted(location)}: {error.strerror}.") from None
             if contents[: len(LFS_POINTER)] == LFS_POINTER:
-                raise FormatError(
-                    f"the data file {quoted(location)} is a Git LFS pointer; run `git lfs pull`."
-                )
+                raise FormatError(f"the data file {quoted(location)} is a Git LFS pointer; run `git lfs pull`.")
             self.mapped[location] = contents
         return self.mapped[location]
 

@@ -20,19 +20,9 @@ MOST_NESTING = 24
 _EXPORT = "Export the model with torch.onnx.export."
 _LOOKALIKES: dict[tuple[bytes, ...], str] = {
     (LFS_POINTER,): "is a Git LFS pointer, not the model itself. Run `git lfs pull`.",
-    (
-        b"<!doctype",
-        b"<html",
-        b"<head",
-        b"<?xml",
-    ): "is an HTML page. Download the raw file, not the page about it.",
+    (b"<!doctype", b"<html", b"<head", b"<?xml"): "is an HTML page. Download the raw file, not the page about it.",
     (b"pk\x03\x04",): f"is a zip archive, such as a PyTorch pickle, and not ONNX. {_EXPORT}",
-    (
-        b"\x80\x02",
-        b"\x80\x03",
-        b"\x80\x04",
-        b"\x80\x05",
-    ): f"is a PyTorch or other pickle, not ONNX. {_EXPORT}",
+    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): f"is a PyTorch or other pickle, not ONNX. {_EXPORT}",
     (b"\x1f\x8b",): "is compressed with gzip. Unpack it first.",
     (b"gguf",): "is a GGUF file, not ONNX.",
 }
@@ -54,9 +44,7 @@ def parse(source: Any) -> Parsed:
     if isinstance(source, bytes | bytearray | memoryview):
         return _parse(io.BytesIO(source), "the data given", None)
     if not isinstance(source, str | os.PathLike | Place):
-        raise DTypeError(
-            f"a model must be a path, bytes or an onnx.ModelProto, but got a {type(source).__name__}."
-        )
+        raise DTypeError(f"a model must be a path, bytes or an onnx.ModelProto, but got a {type(source).__name__}.")
     place = source if isinstance(source, Place) else Place(os.fsdecode(source))
     name = quoted(place.given)
     if "\0" in str(place.path):
@@ -91,13 +79,9 @@ def _parse(file: BinaryIO, name: str, place: Place | None) -> Parsed:
         cut_off = True
     # Every exporter begins with the field that holds the IR version.
     if head.startswith(b"\x08"):
-        problem = (
-            "is cut off. Download or copy it again." if cut_off else "is damaged, or is not an ONNX model."
-        )
+        problem = "is cut off. Download or copy it again." if cut_off else "is damaged, or is not an ONNX model."
     start = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    problem = next(
-        (what for signatures, what in _LOOKALIKES.items() if start.startswith(signatures)), problem
-    )
+    problem = next((what for signatures, what in _LOOKALIKES.items() if start.startswith(signatures)), problem)
     raise FormatError(f"{name} {problem}")
 
 

@@ -36,9 +36,7 @@ def read(source: Any, inner: Collection[str] = ()) -> SourceModel:
             with suppress(FormatError, UnsupportedError):
                 declared[info.name] = declaration(info, info.name, "tensor")
     graph = _Reader(parsed).main_graph()
-    return SourceModel(
-        graph, _metadata(parsed.model, graph), declared, bool(parsed.place and parsed.place.mapped)
-    )
+    return SourceModel(graph, _metadata(parsed.model, graph), declared, bool(parsed.place and parsed.place.mapped))
 
 
 def _metadata(model: onnx.ModelProto, graph: SourceGraph) -> Metadata:
@@ -133,14 +131,10 @@ class _Reader:
                     for name, (item, written) in attributes.items()
                     if supported or item.type == _Kind.GRAPH
                 }
-                inner = [
-                    n for g in attrs.values() if isinstance(g, SourceGraph) for n in self._outer_names[g]
-                ]
+                inner = [n for g in attrs.values() if isinstance(g, SourceGraph) for n in self._outer_names[g]]
                 body.needs[replace(node, attrs=attrs)] = [*filter(None, node.inputs), *inner]
 
-    def _inline(
-        self, body: _Body, call: SourceNode, function: onnx.FunctionProto, scope: Scope, depth: int
-    ) -> None:
+    def _inline(self, body: _Body, call: SourceNode, function: onnx.FunctionProto, scope: Scope, depth: int) -> None:
         self._add_nodes(body, function.node, scope, depth + 1)
         for inner, outer in zip(map(scope.name, function.output), call.outputs, strict=False):
             if outer:
@@ -148,18 +142,14 @@ class _Reader:
 
     def _constant(self, node: SourceNode, attributes: Attributes) -> Array:
         if len(attributes) != 1 or len(node.outputs) != 1:
-            raise FormatError(
-                f"the Constant in node {quoted(node.name)} needs exactly one value and one output."
-            )
+            raise FormatError(f"the Constant in node {quoted(node.name)} needs exactly one value and one output.")
         ((item, scope),) = attributes.values()
         if item.type in (_Kind.STRING, _Kind.STRINGS):
             raise UnsupportedError(f"node {quoted(node.name)} holds a string, which plait does not support.")
         value = self._value(item, scope, node.name, 0)
         if isinstance(value, np.ndarray):
             return value
-        return read_only(
-            np.array(value, np.float32 if item.type in (_Kind.FLOAT, _Kind.FLOATS) else np.int64)
-        )
+        return read_only(np.array(value, np.float32 if item.type in (_Kind.FLOAT, _Kind.FLOATS) else np.int64))
 
     def _value(self, item: onnx.AttributeProto, scope: Scope, owner: str, depth: int) -> Any:
         match item.type:
@@ -175,9 +165,7 @@ class _Reader:
                 return self._array(item.t if item.type == _Kind.TENSOR else item.sparse_tensor, owner)
             case _Kind.GRAPH:
                 return self._graph(item.g, scope, depth + 1)
-        raise UnsupportedError(
-            f"node {quoted(owner)} has an attribute of a kind that plait does not support."
-        )
+        raise UnsupportedError(f"node {quoted(owner)} has an attribute of a kind that plait does not support.")
 
     def _array(self, proto: onnx.TensorProto | onnx.SparseTensorProto, name: str) -> Array:
         if id(proto) not in self._arrays:

@@ -68,9 +68,7 @@ def _own_rules(converter: Converter) -> _Rules:
     """For an operator outside the standard, whose converter gives each attribute a default."""
     parameters = inspect.signature(converter).parameters.values()
     optional = tuple(p.default is None for p in parameters if p.kind is not p.KEYWORD_ONLY)
-    kinds = {
-        p.name: _KINDS_BY_DEFAULT[type(p.default)] for p in parameters if type(p.default) in _KINDS_BY_DEFAULT
-    }
+    kinds = {p.name: _KINDS_BY_DEFAULT[type(p.default)] for p in parameters if type(p.default) in _KINDS_BY_DEFAULT}
     return _Rules(kinds, frozenset(), optional, range(optional.count(False), len(optional) + 1))
 
 

@@ -59,9 +59,7 @@ def domain_of(given: str) -> str:
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     opsets = {domain_of(item.domain): item.version for item in imports}
     if opsets.get("", 0) > NEWEST_OPSET:
-        raise UnsupportedError(
-            f"the model uses opset {opsets['']}, but the newest that plait knows is {NEWEST_OPSET}."
-        )
+        raise UnsupportedError(f"the model uses opset {opsets['']}, but the newest that plait knows is {NEWEST_OPSET}.")
     return opsets
 
 

@@ -50,9 +50,7 @@ class TensorReader:
         else:
             payload = _listed(proto, dtype).view(np.uint8)
         if payload.size != type.nbytes:
-            raise FormatError(
-                f"{owner} is {type}, which takes {type.nbytes} bytes, but it holds {payload.size}."
-            )
+            raise FormatError(f"{owner} is {type}, which takes {type.nbytes} bytes, but it holds {payload.size}.")
         # Generated code counts on booleans being 0 or 1, and on aligned elements.
         elements = payload != 0 if dtype == dtypes.bool_ else payload.view(dtype)
         return read_only(np.require(elements, requirements="A").reshape(shape))
@@ -60,9 +58,7 @@ class TensorReader:
     def sparse(self, proto: onnx.SparseTensorProto, owner: str) -> Array:
         values, indices = self.dense(proto.values, owner), self.dense(proto.indices, owner)
         shape = _shape(proto.dims, owner)
-        self._allowance += (
-            _GROWTH_FACTOR * (values.nbytes + indices.nbytes) - math.prod(shape) * values.itemsize
-        )
+        self._allowance += _GROWTH_FACTOR * (values.nbytes + indices.nbytes) - math.prod(shape) * values.itemsize
         if self._allowance < 0:
             raise UnsupportedError(f"{owner} is sparse, and too large to store dense: {list(shape)}.")
         extents = shape if indices.ndim == 2 else (math.prod(shape),)
@@ -133,7 +129,5 @@ def declaration(info: onnx.ValueInfoProto, name: str, role: str) -> Declaration:
     # Exporters say "any" with -1, 0 or "?".
     numbers = _shape((0 if dim.dim_value == -1 else dim.dim_value for dim in type.shape.dim), owner)
     labels = (text(dim.dim_param) for dim in type.shape.dim)
-    shape = (
-        n or (None if label in ("", "?", "-1") else label) for n, label in zip(numbers, labels, strict=True)
-    )
+    shape = (n or (None if label in ("", "?", "-1") else label) for n, label in zip(numbers, labels, strict=True))
     return Declaration(name, dtype, tuple(shape))

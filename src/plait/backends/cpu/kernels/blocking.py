@@ -32,9 +32,7 @@ class Blocking:
         if self.depth_blocks == 1 and isinstance(length := maximum(depth.nest.count, 1), int):
             fitting = max(for_panel // 2 // (length * step_bytes), 1)
             self.panels_each = (
-                maximum(panels, 1)
-                if sizes.at_most(panels, fitting)
-                else min(fitting, max(_GROUP_DEPTH // length, 1))
+                maximum(panels, 1) if sizes.at_most(panels, fitting) else min(fitting, max(_GROUP_DEPTH // length, 1))
             )
         self.groups = ceil_divide(panels, self.panels_each)
 

@@ -39,10 +39,7 @@ class Contraction:
         self._result, self._offset = program.result()
         self._product = program.at(anchor.result, program.space)
         self._batch, self._batch_shape = free[:batch], a.type.shape[:batch]
-        self._packed, self._packed_shape = (
-            kernel.buffers[program.body.inputs.index(packed)],
-            packed.type.shape,
-        )
+        self._packed, self._packed_shape = (kernel.buffers[program.body.inputs.index(packed)], packed.type.shape)
 
         # Rows are counted flat. Operand and result each take them apart only as far as they need to.
         self._rows_read = Nest(loops_of(free[batch:]), load.expressions)
@@ -55,18 +52,12 @@ class Contraction:
         self._tile = tile_of_width(width, load.dtype, kernel.target, of_bytes=self._of_bytes)
         #: The table has room for a whole vector of pointers for each tap.
         self._table_rows = 1 << (self._tile.rows - 1).bit_length()
-        self._blocking = Blocking(
-            self._depth, self._tile, self._size, self._panels, self._rows, kernel.target.level2
-        )
+        self._blocking = Blocking(self._depth, self._tile, self._size, self._panels, self._rows, kernel.target.level2)
 
     def write(self) -> None:
         kernel, blocking, opaque = self._kernel, self._blocking, self._arithmetic.opaque
         blocks = blocking.row_blocks(sizes.product(self._batch_shape), kernel.threads)
-        with kernel.tasks([*self._batch_shape, blocks, blocking.groups], self._cycles()) as (
-            *batch,
-            block,
-            group,
-        ):
+        with kernel.tasks([*self._batch_shape, blocks, blocking.groups], self._cycles()) as (*batch, block, group):
             first, last = (opaque((block + end) * opaque(blocking.tiles) // opaque(blocks)) for end in (0, 1))
             self._write_block(batch, (first, last), group)
 
@@ -81,11 +72,7 @@ class Contraction:
         tile_bytes, in_one_go = tile.rows * tile.columns * self._size, blocking.depth_blocks == 1
         sums = kernel.function.stack(tile_bytes if in_one_go else MOST_SUM_BYTES)
         table = kernel.function.stack(8 * self._table_rows * max(int(self._depth.tap_count), 1))
-        at = {
-            loop: position
-            for loop, position in zip(self._batch, batch, strict=True)
-            if isinstance(loop, Symbol)
-        }
+        at = {loop: position for loop, position in zip(self._batch, batch, strict=True) if isinstance(loop, Symbol)}
         with (
             arithmetic.loop(0, blocking.depth_blocks) as depth_block,
             arithmetic.loop(0, arithmetic.opaque(tiles[1] - tiles[0])) as number,
@@ -107,9 +94,7 @@ class Contraction:
 
     def _panel(self, batch: Sequence[Size], panel: Size, first_slice: Size) -> Value:
         shape = self._packed_shape[: len(batch) + 1]
-        number = flatten(
-            [0 if size == 1 else i for i, size in zip([*batch, panel], shape, strict=True)], shape
-        )
+        number = flatten([0 if size == 1 else i for i, size in zip([*batch, panel], shape, strict=True)], shape)
         row = number * self._depth.nest.count + first_slice * self._blocking.slice_length
         return self._arithmetic.address(self._packed, row, self._tile.columns * self._size)
 
@@ -122,9 +107,7 @@ class Contraction:
         place = at | self._rows_read.at(arithmetic.unflatten(flat, self._rows_read.extents))
         for taps in arithmetic.nested_steps(depth.taps, _LONGEST_UNROLLED_TAPS):
             point = Point(self._operands, place | depth.nest.at([*taps, *runs]))
-            pointers = arithmetic.address(
-                self._kernel.buffers[load.buffer], point.resolve(load.offset), self._size
-            )
+            pointers = arithmetic.address(self._kernel.buffers[load.buffer], point.resolve(load.offset), self._size)
             if (inside := point.holds(map(point.resolve, load.guards))) is not None:
                 zeros = function.module.zeros(int(depth.run_length) * self._size)
                 pointers = select(inside, pointers, function.address_of(zeros))
@@ -133,9 +116,7 @@ class Contraction:
                 arithmetic.address(table, flatten(taps, depth.taps), 8 * self._table_rows),
             )
 
-    def _multiply(
-        self, table: Value, panel: Value, sums: Value, rows: Range, slices: Range, number: Size
-    ) -> None:
+    def _multiply(self, table: Value, panel: Value, sums: Value, rows: Range, slices: Range, number: Size) -> None:
         arithmetic, depth, tile = self._arithmetic, self._depth, self._tile
         count, height = slices[1] - slices[0], arithmetic.value(rows[1] - rows[0])
         taps, length = (count, depth.runs[0]) if depth.taps else (1, count)
@@ -143,9 +124,7 @@ class Contraction:
             table = arithmetic.address(table, slices[0] * self._table_rows, 8)
         # What follows in memory is needed next. Each of the first tiles of a block fetches one share of it.
         shares = self._blocking.panels_each * tile.vectors + self._kernel.least(number, tile.vectors - 1)
-        ahead = arithmetic.address(
-            panel, shares * count * self._blocking.slice_length, tile.lanes * self._size
-        )
+        ahead = arithmetic.address(panel, shares * count * self._blocking.slice_length, tile.lanes * self._size)
         heights = self._heights()
         for shorter, taller in zip([0, *heights], heights, strict=False):
             micro = Microkernel(
@@ -157,9 +136,7 @@ class Contraction:
                 tuple(depth.runs[1:]),
             )
             with self._kernel.function.when((height > shorter) & (height <= taller)):
-                micro.call(
-                    arithmetic, table, taps, length, panel, sums, arithmetic.value(slices[0]) > 0, ahead
-                )
+                micro.call(arithmetic, table, taps, length, panel, sums, arithmetic.value(slices[0]) > 0, ahead)
 
     def _heights(self) -> list[int]:
         """The tile heights for which there is code."""
@@ -173,15 +150,11 @@ class Contraction:
         span = kernel.chunk(panel, tile.vectors, ceil_divide(self._columns, tile.lanes))
         vector_type = register_type(self._load.dtype).times(tile.lanes)
         with arithmetic.loop(0, rows[1] - rows[0]) as row:
-            place = at | self._rows_written.at(
-                arithmetic.unflatten(rows[0] + row, self._rows_written.extents)
-            )
+            place = at | self._rows_written.at(arithmetic.unflatten(rows[0] + row, self._rows_written.extents))
             for group in kernel.vectors(span, self._columns, tile.lanes, tile.vectors):
                 for position, lanes in group:
                     offset = (row - panel) * tile.columns + position - lanes.symbol
                     product = memory.load(vector_type, arithmetic.address(sums, offset, self._size))
                     column = dict.fromkeys(loops_of([self._column]), position)
                     point = Point(self._operands, place | column, lanes, {self._product: product})
-                    point.store(
-                        point.value(self._result), kernel.buffers[-1], self._offset, self._result.dtype
-                    )
+                    point.store(point.value(self._result), kernel.buffers[-1], self._offset, self._result.dtype)

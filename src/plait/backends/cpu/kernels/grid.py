@@ -19,11 +19,7 @@ _ELEMENTS_PER_TASK = 4096
 
 
 def is_costly(scalar: Scalar) -> bool:
-    return (
-        isinstance(scalar, Apply)
-        and isinstance(scalar.op, Primitive)
-        and scalar.op.accuracy is Accuracy.ROUNDING
-    )
+    return isinstance(scalar, Apply) and isinstance(scalar.op, Primitive) and scalar.op.accuracy is Accuracy.ROUNDING
 
 
 def cycles_per_vector(program: Program, root: Scalar) -> int:
@@ -91,11 +87,7 @@ class Grid:
             sizes.ceil_divide(height, rows_each),
             sizes.ceil_divide(across, columns_each),
         ]
-        with kernel.tasks(counts, self._nest.count * terms * cycles // kernel.target.lanes) as (
-            *outer,
-            down,
-            right,
-        ):
+        with kernel.tasks(counts, self._nest.count * terms * cycles // kernel.target.lanes) as (*outer, down, right):
             yield Patch(
                 dict(zip(self._outer, outer, strict=True)),
                 kernel.chunk(down, rows_each, height),

@@ -54,9 +54,7 @@ class Microkernel(NamedTuple):
         )
 
     def _define(self, module: Module) -> str:
-        with module.function(
-            "tile", [PTR, PTR, PTR, PTR, BOOL, *[I64] * (2 + len(self.symbols))]
-        ) as function:
+        with module.function("tile", [PTR, PTR, PTR, PTR, BOOL, *[I64] * (2 + len(self.symbols))]) as function:
             self._write(function)
         return function.name
 
@@ -81,8 +79,7 @@ class Microkernel(NamedTuple):
                     if step * self.fetch_bytes % CACHE_LINE == 0:
                         memory.prefetch(fetched.offset(step * self.fetch_bytes))
                     columns = [
-                        memory.load(vector, here.offset(step * vectors + v, lanes * size))
-                        for v in range(vectors)
+                        memory.load(vector, here.offset(step * vectors + v, lanes * size)) for v in range(vectors)
                     ]
                     for row, start in enumerate(starts):
                         element = memory.load(self.element, arithmetic.address(start, offset, size))

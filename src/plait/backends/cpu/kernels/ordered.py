@@ -18,9 +18,7 @@ from plait.lowering.scalars import Program
 from plait.ops.axes import replaced, touched
 
 
-def _lines(
-    kernel: Kernel, index: Index, axis: int, expressions: Sequence[Size], *, vectors: bool = True
-) -> Grid:
+def _lines(kernel: Kernel, index: Index, axis: int, expressions: Sequence[Size], *, vectors: bool = True) -> Grid:
     """The grid of lines along `axis`. Vectors run across the lines if those lie side by side."""
     nest = Nest(loops_of(replaced(index, axis, 0)), expressions, kernel.target.lanes)
     if vectors and loops_of(index[axis + 1 :]):
@@ -31,20 +29,13 @@ def _lines(
 def write_put(kernel: Kernel, program: Program) -> None:
     """Combines the updates into a result that already holds the operand."""
     node = program.output.node
-    (axis,), (x, indices, updates), combine = (
-        touched(node.attrs["axes"]),
-        node.operands,
-        node.attrs["combine"],
-    )
+    (axis,), (x, indices, updates), combine = (touched(node.attrs["axes"]), node.operands, node.attrs["combine"])
     index, length, dtype = any_index(updates.type.shape), updates.type.shape[axis], x.type.dtype
     found = Symbol("found", x.type.shape[axis])
     program.lookups[found], update = program.at(indices, index), program.at(updates, index)
     offset = flatten(replaced(index, axis, found), x.type.shape)
     grid = _lines(
-        kernel,
-        index,
-        axis,
-        [offset, *program.expressions(program.lookups[found]), *program.expressions(update)],
+        kernel, index, axis, [offset, *program.expressions(program.lookups[found]), *program.expressions(update)]
     )
     operands = Operands(program, kernel.arithmetic, kernel.buffers)
     with (
@@ -95,8 +86,7 @@ def write_argsort(kernel: Kernel, program: Program) -> None:
 
         def point(position: Value) -> Point:
             return Point(
-                operands,
-                grid.at(patch, row, 0) | dict.fromkeys(loops_of([index[axis]]), arithmetic.name(position)),
+                operands, grid.at(patch, row, 0) | dict.fromkeys(loops_of([index[axis]]), arithmetic.name(position))
             )
 
         def slot(position: Value) -> Value:
@@ -120,9 +110,7 @@ def write_argsort(kernel: Kernel, program: Program) -> None:
                 left = hole.get() * 2 + 1
                 leave_if(left >= end)
                 right = select(left + 1 < end, left + 1, left)
-                child = select(
-                    precedes(memory.load(I64, slot(left)), memory.load(I64, slot(right))), right, left
-                )
+                child = select(precedes(memory.load(I64, slot(left)), memory.load(I64, slot(right))), right, left)
                 rising = memory.load(I64, slot(child))
                 leave_if(precedes(rising, sinking))
                 memory.store(rising, slot(hole.get()))

@@ -25,11 +25,7 @@ def write_operand(kernel: Kernel, program: Program) -> None:
     """Computes the first operand of the last node into the result, for another kernel to change there."""
     operand = program.output.node.operands[0]
     _Pointwise(
-        kernel,
-        program,
-        program.space,
-        program.at(operand, program.space),
-        flatten(program.space, operand.type.shape),
+        kernel, program, program.space, program.at(operand, program.space), flatten(program.space, operand.type.shape)
     ).write()
 
 
@@ -76,15 +72,9 @@ class _Pointwise:
         steps = {loop: Symbol("step", length) for loop, length in lengths.items()}
         blocks = {loop: Symbol("block") * lengths[loop] + step for loop, step in steps.items()}
         read = (
-            sizes.substitute(nest.restated(size), blocks)
-            for load in self._mixed_loads
-            for size in load.expressions
+            sizes.substitute(nest.restated(size), blocks) for load in self._mixed_loads for size in load.expressions
         )
-        return (
-            lengths
-            if sizes.symbols_in(read).isdisjoint([*steps.values(), *self._operands.program.lookups])
-            else {}
-        )
+        return lengths if sizes.symbols_in(read).isdisjoint([*steps.values(), *self._operands.program.lookups]) else {}
 
     def _write_blocks(self, unrolled: dict[Symbol, int]) -> None:
         """All the results of a block are made from one set of loads, and share their partial sums."""
@@ -93,14 +83,11 @@ class _Pointwise:
         width, lengths = vector_width(column, kernel.target.lanes), [unrolled.get(loop, 1) for loop in outer]
         counts = list(map(sizes.ceil_divide, nest.extents, lengths))
         with kernel.tasks(counts, nest.count * len(self._mixed_loads) // width) as block:
-            for (vector,) in kernel.vectors(
-                (0, sizes.ceil_divide(extent(column), width)), extent(column), width
-            ):
+            for (vector,) in kernel.vectors((0, sizes.ceil_divide(extent(column), width)), extent(column), width):
                 loaded: dict[Scalar, Value] = {}
                 for steps in itertools.product(*map(range, lengths)):
                     positions = [
-                        number * length + step
-                        for number, length, step in zip(block, lengths, steps, strict=True)
+                        number * length + step for number, length, step in zip(block, lengths, steps, strict=True)
                     ]
                     at = nest.at([*positions, vector.position])
                     point = Point(self._operands, at, vector.lanes, loaded)
@@ -124,9 +111,7 @@ class _Pointwise:
             if sizes.symbols_in([offset]).isdisjoint(lookups)
         ]
 
-    def _store(
-        self, at: dict[Symbol, Size], vector: Vector, given: dict[Scalar, Value] | None = None
-    ) -> None:
+    def _store(self, at: dict[Symbol, Size], vector: Vector, given: dict[Scalar, Value] | None = None) -> None:
         point = Point(self._operands, at, vector.lanes, given)
         point.store(point.value(self._result), self._kernel.buffers[-1], self._offset, self._result.dtype)
 
@@ -146,8 +131,7 @@ class _Pointwise:
             arithmetic.loop(patch.rows[0] // width, sizes.ceil_divide(patch.rows[1], width)) as down,
         ):
             squares = {
-                load: self._turned(grid, patch, load, kernel.vector(down, width, height), across)
-                for load in crossing
+                load: self._turned(grid, patch, load, kernel.vector(down, width, height), across) for load in crossing
             }
             vector = kernel.vector(across, width, extent(grid.column))
             first, last = kernel.chunk(down, width, height)
@@ -155,9 +139,7 @@ class _Pointwise:
                 given: dict[Scalar, Value] = {}
                 for load, square in squares.items():
                     place = arithmetic.address(square, row * width, load.dtype.itemsize)
-                    given[load] = from_memory(
-                        memory.load(memory_type(load.dtype).times(width), place), load.dtype
-                    )
+                    given[load] = from_memory(memory.load(memory_type(load.dtype).times(width), place), load.dtype)
                 self._store(grid.at(patch, first + row, vector.position), vector, given)
 
     def _turned(self, grid: Grid, patch: Patch, load: Load, rows: Vector, across: Size) -> Value:
@@ -166,9 +148,7 @@ class _Pointwise:
         columns = [across * width + lane for lane in range(width)]
         if sizes.exact_quotient(length, width) is None:
             columns = [kernel.least(column, length - 1) for column in columns]
-        loaded = [
-            Point(self._operands, grid.at(patch, rows.position, c), rows.lanes).value(load) for c in columns
-        ]
+        loaded = [Point(self._operands, grid.at(patch, rows.position, c), rows.lanes).value(load) for c in columns]
         square = kernel.function.stack(width * width * load.dtype.itemsize)
         for row, vector in enumerate(transposed([to_memory(vector, load.dtype) for vector in loaded])):
             memory.store(vector, square.offset(row * width, load.dtype.itemsize))

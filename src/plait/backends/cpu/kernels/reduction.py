@@ -76,16 +76,12 @@ class Reductions:
         self._kernel, self._program = kernel, program
         self._operands = Operands(program, kernel.arithmetic, kernel.buffers)
         self._result, self._offset = program.result()
-        self._reductions = [
-            scalar for scalar in program.walk([self._result]) if isinstance(scalar, Reduction)
-        ]
+        self._reductions = [scalar for scalar in program.walk([self._result]) if isinstance(scalar, Reduction)]
         self._cycles = cycles_per_vector(program, self._result)
         expressions = [self._offset, *program.expressions(self._result)]
         reduced = loops_of(program.space[axis] for axis in touched(program.anchor.attrs["axes"]))
         self._kept = Nest(
-            [loop for loop in loops_of(program.space) if loop not in reduced],
-            expressions,
-            kernel.target.lanes,
+            [loop for loop in loops_of(program.space) if loop not in reduced], expressions, kernel.target.lanes
         )
         self._reduced = Nest(reduced, expressions, kernel.target.lanes)
         self._fills_rows = not sizes.symbols_in([self._offset]).isdisjoint(reduced)
@@ -114,9 +110,7 @@ class Reductions:
         *outer, inner = reduced.extents
         slides = sizes.at_most(inner, _LONGEST_UNROLLED)
         rows, vectors = (_WINDOWS, 1) if slides and not sizes.at_most(extent(grid.row), 3) else (1, _CHAINS)
-        with grid.patches(
-            kernel, self._cycles // 3, terms=reduced.count, rows=rows, vectors=vectors
-        ) as patch:
+        with grid.patches(kernel, self._cycles // 3, terms=reduced.count, rows=rows, vectors=vectors) as patch:
             for block in kernel.blocks(patch.rows, extent(grid.row), rows):
                 for group in kernel.vectors(patch.vectors, extent(grid.column), grid.width, vectors):
                     places = [(grid.at(patch, row, v.position), v.lanes) for row in block for v in group]
@@ -128,9 +122,7 @@ class Reductions:
                             for which, (at, lanes) in enumerate(places):
                                 totals.add(which, Point(self._operands, at | term, lanes))
                     for (at, lanes), total in zip(places, totals.values(), strict=True):
-                        self._store(
-                            Point(self._operands, at, lanes, {reduction: rounded(total, reduction.dtype)})
-                        )
+                        self._store(Point(self._operands, at, lanes, {reduction: rounded(total, reduction.dtype)}))
 
     def _write_along(self, along: Symbol) -> None:
         kernel, grid = self._kernel, Grid(self._kept, 1, None)
@@ -144,9 +136,7 @@ class Reductions:
         """Only some of the rows, counted flat."""
         arithmetic = self._kernel.arithmetic
         with arithmetic.loop(*rows) as row:
-            self._write_row(
-                self._kept.at(arithmetic.unflatten(row, self._kept.extents)), self._reduced.loops[-1]
-            )
+            self._write_row(self._kept.at(arithmetic.unflatten(row, self._kept.extents)), self._reduced.loops[-1])
 
     def _write_row(self, at: dict[Symbol, Size], along: Symbol) -> None:
         kernel, width = self._kernel, vector_width(along, self._kernel.target.lanes)
@@ -164,18 +154,13 @@ class Reductions:
                 given,
             )
             if parked and parked_by in given:
-                result.values[parked] = result.load(
-                    kernel.buffers[-1], self._offset, parked.dtype, constant=False
-                )
+                result.values[parked] = result.load(kernel.buffers[-1], self._offset, parked.dtype, constant=False)
             return result
 
         for reduction in self._reductions:
             long = not sizes.at_most(self._reduced.count, _TERMS_PER_BLOCK * width)
             totals = _Totals(kernel, reduction, _CHAINS, width, long=long)
-            with (
-                kernel.arithmetic.loops(list(map(extent, others))) as positions,
-                totals.blocks(count, _CHAINS) as span,
-            ):
+            with kernel.arithmetic.loops(list(map(extent, others))) as positions, totals.blocks(count, _CHAINS) as span:
                 for group in kernel.vectors(span, extent(along), width, _CHAINS):
                     for which, vector in enumerate(group):
                         here = point(positions, vector)

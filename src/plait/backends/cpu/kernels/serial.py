@@ -35,8 +35,4 @@ def _entropy(kernel: Kernel, node: Node) -> None:
     kernel.function.call_external("getentropy", I32, kernel.buffers[0], kernel.function.index(8))
 
 
-WRITERS: dict[Operator, Callable[..., None]] = {
-    CHECK_INDEX: _check_index,
-    COMPACT: _compact,
-    ENTROPY: _entropy,
-}
+WRITERS: dict[Operator, Callable[..., None]] = {CHECK_INDEX: _check_index, COMPACT: _compact, ENTROPY: _entropy}

@@ -39,9 +39,7 @@ class Contents:
 def assemble(contents: Contents) -> Message:
     body, tensors = _main_graph(contents)
     steps = list(body.every_step())
-    opset, ir_version = max(
-        [(OPSET, _IR_VERSION), *(_LATER[s.op_type] for s in steps if s.op_type in _LATER)]
-    )
+    opset, ir_version = max([(OPSET, _IR_VERSION), *(_LATER[s.op_type] for s in steps if s.op_type in _LATER)])
     message = Message({"": opset}, ir_version, contents.metadata)
     _Assembler(tensors, node_names(steps)).fill(message.model.graph, body, labels=Names())
     for wire in dict.fromkeys([*(wire for step in steps for wire in step.inputs), *body.outputs]):
@@ -72,9 +70,7 @@ def _main_graph(contents: Contents) -> tuple[Body, Names]:
     )
     for wire, name in zip([*inputs, *body.outputs], [*contents.inputs, *contents.outputs], strict=True):
         if not name or names.give(wire, name) != name:
-            raise ArgumentError(
-                f"ONNX needs a name of its own for each input and output, but got {quoted(name)}."
-            )
+            raise ArgumentError(f"ONNX needs a name of its own for each input and output, but got {quoted(name)}.")
     for wire, name in weights.items():
         names.give(wire, name or "weight")
     return body, names
@@ -109,10 +105,5 @@ class _Assembler:
                 node.attribute.append(helper.make_attribute(name, attr))
 
     def _declared(self, wire: Wire, type: TensorType, labels: Names | None) -> onnx.ValueInfoProto:
-        shape = [
-            n if isinstance(n, int) else None if labels is None else labels.give(n, str(n))
-            for n in type.shape
-        ]
-        return helper.make_tensor_value_info(
-            self._tensors.give(wire, "carried"), element_code(type.dtype), shape
-        )
+        shape = [n if isinstance(n, int) else None if labels is None else labels.give(n, str(n)) for n in type.shape]
+        return helper.make_tensor_value_info(self._tensors.give(wire, "carried"), element_code(type.dtype), shape)

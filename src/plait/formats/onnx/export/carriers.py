@@ -36,6 +36,4 @@ def carrier(op_type: str, dtype: DType) -> DType:
         return dtype
     if dtypes.is_float(dtype):
         return float32
-    return next(
-        (wide for wide in (uint8, int32, uint32) if wide in types and np.can_cast(dtype, wide)), int64
-    )
+    return next((wide for wide in (uint8, int32, uint32) if wide in types and np.can_cast(dtype, wide)), int64)

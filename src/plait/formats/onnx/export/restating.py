@@ -32,9 +32,7 @@ def restate(source: SourceGraph, weights: Mapping[Initializer, Array], about: Me
         for name, item in graph.initializers.items():
             message.store(proto, name, weights.get(item, item.array))
         for node in graph.nodes:
-            written = proto.node.add(
-                op_type=node.op_type, domain=node.domain, name=names.give(node, node.name)
-            )
+            written = proto.node.add(op_type=node.op_type, domain=node.domain, name=names.give(node, node.name))
             written.input.extend(node.inputs)
             written.output.extend(node.outputs)
             for name, attr in node.attrs.items():

@@ -49,9 +49,7 @@ class Body:
                 yield from body.every_step()
 
 
-def pruned(
-    inputs: Mapping[Wire, TensorType], steps: Sequence[Step], outputs: Mapping[Wire, TensorType]
-) -> Body:
+def pruned(inputs: Mapping[Wire, TensorType], steps: Sequence[Step], outputs: Mapping[Wire, TensorType]) -> Body:
     """The graph of just those steps that its outputs need."""
     needed: set[Wire | None] = set(outputs)
     kept = []

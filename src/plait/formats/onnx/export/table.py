@@ -58,9 +58,7 @@ def operand_types(node: Node) -> list[TensorType]:
     return [value.type for value in node.operands]
 
 
-def write_as(
-    w: Writer, function: Callable[..., Tensor], types: Sequence[TensorType], *operands: Wire
-) -> Wire:
+def write_as(w: Writer, function: Callable[..., Tensor], types: Sequence[TensorType], *operands: Wire) -> Wire:
     """Writes a function of Tensors, which must be made of simpler primitives than the one that it replaces."""
     (result,) = write_graph(w, record(function, types), operands)
     return result

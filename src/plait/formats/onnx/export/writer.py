@@ -33,9 +33,7 @@ class Writer:
         self._sizes: ChainMap[Size, Wire] = parent._sizes.new_child() if parent else ChainMap()
         self._steps: list[Step] = []
 
-    def step(
-        self, op_type: str, inputs: Sequence[Wire | None], results: Sequence[DType], **attrs: Any
-    ) -> list[Wire]:
+    def step(self, op_type: str, inputs: Sequence[Wire | None], results: Sequence[DType], **attrs: Any) -> list[Wire]:
         """Writes a node just as it is given."""
         outputs = [Wire(dtype) for dtype in results]
         self._steps.append(Step(op_type, tuple(inputs), tuple(outputs), attrs, self.origin))
@@ -49,12 +47,7 @@ class Writer:
         return self._written[key]
 
     def op(
-        self,
-        op_type: str,
-        *values: Wire | float,
-        before: Sequence[Wire] = (),
-        after: Sequence[Wire] = (),
-        **attrs: Any,
+        self, op_type: str, *values: Wire | float, before: Sequence[Wire] = (), after: Sequence[Wire] = (), **attrs: Any
     ) -> Wire:
         """An operator on values of one type, in its carrier. `before` and `after` are inputs of other types."""
         dtype = next(value.dtype for value in values if isinstance(value, Wire))
@@ -97,9 +90,7 @@ class Writer:
         """Gives the symbols in `types` that have no value yet the sizes that `wires` turn out to have."""
         for symbol, (position, axis) in bare_symbols(types).items():
             if symbol not in self._sizes:
-                self._sizes[symbol] = self.plain(
-                    "Shape", wires[position], dtype=dtypes.int64, start=axis, end=axis + 1
-                )
+                self._sizes[symbol] = self.plain("Shape", wires[position], dtype=dtypes.int64, start=axis, end=axis + 1)
 
     def scalar(self, size: Size) -> Wire:
         return self.reshape(self._size(size), []) if isinstance(size, Expr) else self.wire(size, dtypes.int64)
@@ -143,9 +134,7 @@ class Writer:
             result = self.plain("Sub", result, self.plain("Div", below, self._size(safe)))
         return result if safe == divisor else self.plain("Mul", result, self._size(sizes.minimum(divisor, 1)))
 
-    def finish(
-        self, inputs: dict[Wire, TensorType], results: Sequence[Wire], types: Sequence[TensorType]
-    ) -> Body:
+    def finish(self, inputs: dict[Wire, TensorType], results: Sequence[Wire], types: Sequence[TensorType]) -> Body:
         """The graph. Each of its outputs is made by one of its own steps, and is no other output too."""
         free = {wire for step in self._steps for wire in step.outputs}
         outputs = {}

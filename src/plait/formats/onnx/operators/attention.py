@@ -49,17 +49,13 @@ def _bias(scores: Tensor, mask: Tensor | None, allowed: list[Tensor], opset: int
         require_rank("Attention", mask, 1, 4)
         # From opset 24 a short mask hides the keys past its end. Before, it can only broadcast.
         missing = scores.shape[3] - mask.shape[-1] if opset >= 24 else 0
-        ops.require_at_most(
-            0, missing, Complaint("Attention", "a mask no longer than the keys", (mask.type,))
-        )
+        ops.require_at_most(0, missing, Complaint("Attention", "a mask no longer than the keys", (mask.type,)))
         if mask.dtype == dtypes.bool_:
             mask = ops.where(mask, 0.0, -np.inf)
         bias = ops.pad(mask.astype(scores.dtype), {mask.ndim - 1: Padding(high=missing)}, -np.inf)
     if not allowed:
         return bias
-    return ops.where(reduce(ops.bitwise_and, allowed), 0.0 if bias is None else bias, -np.inf).astype(
-        scores.dtype
-    )
+    return ops.where(reduce(ops.bitwise_and, allowed), 0.0 if bias is None else bias, -np.inf).astype(scores.dtype)
 
 
 @converts("Attention")
@@ -134,9 +130,7 @@ def rotary_embedding(
     turned, rest = ops.split(heads, [width, heads.shape[3] - width], 3)
     if positions is not None:
         cosines, sines = ops.take(cosines, positions), ops.take(sines, positions)
-    cos, sin = (
-        ops.broadcast_to(t, (heads.shape[0], heads.shape[2], width // 2))[:, None] for t in (cosines, sines)
-    )
+    cos, sin = (ops.broadcast_to(t, (heads.shape[0], heads.shape[2], width // 2))[:, None] for t in (cosines, sines))
     pair_axis = 4 if interleaved else 3
     pairs = ops.reshape(turned, (*heads.shape[:3], *((width // 2, 2) if interleaved else (2, width // 2))))
     a, b = (ops.take(pairs, i, pair_axis) for i in range(2))

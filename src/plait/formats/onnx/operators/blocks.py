@@ -65,6 +65,4 @@ def _overlapped(x: Tensor, window: Window, length: Size) -> Tensor:
     which = ops.truncate_divide(starts, window.stride)
     lands = (starts >= 0) & (which * window.stride == starts) & (which < count)
     flat = ops.reshape(x, (*x.shape[:-2], window.size * count))
-    return ops.sum(
-        ops.where(lands, ops.lookup(flat, ops.where(lands, taps * count + which, 0), x.ndim - 2), 0), -1
-    )
+    return ops.sum(ops.where(lands, ops.lookup(flat, ops.where(lands, taps * count + which, 0), x.ndim - 2), 0), -1)

@@ -116,9 +116,7 @@ def causal_conv(
         raise NotYetKnownError(ops.asarray(channels), "a number of groups")
     remembered = (batch, channels, window.reach - 1)
     if past is not None:
-        past = ops.conform(
-            past, remembered, Complaint(name, "a state as long as the kernel's reach", (past.type,))
-        )
+        past = ops.conform(past, remembered, Complaint(name, "a state as long as the kernel's reach", (past.type,)))
     whole = ops.concat([ops.full(remembered, 0, x.dtype) if past is None else past, x], 2)
     # One more output than is wanted lets the input be empty.
     y = ops.conv(ops.widened(whole), ops.widened(kernel), [Slide(1, dilation, high=1)], max(channels, 1))

@@ -47,9 +47,7 @@ def dft_by_attribute(
         half = signal[..., : whole // 2 + 1, :]
         # Each bin also stands for its mirror image, unless it is its own.
         bins = ops.positions(half.shape, half.ndim - 2)
-        y = _transformed(half * ops.where((bins == 0) | (2 * bins == whole), 1, 2), whole, whole, True)[
-            ..., :1
-        ]
+        y = _transformed(half * ops.where((bins == 0) | (2 * bins == whole), 1, 2), whole, whole, True)[..., :1]
     else:
         y = _transformed(signal[..., :whole, :], whole, whole // 2 + 1 if onesided else whole, bool(inverse))
     return ops.moveaxis(y / whole if inverse else y, -2, axis).astype(x.dtype)
@@ -57,12 +55,7 @@ def dft_by_attribute(
 
 @converts("DFT", since=20)
 def dft(
-    x: Tensor,
-    length: Tensor | None = None,
-    axis: Tensor | None = None,
-    *,
-    inverse: int = 0,
-    onesided: int = 0,
+    x: Tensor, length: Tensor | None = None, axis: Tensor | None = None, *, inverse: int = 0, onesided: int = 0
 ) -> Tensor:
     along = -2 if axis is None else static_int(axis, "the axis")
     return dft_by_attribute(x, length, axis=along, inverse=inverse, onesided=onesided)
@@ -70,21 +63,14 @@ def dft(
 
 @converts("STFT")
 def stft(
-    x: Tensor,
-    step: Tensor,
-    taper: Tensor | None = None,
-    frame_length: Tensor | None = None,
-    *,
-    onesided: int = 1,
+    x: Tensor, step: Tensor, taper: Tensor | None = None, frame_length: Tensor | None = None, *, onesided: int = 1
 ) -> Tensor:
     require_rank("STFT", x, 2, 3)
     x = x if x.ndim == 3 else x[..., None]
     length = x.shape[1] if frame_length is None else one_size(frame_length, "frame_length")
     if taper is not None:
         lengths = [taper.size] if frame_length is None else [taper.size, length]
-        length = ops.common_size(
-            lengths, Complaint("STFT", "a window as long as a frame", (taper.type, length))
-        )
+        length = ops.common_size(lengths, Complaint("STFT", "a window as long as a frame", (taper.type, length)))
     frames = ops.unfold(x, {1: Window(length, static_int(step, "frame_step"))}).mT.astype(dtypes.float64)
     frames = frames if taper is None else frames * ops.reshape(taper, (length, 1))
     return _transformed(frames, length, length // 2 + 1 if onesided else length, False).astype(x.dtype)
@@ -92,24 +78,14 @@ def stft(
 
 @converts("MelWeightMatrix")
 def mel_weights(
-    bands: Tensor,
-    dft_length: Tensor,
-    rate: Tensor,
-    lowest: Tensor,
-    highest: Tensor,
-    *,
-    output_datatype: int = 1,
+    bands: Tensor, dft_length: Tensor, rate: Tensor, lowest: Tensor, highest: Tensor, *, output_datatype: int = 1
 ) -> Tensor:
     count, length = one_size(bands, "num_mel_bins"), one_size(dft_length, "dft_length")
     # The mel scale is this logarithm times a constant, which cancels.
-    low, high = (
-        ops.log1p(ops.reshape(hertz, ()).astype(dtypes.float64) / 700) for hertz in (lowest, highest)
-    )
+    low, high = (ops.log1p(ops.reshape(hertz, ()).astype(dtypes.float64) / 700) for hertz in (lowest, highest))
     hertz = 700 * ops.expm1(low + ops.iota(count + 2) * ((high - low) / (count + 2)))
     corners = ops.floor(hertz * (length + 1) / ops.reshape(rate, ()))
     left, peak, right = (ops.cut(corners, {0: ops.Span(first, count)}) for first in range(3))
     bins = ops.iota(length // 2 + 1)[:, None]
     slopes = ops.where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
-    return ops.where(bins == peak, 1, ops.maximum(slopes, 0)).astype(
-        named_type(output_datatype, "output_datatype")
-    )
+    return ops.where(bins == peak, 1, ops.maximum(slopes, 0)).astype(named_type(output_datatype, "output_datatype"))

@@ -19,9 +19,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     need = f"indices no larger than the data apart from axis {axis}"
     spans = {other: Span(0, size) for other, size in enumerate(indices.shape) if other != axis}
     for other, span in spans.items():
-        ops.require_at_most(
-            span.size, x.shape[other], Complaint("GatherElements", need, (x.type, indices.type))
-        )
+        ops.require_at_most(span.size, x.shape[other], Complaint("GatherElements", need, (x.type, indices.type)))
     return ops.take_along_axis(ops.cut(x, spans), indices, axis)
 
 

@@ -18,9 +18,7 @@ Tensors = Sequence[Tensor]
 def _carried(operation: str, results: Tensors, old: Tensors) -> tuple[Tensors, Tensors]:
     """Splits a body's results into what is carried on and what is collected."""
     if len(results) < len(old):
-        raise ops.complain(
-            operation, f"a body that returns {len(old)} values", len(results), kind=FormatError
-        )
+        raise ops.complain(operation, f"a body that returns {len(old)} values", len(results), kind=FormatError)
     for a, b in zip(old, results, strict=False):
         if a.ndim != b.ndim or False in map(sizes.equal, a.shape, b.shape):
             need = "each carried value to keep its shape"
@@ -82,17 +80,13 @@ def scan(
     scan_output_directions: Ints = None,
 ) -> Tensors:
     if not 1 <= num_scan_inputs <= len(operands):
-        raise ops.complain(
-            "Scan", f"num_scan_inputs from 1 to {len(operands)}", num_scan_inputs, kind=FormatError
-        )
+        raise ops.complain("Scan", f"num_scan_inputs from 1 to {len(operands)}", num_scan_inputs, kind=FormatError)
     carry, scanned = operands[:-num_scan_inputs], operands[-num_scan_inputs:]
     rows = [
         _directed(ops.moveaxis(x, axis, 0), backwards)
         for x, axis, backwards in _with_settings(scanned, scan_input_axes, scan_input_directions)
     ]
-    last, stacked = ops.scan(
-        lambda old, row: _carried("Scan", body(*old, *row), old), carry, rows, rows[0].shape[0]
-    )
+    last, stacked = ops.scan(lambda old, row: _carried("Scan", body(*old, *row), old), carry, rows, rows[0].shape[0])
     settings = _with_settings(stacked, scan_output_axes, scan_output_directions)
     return [*last, *(ops.moveaxis(_directed(y, backwards), 0, axis) for y, axis, backwards in settings)]
 

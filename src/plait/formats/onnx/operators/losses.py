@@ -42,7 +42,5 @@ def softmax_cross_entropy(
     reduction: str = "mean",
 ) -> list[Tensor]:
     logs = ops.log_softmax(ops.widened(scores), 1)
-    loss = negative_log_likelihood(
-        logs, labels, class_weights, ignore_index=ignore_index, reduction=reduction
-    )
+    loss = negative_log_likelihood(logs, labels, class_weights, ignore_index=ignore_index, reduction=reduction)
     return [loss.astype(scores.dtype), logs.astype(scores.dtype)]

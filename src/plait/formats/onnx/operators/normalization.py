@@ -79,14 +79,7 @@ def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: f
 @converts("GroupNormalization")
 @rounding_once
 def group_normalization(
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor,
-    *,
-    num_groups: int,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-    opset: int,
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, opset: int
 ) -> Tensor:
     name = "GroupNormalization"
     require_rank(name, x, 2)
@@ -128,9 +121,7 @@ def batch_normalization(
     if not is_test if opset < 7 else outputs > 1 if opset < 14 else training_mode:
         centre, spread = _moments(wide, (0, *range(2, wide.ndim)))
         saved = [ops.reshape(centre, mean.shape), ops.reshape(spread, variance.shape)]
-        running = [
-            old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), saved, strict=True)
-        ]
+        running = [old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), saved, strict=True)]
         statistics = [values.astype(mean.dtype) for values in (*running, *saved)]
     y = (wide - centre) * (factor / ops.sqrt(spread + epsilon)) + shift
     return [ops.reshape(y, x.shape).astype(x.dtype), *statistics]
@@ -138,9 +129,7 @@ def batch_normalization(
 
 @converts("MeanVarianceNormalization")
 @rounding_once
-def mean_variance_normalization(
-    x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
-) -> Tensor:
+def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
     mean, variance = _moments(x, ops.normalize_axes("MeanVarianceNormalization", axes or None, x))
     return (x - mean) / (ops.sqrt(variance) + epsilon)
 

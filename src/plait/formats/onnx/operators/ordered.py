@@ -6,15 +6,7 @@ from typing import Literal
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.converters import (
-    Converter,
-    as_sizes,
-    chosen,
-    converts,
-    one_size,
-    require_rank,
-    static_int,
-)
+from plait.formats.onnx.converters import Converter, as_sizes, chosen, converts, one_size, require_rank, static_int
 from plait.formats.onnx.operators.gathering import addressed_rows
 from plait.formats.onnx.operators.windows import Ints, given_windows
 from plait.ir import dtypes, sizes
@@ -22,13 +14,7 @@ from plait.ir.sizes import Size
 from plait.ops import Complaint, Padding, Span, Tensor
 
 _Combine = Literal["set", "add", "multiply", "maximum", "minimum"]
-_COMBINES: dict[str, _Combine] = {
-    "none": "set",
-    "add": "add",
-    "mul": "multiply",
-    "max": "maximum",
-    "min": "minimum",
-}
+_COMBINES: dict[str, _Combine] = {"none": "set", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
 def _put(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str) -> Tensor:
@@ -38,16 +24,12 @@ def _put(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str)
     counts = ops.put_along_axis(ops.full(x.shape, 1), indices, ops.full(updates.shape, 1), axis, "add")
     wide = ops.widened(x) if dtypes.is_float(x.dtype) or x.dtype.itemsize == 8 else x.astype(dtypes.int64)
     total = ops.put_along_axis(wide, indices, updates, axis, "add")
-    return (total / counts if dtypes.is_float(x.dtype) else total // counts.astype(wide.dtype)).astype(
-        x.dtype
-    )
+    return (total / counts if dtypes.is_float(x.dtype) else total // counts.astype(wide.dtype)).astype(x.dtype)
 
 
 @converts("Scatter")
 @converts("ScatterElements")
-def scatter_elements(
-    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
-) -> Tensor:
+def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
     name = "ScatterElements"
     axis = ops.normalize_axis(name, axis, x)
     require_rank(name, indices, x.ndim, x.ndim)
@@ -90,9 +72,7 @@ def max_unpool(
     space = ((x.shape[axis] - 1) * w.stride + w.size - w.low - w.high for axis, w in windows.items())
     wanted = (*x.shape[:2], *space) if shape is None else as_sizes(shape, "output_shape")
     flat = ops.full([sizes.product(wanted)], 0, x.dtype)
-    return ops.reshape(
-        ops.put_along_axis(flat, ops.reshape(indices, (x.size,)), ops.reshape(x, (x.size,)), 0), wanted
-    )
+    return ops.reshape(ops.put_along_axis(flat, ops.reshape(indices, (x.size,)), ops.reshape(x, (x.size,)), 0), wanted)
 
 
 def _running(name: str, accumulate: Callable[[Tensor, int], Tensor], identity: int) -> Converter:
@@ -117,9 +97,7 @@ def running_logsumexp(x: Tensor, *, axis: int = 0) -> Tensor:
         return [total], [total]
 
     rows = ops.moveaxis(ops.widened(x), axis, 0)
-    _, (totals,) = ops.scan(
-        step, [ops.full(rows.shape[1:], -np.inf).astype(rows.dtype)], [rows], rows.shape[0]
-    )
+    _, (totals,) = ops.scan(step, [ops.full(rows.shape[1:], -np.inf).astype(rows.dtype)], [rows], rows.shape[0])
     return ops.moveaxis(totals, 0, axis).astype(x.dtype)
 
 

@@ -11,9 +11,7 @@ from plait.ir.sizes import Size
 from plait.ops import Complaint, Padding, Tensor
 
 
-def _scheme(
-    operation: str, bits: int | None, radix: int | None, group_size: int | None
-) -> tuple[int, int, int]:
+def _scheme(operation: str, bits: int | None, radix: int | None, group_size: int | None) -> tuple[int, int, int]:
     """The radix, the number of codes in a group, and the bits that a group takes."""
     if bits is not None and (radix, group_size) == (None, None) and 1 <= bits <= 8:
         return 2**bits, 1, bits
@@ -73,11 +71,7 @@ def unpack(
     radix: int | None = None,
 ) -> Tensor:
     radix, group_size, width = _scheme("Unpack", bits, radix, group_size)
-    words, word_bits, length = (
-        ops.moveaxis(x, axis, -1),
-        _word_bits("Unpack", x.dtype),
-        one_size(count, "count"),
-    )
+    words, word_bits, length = (ops.moveaxis(x, axis, -1), _word_bits("Unpack", x.dtype), one_size(count, "count"))
     needed = sizes.ceil_divide(sizes.ceil_divide(length, group_size) * width, word_bits)
     ops.require_equal(
         words.shape[-1], needed, Complaint("Unpack", "as many words as the count takes", (x.type, length))

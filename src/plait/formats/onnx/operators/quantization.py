@@ -16,9 +16,7 @@ def _spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor
     if values.size == 1 and not block_size:
         return ops.reshape(values, ())
     axis = ops.normalize_axis("quantisation", axis, x)
-    complaint = Complaint(
-        "quantisation", f"scales and zero points that match axis {axis}", (values.type, x.type)
-    )
+    complaint = Complaint("quantisation", f"scales and zero points that match axis {axis}", (values.type, x.type))
     if not block_size:
         return along(ops.conform(values, [x.shape[axis]], complaint), axis, x)
     blocks = (*x.shape[:axis], sizes.ceil_divide(x.shape[axis], block_size), *x.shape[axis + 1 :])
@@ -64,13 +62,7 @@ def quantize(
 
 @converts("DequantizeLinear")
 def dequantize(
-    x: Tensor,
-    scale: Tensor,
-    zero: Tensor | None = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
+    x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:
     steps = _centred(x, None if zero is None else _spread(zero, x, axis, block_size))
     values = steps * ops.widened(_spread(scale, x, axis, block_size))
@@ -94,9 +86,7 @@ def _alone(values: Tensor) -> Tensor:
 
 
 @converts("MatMulInteger")
-def integer_matmul(
-    a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
-) -> Tensor:
+def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
     return _centred(a, None if a_zero is None else _by_row(a_zero)) @ _centred(
         b, None if b_zero is None else _alone(b_zero)
     )
@@ -104,14 +94,7 @@ def integer_matmul(
 
 @converts("QLinearMatMul")
 def quantized_matmul(
-    a: Tensor,
-    a_scale: Tensor,
-    a_zero: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    b_zero: Tensor,
-    scale: Tensor,
-    zero: Tensor,
+    a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
 ) -> Tensor:
     factor = ops.widened(_by_row(a_scale)) * _alone(b_scale) / _by_row(scale)
     return _codes(integer_matmul(a, b, a_zero, b_zero) * factor, _by_row(zero), zero.dtype)

@@ -28,23 +28,17 @@ def normal(
 
 
 @converts("RandomNormalLike")
-def normal_like(
-    x: Tensor, *, dtype: int = 0, mean: float = 0, scale: float = 1, seed: float | None = None
-) -> Tensor:
+def normal_like(x: Tensor, *, dtype: int = 0, mean: float = 0, scale: float = 1, seed: float | None = None) -> Tensor:
     return random.normal(_key(seed), x.shape, _type(dtype, x.dtype)) * scale + mean
 
 
 @converts("RandomUniform")
-def uniform(
-    *, shape: Shape, dtype: int = _FLOAT, low: float = 0, high: float = 1, seed: float | None = None
-) -> Tensor:
+def uniform(*, shape: Shape, dtype: int = _FLOAT, low: float = 0, high: float = 1, seed: float | None = None) -> Tensor:
     return uniform_like(ops.full(shape, 0.0), dtype=dtype, low=low, high=high, seed=seed)
 
 
 @converts("RandomUniformLike")
-def uniform_like(
-    x: Tensor, *, dtype: int = 0, low: float = 0, high: float = 1, seed: float | None = None
-) -> Tensor:
+def uniform_like(x: Tensor, *, dtype: int = 0, low: float = 0, high: float = 1, seed: float | None = None) -> Tensor:
     return random.uniform(_key(seed), x.shape, _type(dtype, x.dtype), low, high)
 
 
@@ -54,9 +48,7 @@ def bernoulli(p: Tensor, *, dtype: int = 0, seed: float | None = None) -> Tensor
 
 
 @converts("Multinomial")
-def multinomial(
-    logits: Tensor, *, dtype: int = _INT32, sample_size: int = 1, seed: float | None = None
-) -> Tensor:
+def multinomial(logits: Tensor, *, dtype: int = _INT32, sample_size: int = 1, seed: float | None = None) -> Tensor:
     if logits.ndim != 2:
         raise ops.complain("Multinomial", "logits of shape [batch, classes]", logits.type)
     return random.categorical(_key(seed), logits[:, None], shape=(logits.shape[0], sample_size)).astype(

@@ -64,9 +64,7 @@ def _gru_step(cell: _Cell, x: Tensor, state: Tensors, linear_before_reset: int) 
         *(_gates(t, 3) for t in (x, cell.recurrence, cell.biases[1])),
     )
     update, reset = cell.activate(0, xz + h @ rz + bz), cell.activate(0, xr + h @ rr + br)
-    candidate = cell.activate(
-        1, xh + (reset * (h @ rh + bh) if linear_before_reset else (reset * h) @ rh + bh)
-    )
+    candidate = cell.activate(1, xh + (reset * (h @ rh + bh) if linear_before_reset else (reset * h) @ rh + bh))
     return [(1 - update) * candidate + update * h]
 
 
@@ -75,9 +73,7 @@ def _lstm_step(cell: _Cell, x: Tensor, state: Tensors, input_forget: int) -> Ten
     *gates, candidate = _gates(x + h @ cell.recurrence + cell.biases[1], 4)
 
     def gate(which: int, memory: Tensor) -> Tensor:
-        return cell.activate(
-            0, gates[which] + cell.peepholes[which] * memory if cell.peepholes else gates[which]
-        )
+        return cell.activate(0, gates[which] + cell.peepholes[which] * memory if cell.peepholes else gates[which])
 
     admit = gate(0, c)
     c = (1 - admit if input_forget else gate(2, c)) * c + admit * cell.activate(1, candidate)
@@ -93,13 +89,7 @@ class _Kind(NamedTuple):
 
 
 def _run(
-    kind: _Kind,
-    cell: _Cell,
-    variant: int,
-    projected: Tensor,
-    first: Tensors,
-    lengths: Tensor | None,
-    reverse: bool,
+    kind: _Kind, cell: _Cell, variant: int, projected: Tensor, first: Tensors, lengths: Tensor | None, reverse: bool
 ) -> Tensors:
     def step(state: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
         new = kind.step(cell, row[0], state, variant)
@@ -140,11 +130,7 @@ def _layer(
     `output_sequence` only says whether the first output may be left out.
     """
     name, dtype, each = kind.name, x.dtype, len(kind.activations)
-    ways = (
-        2
-        if chosen(name, "direction", direction, ("forward", "reverse", "bidirectional")) == "bidirectional"
-        else 1
-    )
+    ways = 2 if chosen(name, "direction", direction, ("forward", "reverse", "bidirectional")) == "bidirectional" else 1
     require_rank(name, x, 3, 3)
     require_rank(name, recurrence, 3, 3)
     x = ops.widened(ops.moveaxis(x, 0, 1) if layout else x)
@@ -159,9 +145,7 @@ def _layer(
     width = kind.gates * hidden
     weights, recurrence = by_way("W", weights, width, x.shape[2]), by_way("R", recurrence, width, hidden)
     biases = by_way("B", biases, 2 * width)
-    given = (
-        ops.moveaxis(s, 0, 1) if layout and s is not None else s for s in (first_h, first_c)[: kind.states]
-    )
+    given = (ops.moveaxis(s, 0, 1) if layout and s is not None else s for s in (first_h, first_c)[: kind.states])
     firsts = [by_way("the initial state", state, batch, hidden) for state in given]
     lengths = None if lengths is None else ops.reshape(lengths, (batch,))
     # The default in RNN's schema names two activations, even for one direction.
@@ -176,9 +160,7 @@ def _layer(
         cell = _Cell(recurrence[way].mT, _gates(biases[way], 2), holes, functions[way * each :], clip)
         projected, first = x @ weights[way].mT + cell.biases[0], [state[way] for state in firsts]
         backwards = way == 1 or direction == "reverse"
-        results.append(
-            _run(kind, cell, input_forget or linear_before_reset, projected, first, lengths, backwards)
-        )
+        results.append(_run(kind, cell, input_forget or linear_before_reset, projected, first, lengths, backwards))
     stacked = (ops.stack(parts, -3).astype(dtype) for parts in zip(*results, strict=True))
     return [ops.moveaxis(y, -2, 0) if layout else y for y in stacked]
 

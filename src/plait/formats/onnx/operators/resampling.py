@@ -164,9 +164,7 @@ def _interpolated(x: Tensor, stretch: Stretch, method: Method) -> Tensor:
         weights = weights / ops.sum(weights, 1, keepdims=True)
     indices, weights = clamped(taps, old), weights.astype(x.dtype)
     if isinstance(radius, int) and 2 * radius <= _MOST_UNROLLED:
-        terms = (
-            ops.lookup(x, indices[:, k], axis) * along(weights[:, k], axis, x) for k in range(2 * radius)
-        )
+        terms = (ops.lookup(x, indices[:, k], axis) * along(weights[:, k], axis, x) for k in range(2 * radius))
         return reduce(ops.add, terms)
     weights = ops.reshape(weights, (*weights.shape, *(1,) * (x.ndim - 1 - axis)))
     return ops.sum(ops.lookup(x, indices, axis) * weights, axis + 1)

@@ -97,10 +97,7 @@ def _by_lengths(x: Tensor, axes: Sequence[int], lengths: Sequence[Size], policy:
     for length in lengths:
         ops.require_at_most(0, length, Complaint("Resize", "sizes of at least 0", (tuple(lengths),)))
     wanted = dict(zip(axes, lengths, strict=True))
-    if (
-        chosen("Resize", "keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
-        == "stretch"
-    ):
+    if chosen("Resize", "keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller")) == "stretch":
         return [Stretch(axis, length, _ratio(length, x.shape[axis])) for axis, length in wanted.items()]
     pick = sizes.minimum if policy == "not_larger" else sizes.maximum
     # Rounding keeps the order, so the length for the chosen scale is the chosen one of those for all scales.
@@ -110,9 +107,7 @@ def _by_lengths(x: Tensor, axes: Sequence[int], lengths: Sequence[Size], policy:
     )
     stretches = []
     for axis in axes:
-        rounded = (
-            (2 * n * x.shape[axis] + x.shape[other]) // (2 * x.shape[other]) for other, n in wanted.items()
-        )
+        rounded = ((2 * n * x.shape[axis] + x.shape[other]) // (2 * x.shape[other]) for other, n in wanted.items())
         stretches.append(Stretch(axis, reduce(pick, rounded), scale))
     return stretches
 

@@ -40,18 +40,12 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
         if allowzero or not (isinstance(size, Tensor) or size == 0):
             wanted.append(size)
         elif axis < x.ndim:
-            wanted.append(
-                ops.where(size == 0, x.shape[axis], size) if isinstance(size, Tensor) else x.shape[axis]
-            )
+            wanted.append(ops.where(size == 0, x.shape[axis], size) if isinstance(size, Tensor) else x.shape[axis])
         elif isinstance(size, Tensor):
             wanted.append(size)
         else:
-            raise ops.complain(
-                "Reshape", "an axis to copy for each size of 0", x.type, f"one at position {axis}"
-            )
-    return ops.reshape(
-        x, [_from_data(x, size, wanted) if isinstance(size, Tensor) else size for size in wanted]
-    )
+            raise ops.complain("Reshape", "an axis to copy for each size of 0", x.type, f"one at position {axis}")
+    return ops.reshape(x, [_from_data(x, size, wanted) if isinstance(size, Tensor) else size for size in wanted])
 
 
 def _from_data(x: Tensor, size: Tensor, shape: Sequence[Size | Tensor]) -> Size:
@@ -131,7 +125,5 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
     for count in counts:
         ops.require_at_most(0, count, Complaint("Tile", "repeats of at least 0", (counts,)))
     pairs = list(zip(counts, x.shape, strict=True))
-    spread = ops.broadcast_to(
-        ops.expand_dims(x, range(0, 2 * x.ndim, 2)), [n for pair in pairs for n in pair]
-    )
+    spread = ops.broadcast_to(ops.expand_dims(x, range(0, 2 * x.ndim, 2)), [n for pair in pairs for n in pair])
     return ops.reshape(spread, [count * size for count, size in pairs])

@@ -32,11 +32,7 @@ def slice_by_inputs(
 
 
 def _slice(
-    x: Tensor,
-    starts: Sequence[Size],
-    ends: Sequence[Size],
-    axes: Sequence[int] | None,
-    steps: Sequence[int] | None,
+    x: Tensor, starts: Sequence[Size], ends: Sequence[Size], axes: Sequence[int] | None, steps: Sequence[int] | None
 ) -> Tensor:
     axes = ops.normalize_axes("Slice", range(len(starts)) if axes is None else axes, x)
     steps = (1,) * len(starts) if steps is None else steps
@@ -87,9 +83,7 @@ def first_pad(x: Tensor, *, paddings: Sequence[int], mode: str = "constant", val
 
 
 @converts("Pad", since=2)
-def pad_by_attributes(
-    x: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
-) -> Tensor:
+def pad_by_attributes(x: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0) -> Tensor:
     return _pad(x, pads, range(x.ndim), mode, ops.asarray(value))
 
 

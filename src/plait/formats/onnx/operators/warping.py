@@ -5,13 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from plait import ops
-from plait.formats.onnx.converters import (
-    chosen,
-    converts,
-    require_at_least,
-    require_rank,
-    rounding_once,
-)
+from plait.formats.onnx.converters import chosen, converts, require_at_least, require_rank, rounding_once
 from plait.formats.onnx.operators.convolution import biased, conformed
 from plait.formats.onnx.operators.sampling import clamped, cubic, real, tent
 from plait.formats.onnx.operators.windows import Ints, given_windows
@@ -72,9 +66,7 @@ def grid_sample(
     require_rank(name, grid, x.ndim, x.ndim)
     batch, rank, space = x.shape[0], x.ndim - 2, grid.shape[1:-1]
     complaint = Complaint(name, f"a grid of {rank} coordinates for each image", (grid.type, x.type))
-    grid = ops.reshape(
-        ops.conform(real(grid), (batch, *space, rank), complaint), (batch, sizes.product(space), rank)
-    )
+    grid = ops.reshape(ops.conform(real(grid), (batch, *space, rank), complaint), (batch, sizes.product(space), rank))
     taps = []
     for axis, length in enumerate(x.shape[2:]):
         part = grid[..., rank - 1 - axis] + 1
@@ -147,9 +139,7 @@ def roi_align(
     require_at_least(name, "output sizes", min(output_height, output_width), 1)
     require_at_least(name, "sampling_ratio", sampling_ratio, 0)
     count = images.size
-    boxes = ops.conform(
-        boxes, (count, 4), Complaint(name, "four numbers for each box", (boxes.type, images.type))
-    )
+    boxes = ops.conform(boxes, (count, 4), Complaint(name, "four numbers for each box", (boxes.type, images.type)))
     boxes = boxes.astype(x.dtype) * spatial_scale - (0.5 if transform == "half_pixel" else 0)
 
     def samples(axis: int, bins: int) -> tuple[Tensor, Tensor]:

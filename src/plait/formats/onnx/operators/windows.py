@@ -25,15 +25,11 @@ def given_windows(
     if min(*strides, *dilations) < 1:
         need = "strides and dilations of at least 1"
         raise ops.complain(operation, need, tuple(strides), tuple(dilations), kind=ArgumentError)
-    return {
-        2 + i: Window(kernel_shape[i], strides[i], dilations[i], pads[i], pads[rank + i]) for i in range(rank)
-    }
+    return {2 + i: Window(kernel_shape[i], strides[i], dilations[i], pads[i], pads[rank + i]) for i in range(rank)}
 
 
 def padding_mode(operation: str, auto_pad: str) -> str:
-    return chosen(
-        operation, "auto_pad", auto_pad or "NOTSET", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
-    )
+    return chosen(operation, "auto_pad", auto_pad or "NOTSET", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
 
 
 def shared_out(window: Window, total: Size, auto_pad: str) -> Window:

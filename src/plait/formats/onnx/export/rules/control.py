@@ -55,10 +55,7 @@ def scan(w: Writer, node: Node, *operands: Wire) -> list[Wire]:
     counter = [iota(w, length)] if own == carried else []
     inputs = _inputs([*graph.input_types[:own], *[_COUNT] * len(counter)])
     body = _subgraph(w, graph, inputs, [*list(inputs)[:own], *operands[own:]])
-    counts = {
-        "scan_input_directions": len(inputs) - carried,
-        "scan_output_directions": len(node.types) - carried,
-    }
+    counts = {"scan_input_directions": len(inputs) - carried, "scan_output_directions": len(node.types) - carried}
     directions = {name: (1,) * count for name, count in counts.items() if count and node.attrs["reverse"]}
     return w.step(
         "Scan",
@@ -80,9 +77,7 @@ def _as_loop(
     row = inner.plain("Sub", w.scalar(length - 1), turn) if reverse else turn
     results = write_graph(inner, graph, [*state, *(inner.plain("Gather", x, row) for x in mapped), *captured])
     body = inner.finish(inputs, [going, *results], [_FLAG, *graph.output_types])
-    results = w.step(
-        "Loop", [w.scalar(length), w.wire(True, dtypes.bool_), *carry], _dtypes(node.types), body=body
-    )
+    results = w.step("Loop", [w.scalar(length), w.wire(True, dtypes.bool_), *carry], _dtypes(node.types), body=body)
     for position, type in enumerate(node.types[len(carry) :], len(carry)):
         # Without a turn, the runtime cannot know the other sizes of what is collected.
         stacked = w.reshape(results[position], type.shape)

@@ -86,9 +86,7 @@ def _bound(position: Size, length: Size) -> Size:
 def pad(w: Writer, node: Node, x: Wire) -> Wire:
     axes, fill = node.attrs["axes"], node.attrs["fill"].array
     paddings = [entry or Padding() for entry in axes]
-    if any(
-        gap or not (sizes.never_negative(low) and sizes.never_negative(high)) for low, high, gap in paddings
-    ):
+    if any(gap or not (sizes.never_negative(low) and sizes.never_negative(high)) for low, high, gap in paddings):
         return write_as(w, lambda x: _by_plain_pads(x, axes, fill), operand_types(node), x)
     amounts = w.vector([padding.low for padding in paddings] + [padding.high for padding in paddings])
     wide = w.carried("Pad", x)
