@@ -33,9 +33,8 @@ def main() -> None:
     model.run(largest)
     started = time.process_time()
     time.sleep(IDLE_SECONDS)
-    print(
-        f"Idle for {IDLE_SECONDS} s straight after a run: {(time.process_time() - started) / IDLE_SECONDS:.2%} of a core"
-    )
+    busy = (time.process_time() - started) / IDLE_SECONDS
+    print(f"Idle for {IDLE_SECONDS} s straight after a run: {busy:.2%} of a core")
 
 
 if __name__ == "__main__":

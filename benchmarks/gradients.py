@@ -4,6 +4,7 @@ python -m benchmarks.gradients
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ import numpy as np
 import plait
 from benchmarks.cases import RACES
 from benchmarks.timing import best_medians
-from plait import ops
 
 #: For each model, the input or the weight by which it is differentiated.
 VARIED = {"minilm-128": "embeddings.word_embeddings.weight", "resnet50": "x", "silero": "input"}
@@ -25,7 +25,7 @@ def scalar_function(model: plait.Model, inputs: dict[str, Any], name: str) -> tu
 
     def function(varied: Any, others: dict[str, Any]) -> Any:
         outputs = model(**others | ({name: varied} if name in inputs else {}))
-        return ops.sum((outputs[0] if isinstance(outputs, tuple) else outputs) * direction)
+        return plait.sum((outputs[0] if isinstance(outputs, tuple) else outputs) * direction)
 
     return function, inputs[name] if name in inputs else model.parameters()[name]
 
@@ -57,12 +57,8 @@ def main() -> None:
         error = max(errors) / np.linalg.norm(found)
         if not error < TOLERANCE:
             raise SystemExit(f"The gradient of {case} is off by {error:.1e} of its length.")
-        run, differentiate = best_medians(
-            lambda f=forward, x=inputs: f.run(x), lambda g=gradient, v=varied, x=inputs: g(v, x), seconds=0.5
-        )
-        print(
-            f"| {case} | `{name}` | {error:.0e} | {run * 1e3:.3g} | {differentiate * 1e3:.3g} | {differentiate / run:.2f} |"
-        )
+        run, slope = best_medians(partial(forward.run, inputs), partial(gradient, varied, inputs), seconds=0.5)
+        print(f"| {case} | `{name}` | {error:.0e} | {run * 1e3:.3g} | {slope * 1e3:.3g} | {slope / run:.2f} |")
 
 
 if __name__ == "__main__":
