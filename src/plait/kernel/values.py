@@ -231,7 +231,10 @@ def _extreme(beats: Callable[[Value, Value], Value], a: Operand, b: Operand) -> 
     # it needs no test.
     first, second = sorted(unify(a, b), key=lambda value: value.number is None)
     result = select(beats(first, second), first, second)
-    return select(first.ne(first), first, result) if first.type.kind == "f" else result
+    if first.type.kind != "f" or (first.number is not None and not math.isnan(first.number)):
+        return result
+    # Unless the first select is frozen, LLVM merges the two, and the instruction is lost.
+    return select(first.ne(first), first, result.function.pure(result.type, f"freeze {result}", result))
 
 
 def fold_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:

@@ -63,7 +63,8 @@ class _Totals:
             a, b = map(point.value, term.parts)
             new = multiply_add(a, b, running.get())
         else:
-            new = self.combine(running.get(), point.value(term))
+            # In this order, an extreme tests the term for NaN, which keeps the test off the running chain.
+            new = self.combine(point.value(term), running.get())
         running.set(new if mask is None else select(mask, new, running.get()))
 
     def values(self) -> list[Value]:
