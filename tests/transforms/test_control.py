@@ -128,3 +128,64 @@ def test_checkpoint_gives_the_same_gradient_by_computing_again(run):
 
     assert_allclose(run(loss(plait.checkpoint))(x), loss(lambda f: f)(x), rtol=1e-10)
     assert (products(loss(lambda f: f)), products(loss(plait.checkpoint))) == (8, 12)
+
+
+def test_a_batched_branch_never_sees_the_members_that_do_not_take_it(run):
+    table = plait.asarray([1.0, 2.0, 3.0])
+    look_up = run(plait.vmap(lambda i: plait.cond(i < 3, lambda: table[i], lambda: 0.0)))
+    for indices, expected in (([1, 5], [2, 0]), ([4, 5, 6], [0, 0, 0]), ([], [])):
+        assert_array_equal(look_up(np.array(indices, np.int64)), expected)
+    root = plait.vmap(lambda x: plait.cond(x > 0, ops.sqrt, lambda x: x, x))
+    assert_allclose(run(plait.grad(lambda x: plait.sum(root(x))))(np.array([-1.0, 4.0])), [1, 0.25])
+
+
+def test_a_batched_loop_takes_no_member_past_its_end(run):
+    table = plait.asarray([1.0, 2.0, 3.0])
+
+    def rest(start):
+        return plait.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] + table[c[0]]), (start, 0.0))
+
+    ends, sums = run(plait.vmap(rest))(np.array([0, 2, 7]))
+    assert_array_equal(ends, [3, 3, 7])
+    assert_array_equal(sums, [6, 3, 0])
+
+
+def test_a_carried_value_that_does_not_vary_has_no_tangent(run):
+    def turn(c, w):
+        return c[0] * w + ops.sqrt(c[1]), c[1] + 1
+
+    def scanned(w):
+        return plait.scan(lambda c, _: (turn(c, w), None), (1.0, 0.0), length=2)[0][0]
+
+    def looped(w):
+        return plait.while_loop(lambda c: c[1] < 2, lambda c: turn(c, w), (1.0, 0.0))[0]
+
+    for function in (scanned, looped):
+        assert_allclose(run(plait.jacfwd(function))(2.0), 4)
+
+
+def test_a_float_returned_for_an_integer_carry_is_not_cut():
+    assert plait.scan(lambda c, _: (0.5, None), 0, length=2)[0] == 0.5
+
+
+def test_a_checkpoint_may_return_sizes_that_depend_on_data(run):
+    def either(x):
+        return plait.cond(x[0] > 0, lambda: plait.concat([x, x]), lambda: x * x)
+
+    for inner, expected in ((either, [2, 2]), (lambda x: x[x > 0], [1, 0])):
+        gradient = plait.grad(lambda x, inner=inner: plait.sum(plait.checkpoint(inner)(x)))
+        assert_array_equal(run(gradient)(np.array([1.0, -2.0])), expected)
+
+
+def test_a_batch_reports_only_the_branches_and_turns_that_its_members_take(run):
+    seen = []
+
+    def doubled(x):
+        plait.debug.observe(lambda value: seen.append(value.item()), x)
+        return x * 2
+
+    def function(x):
+        return plait.while_loop(lambda x: x < 5, doubled, plait.cond(x > 2, doubled, lambda x: x, x))
+
+    assert_array_equal(run(plait.vmap(function))(np.array([2.0, 3.0])), [8, 6])
+    assert seen == [3, 2, 4]

@@ -75,3 +75,26 @@ def test_observe_sees_each_member_of_a_batch(run):
     seen = []
     run(plait.vmap(lambda x: plait.debug.observe(seen.append, {"twice": 2 * x})))(X)
     assert [item["twice"] for item in seen] == [1, 2, 4]
+
+
+def test_a_batched_rule_serves_a_model_at_other_sizes_and_types(run):
+    steep = plait.elementwise(lambda x: x, lambda x: 3 * x)
+    model = plait.trace(plait.vmap(steep), x=plait.spec("float32", "N")).astype("float64")
+    gradient = run(plait.grad(lambda x: plait.sum(model(x))))
+    assert gradient(np.array([1.0, 2.0])).tolist() == [3, 6]
+
+
+@pytest.mark.parametrize("rule", [lambda p, t: t[0], lambda p, t: (p[0][:1], t[0][:1])])
+def test_a_rule_must_return_a_result_like_the_function_s(run, rule):
+    identity = plait.custom_jvp(lambda x: x)
+    identity.defjvp(rule)
+    with pytest.raises(plait.Error, match="needs a rule that"):
+        run(plait.grad(lambda x: plait.sum(identity(x) * x)))(np.ones(2))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("holder", [plait.asarray, plait.Parameter])
+def test_a_mask_of_the_least_float_survives_a_narrower_type(dtype, holder):
+    least = holder(np.finfo(np.float32).min)
+    model = plait.trace(lambda x: plait.exp((1 - x) * least), x=plait.spec("float32", 2)).astype(dtype)
+    assert model.run({"x": [1.0, 0.0]})["output"].tolist() == [1, 0]

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
@@ -163,3 +164,62 @@ def test_trace_makes_a_model():
     assert wide.run({"x": np.full((1, 1), 1 + 2.0**-30), "y": 1})["a"] == 2 * (1 + 2.0**-30) ** 2
     gradient = plait.trace(plait.grad(lambda x: ops.sum(model(x, 0)[0])), x=model.inputs["x"])
     assert_array_equal(gradient.run({"x": np.eye(4)})["output"], np.full((4, 4), 4))
+
+
+def test_byte_swapped_arrays_are_converted_on_every_call():
+    double = plait.jit(lambda x: x * 2)
+    for _ in range(3):
+        assert_array_equal(double(np.array([1, 2], np.dtype("f4").newbyteorder())), [2, 4])
+
+
+@pytest.mark.parametrize("power", [lambda n: n**-1, lambda n: 2**n, lambda n: n**2])
+def test_powers_of_a_changing_integer_are_as_in_python(power):
+    function = plait.jit(lambda x, n: x * power(n))
+    for n in (3, 7, -1, 70):
+        assert_allclose(function(np.array(1.0), n), float(power(n)))
+
+
+@pytest.mark.parametrize("wrap", [plait.jit, plait.checkpoint])
+def test_a_wrapped_function_gets_tensors_inside_another_transform_too(wrap):
+    inner = wrap(lambda a: a.at[0].set(2.0))
+    ones = np.ones(2, np.float32)
+    assert_array_equal(inner(ones), [2, 1])
+    assert_array_equal(plait.grad(lambda x: plait.sum(inner(ones) * x))(ones), [2, 1])
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda: plait.scan(lambda c, _: (c, c), 0, length=2.5),
+        lambda: plait.grad(plait.sin, argnums="x")(1.0),
+        lambda: plait.trace(plait.sin, x=plait.spec("float32", np.int64(2)), outputs=3),
+        lambda: plait.custom_jvp(lambda x, k: x * k)(1.0, k=2),
+        lambda: Module()(1.0),
+    ],
+)
+def test_mistaken_options_are_plait_errors(mistake):
+    with pytest.raises(plait.Error, match=r"length|argnums|outputs|position|forward"):
+        mistake()
+
+
+def test_a_changing_number_is_converted_like_a_fixed_one():
+    below, listed = plait.jit(lambda x, n: x < n), plait.jit(lambda n: plait.asarray([n], dtype="float64"))
+    for n in (1, 2, 3):
+        assert below(np.array(1, np.int8), n) == (n > 1)
+        assert listed(n / 10).item() == n / 10
+    with pytest.raises(plait.DTypeError):
+        below(np.array(1, np.int8), 200)
+
+
+def test_the_order_of_a_dict_is_part_of_the_call():
+    joined = plait.jit(lambda parts: plait.concat(list(parts.values())))
+    a, b = np.zeros(1), np.ones(1)
+    assert_array_equal(joined({"a": a, "b": b}), [0, 1])
+    assert_array_equal(joined({"b": b, "a": a}), [1, 0])
+
+
+@pytest.mark.parametrize("transform", [plait.jit, plait.grad])
+def test_arrays_in_an_unknown_container_are_refused(transform):
+    box = make_dataclass("Box", ["x"], frozen=True)(np.ones(2))
+    with pytest.raises(plait.DTypeError, match="Box"):
+        transform(lambda box: plait.sum(box.x))(box)

@@ -1,7 +1,7 @@
 """The arguments of one call of a jitted function, sorted into what code can take and what it must be made for."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import optree
@@ -22,7 +22,15 @@ class Call:
     """Arrays, Python numbers, and the `family`: everything else about the arguments, sizes apart."""
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._leaves, self._spec = optree.tree_flatten((args, kwargs))
+        # The structure ignores the order of a dict's keys, but a function may not.
+        orders: list[tuple[Hashable, ...]] = []
+
+        def note_order(item: Any) -> bool:
+            if isinstance(item, dict):
+                orders.append(tuple(item))
+            return False
+
+        self._leaves, self._spec = optree.tree_flatten((args, kwargs), is_leaf=note_order)
         self.arrays: list[Array] = []
         self.numbers: list[float] = []
         described: list[Any] = []
@@ -35,7 +43,7 @@ class Call:
                 described.append((self.arrays[-1].dtype, self.arrays[-1].ndim))
             else:
                 described.append(_static(leaf))
-        self.family = (self._spec, *described)
+        self.family = (self._spec, tuple(orders), *described)
 
     def apply(self, function: Any, arrays: Sequence[Tensor], numbers: Sequence[Any]) -> Any:
         """Calls `function` with other values in the places of the arrays and numbers."""
@@ -100,8 +108,10 @@ def _static(leaf: Any) -> Hashable:
         )
     if isinstance(leaf, Variable):
         return _Same(leaf)
-    if not isinstance(leaf, Hashable):
+    try:
+        hash(leaf)
+    except TypeError:
         raise ops.complain(
             "jit", "arguments that are arrays, or else can be hashed", f"a {type(leaf).__name__}", kind=DTypeError
-        )
-    return type(leaf), leaf
+        ) from None
+    return cast(Hashable, (type(leaf), leaf))

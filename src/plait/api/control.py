@@ -62,7 +62,7 @@ class _Carry:
     def next(self, tree: Any) -> list[Tensor]:
         leaves = self.tree.matching(tree, self._operation, "a body that returns the structure that it is given")
         tensors = [
-            ops.asarray(leaf, old.dtype if type(leaf) in (int, float) else None)
+            ops.asarray(leaf, old.dtype if _fits(leaf, old) else None)
             for leaf, old in zip(leaves, self.first, strict=True)
         ]
         for i, new in enumerate(tensors):
@@ -70,6 +70,11 @@ class _Carry:
                 self.first[i], self.tree.numbers[i] = ops.asarray(self._given[i], new.dtype), False
                 raise _TraceAgain
         return tensors
+
+
+def _fits(leaf: Any, like: Tensor) -> bool:
+    """Whether `leaf` is a Python number that can take the element type of `like`."""
+    return type(leaf) is int or (type(leaf) is float and dtypes.is_float(like.dtype))
 
 
 def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
@@ -105,6 +110,8 @@ def scan(
     state, carry, mapped, ys = _Threaded(), _Carry("scan", init), Tree(xs), list[Tree]()
     if any(x.ndim == 0 for x in mapped.tensors) or (length is None and not mapped.tensors):
         raise ops.complain("scan", "xs with a leading axis, or a length", tuple(x.type for x in mapped.tensors))
+    if not (length is None or hasattr(length, "__index__")):
+        raise ops.complain("scan", "a whole number for length", repr(length), kind=ArgumentError)
     turns = mapped.tensors[0].shape[0] if length is None else length
     ops.require_at_most(0, turns, ops.Complaint("scan", "a length of at least 0", (turns,)))
 
@@ -162,6 +169,7 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = with_tensors((args, kwargs))
         if current_trace() is None:
             return function(*args, **kwargs)
         state, results = _Threaded(), list[Tree]()

@@ -1,8 +1,10 @@
 """The derivatives of Python functions."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+import optree
 
 from plait import ops
 from plait.api.annotations import checked
@@ -25,6 +27,9 @@ class _Differentiated:
     def __init__(self, operation: str, function: Function, primals: Sequence[Any], has_aux: bool = False) -> None:
         self.operation, self.arguments = operation, Arguments(tuple(primals))
         self._has_aux = has_aux
+        if not self.arguments.tensors and (others := optree.tree_leaves(self.arguments.mirrored([]))):
+            need = "tensors, modules, or tuples, lists and dicts of them, to differentiate by"
+            raise ops.complain(operation, need, f"a {type(others[0]).__name__}", kind=DTypeError)
         for x in self.arguments.tensors:
             if not dtypes.is_float(x.dtype):
                 raise ops.complain(operation, "floats to differentiate by (write 2.0 for 2)", x.type, kind=DTypeError)
@@ -124,8 +129,9 @@ def _at(
     operation: str, function: Function, argnums: Argnums, has_aux: bool, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> _Differentiated:
     """The function linearized in the arguments at `argnums`."""
-    chosen = [argnums] if isinstance(argnums, int) else list(argnums)
-    if not all(-len(args) <= i < len(args) for i in chosen) or len({i % len(args) for i in chosen}) < len(chosen):
+    chosen = list(argnums) if isinstance(argnums, Iterable) else [argnums]
+    valid = all(i in range(-len(args), len(args)) and hasattr(i, "__index__") for i in chosen)
+    if not valid or len({i % len(args) for i in chosen}) < len(chosen):
         need = f"argnums that name distinct ones of its {len(args)} positional arguments"
         raise ops.complain(operation, need, argnums, kind=ArgumentError)
 
@@ -141,7 +147,7 @@ def _at(
 
 
 def _selected(argnums: Argnums, derivatives: tuple[Any, ...]) -> Any:
-    return derivatives[0] if isinstance(argnums, int) else derivatives
+    return derivatives if isinstance(argnums, Iterable) else derivatives[0]
 
 
 def value_and_grad(function: Function, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:

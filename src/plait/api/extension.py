@@ -32,7 +32,10 @@ class _CustomDerivative:
         self._function = function
         self._rules: tuple[Function, ...] = ()
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            need = "its arguments by position, as its rules get them"
+            raise ops.complain(type(self).__name__, need, ", ".join(f"{k}=" for k in kwargs), kind=ArgumentError)
         arguments, results = Tree(args), list[Tree]()
         if current_trace() is None:
             return self._function(*arguments.holding(arguments.tensors))
@@ -58,6 +61,14 @@ class _CustomDerivative:
         self, arguments: Tree, results: Tree, primals: Sequence[Tensor], tangents: Sparse
     ) -> tuple[Sequence[Tensor], Sparse]:
         raise NotImplementedError
+
+    def _pair(self, *args: Any) -> Sequence[Any]:
+        """What the first rule returns."""
+        pair = self._rules[0](*args)
+        if not (isinstance(pair, tuple | list) and len(pair) == 2):
+            need, got = "a rule that returns a pair, with the result first", f"a {type(pair).__name__}"
+            raise ops.complain(type(self).__name__, need, got, kind=ArgumentError)
+        return pair
 
     def _like(self, tree: Tree, given: Any, like: Sequence[Tensor], what: str) -> list[Tensor]:
         """What a rule has returned, held to the structure and types of `like`. None stands for zeros."""
@@ -85,7 +96,7 @@ class custom_jvp(_CustomDerivative):
     def _push(
         self, arguments: Tree, results: Tree, primals: Sequence[Tensor], tangents: Sparse
     ) -> tuple[Sequence[Tensor], Sparse]:
-        result, tangent = self._rules[0](arguments.holding(primals), arguments.holding(tangents))
+        result, tangent = self._pair(arguments.holding(primals), arguments.holding(tangents))
         outputs = list(
             map(ops.asarray, results.matching(result, "custom_jvp", "a rule that gives a result of the structure"))
         )
@@ -105,7 +116,7 @@ class custom_vjp(_CustomDerivative):
     def _push(
         self, arguments: Tree, results: Tree, primals: Sequence[Tensor], tangents: Sparse
     ) -> tuple[Sequence[Tensor], Sparse]:
-        result, residuals = self._rules[0](*arguments.holding(primals))
+        result, residuals = self._pair(*arguments.holding(primals))
         outputs = list(
             map(ops.asarray, results.matching(result, "custom_vjp", "a rule that gives a result of the structure"))
         )

@@ -14,7 +14,9 @@ from plait.api.annotations import checked
 from plait.api.calls import Call
 from plait.api.compiled import Compiler, compiler
 from plait.api.specialization import Specialization, specialize
+from plait.api.trees import with_tensors
 from plait.errors import ShapeError
+from plait.ir import dtypes
 from plait.ops import Tensor
 from plait.ops.tracing import current_trace
 from plait.state.variable import epoch
@@ -39,7 +41,7 @@ def jit(function: Callable[..., Any], *, threads: int | None = None, winograd: b
     @functools.wraps(function, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if current_trace() is not None:
-            return checked(function)(*args, **kwargs)
+            return checked(function)(*with_tensors(args), **with_tensors(kwargs))
         # The common call, with arrays alone by position, is recognised without looking into containers.
         key: list[Any] = []
         arrays = []
@@ -60,7 +62,9 @@ def jit(function: Callable[..., Any], *, threads: int | None = None, winograd: b
                         return found[0].run(found[1], arrays)
                     except ShapeError:
                         pass
-                return cache.call(Call(args, kwargs), tuple(key))
+                # Arrays that have to be converted must not come this way again.
+                is_native = all(array.dtype in dtypes.NATIVE for array in arrays)
+                return cache.call(Call(args, kwargs), tuple(key) if is_native else None)
         return cache.call(Call(args, kwargs), None)
 
     return wrapper

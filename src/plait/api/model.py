@@ -22,7 +22,7 @@ from plait.ops.tracing import current_trace, instantiate
 from plait.ops.walking import inline
 from plait.state.module import Module
 from plait.state.variable import Variable, epoch
-from plait.transforms.precision import with_floats
+from plait.transforms.precision import saturated, with_floats
 
 
 class Model(Module):
@@ -94,7 +94,7 @@ class Model(Module):
         if not dtypes.is_float(dtype):
             raise DTypeError(f"a model's floats can become only other floats, but got {dtype}.")
         copies = {
-            weight: type(weight)(weight.value.astype(with_floats(weight.dtype, dtype)))
+            weight: type(weight)(ops.constant(saturated(weight.value.compute(), dtype)))
             for weight in self._weights.values()
         }
 

@@ -1,6 +1,7 @@
 """`plait.trace`: from a Python function to a Model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from plait import ops
@@ -26,6 +27,7 @@ class Spec(NamedTuple):
 
 def spec(dtype: Any, *shape: Size | str) -> Spec:
     """The type of an input for `trace`. A string names a free size, and equal names are equal sizes."""
+    shape = tuple(int(size) if isinstance(size, Integral) else size for size in shape)
     if not all(isinstance(size, str | Expr) or (isinstance(size, int) and size >= 0) for size in shape):
         raise ArgumentError(f"each size of a spec is a name or a whole number, but got {shape}.")
     return Spec(dtypes.as_dtype(dtype), shape)
@@ -81,8 +83,8 @@ def _input_type(name: str, given: Any, labels: dict[str, Symbol]) -> TensorType:
 def _output_names(given: Sequence[str] | None, count: int) -> list[str]:
     if given is None:
         return ["output"] if count == 1 else [f"output_{i}" for i in range(count)]
-    names = [given] if isinstance(given, str) else list(given)
-    if len(names) != count or len(set(names)) != count:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(name, str) for name in names) or len(names) != count or len(set(names)) != count:
         raise ArgumentError(
             f"the function has {count} results, so outputs needs as many distinct names, but got {names}."
         )

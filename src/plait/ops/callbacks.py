@@ -10,7 +10,7 @@ from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Attrs, TensorType, type_of
 from plait.ir.sizes import Size
-from plait.ops.loops import scan
+from plait.ops.loops import member_by_member
 from plait.ops.origins import complain
 from plait.ops.primitive import FLOAT, Example, Primitive, Site, Sparse, example
 from plait.ops.tensor import Tensor
@@ -44,14 +44,7 @@ class Callback(Primitive):
         raise complain("a callback", need, "none", kind=UnsupportedError)
 
     def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
-        """One call for each member."""
-
-        def step(_: Sequence[Tensor], members: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-            each = iter(members)
-            operands = [next(each) if batched else x for x, batched in zip(site.operands, site.marked, strict=True)]
-            return [], apply_all(self, operands, site.attrs)
-
-        return scan(step, [], [x for x, batched in zip(site.operands, site.marked, strict=True) if batched], size)[1]
+        return member_by_member(self, site, size)
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
         return 0

@@ -8,14 +8,16 @@ from plait.errors import UnsupportedError
 from plait.ir.dtypes import Array
 from plait.ir.graph import Attrs, Graph, TensorType
 from plait.ir.sizes import Size
+from plait.ops.checks import conform
 from plait.ops.composite import cost_of
 from plait.ops.elementwise import sin, tanh
-from plait.ops.nesting import HoldsGraphs, floats_among, pulled, pushed, spread
-from plait.ops.origins import complain
+from plait.ops.nesting import HoldsGraphs, floats_among, pulled, pushed, sizes_decided_in, spread
+from plait.ops.origins import Complaint, complain
 from plait.ops.primitive import FLOAT, Example, Primitive, Site, Sparse, example
 from plait.ops.sources import all_batched, dense
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply_all, close_over
+from plait.ops.walking import inline
 
 Tensors: TypeAlias = Sequence[Tensor]
 #: From arguments and their tangents (None for those that hold no floats) to results and theirs.
@@ -89,17 +91,28 @@ class CustomJvp(Call):
         floats = floats_among(arguments)
         written = compress(map(dense, tangents, (x.type for x in arguments)), floats)
         rule: JvpRule = site.attrs["rule"]
-        return rule(arguments, spread(written, floats))
+        results, found = rule(arguments, spread(written, floats))
+
+        def like(x: Tensor, type: TensorType) -> Tensor:
+            complaint = Complaint("a custom derivative", f"a rule that gives a result of type {type}", (x.type,))
+            return conform(x.astype(type.dtype), type.shape, complaint)
+
+        types = site.attrs["body"].output_types
+        return list(map(like, results, types)), [
+            None if t is None else like(t, type) for t, type in zip(found, types, strict=True)
+        ]
 
     def transpose(self, site: Site, *cotangents: Tensor | None) -> Sparse:
         return site.transforms.pull(site.attrs["body"], site.linear_as_types, cotangents)
 
     def batch(self, site: Site, size: Size) -> Tensors:
         count, rule = site.attrs["arguments"], site.attrs["rule"]
-        types, marked = site.member_types[:count], [*[True] * count, *site.marked[count:]]
+        marked = [*[True] * count, *site.marked[count:]]
 
         def batched_rule(arguments: Tensors, tangents: Sparse) -> tuple[Tensors, Sparse]:
-            floats = floats_among(arguments)
+            # By the time that the rule is used, the graph may have been given other sizes or types.
+            types, floats = [TensorType(x.dtype, x.shape[1:]) for x in arguments], floats_among(arguments)
+            size = arguments[0].shape[0]
 
             def flat(*inputs: Tensor) -> Tensors:
                 results, found = rule(inputs[:count], spread(inputs[count:], floats))
@@ -180,6 +193,9 @@ def forward_mode_refused() -> Exception:
 def checkpoint(function: Callable[[], Tensors], *, again: bool = False) -> Tensors:
     """The results of `function`, whose inner values a derivative will compute again rather than keep."""
     body, captured = close_over(function, ())
+    if sizes_decided_in(body, body.output_types):
+        # Computed again, the results would not be known to have the same sizes.
+        return inline(body, captured)
     return apply_all(CHECKPOINT, captured, {"body": body, "again": again})
 
 

@@ -7,16 +7,19 @@ from typing import Any
 from plait.errors import DTypeError
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
-from plait.ir.graph import Attrs, Graph, TensorType, input_value
+from plait.ir.graph import Attrs, Graph, TensorType, calls_python, input_value
 from plait.ir.sizes import Size, Symbol
+from plait.ops import reductions
 from plait.ops.checks import ragged, retype
 from plait.ops.composite import cost_of
 from plait.ops.elementwise import where
-from plait.ops.nesting import HoldsGraphs, pulled, pushed, spread
+from plait.ops.loops import member_by_member
+from plait.ops.nesting import HoldsGraphs, pulled, pushed, spread, standing_in
 from plait.ops.origins import complain
 from plait.ops.primitive import Example, Sample, Site, Sparse, example
 from plait.ops.shapes import expand_dims, reshape
 from plait.ops.slicing import concat
+from plait.ops.sources import full
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply_all, close_over, identity, known
 
@@ -60,14 +63,24 @@ class Cond(HoldsGraphs):
         return spread(cond(site.operands[0], *branches), site.marked)
 
     def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
-        """If the members of the batch choose differently, both branches run for all of them."""
+        """If the members of the batch choose differently, each branch that any of them takes runs for all."""
         predicate, *operands = site.operands
-        branches = [partial(site.transforms.batch, g, operands, site.marked[1:], size) for g in site.attrs["branches"]]
+        branches, marked = site.attrs["branches"], site.marked[1:]
         if not site.marked[0]:
-            return cond(predicate, *branches)
+            return cond(predicate, *(partial(site.transforms.batch, g, operands, marked, size) for g in branches))
         if any(graph.output_types != site.attrs["types"] for graph in site.attrs["branches"]):
             raise ragged()
-        first, second = (branch() for branch in branches)
+        if any(map(calls_python, branches)):
+            return member_by_member(self, site, size)
+
+        def taken(graph: Graph, by: Tensor) -> list[Tensor]:
+            return cond(
+                reductions.max(by),
+                lambda: site.transforms.batch(graph, standing_in(operands, marked, by), marked, size),
+                lambda: [full((size, *type.shape), 0, type.dtype) for type in graph.output_types],
+            )
+
+        first, second = map(taken, branches, (predicate, ~predicate))
         return [where(expand_dims(predicate, range(1, a.ndim)), a, b) for a, b in zip(first, second, strict=True)]
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:

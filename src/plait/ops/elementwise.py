@@ -321,6 +321,10 @@ def between_numbers(function: Callable[..., Tensor], *operands: TensorLike) -> T
     if None in kinds:
         return function(*operands)
     dtype = dtypes.float64 if "f" in kinds or function is divide else dtypes.int64
+    if function is pow and dtype == dtypes.int64 and not (type(operands[1]) is int and operands[1] >= 0):
+        # The type of the result hangs on the sign of the exponent, so that has to be known.
+        exponent: Any = operands[1]
+        dtype = dtypes.float64 if int(exponent) < 0 else dtype
     result = function(*(asarray(x, dtype) for x in operands))
     return result if result.dtype == dtypes.bool_ else weak_copy(result)
 

@@ -10,15 +10,24 @@ import numpy as np
 from plait.errors import DTypeError, UnsupportedError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
-from plait.ir.graph import Attrs, Graph, TensorType, bare_symbols, quiet
-from plait.ir.sizes import Size, symbols_in
+from plait.ir.graph import Attrs, Graph, TensorType, calls_python, quiet
+from plait.ir.sizes import Size
 from plait.ops import reductions
 from plait.ops.checks import conform
 from plait.ops.composite import cost_of
 from plait.ops.elementwise import tanh, where
-from plait.ops.nesting import HoldsGraphs, floats_among, pulled, pushed, spread
+from plait.ops.nesting import (
+    HoldsGraphs,
+    carried_tangents,
+    floats_among,
+    pulled,
+    pushed,
+    sizes_decided_in,
+    spread,
+    standing_in,
+)
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import FLOAT, Example, Site, Sparse, example
+from plait.ops.primitive import FLOAT, Example, Primitive, Site, Sparse, example
 from plait.ops.shapes import expand_dims, moveaxis
 from plait.ops.sources import all_batched, asarray, dense
 from plait.ops.tensor import Tensor
@@ -78,20 +87,21 @@ class Scan(HoldsGraphs):
 
         last, stacked = scan(remembering, carry, xs, length, reverse=reverse)
         history, results = stacked[:carried], [*last, *stacked[carried:]]
-        floats, moving = floats_among(carry), [t is not None for t in d_xs]
+        varied, moving = carried_tangents(body, tangents, carried), [t is not None for t in d_xs]
+        floats = floats_among(carry)
 
         def linear(d_carry: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
             primal, d_x = slices[: carried + mapped], slices[carried + mapped :]
             found = pushed(
-                site, body, [*primal, *captured], [*spread(d_carry, floats), *spread(d_x, moving), *d_captured]
+                site, body, [*primal, *captured], [*spread(d_carry, varied), *spread(d_x, moving), *d_captured]
             )
-            return found[: len(d_carry)], found[len(d_carry) :]
+            return list(compress(found, compress(varied, floats))), found[sum(floats) :]
 
-        first = list(compress(map(dense, d_carry, (x.type for x in carry)), floats))
+        first = list(compress(map(dense, d_carry, (x.type for x in carry)), varied))
         d_last, d_ys = scan(
             linear, first, [*history, *xs, *(t for t in d_xs if t is not None)], length, reverse=reverse
         )
-        return results, spread([*d_last, *d_ys], floats_among(results))
+        return results, spread([*d_last, *d_ys], [*varied, *floats_among(results[carried:])])
 
     def transpose(self, site: Site, *cotangents: Tensor | None) -> Sparse:
         """Runs the other way. It carries the cotangents of the carried values, and sums of the captured ones'."""
@@ -170,35 +180,38 @@ class While(HoldsGraphs):
     def push(self, site: Site, tangents: Sparse) -> tuple[Tensors, Sparse]:
         body, carried = site.attrs["body"], site.attrs["carried"]
         carry, captured = site.operands[:carried], site.operands[carried:]
-        floats = floats_among(carry)
+        varied = carried_tangents(body, tangents, carried)
 
         def step(*state: Tensor) -> Tensors:
-            d_carry = [*spread(state[carried:], floats), *tangents[carried:]]
+            d_carry = [*spread(state[carried:], varied), *tangents[carried:]]
             results, found = site.transforms.push(quiet(body), [*state[:carried], *captured], d_carry)
-            return [*results, *compress(map(dense, found, (x.type for x in results)), floats)]
+            return [*results, *compress(map(dense, found, (x.type for x in results)), varied)]
 
-        last = repeat(step, [*carry, *compress(map(dense, tangents, (x.type for x in carry)), floats)])
-        return apply_all(self, site.operands, site.attrs), spread(last[carried:], floats)
+        last = repeat(step, [*carry, *compress(map(dense, tangents, (x.type for x in carry)), varied)])
+        return apply_all(self, site.operands, site.attrs), spread(last[carried:], varied)
 
     def transpose(self, site: Site, *cotangents: Tensor | None) -> Sparse:
         need = "a known number of turns for a reverse derivative (use scan, or jvp and jacfwd)"
         raise complain("while_loop", need, "one that depends on data", kind=UnsupportedError)
 
     def batch(self, site: Site, size: Size) -> Tensors:
-        """Runs until every member has finished. One that has keeps its values."""
+        """Runs until every member has finished. One that has repeats its last turn, which is known to be safe."""
         body, carried = site.attrs["body"], site.attrs["carried"]
+        if calls_python(body):
+            return member_by_member(self, site, size)
         marked = [*[True] * carried, *site.marked[carried:]]
-
-        def step(_: Tensor, *carry: Tensor) -> Tensors:
-            results = site.transforms.batch(body, [*carry, *site.operands[carried:]], marked, size)
-            kept = [
-                where(expand_dims(carry[0], range(1, new.ndim)), new, old)
-                for new, old in zip(results, carry, strict=True)
-            ]
-            return [reductions.max(kept[0]), *kept]
-
         first = all_batched(site, size)[:carried]
-        return repeat(step, [reductions.max(first[0]), *first])[1:]
+        operands = standing_in([*first, *site.operands[carried:]], marked, first[0])
+
+        def chosen(flags: Tensor, new: Tensors, old: Tensors) -> Tensors:
+            return [where(expand_dims(flags, range(1, a.ndim)), a, b) for a, b in zip(new, old, strict=True)]
+
+        def step(_: Tensor, *state: Tensor) -> Tensors:
+            results = site.transforms.batch(body, [*state[:carried], *operands[carried:]], marked, size)
+            return [reductions.max(results[0]), *chosen(results[0], results, state[:carried]), *results]
+
+        last = repeat(step, [reductions.max(first[0]), *operands[:carried], *first])
+        return chosen(first[0], last[1 + carried :], first)
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
         """Of one turn."""
@@ -257,9 +270,7 @@ def scan(
 
     body, captured = close_over(turn, [*(x.type for x in carry), *(_slice_of(x.type) for x in xs)])
     slices = body.output_types[len(carry) :]
-    bound_inside = {s for node in body.nodes if node.op.binds_sizes for s in bare_symbols(node.types)}
-    bound_inside -= symbols_in(size for type in body.input_types for size in type.shape)
-    if bound_inside & symbols_in(size for type in slices for size in type.shape):
+    if sizes_decided_in(body, slices):
         raise complain("scan", "results of one size in every turn", *slices)
     attrs = {
         "body": body,
@@ -271,6 +282,17 @@ def scan(
     }
     results = apply_all(SCAN, [*carry, *xs, *captured], attrs)
     return list(results[: len(carry)]), list(results[len(carry) :])
+
+
+def member_by_member(op: Primitive, site: Site, size: Size) -> Tensors:
+    """A batching rule that applies `op` once for each member."""
+
+    def step(_: Tensors, members: Tensors) -> tuple[Tensors, Tensors]:
+        each = iter(members)
+        operands = [next(each) if batched else x for x, batched in zip(site.operands, site.marked, strict=True)]
+        return [], apply_all(op, operands, site.attrs)
+
+    return scan(step, [], list(compress(site.operands, site.marked)), size)[1]
 
 
 def repeat(step: Callable[..., Tensors], carry: Tensors) -> list[Tensor]:

@@ -1,11 +1,15 @@
 """What the primitives that hold graphs share."""
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 
 from plait.ir import dtypes
-from plait.ir.graph import Attrs, Graph, TensorType, quiet
+from plait.ir.graph import Attrs, Graph, TensorType, bare_symbols, quiet
+from plait.ir.sizes import symbols_in
+from plait.ops import reductions
+from plait.ops.elementwise import where
 from plait.ops.primitive import Accuracy, Primitive, Site, Sparse
-from plait.ops.sources import dense
+from plait.ops.sources import dense, iota
 from plait.ops.tensor import Tensor
 
 
@@ -29,6 +33,34 @@ def pulled(site: Site, graph: Graph, operands: Sequence[Tensor | TensorType], co
     """The cotangents of a graph's linear inputs, written out."""
     found = site.transforms.pull(graph, operands, cotangents)
     return [dense(c, x) for x, c in zip(operands, found, strict=True) if isinstance(x, TensorType)]
+
+
+def sizes_decided_in(graph: Graph, types: Iterable[TensorType]) -> bool:
+    """Whether some size of `types` is one that `graph` takes from data."""
+    bound = {symbol for node in graph.nodes if node.op.binds_sizes for symbol in bare_symbols(node.types)}
+    bound -= symbols_in(size for type in graph.input_types for size in type.shape)
+    return not bound.isdisjoint(symbols_in(size for type in types for size in type.shape))
+
+
+def carried_tangents(body: Graph, tangents: Sparse, carried: int) -> list[bool]:
+    """Which carried values come to have a tangent in some turn. Zeros for the rest could meet an infinity."""
+    moving = [tangent is not None for tangent in tangents]
+    while True:
+        reached = set(compress(body.inputs, moving))
+        for node in body.nodes:
+            if not reached.isdisjoint(node.operands):
+                reached.update(value for value in node.results if dtypes.is_float(value.type.dtype))
+        now = [was or value in reached for was, value in zip(moving[:carried], body.outputs, strict=False)]
+        if now == moving[:carried]:
+            return now
+        moving[:carried] = now
+
+
+def standing_in(operands: Sequence[Tensor], batched: Sequence[bool], active: Tensor) -> list[Tensor]:
+    """The operands with an `active` member in the place of each other one, on which a graph might fail or hang."""
+    members = iota(active.shape[0])
+    members = where(active, members, reductions.max(where(active, members, 0)))
+    return [x[members] if has_axis else x for x, has_axis in zip(operands, batched, strict=True)]
 
 
 def spread(tensors: Iterable[Tensor], places: Iterable[bool]) -> list[Tensor | None]:

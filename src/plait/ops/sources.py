@@ -87,6 +87,9 @@ def asarray(value: TensorLike, dtype: Any = None) -> Tensor:
         value = value.value
     tensor = value if isinstance(value, Tensor) else _from_python(value, wanted)
     if tensor._weak:
+        if wanted is not None and tensor.dtype.kind == "i" and wanted.kind in "iu" and wanted.itemsize < 4:
+            # Only its value tells whether it fits.
+            return _from_python(int(tensor), wanted)
         tensor = weak_copy(tensor, weak=False)
         wanted = wanted or (dtypes.float32 if dtypes.is_float(tensor.dtype) else None)
     return tensor if wanted is None else ops.astype(tensor, wanted)
@@ -110,7 +113,9 @@ def _from_python(value: TensorLike, wanted: DType | None) -> Tensor:
         need = "real numbers (in arithmetic, put the complex operand first)"
         raise complain("asarray", need, "a complex pair", kind=DTypeError)
     if isinstance(value, list | tuple) and _holds_tensors(value):
-        return ops.stack([asarray(item, wanted) if isinstance(item, list | tuple) else item for item in value])
+        return ops.stack(
+            [asarray(item, wanted) if wanted is not None or isinstance(item, list | tuple) else item for item in value]
+        )
     try:
         array = np.array(value)
         if array.dtype == object and any(isinstance(element, Expr) for element in array.flat):

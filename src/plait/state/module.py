@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from plait.errors import UnsupportedError
 from plait.state.variable import Parameter, Variable
 
 
@@ -10,7 +11,7 @@ class Module:
     """The base of layers and models. A subclass sets attributes and defines `forward`."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError(f"{type(self).__name__} has no forward method")
+        raise UnsupportedError(f"{type(self).__name__} has no forward method.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)

@@ -6,9 +6,20 @@ import numpy as np
 
 from plait.errors import UnsupportedError
 from plait.ir import dtypes
-from plait.ir.dtypes import DType
+from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Graph, Payload, TensorType, rebuilt
 from plait.ops.elementwise import BITCAST
+
+
+def saturated(array: Array, dtype: DType) -> Array:
+    """Floats in another type, with what is finite kept so: masks multiply the least float by zero."""
+    if not dtypes.is_float(array.dtype):
+        return array
+    with np.errstate(over="ignore"):
+        new = array.astype(dtype, copy=False)
+    if (overflowed := np.isinf(new) & np.isfinite(array)).any():
+        return np.where(overflowed, np.nextafter(new, np.zeros((), dtype)), new)
+    return new
 
 
 def with_floats(attr: Any, dtype: DType) -> Any:
@@ -18,8 +29,7 @@ def with_floats(attr: Any, dtype: DType) -> Any:
     if isinstance(attr, TensorType):
         return TensorType(with_floats(attr.dtype, dtype), attr.shape)
     if isinstance(attr, Payload):
-        with np.errstate(over="ignore"):
-            return Payload(attr.array.astype(with_floats(attr.array.dtype, dtype), copy=False))
+        return Payload(saturated(attr.array, dtype))
     if isinstance(attr, Graph):
         for node in attr.nodes:
             if node.op is BITCAST and any(dtypes.is_float(v.type.dtype) for v in (*node.operands, node.result)):
