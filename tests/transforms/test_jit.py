@@ -223,3 +223,44 @@ def test_arrays_in_an_unknown_container_are_refused(transform):
     box = make_dataclass("Box", ["x"], frozen=True)(np.ones(2))
     with pytest.raises(plait.DTypeError, match="Box"):
         transform(lambda box: plait.sum(box.x))(box)
+
+
+def test_an_empty_array_needs_no_trace_of_its_own():
+    function = counting(lambda x: (plait.sum(x), plait.cumulative_sum(x[1:] * 2), plait.concat([x, x])))
+    jitted = plait.jit(function)
+    for length in (5, 0, 1, 2, 9, 0):
+        x = np.arange(length, dtype=np.float32)
+        total, running, twice = jitted(x)
+        assert float(total) == x.sum()
+        assert_array_equal(running, np.cumsum(x[1:] * 2))
+        assert_array_equal(twice, np.concatenate([x, x]))
+    assert function.traces == 3
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda shape: 10 if shape[0] in {5, 7} else 1,
+        lambda shape: {(5,): 10, (7,): 20}.get(shape, 1),
+        lambda shape: {2: 10, 3: 20}.get(shape[0] // 2, 1),
+    ],
+)
+def test_a_length_that_python_looks_up_is_compiled_in(scale):
+    jitted = plait.jit(lambda x: plait.sum(x) * scale(x.shape))
+    for length in (3, 4, 5, 6, 7, 8):
+        assert float(jitted(np.ones(length))) == length * scale((length,))
+
+
+@pytest.mark.parametrize("entry", [lambda module: module, lambda module: module.forward])
+def test_a_jitted_module_follows_its_settings(entry):
+    class Scaled(Module):
+        scale = 2
+
+        def forward(self, x):
+            return x * self.scale
+
+    module = Scaled()
+    jitted = plait.jit(entry(module))
+    assert float(jitted(np.ones(()))) == 2
+    module.scale = 3
+    assert float(jitted(x=np.ones(()))) == 3

@@ -13,12 +13,14 @@ import numpy as np
 from plait.api.annotations import checked
 from plait.api.calls import Call
 from plait.api.compiled import Compiler, compiler
+from plait.api.model import Model
 from plait.api.specialization import Specialization, specialize
 from plait.api.trees import with_tensors
 from plait.errors import ShapeError
 from plait.ir import dtypes
 from plait.ops import Tensor
 from plait.ops.tracing import current_trace
+from plait.state.module import Module
 from plait.state.variable import epoch
 
 MOST_SPECIALIZATIONS = 32
@@ -35,6 +37,9 @@ def jit(function: Callable[..., Any], *, threads: int | None = None, winograd: b
     changes between calls becomes a variable of the code, unless the function needs its value to trace.
     Any other argument is compiled in. `threads` and `winograd` are as for `Model.compile`.
     """
+    owner = getattr(function, "__self__", function)
+    if isinstance(owner, Module) and not isinstance(owner, Model):
+        return _watching(owner, function, threads=threads, winograd=winograd)
     cache = _Cache(function, functools.partial(compiler, threads, winograd=winograd))
     remembered = cache.remembered
 
@@ -68,6 +73,17 @@ def jit(function: Callable[..., Any], *, threads: int | None = None, winograd: b
         return cache.call(Call(args, kwargs), None)
 
     return wrapper
+
+
+def _watching(module: Module, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Makes a module an argument of its own method, so that a change of its settings is seen."""
+
+    def method(_: Module, /, *args: Any, **kwargs: Any) -> Any:
+        return checked(function)(*args, **kwargs)
+
+    method.__qualname__ = getattr(function, "__qualname__", type(module).__name__)
+    compiled = jit(method, **options)
+    return functools.wraps(function, updated=())(lambda *args, **kwargs: compiled(module, *args, **kwargs))
 
 
 class _Cache:

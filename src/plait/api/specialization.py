@@ -32,8 +32,8 @@ class _Answers:
 
     def __init__(self, values: Mapping[Symbol, int]) -> None:
         self._values = values
-        # A size of 1 broadcasts and one of 0 has no elements, so neither is ever a symbol.
-        self.conditions: list[Condition] = [(symbol, (2).__le__) for symbol in values]
+        # A size of 1 broadcasts, so it is never a symbol.
+        self.conditions: list[Condition] = [(symbol, (1).__ne__) for symbol in values]
         self.pinned: dict[Symbol, Size] = {}
 
     def _now(self, size: Size) -> int:
@@ -68,7 +68,7 @@ class _Traced:
         symbols: dict[int, Symbol] = {}
         types = [
             TensorType(array.dtype, tuple(
-                symbols.setdefault(n, Symbol(f"n{len(symbols)}")) if n > 1 and (i, axis) in free_axes else n
+                symbols.setdefault(n, Symbol(f"n{len(symbols)}")) if n != 1 and (i, axis) in free_axes else n
                 for axis, n in enumerate(array.shape)
             ))
             for i, array in enumerate(call.arrays)

@@ -18,6 +18,7 @@ import sys
 import weakref
 from collections.abc import Iterable, Mapping
 from functools import lru_cache, reduce
+from types import FrameType
 from typing import Any, TypeAlias, TypeVar
 
 from plait.ir import assumptions
@@ -25,6 +26,17 @@ from plait.ir.locks import fork_safe_lock
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
+
+
+def _asked_by_user(depth: int) -> bool:
+    """The compiler asks whether two sizes are spelt alike, but a user's code asks about their values."""
+    frame: FrameType | None = sys._getframe(depth + 1)
+    while frame is not None:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in sys.stdlib_module_names:
+            return bool(package != "plait")
+        frame = frame.f_back
+    return True
 
 
 class Expr:
@@ -40,7 +52,8 @@ class Expr:
         self._hash = hash(frozenset(terms.items()))
 
     def __hash__(self) -> int:
-        return self._hash
+        oracle = assumptions.current.get()
+        return self._hash if oracle is None or not _asked_by_user(1) else hash(oracle.value(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_products, ([(*monomial, coefficient) for monomial, coefficient in self.terms.items()],)
@@ -55,8 +68,7 @@ class Expr:
         if self is other or (type(self) is type(other) is Expr and self.terms == other.terms):
             return True
         oracle = assumptions.current.get()
-        # The compiler asks whether two sizes are spelt alike, but a user's code asks about their values.
-        if oracle is None or sys._getframe(2).f_globals.get("__name__", "").startswith("plait."):
+        if oracle is None or not _asked_by_user(2):
             return False
         return _is_size(other) and oracle.is_zero(self - other)
 
@@ -141,10 +153,10 @@ class Atom(Expr):
     """A factor that arithmetic cannot take apart. Equal atoms are one object, younger than their parts."""
 
     __slots__ = ("__weakref__", "age", "never_negative")
-    __hash__ = object.__hash__
     _ages = itertools.count()
 
     def __init__(self, symbols: frozenset[Symbol], never_negative: bool) -> None:
+        self._hash = object.__hash__(self)
         self.terms = {(self,): 1}
         self.symbols = symbols
         self.never_negative = never_negative
@@ -157,7 +169,8 @@ class Symbol(Atom):
     __slots__ = ("limit", "name")
 
     def __init__(self, name: str, limit: Size | None = None) -> None:
-        super().__init__(frozenset([self]), never_negative=True)
+        super().__init__(frozenset(), never_negative=True)
+        self.symbols = frozenset([self])
         self.name, self.limit = name, limit
 
     def __reduce__(self) -> tuple[Any, ...]:
