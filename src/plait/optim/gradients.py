@@ -1,0 +1,72 @@
+"""Gradients on their way to an update: paired with their parameters, and clipped."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+import plait
+from plait import Tensor, Variable
+from plait.state.module import Module
+
+Gradients: TypeAlias = dict[Variable, Tensor]
+
+
+def working_type(parameter: Variable) -> Any:
+    """Half-precision moments would underflow, so updates have at least 32 bits."""
+    return plait.float64 if parameter.dtype == plait.float64 else plait.float32
+
+
+def named(target: Any, path: str = "") -> Iterator[tuple[str, Variable]]:
+    """The parameters of a module, or of tuples, lists and dicts of modules and parameters."""
+    if isinstance(target, Variable):
+        yield path, target
+    elif (children := _children(target)) is None:
+        got = f"a {type(target).__name__}" + (f" at {path!r}" if path else "")
+        raise plait.DTypeError(f"an optimiser updates modules and Parameters, but got {got}.")
+    else:
+        for key, child in children.items():
+            yield from named(child, _joined(path, key))
+
+
+def paired(target: Any, grads: Any) -> Gradients:
+    parameters, given = dict(named(target)), dict(_leaves(grads))
+    faults = [f"{name!r} has no gradient" for name in parameters if name not in given]
+    faults += [f"{name!r} is no trainable parameter" for name in given if name not in parameters]
+    if faults:
+        raise plait.ArgumentError("\n  ".join(["update needs gradients as plait.grad gives them, but:", *faults]))
+    if not parameters:
+        raise plait.ArgumentError("update needs a parameter to train, but there is none, or all are frozen.")
+    gradients = {p: plait.asarray(given[name], dtype=working_type(p)) for name, p in parameters.items()}
+    for name, p in parameters.items():
+        if gradients[p].shape != p.shape:
+            raise plait.ShapeError(f"the gradient of {name!r} must be a {p.value.type}, but is a {gradients[p].type}.")
+    return gradients
+
+
+def clipped(gradients: Gradients, max_norm: float | None, max_value: float | None) -> Gradients:
+    if max_value is not None:
+        gradients = {p: plait.clip(g, -max_value, max_value) for p, g in gradients.items()}
+    if max_norm is not None:
+        norm = plait.sqrt(sum(plait.sum(g * g) for g in gradients.values()))
+        scale = plait.minimum(max_norm / (norm + 1e-6), 1.0)
+        gradients = {p: g * scale.astype(g.dtype) for p, g in gradients.items()}
+    return gradients
+
+
+def _leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if (children := _children(tree)) is not None:
+        for key, child in children.items():
+            yield from _leaves(child, _joined(path, key))
+    elif tree is not None:
+        yield path, tree
+
+
+def _children(item: Any) -> Mapping[Any, Any] | None:
+    if isinstance(item, Module):
+        return item.parameters()
+    if isinstance(item, list | tuple):
+        return dict(enumerate(item))
+    return item if isinstance(item, Mapping) else None
+
+
+def _joined(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
