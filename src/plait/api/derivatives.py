@@ -170,8 +170,9 @@ def value_and_grad(function: Function, argnums: Argnums = 0, *, has_aux: bool = 
 def grad(function: Function, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
     """The gradient of a function that returns one float, with respect to the arguments at `argnums`.
 
-    It has the structure of those arguments, except that a module's is a dict like its `parameters()`. With
-    `has_aux`, `function` returns a pair `(value, aux)`, and the new one `(gradient, aux)`.
+    It has the structure of those arguments, except that a module's is a dict like its `parameters()`, less
+    the frozen ones. With `has_aux`, `function` returns a pair `(value, aux)`, and the new one
+    `(gradient, aux)`.
     """
     both = value_and_grad(function, argnums, has_aux=has_aux)
 

@@ -16,7 +16,7 @@ from plait.ir.graph import Graph, TensorType, quoted
 from plait.ir.sizes import Expr, Size, Symbol
 from plait.ops import Tensor
 from plait.ops.tracing import Trace, instantiate
-from plait.state.module import Module
+from plait.state.module import Module, evaluating
 from plait.state.variable import Scope, Variable
 
 
@@ -34,7 +34,7 @@ def spec(dtype: Any, *shape: Size | str) -> Spec:
 
 
 def trace(function: Callable[..., Any], /, *, outputs: Sequence[str] | None = None, **inputs: Any) -> Model:
-    """`function` as a Model. It is called once, with one argument for each of `inputs`, in their order.
+    """`function` as a Model. It is called once, in eval mode, with one argument for each of `inputs`, in their order.
 
     An input is a `spec`, a type from another model's `inputs`, or an example array. The variables that the
     function reads become the model's weights. `outputs` names the results; a dict of them names them itself.
@@ -47,7 +47,7 @@ def trace(function: Callable[..., Any], /, *, outputs: Sequence[str] | None = No
         weights.append(variable)
         return recording.input(variable._tensor.type)
 
-    with Trace(nested=False) as recording, Scope(admit) as scope:
+    with Trace(nested=False) as recording, Scope(admit) as scope, evaluating():
         result = checked(function)(*[recording.input(type) for type in types.values()])
         if isinstance(result, Mapping) and all(map(is_tensor_like, result.values())):
             outputs, result = outputs or list(map(str, result)), list(result.values())

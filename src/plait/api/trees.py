@@ -63,7 +63,7 @@ def _sketch(spec: optree.PyTreeSpec) -> str:
 
 
 class Arguments:
-    """Arguments that a transform varies. A module stands for its parameters, and a variable for its value."""
+    """Arguments that a transform varies. A module stands for its trainable parameters, a variable for its value."""
 
     def __init__(self, tree: Any) -> None:
         self._leaves, self._spec = optree.tree_flatten(tree)
@@ -102,7 +102,7 @@ class Arguments:
 
 
 def _mirror(leaf: Any) -> Any:
-    return leaf.parameters() if isinstance(leaf, Module) else leaf
+    return leaf.trainable_parameters() if isinstance(leaf, Module) else leaf
 
 
 def with_tensors(tree: Any) -> Any:

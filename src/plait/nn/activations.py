@@ -1,12 +1,16 @@
-"""Activations, and the layers that act on the last axes."""
+"""Activations, as functions and as layers."""
 
-from collections.abc import Sequence
+from typing import Any
 
 from plait import ops
 from plait.errors import ArgumentError
+from plait.nn.applied import Applied
+from plait.nn.channels import per_channel
+from plait.nn.init import constant
 from plait.ops import Tensor
-from plait.ops.shapes import as_shape
 from plait.ops.sources import TensorLike, floating
+from plait.state.module import Module
+from plait.state.variable import Parameter
 
 
 def relu(input: TensorLike) -> Tensor:
@@ -17,6 +21,46 @@ def relu(input: TensorLike) -> Tensor:
 def leaky_relu(input: TensorLike, negative_slope: float = 0.01) -> Tensor:
     x = floating(input)
     return ops.where(x > 0, x, x * negative_slope)
+
+
+def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
+    """`leaky_relu` with one slope for all elements, or one for each channel."""
+    x, slopes = floating(input), ops.asarray(weight)
+    return ops.where(x > 0, x, x * (ops.reshape(slopes, ()) if slopes.size == 1 else per_channel("prelu", slopes, x)))
+
+
+def hardtanh(input: TensorLike, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+    """`input`, clipped. Its derivative at the bounds is 0."""
+    x = floating(input)
+    return ops.where(x <= min_val, min_val, ops.where(x >= max_val, max_val, x))
+
+
+def relu6(input: TensorLike) -> Tensor:
+    return hardtanh(input, 0, 6)
+
+
+def hardsigmoid(input: TensorLike) -> Tensor:
+    return relu6(floating(input) + 3) / 6
+
+
+def hardswish(input: TensorLike) -> Tensor:
+    x = floating(input)
+    return x * hardsigmoid(x)
+
+
+def elu(input: TensorLike, alpha: float = 1.0) -> Tensor:
+    x = floating(input)
+    # The branch that is not taken must not overflow, or its derivative would be infinity times 0.
+    return ops.where(x > 0, x, alpha * ops.expm1(ops.where(x > 0, 0, x)))
+
+
+def selu(input: TensorLike) -> Tensor:
+    """`elu` with the constants of Klambauer et al., "Self-normalizing neural networks" (2017)."""
+    return 1.0507009873554805 * elu(input, 1.6732632423543772)
+
+
+def tanh(input: TensorLike) -> Tensor:
+    return ops.tanh(floating(input))
 
 
 def sigmoid(input: TensorLike) -> Tensor:
@@ -33,6 +77,11 @@ def softplus(input: TensorLike, beta: float = 1.0) -> Tensor:
     return ops.softplus(floating(input) * beta) / beta
 
 
+def mish(input: TensorLike) -> Tensor:
+    x = floating(input)
+    return x * ops.tanh(ops.softplus(x))
+
+
 def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise ops.complain("gelu", 'approximate to be "none" or "tanh"', repr(approximate), kind=ArgumentError)
@@ -47,22 +96,60 @@ def log_softmax(input: TensorLike, dim: int = -1) -> Tensor:
     return ops.log_softmax(floating(input), dim)
 
 
-def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
-    """`input @ weight.T + bias`."""
-    product = ops.matmul(input, ops.asarray(weight).T)
-    return product if bias is None else product + bias
+class PReLU(Module):
+    """`prelu` with learnt slopes, which start at `init`."""
+
+    def __init__(self, num_parameters: int = 1, init: float = 0.25, *, dtype: Any = None) -> None:
+        self.num_parameters = num_parameters
+        self.weight = Parameter(constant((num_parameters,), init, dtype=dtype))
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return prelu(input, self.weight)
 
 
-def layer_norm(
-    input: TensorLike,
-    normalized_shape: int | Sequence[int],
-    weight: TensorLike | None = None,
-    bias: TensorLike | None = None,
-    eps: float = 1e-5,
-) -> Tensor:
-    """Gives the last axes, which must have `normalized_shape`, mean 0 and variance 1; then scales and shifts."""
-    x, last = floating(input), as_shape(normalized_shape)
-    complaint = ops.Complaint("layer_norm", "an input that ends in normalized_shape", (x.type, last))
-    x = ops.standardize(ops.conform(x, (*x.shape[: x.ndim - len(last)], *last), complaint), range(-len(last), 0), eps)
-    x = x if weight is None else x * weight
-    return x if bias is None else x + bias
+class ELU(Applied, function=elu): ...
+
+
+class GELU(Applied, function=gelu): ...
+
+
+class Hardsigmoid(Applied, function=hardsigmoid): ...
+
+
+class Hardswish(Applied, function=hardswish): ...
+
+
+class Hardtanh(Applied, function=hardtanh): ...
+
+
+class LeakyReLU(Applied, function=leaky_relu): ...
+
+
+class LogSoftmax(Applied, function=log_softmax): ...
+
+
+class Mish(Applied, function=mish): ...
+
+
+class ReLU(Applied, function=relu): ...
+
+
+class ReLU6(Applied, function=relu6): ...
+
+
+class SELU(Applied, function=selu): ...
+
+
+class SiLU(Applied, function=silu): ...
+
+
+class Sigmoid(Applied, function=sigmoid): ...
+
+
+class Softmax(Applied, function=softmax): ...
+
+
+class Softplus(Applied, function=softplus): ...
+
+
+class Tanh(Applied, function=tanh): ...

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from plait import ops
 from plait.errors import ArgumentError
+from plait.ir.sizes import Shape, Size
 from plait.nn.spatial import PerAxis, Space, of_rank
 from plait.ops import Slide, Tensor
 from plait.ops.elementwise import promoted
@@ -28,7 +29,7 @@ def _apply(
     return result if batched else result[0]
 
 
-def _conv(
+def conv(
     space: Space,
     input: TensorLike,
     weight: TensorLike,
@@ -39,22 +40,25 @@ def _conv(
     groups: int = 1,
 ) -> Tensor:
     """Cross-correlation with a weight [outputs, inputs / groups, *taps]. `padding` may be "same" or "valid"."""
-    (x, kernel), strides, dilations = (
-        promoted(input, weight),
-        space.each("stride", stride),
-        space.each("dilation", dilation),
-    )
+    x, kernel = promoted(input, weight)
+    amounts = margins(space, kernel.shape[2:], stride, padding, dilation)
+    steps = zip(space.each("stride", stride), space.each("dilation", dilation), amounts, strict=False)
+    return _apply(space, ops.conv, x, kernel, bias, [Slide(a, b, *amount) for a, b, amount in steps], groups)
+
+
+def margins(
+    space: Space, taps: Shape, stride: PerAxis, padding: PerAxis | str, dilation: PerAxis
+) -> list[tuple[Size, Size]]:
+    """What a convolution's `padding` adds before and after each spatial axis."""
     if padding != "same":
-        lows = highs = space.each("padding", 0 if padding == "valid" else padding, 0)
-        return _apply(space, ops.conv, x, kernel, bias, list(map(Slide, strides, dilations, lows, highs)), groups)
-    if set(strides) != {1}:
+        return [(amount, amount) for amount in space.each("padding", 0 if padding == "valid" else padding, 0)]
+    if set(space.each("stride", stride)) != {1}:
         raise ops.complain(space.name, 'a stride of 1 with padding "same"', stride, kind=ArgumentError)
-    totals = (step * (taps - 1) for step, taps in zip(dilations, kernel.shape[2:], strict=False))
-    slides = [Slide(1, step, total // 2, total - total // 2) for step, total in zip(dilations, totals, strict=False)]
-    return _apply(space, ops.conv, x, kernel, bias, slides, groups)
+    totals = (step * (count - 1) for step, count in zip(space.each("dilation", dilation), taps, strict=False))
+    return [(total // 2, total - total // 2) for total in totals]
 
 
-def _conv_transpose(
+def conv_transpose(
     space: Space,
     input: TensorLike,
     weight: TensorLike,
@@ -72,6 +76,6 @@ def _conv_transpose(
     return _apply(space, ops.conv_transpose, x, kernel, bias, slides, groups)
 
 
-conv1d, conv2d, conv3d = of_rank(1, _conv), of_rank(2, _conv), of_rank(3, _conv)
-conv_transpose1d, conv_transpose2d = of_rank(1, _conv_transpose), of_rank(2, _conv_transpose)
-conv_transpose3d = of_rank(3, _conv_transpose)
+conv1d, conv2d, conv3d = of_rank(1, conv), of_rank(2, conv), of_rank(3, conv)
+conv_transpose1d, conv_transpose2d = of_rank(1, conv_transpose), of_rank(2, conv_transpose)
+conv_transpose3d = of_rank(3, conv_transpose)

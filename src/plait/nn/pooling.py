@@ -5,6 +5,7 @@ from typing import Any
 from plait import ops
 from plait.errors import ArgumentError
 from plait.ir import sizes
+from plait.nn.applied import Applied
 from plait.nn.spatial import PerAxis, Space, of_rank
 from plait.ops import Padding, Tensor, Window
 from plait.ops.sources import TensorLike, floating
@@ -74,3 +75,21 @@ def _avg_pool(
 
 max_pool1d, max_pool2d, max_pool3d = of_rank(1, _max_pool), of_rank(2, _max_pool), of_rank(3, _max_pool)
 avg_pool1d, avg_pool2d, avg_pool3d = of_rank(1, _avg_pool), of_rank(2, _avg_pool), of_rank(3, _avg_pool)
+
+
+class MaxPool1d(Applied, function=max_pool1d): ...
+
+
+class MaxPool2d(Applied, function=max_pool2d): ...
+
+
+class MaxPool3d(Applied, function=max_pool3d): ...
+
+
+class AvgPool1d(Applied, function=avg_pool1d): ...
+
+
+class AvgPool2d(Applied, function=avg_pool2d): ...
+
+
+class AvgPool3d(Applied, function=avg_pool3d): ...

@@ -1,14 +1,25 @@
 """Modules: objects whose attributes hold variables and other modules."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from __future__ import annotations
 
-from plait.errors import UnsupportedError
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from fnmatch import fnmatchcase
+from typing import Any, Self
+
+from plait.errors import ArgumentError, UnsupportedError
 from plait.state.variable import Parameter, Variable
+
+_evaluating = ContextVar("evaluating", default=False)
 
 
 class Module:
     """The base of layers and models. A subclass sets attributes and defines `forward`."""
+
+    _training = True
+    #: Those of its own parameters, not its submodules', that training leaves alone.
+    _frozen: frozenset[Parameter] = frozenset()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise UnsupportedError(f"{type(self).__name__} has no forward method.")
@@ -21,15 +32,114 @@ class Module:
         return {name: item for name, item in contents(self) if isinstance(item, Variable)}
 
     def parameters(self) -> dict[str, Parameter]:
-        """The trainable variables, by dotted name."""
+        """The variables that are weights, frozen or not, by dotted name."""
         return {name: variable for name, variable in self.variables().items() if isinstance(variable, Parameter)}
+
+    def trainable_parameters(self) -> dict[str, Parameter]:
+        """The parameters that are not frozen. A module's gradient has these names."""
+        frozen = {parameter for module in self.modules().values() for parameter in module._frozen}
+        return {name: parameter for name, parameter in self.parameters().items() if parameter not in frozen}
+
+    def modules(self) -> dict[str, Module]:
+        """This module, under the name "", and every one inside it, by dotted name."""
+        found: dict[int, tuple[str, Module]] = {}
+        pending: list[tuple[str, Module]] = [("", self)]
+        while pending:
+            name, module = pending.pop()
+            if id(module) not in found:
+                found[id(module)] = name, module
+                pending.extend(reversed([(dotted(name, key), x) for key, x in held(module) if isinstance(x, Module)]))
+        return dict(found.values())
+
+    @property
+    def training(self) -> bool:
+        """Whether dropout drops, and batch normalisation uses the batch. It starts as True."""
+        return self._training and not _evaluating.get()
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self._training = bool(mode)
+
+    def train(self, mode: bool = True) -> Self:
+        """Sets `training` here and in every module inside."""
+        for module in self.modules().values():
+            module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def freeze(self, *patterns: str) -> Self:
+        """Leaves out of gradients the parameters that match any of the shell-style patterns, or all of them.
+
+        A pattern may match a parameter's name, that of a module around it, or that of an ONNX node that uses it.
+        """
+        return self._set_frozen(patterns, frozen=True)
+
+    def unfreeze(self, *patterns: str) -> Self:
+        """Undoes `freeze` for the parameters that match, or for all."""
+        return self._set_frozen(patterns, frozen=False)
+
+    def _set_frozen(self, patterns: Iterable[str], *, frozen: bool) -> Self:
+        chosen = matching(self, patterns) if patterns else set(self.parameters().values())
+        for module in self.modules().values():
+            if own := chosen.intersection(x for _, x in held(module) if isinstance(x, Parameter)):
+                module._frozen = module._frozen | own if frozen else module._frozen - own
+        return self
 
     def _members(self) -> Mapping[str, Any]:
         return vars(self)
 
+    def _users(self) -> Mapping[Variable, Iterable[str]]:
+        """Further names by which patterns find its own parameters."""
+        return {}
+
+
+@contextmanager
+def evaluating() -> Iterator[None]:
+    """Puts every module in eval mode for a while, in this thread alone."""
+    token = _evaluating.set(True)
+    try:
+        yield
+    finally:
+        _evaluating.reset(token)
+
+
+def matching(module: Module, patterns: Iterable[str]) -> set[Parameter]:
+    """The parameters that match any of `patterns`, each of which must match one."""
+    names: list[tuple[str, Variable]] = []
+    for path, inner in module.modules().items():
+        names += [(dotted(path, key), x) for key, x in held(inner) if isinstance(x, Variable)]
+        names += [(name, x) for x, users in inner._users().items() for u in users for name in (u, dotted(path, u))]
+    known = [(name, x) for name, x in names if isinstance(x, Parameter)]
+    chosen: set[Parameter] = set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise ArgumentError(f'a pattern is a string such as "*.bias", but got {pattern!r}.')
+        found = {x for name, x in known if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+        if not found:
+            samples = ", ".join(repr(name) for name, _ in known[:: len(known) // 4 + 1])
+            hint = f"The names are like {samples}" if known else f"The {type(module).__name__} has none"
+            raise ArgumentError(f"the pattern {pattern!r} matches no parameter.\n  {hint}.")
+        chosen |= found
+    return chosen
+
+
+def dotted(outer: str, inner: object) -> str:
+    return f"{outer}.{inner}" if outer else str(inner)
+
+
+def held(module: Module) -> Iterator[tuple[str, Any]]:
+    """What a module holds itself, in containers too, by dotted name. Other modules are not opened."""
+    return _walk(module, opens_modules=False)
+
 
 def contents(module: Module) -> Iterator[tuple[str, Any]]:
     """Everything inside a module that holds nothing further, by dotted name. A variable comes only once."""
+    return _walk(module, opens_modules=True)
+
+
+def _walk(module: Module, *, opens_modules: bool) -> Iterator[tuple[str, Any]]:
     seen: set[int] = set()
     pending: list[tuple[str, Any]] = [("", module)]
     while pending:
@@ -38,15 +148,17 @@ def contents(module: Module) -> Iterator[tuple[str, Any]]:
             if id(item) in seen:
                 continue
             seen.add(id(item))
-        if (children := _children(item)) is None:
+        is_closed = not opens_modules and item is not module and isinstance(item, Module)
+        if is_closed or (children := _children(item)) is None:
             yield name, item
         else:
-            pending.extend(reversed([(f"{name}.{key}" if name else str(key), child) for key, child in children]))
+            pending.extend(reversed([(dotted(name, key), child) for key, child in children]))
 
 
 def _children(item: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(item, Module):
-        return item._members().items()
+        # These come first, so that a module that has gone back to the defaults looks as it did.
+        return {"_training": item._training, "_frozen": item._frozen, **item._members()}.items()
     if isinstance(item, Mapping):
         return item.items()
     return enumerate(item) if isinstance(item, list | tuple) else None

@@ -1,0 +1,119 @@
+"""Convolutions as layers."""
+
+import math
+from typing import Any, ClassVar
+
+from plait import ops
+from plait.array import pad
+from plait.array.arguments import require_choice
+from plait.errors import ArgumentError
+from plait.nn import init
+from plait.nn.convolution import conv, conv_transpose, margins
+from plait.nn.spatial import PerAxis, Space
+from plait.ops import Tensor
+from plait.ops.sources import TensorLike
+from plait.state.module import Module
+from plait.state.variable import Parameter
+
+#: NumPy's name for each of PyTorch's ways of padding.
+_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+class _Filters(Module):
+    _rank: ClassVar[int]
+
+    @property
+    def _space(self) -> Space:
+        return Space(type(self).__name__, self._rank)
+
+    def _initialize(self, sides: tuple[int, int], size: PerAxis, groups: int, biases: int | None, dtype: Any) -> None:
+        """`sides` are the channels along the weight's first two axes, before the second is divided into groups."""
+        if groups < 1 or any(channels % groups for channels in sides):
+            need = "groups to divide in_channels and out_channels"
+            raise ops.complain(self._space.name, need, groups, kind=ArgumentError)
+        shape = (sides[0], sides[1] // groups, *self._space.each("kernel_size", size))
+        fan = math.prod(shape[1:])
+        self.weight = Parameter(init.by_fan(shape, fan, dtype))
+        self.bias = None if biases is None else Parameter(init.by_fan(biases, fan, dtype))
+
+
+class _Conv(_Filters):
+    """A convolution with a `weight` [out_channels, in_channels / groups, *kernel_size]."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis | str = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        *,
+        dtype: Any = None,
+    ) -> None:
+        require_choice(self._space.name, "padding_mode", padding_mode, list(_MODES))
+        self.in_channels, self.out_channels, self.kernel_size = in_channels, out_channels, kernel_size
+        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+        self.padding_mode = padding_mode
+        self._initialize((out_channels, in_channels), kernel_size, groups, out_channels if bias else None, dtype)
+
+    def forward(self, input: TensorLike) -> Tensor:
+        space, x, padding = self._space, ops.asarray(input), self.padding
+        if self.padding_mode != "zeros":
+            amounts = margins(space, self.weight.shape[2:], self.stride, padding, self.dilation)
+            x, padding = pad(x, [(0, 0)] * space.axes(x)[0] + amounts, _MODES[self.padding_mode]), 0
+        return conv(space, x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+
+
+class _ConvTranspose(_Filters):
+    """A transposed convolution with a `weight` [in_channels, out_channels / groups, *kernel_size]."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        output_padding: PerAxis = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: PerAxis = 1,
+        *,
+        dtype: Any = None,
+    ) -> None:
+        self.in_channels, self.out_channels, self.kernel_size = in_channels, out_channels, kernel_size
+        self.stride, self.padding, self.output_padding = stride, padding, output_padding
+        self.groups, self.dilation = groups, dilation
+        self._initialize((in_channels, out_channels), kernel_size, groups, out_channels if bias else None, dtype)
+
+    def forward(self, input: TensorLike) -> Tensor:
+        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return conv_transpose(self._space, input, self.weight, self.bias, *settings)
+
+
+class Conv1d(_Conv):
+    _rank = 1
+
+
+class Conv2d(_Conv):
+    _rank = 2
+
+
+class Conv3d(_Conv):
+    _rank = 3
+
+
+class ConvTranspose1d(_ConvTranspose):
+    _rank = 1
+
+
+class ConvTranspose2d(_ConvTranspose):
+    _rank = 2
+
+
+class ConvTranspose3d(_ConvTranspose):
+    _rank = 3

@@ -1,0 +1,130 @@
+"""Initial weights. Each function takes a shape, in PyTorch's layout, and draws on `plait.random.seed`'s state."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from plait import ops
+from plait.array.arguments import ShapeLike, float_type, new_shape, require_choice
+from plait.errors import TracingError
+from plait.ir import dtypes
+from plait.ir.dtypes import Array, DType
+from plait.ops import Tensor
+from plait.random.default import reserve
+
+__all__ = [
+    "calculate_gain", "constant", "kaiming_normal", "kaiming_uniform", "normal", "ones", "skipped", "uniform",
+    "xavier_normal", "xavier_uniform", "zeros",
+]  # fmt: skip
+
+_skipping = ContextVar("skipping", default=False)
+
+
+@contextmanager
+def skipped() -> Iterator[None]:
+    """Random weights that are made inside are zeros that take no memory: for a model that is about to be loaded."""
+    token = _skipping.set(True)
+    try:
+        yield
+    finally:
+        _skipping.reset(token)
+
+
+def constant(shape: ShapeLike, val: float, *, dtype: Any = None) -> Tensor:
+    element = np.array(val, float_type("an initialiser", dtype))
+    return ops.constant(np.broadcast_to(element, _sizes(shape)))
+
+
+def zeros(shape: ShapeLike, *, dtype: Any = None) -> Tensor:
+    return constant(shape, 0, dtype=dtype)
+
+
+def ones(shape: ShapeLike, *, dtype: Any = None) -> Tensor:
+    return constant(shape, 1, dtype=dtype)
+
+
+def uniform(shape: ShapeLike, a: float = 0.0, b: float = 1.0, *, dtype: Any = None) -> Tensor:
+    """Uniform between `a` and `b`."""
+    return _drawn(np.random.Generator.random, shape, b - a, a, dtype)
+
+
+def normal(shape: ShapeLike, mean: float = 0.0, std: float = 1.0, *, dtype: Any = None) -> Tensor:
+    return _drawn(np.random.Generator.standard_normal, shape, std, mean, dtype)
+
+
+def xavier_uniform(shape: ShapeLike, gain: float = 1.0, *, dtype: Any = None) -> Tensor:
+    """Glorot and Bengio's: the variance is `gain ** 2` over the mean of the two fans."""
+    return _centred_uniform(shape, _xavier_deviation(shape, gain), dtype)
+
+
+def xavier_normal(shape: ShapeLike, gain: float = 1.0, *, dtype: Any = None) -> Tensor:
+    return normal(shape, std=_xavier_deviation(shape, gain), dtype=dtype)
+
+
+def kaiming_uniform(
+    shape: ShapeLike, a: float = 0.0, mode: str = "fan_in", nonlinearity: str = "leaky_relu", *, dtype: Any = None
+) -> Tensor:
+    """Kaiming He's: the variance is the squared gain over one fan. `a` is the slope of a leaky ReLU."""
+    return _centred_uniform(shape, _kaiming_deviation(shape, a, mode, nonlinearity), dtype)
+
+
+def kaiming_normal(
+    shape: ShapeLike, a: float = 0.0, mode: str = "fan_in", nonlinearity: str = "leaky_relu", *, dtype: Any = None
+) -> Tensor:
+    return normal(shape, std=_kaiming_deviation(shape, a, mode, nonlinearity), dtype=dtype)
+
+
+def calculate_gain(nonlinearity: str, param: float = 0.01) -> float:
+    """The factor that makes up for what an activation takes from the spread. `param` is a leaky ReLU's slope."""
+    squares = {"linear": 1, "sigmoid": 1, "tanh": 25 / 9, "relu": 2, "leaky_relu": 2 / (1 + param**2), "selu": 9 / 16}
+    require_choice("an initialiser", "nonlinearity", nonlinearity, list(squares))
+    return math.sqrt(squares[nonlinearity])
+
+
+def by_fan(shape: ShapeLike, fan: int, dtype: Any) -> Tensor:
+    """What PyTorch's layers start with: uniform within one over the root of `fan`."""
+    bound = max(fan, 1) ** -0.5
+    return uniform(shape, -bound, bound, dtype=dtype)
+
+
+def _sizes(shape: ShapeLike) -> tuple[int, ...]:
+    return tuple(map(int, new_shape("a weight", shape)))
+
+
+def _fans(shape: ShapeLike) -> dict[str, int]:
+    if len(sizes := _sizes(shape)) < 2:
+        raise ops.complain("an initialiser that goes by fans", "a shape of at least two axes", sizes)
+    outputs, inputs, *taps = sizes
+    return {"fan_in": max(inputs * math.prod(taps), 1), "fan_out": max(outputs * math.prod(taps), 1)}
+
+
+def _xavier_deviation(shape: ShapeLike, gain: float) -> float:
+    return gain * math.sqrt(2 / sum(_fans(shape).values()))
+
+
+def _kaiming_deviation(shape: ShapeLike, slope: float, mode: str, nonlinearity: str) -> float:
+    fans = _fans(shape)
+    require_choice("an initialiser", "mode", mode, list(fans))
+    return calculate_gain(nonlinearity, slope) / math.sqrt(fans[mode])
+
+
+def _centred_uniform(shape: ShapeLike, deviation: float, dtype: Any) -> Tensor:
+    bound = math.sqrt(3) * deviation
+    return uniform(shape, -bound, bound, dtype=dtype)
+
+
+def _drawn(draw: Callable[..., Array], shape: ShapeLike, scale: float, shift: float, given: Any) -> Tensor:
+    """NumPy draws the elements: outside `jit`, plait's own generator would be interpreted, and far slower."""
+    dtype: DType = float_type("an initialiser", given)
+    if _skipping.get():
+        return zeros(shape, dtype=dtype)
+    if (words := ops.known(reserve(1))) is None:
+        raise TracingError("initial weights cannot be drawn in compiled code. Make the layers first, and pass them in.")
+    elements = draw(np.random.default_rng(words), _sizes(shape), dtypes.working(dtype))
+    elements *= scale
+    elements += shift
+    return ops.constant(elements.astype(dtype, copy=False))
