@@ -3,13 +3,14 @@
 import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 from plait import ops
 from plait.api.inputs import Port, Unranked
 from plait.api.model import Model
-from plait.api.variants import File, Variant, Variants
+from plait.api.variants import Built, File, Variant, Variants
 from plait.cache import store
 from plait.cache.keys import file_digest, file_stamp, key_of
 from plait.errors import ArgumentError, DTypeError, Error, ShapeError
@@ -24,9 +25,10 @@ from plait.formats.onnx.importer import (
 )
 from plait.formats.onnx.locating import Place
 from plait.formats.onnx.source import Declaration, Initializer, Metadata, SourceGraph
-from plait.ir.graph import Graph, TensorType
+from plait.ir.dtypes import Array
+from plait.ir.graph import TensorType
 from plait.ir.sizes import Size, Symbol
-from plait.state.variable import Parameter, Variable
+from plait.state.variable import Parameter
 
 
 def load(
@@ -145,23 +147,23 @@ def _model(loaded: _Loaded) -> Model:
     source, inputs, outputs, general = loaded.source, loaded.inputs, loaded.outputs, None
     stored = [item for graph in every_graph(source) for item in graph.initializers.values() if is_weight(item)]
     parameters = {item: Parameter(ops.constant(item.array)) for item in stored}
-
-    def with_parameters(imported: Imported) -> tuple[Graph, tuple[Variable, ...]]:
-        return imported.graph, tuple(parameters[item] for item in imported.weights)
-
+    file = File(source, parameters)
     if loaded.general:
-        general, used = Variant(*with_parameters(loaded.general)), set(loaded.general.weights)
+        general, used = Variant(*_with_weights(file, loaded.general)), set(loaded.general.weights)
         inputs = dict(zip(inputs, general.graph.input_types, strict=False))
         outputs = dict(zip(outputs, general.graph.output_types, strict=True))
         stored = [item for item in stored if item in used]
     weights = {name: parameters[item] for name, item in _by_unique_name(stored).items()}
-    variants = Variants(
-        loaded.inputs,
-        general,
-        lambda types, values: with_parameters(import_graph(source, types, values)),
-        File(source, parameters),
-    )
+    variants = Variants(loaded.inputs, general, partial(_build, file), file)
     return Model(inputs, outputs, weights, variants, loaded.metadata)
+
+
+def _build(file: File, types: Sequence[TensorType], values: Mapping[str, Array]) -> Built:
+    return _with_weights(file, import_graph(file.graph, types, values))
+
+
+def _with_weights(file: File, imported: Imported) -> Built:
+    return imported.graph, tuple(file.weights[item] for item in imported.weights)
 
 
 def _port(declared: Declaration, labels: dict[str, Symbol] | None) -> Port:

@@ -10,11 +10,12 @@ import numpy as np
 from plait import ops
 from plait.api.compiled import CompiledModel, compiler, compiling
 from plait.api.inputs import Port, Unranked, as_input, as_inputs, describe, in_order, require_same_kind
-from plait.api.variants import Variant, Variants
+from plait.api.variants import Built, Variant, Variants
+from plait.cache.entries import atoms_in
 from plait.errors import ArgumentError, DTypeError
 from plait.formats.onnx.source import Metadata
 from plait.ir import dtypes
-from plait.ir.dtypes import Array
+from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Graph, quoted
 from plait.ops import Tensor
 from plait.ops.interpreter import interpret, noting_slowness
@@ -46,6 +47,14 @@ class Model(Module):
 
     def __repr__(self) -> str:
         return f"Model({describe(self.inputs)} -> {describe(self.outputs)})"
+
+    def __getstate__(self) -> tuple[Any, dict[str, Any]]:
+        # Native code stays behind: the copy may be on another kind of processor.
+        state = vars(self) | {"_compiled": None}
+        return atoms_in(state), state
+
+    def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
+        vars(self).update(state[1])
 
     def _members(self) -> Mapping[str, Any]:
         return self._weights
@@ -104,11 +113,8 @@ class Model(Module):
                 for name, port in ports.items()
             }
 
-        def convert(graph: Graph, weights: tuple[Variable, ...]) -> tuple[Graph, tuple[Variable, ...]]:
-            return with_floats(graph, dtype), tuple(copies[weight] for weight in weights)
-
         weights = {name: copies[weight] for name, weight in self._weights.items()}
-        variants = self._variants.converted(converted(self._variants.declared), convert)
+        variants = self._variants.converted(converted(self._variants.declared), partial(_converted, dtype, copies))
         return Model(converted(self.inputs), converted(self.outputs), weights, variants, self._metadata)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
@@ -135,6 +141,10 @@ class Model(Module):
         complaint = ops.Complaint("the model", describe(self.inputs), tuple(types))
         inputs = [ops.conform(x, type.shape, complaint) for x, type in zip(tensors, graph.input_types, strict=False)]
         return inline(graph, [*inputs, *(weight.value for weight in variant.weights)])
+
+
+def _converted(dtype: DType, copies: Mapping[Variable, Variable], graph: Graph, weights: Sequence[Variable]) -> Built:
+    return with_floats(graph, dtype), tuple(copies[weight] for weight in weights)
 
 
 def _elements(x: Tensor) -> Array | None:

@@ -1,6 +1,7 @@
 """`plait.trace`: from a Python function to a Model."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -8,11 +9,11 @@ from plait import ops
 from plait.api.annotations import checked
 from plait.api.model import Model
 from plait.api.trees import Tree, is_tensor_like
-from plait.api.variants import Variant, Variants
+from plait.api.variants import Built, Variant, Variants
 from plait.errors import ArgumentError, ShapeError, UnsupportedError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
-from plait.ir.graph import Graph, TensorType, quoted
+from plait.ir.graph import TensorType, quoted
 from plait.ir.sizes import Expr, Size, Symbol
 from plait.ops import Tensor
 from plait.ops.tracing import Trace, instantiate
@@ -55,18 +56,19 @@ def trace(function: Callable[..., Any], /, *, outputs: Sequence[str] | None = No
     if scope.written.keys() - scope.made:
         raise UnsupportedError("a Model has no state, but the function assigns to a variable. Use plait.jit.")
     names = _output_names(outputs, len(graph.outputs))
-
-    def build(given: Sequence[TensorType], values: Mapping[str, Array]) -> tuple[Graph, tuple[Variable, ...]]:
-        special = instantiate(graph, given)
-        for name, wanted, type in zip(types, special.input_types, given, strict=False):
-            if wanted != type and type.static_shape is not None:
-                raise ShapeError(f"input {quoted(name)} needs {wanted}, but got {type}.")
-        return special, tuple(weights)
-
     known = {variable: name for name, variable in function.variables().items()} if isinstance(function, Module) else {}
     named = {known.get(variable, f"weight_{i}"): variable for i, variable in enumerate(weights)}
-    variants = Variants(types, Variant(graph, tuple(weights)), build)
+    general = Variant(graph, tuple(weights))
+    variants = Variants(types, general, partial(_build, general, list(types)))
     return Model(types, dict(zip(names, graph.output_types, strict=True)), named, variants)
+
+
+def _build(general: Variant, names: Sequence[str], given: Sequence[TensorType], values: Mapping[str, Array]) -> Built:
+    special = instantiate(general.graph, given)
+    for name, wanted, type in zip(names, special.input_types, given, strict=False):
+        if wanted != type and type.static_shape is not None:
+            raise ShapeError(f"input {quoted(name)} needs {wanted}, but got {type}.")
+    return special, general.weights
 
 
 def _input_type(name: str, given: Any, labels: dict[str, Symbol]) -> TensorType:

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from plait.api.inputs import Port, describe, require_declared_shapes
@@ -46,8 +46,9 @@ class Variant:
         )
 
 
-#: Builds the graph and weights for input types, given the values of some inputs by name.
-Builder = Callable[[Sequence[TensorType], Mapping[str, Array]], tuple[Graph, tuple[Variable, ...]]]
+Built: TypeAlias = tuple[Graph, tuple[Variable, ...]]
+#: Builds the graph and weights for input types, given the values of some inputs by name. It must pickle.
+Builder = Callable[[Sequence[TensorType], Mapping[str, Array]], Built]
 
 
 class File(NamedTuple):
@@ -105,17 +106,17 @@ class Variants:
                 raise
         return attempt(exact)
 
-    def converted(
-        self, declared: Mapping[str, Port], convert: Callable[..., tuple[Graph, tuple[Variable, ...]]]
-    ) -> "Variants":
+    def converted(self, declared: Mapping[str, Port], convert: Callable[..., Built]) -> "Variants":
         """The graphs of a model that differs only in its element types."""
+        general = self.general and Variant(*convert(self.general.graph, self.general.weights))
+        return Variants(declared, general, partial(self._build_converted, convert))
 
-        def build(types: Sequence[TensorType], values: Mapping[str, Array]) -> tuple[Graph, tuple[Variable, ...]]:
-            ports = self.declared.values()
-            own = [TensorType(port.dtype or type.dtype, type.shape) for port, type in zip(ports, types, strict=True)]
-            return convert(*self._build(own, values))
-
-        return Variants(declared, self.general and Variant(*convert(self.general.graph, self.general.weights)), build)
+    def _build_converted(
+        self, convert: Callable[..., Built], types: Sequence[TensorType], values: Mapping[str, Array]
+    ) -> Built:
+        ports = self.declared.values()
+        own = [TensorType(port.dtype or type.dtype, type.shape) for port, type in zip(ports, types, strict=True)]
+        return convert(*self._build(own, values))
 
     def _built(self, types: Sequence[TensorType], elements: Sequence[Elements]) -> Variant:
         available = dict(zip(self.declared, elements, strict=True))

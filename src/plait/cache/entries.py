@@ -5,6 +5,7 @@ import mmap
 import pickle
 import struct
 import zlib
+from types import FunctionType
 from typing import IO, Any
 
 import numpy as np
@@ -34,16 +35,28 @@ def padded(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
+def atoms_in(item: object) -> list[Atom]:
+    """Oldest first. Normal forms depend on the ages of atoms, so a pickle must make these before all else."""
+    atoms: set[Atom] = set()
+
+    class Survey(pickle.Pickler):
+        def persistent_id(self, part: Any) -> Any:
+            if isinstance(part, Atom):
+                atoms.add(part)
+            is_plain_array = isinstance(part, np.ndarray) and not part.dtype.hasobject
+            return True if is_plain_array or isinstance(part, FunctionType) else None
+
+    Survey(io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(item)
+    return sorted(atoms, key=lambda atom: atom.age)
+
+
 class _Pickler(pickle.Pickler):
     def __init__(self, file: IO[bytes], with_digests: bool) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._with_digests, self._end = with_digests, 0
-        self.atoms: list[Atom] = []
         self.arrays: dict[int, tuple[int, Array]] = {}
 
     def persistent_id(self, item: Any) -> Any:
-        if isinstance(item, Atom):
-            self.atoms.append(item)
         if type(item) is not np.ndarray or item.nbytes < LARGE_ARRAY:
             return None
         if id(item) not in self.arrays:
@@ -69,11 +82,7 @@ class _Unpickler(pickle.Unpickler):
 
 def write(file: IO[bytes], item: object, *, mapped: bool) -> None:
     """An entry that will be `mapped` keeps its arrays' digests, so that no one has to touch them for a key."""
-    # Normal forms depend on the ages of atoms, so a first pass finds those, and they are made first, in order.
-    (survey := _Pickler(io.BytesIO(), False)).dump(item)
-    (pickler := _Pickler(pickled := io.BytesIO(), mapped)).dump(
-        (sorted(set(survey.atoms), key=lambda atom: atom.age), item)
-    )
+    (pickler := _Pickler(pickled := io.BytesIO(), mapped)).dump((atoms_in(item), item))
     file.seek(ALIGNMENT)
     checksum = 0
     for part in (np.frombuffer(pickled.getvalue(), np.uint8), *(array for _, array in pickler.arrays.values())):

@@ -130,6 +130,9 @@ class Variable(Holder, Operand):
     __iand__, __ior__, __ixor__ = map(_in_place, (ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor))
     __ilshift__, __irshift__ = _in_place(ops.bitwise_left_shift), _in_place(ops.bitwise_right_shift)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_tensor": ops.constant(self.value.compute())}
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._tensor.type})"
 
