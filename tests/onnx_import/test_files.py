@@ -248,3 +248,10 @@ def test_a_hub_address_fetches_the_data_too(hub_cache, monkeypatch):
         plait.load("hf://owner/repo/absent.onnx")
     with pytest.raises(plait.ArgumentError, match="owner/repo/file"):
         plait.load("hf://owner/model.onnx")
+
+
+def test_nodes_of_one_name_are_told_apart():
+    names = ["n", "n (2)", "n", "n"]
+    nodes = [helper.make_node("Neg", [f"t{i}"], [f"t{i + 1}"], name) for i, name in enumerate(names)]
+    model = plait.load(model_of(graph_of(nodes, [info("t0", [2])], ["t4"])))
+    assert len({node.origin for node in model._variants.general.graph.nodes}) == 4

@@ -70,7 +70,7 @@ def import_graph(source: SourceGraph, types: Sequence[TensorType], values: Mappi
     A free size of an input that the operators tie to other sizes is replaced by what they imply.
     """
     while True:
-        with _Importer(nested=False) as importer:
+        with Importer(nested=False) as importer:
             inputs = [importer.input(t, values.get(d.name)) for d, t in zip(source.inputs, types, strict=True)]
             try:
                 graph = importer.finish(importer.build(source, ChainMap(), *inputs))
@@ -84,7 +84,7 @@ def import_graph(source: SourceGraph, types: Sequence[TensorType], values: Mappi
         types = with_sizes(tuple(types), solved)
 
 
-class _Importer(Trace):
+class Importer(Trace):
     def __init__(self, *, nested: bool) -> None:
         super().__init__(nested=nested)
         self.weights: dict[Initializer, Tensor] = {}
@@ -95,17 +95,21 @@ class _Importer(Trace):
         scope = outer.new_child(dict(source.initializers))
         scope.update({declared.name: x for declared, x in zip(source.inputs, inputs, strict=True)})
         for node in source.nodes:
-            with originating(Origin(node.name)):
-                attrs = {
-                    name: partial(self.build, attr, scope) if isinstance(attr, SourceGraph) else attr
-                    for name, attr in node.attrs.items()
-                }
-                results = convert(node, [self._tensor(scope[n]) if n else None for n in node.inputs], attrs)
-                if any(node.outputs[len(results) :]):
-                    need = f"at most {len(results)} outputs"
-                    raise ops.complain(node.op_type, need, len(node.outputs), kind=FormatError)
-            scope.update(zip(node.outputs, results, strict=False))
+            self.add(node, scope)
         return [self._tensor(scope[declared.name]) for declared in source.outputs]
+
+    def add(self, node: SourceNode, scope: ChainMap[str, Any]) -> None:
+        """Builds one node, and puts its outputs in `scope`."""
+        with originating(Origin(node.name)):
+            attrs = {
+                name: partial(self.build, attr, scope) if isinstance(attr, SourceGraph) else attr
+                for name, attr in node.attrs.items()
+            }
+            results = convert(node, [self._tensor(scope[n]) if n else None for n in node.inputs], attrs)
+            if any(node.outputs[len(results) :]):
+                need = f"at most {len(results)} outputs"
+                raise ops.complain(node.op_type, need, len(node.outputs), kind=FormatError)
+        scope.update(zip(node.outputs, results, strict=False))
 
     def _tensor(self, item: Tensor | Initializer) -> Tensor:
         if isinstance(item, Tensor):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -73,6 +74,7 @@ class _Reader:
         self._model, self._tensors = parsed.model, TensorReader(parsed)
         self._functions, self._call_numbers = Functions(parsed.model.functions), itertools.count(1)
         self._outer_names: dict[SourceGraph, list[str]] = {}
+        self._node_names: Counter[str] = Counter()
         # Each call of a function shares its arrays. The message is kept so that its id stays its own.
         self._arrays: dict[int, tuple[Any, Array]] = {}
 
@@ -113,7 +115,7 @@ class _Reader:
         for proto in protos:
             if scope.calls:
                 self._functions.count_inlined_node()
-            node, attributes = bare_node(proto, scope), attributes_of(proto, scope)
+            node, attributes = self._named_apart(bare_node(proto, scope)), attributes_of(proto, scope)
             key = (node.domain, node.op_type, proto.overload)
             supported, constant = converter_for(node) is not None, key[:2] == ("", "Constant")
             function = self._functions.find(key)
@@ -138,7 +140,17 @@ class _Reader:
         self._add_nodes(body, function.node, scope, depth + 1)
         for inner, outer in zip(map(scope.name, function.output), call.outputs, strict=False):
             if outer:
-                body.needs[SourceNode(call.name, "", "Identity", 1, (inner,), (outer,), {})] = [inner]
+                body.needs[self._named_apart(SourceNode(call.name, "", "Identity", 1, (inner,), (outer,), {}))] = [
+                    inner
+                ]
+
+    def _named_apart(self, node: SourceNode) -> SourceNode:
+        """The node with a name that no other has, so that errors and profiles can point to it."""
+        while (count := self._node_names[node.name]) > 0:
+            self._node_names[node.name] += 1
+            node = replace(node, name=f"{node.name} ({count + 1})")
+        self._node_names[node.name] += 1
+        return node
 
     def _constant(self, node: SourceNode, attributes: Attributes) -> Array:
         if len(attributes) != 1 or len(node.outputs) != 1:

@@ -50,7 +50,7 @@ class Initializer:
 
 @dataclass(frozen=True, eq=False)
 class SourceNode:
-    #: Never empty: a node without a name is called after its first output.
+    #: Never empty, and unique: a node without a name is called after its first output.
     name: str
     #: Empty for `ai.onnx`.
     domain: str
