@@ -1,5 +1,6 @@
 """From a module to machine code, and from machine code to something that Python can call."""
 
+import logging
 import os
 import threading
 import weakref
@@ -10,9 +11,11 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from plait.diagnostics import ASSEMBLY, LLVM_IR
 from plait.kernel.function import Module
 from plait.kernel.target import Target, host
 
+_log = logging.getLogger("plait.llvm")
 # A child forked while another thread is inside LLVM would wait for ever on LLVM's own lock.
 lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
@@ -51,6 +54,9 @@ def _optimised(module: Module) -> Iterator[tuple[Any, Any]]:
 
 def machine_code(module: Module) -> bytes:
     """The module as an object file."""
+    _log.log(LLVM_IR, "LLVM IR:\n%s", module)
+    if _log.isEnabledFor(ASSEMBLY):
+        _log.log(ASSEMBLY, "assembly:\n%s", assembly(module))
     with _optimised(module) as (machine, parsed):
         return bytes(machine.emit_object(parsed))
 

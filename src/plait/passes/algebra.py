@@ -12,11 +12,14 @@ from plait.ops.sources import CONSTANT
 from plait.ops.tracing import apply
 from plait.passes.engine import Call, Rules, producer, uniform_value
 
-RULES = Rules()
+RULES = Rules(optional=True)
 
 
 @RULES.on(
-    where=lambda op: not (op.has_effect or op.binds_sizes or isinstance(op, HoldsGraphs) or op in (BROADCAST, CONSTANT))
+    where=lambda op: (
+        not (op.has_effect or op.binds_sizes or isinstance(op, HoldsGraphs) or op in (BROADCAST, CONSTANT))
+    ),
+    optional=False,
 )
 def nothing_to_compute(call: Call) -> Tensor | None:
     """A result without elements needs no operands. So no index map ever has to divide by a length of 0."""

@@ -12,12 +12,14 @@ from functools import cache
 from typing import NamedTuple, TypeAlias
 
 from plait import ops
+from plait.diagnostics import rewrite_limit
 from plait.ir.dtypes import Array
 from plait.ir.graph import Attrs, Graph, Node, Operator, Payload, graphs_in, map_attr
 from plait.ops import Tensor
 from plait.ops.checks import CHECK
 from plait.ops.entropy import ENTROPY
 from plait.ops.nesting import HoldsGraphs
+from plait.ops.origins import current_origin
 from plait.ops.shapes import BROADCAST, RESHAPE
 from plait.ops.sources import CONSTANT
 from plait.ops.tracing import Trace, replay
@@ -41,16 +43,26 @@ class Rule(NamedTuple):
 
     applies_to: Callable[[Operator], bool]
     rewrite: Rewrite
+    #: Whether the graph compiles without it.
+    optional: bool = False
 
 
 class Rules(list[Rule]):
     """A list of rules, in the order in which they are tried."""
 
-    def on(self, *operators: Operator, where: Callable[[Operator], bool] | None = None) -> Callable[[Rewrite], Rewrite]:
+    def __init__(self, *, optional: bool = False) -> None:
+        super().__init__()
+        self._optional = optional
+
+    def on(
+        self, *operators: Operator, where: Callable[[Operator], bool] | None = None, optional: bool | None = None
+    ) -> Callable[[Rewrite], Rewrite]:
         """Adds a rule for the given operators, or for all that `where` accepts."""
 
         def add(rewrite: Rewrite) -> Rewrite:
-            self.append(Rule(where or operators.__contains__, rewrite))
+            self.append(
+                Rule(where or operators.__contains__, rewrite, self._optional if optional is None else optional)
+            )
             return rewrite
 
         return add
@@ -74,11 +86,34 @@ def uniform_value(x: Tensor) -> float | None:
 
 def rewrite(graph: Graph, rules: Sequence[Rule], constants: Mapping[int, Array]) -> Graph:
     """The graph after all rules. Inputs at the positions in `constants` become those arrays."""
-    return _rebuild(graph, cache(lambda op: [rule.rewrite for rule in rules if rule.applies_to(op)]), constants)
+    result = _rebuild(graph, book := _Rulebook(rules), constants)
+    _log.info("made %d optional rewrites", book.count)
+    return result
 
 
-def _rebuild(graph: Graph, rules_for: Callable[[Operator], list[Rewrite]], constants: Mapping[int, Array]) -> Graph:
-    with _Rewriter(rules_for) as rewriter:
+class _Rulebook:
+    """Tries rules. It numbers the optional rewrites, and stops them at a limit, so that a bad one can be bisected."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._rules_for = cache(lambda op: [rule for rule in rules if rule.applies_to(op)])
+        self._limit, self.count = rewrite_limit.get(), 0
+
+    def replacement(self, call: Call) -> Tensor | Sequence[Tensor] | None:
+        for _, rewrite, optional in self._rules_for(call.op):
+            if optional and self.count == self._limit:
+                continue
+            # Counted first, since the nodes of a replacement are rewritten while it is being built.
+            number = self.count = self.count + optional
+            if (replacement := rewrite(call)) is not None:
+                note = f" (number {number})" if optional else ""
+                _log.debug("%s rewrote a %s %s%s", rewrite.__name__, call.op, current_origin(), note)
+                return replacement
+            self.count -= optional
+        return None
+
+
+def _rebuild(graph: Graph, book: _Rulebook, constants: Mapping[int, Array]) -> Graph:
+    with _Rewriter(book) as rewriter:
         stored = (node.attrs["payload"].array for node in graph.nodes if node.op is CONSTANT)
         rewriter.folder.allow_for([*constants.values(), *stored])
         inputs = [
@@ -89,9 +124,9 @@ def _rebuild(graph: Graph, rules_for: Callable[[Operator], list[Rewrite]], const
 
 
 class _Rewriter(Trace):
-    def __init__(self, rules_for: Callable[[Operator], list[Rewrite]]) -> None:
+    def __init__(self, book: _Rulebook) -> None:
         super().__init__(nested=False)
-        self._rules_for = rules_for
+        self._book = book
         self._built: dict[Hashable, tuple[Tensor, ...]] = {}
 
     def apply(self, op: Operator, operands: Sequence[Tensor], attrs: Attrs) -> tuple[Tensor, ...]:
@@ -105,11 +140,9 @@ class _Rewriter(Trace):
         return self._built[key]
 
     def _build(self, call: Call) -> tuple[Tensor, ...]:
-        for rule in self._rules_for(call.op):
-            if (replacement := rule(call)) is not None:
-                _log.debug("%s rewrote a %s", rule.__name__, call.op)
-                results = [replacement] if isinstance(replacement, Tensor) else replacement
-                return tuple(self.tensor(self.value(result)) for result in results)
+        if (replacement := self._book.replacement(call)) is not None:
+            results = [replacement] if isinstance(replacement, Tensor) else replacement
+            return tuple(self.tensor(self.value(result)) for result in results)
         if isinstance(call.op, HoldsGraphs):
             return self._nested(call)
         node = self.node(*call)
@@ -137,7 +170,7 @@ class _Rewriter(Trace):
 
         def rewritten(graph: Graph) -> Graph:
             shift = len(graph.inputs) - count
-            return _rebuild(graph, self._rules_for, {position + shift: array for position, array in constants.items()})
+            return _rebuild(graph, self._book, {position + shift: array for position, array in constants.items()})
 
         attrs = {name: map_attr(attr, lambda size: size, rewritten) for name, attr in call.attrs.items()}
         return self.record(self.node(call.op, [x for i, x in enumerate(call.operands) if i not in constants], attrs))

@@ -13,7 +13,7 @@ from plait.ops.tracing import apply
 from plait.ops.windows import FOLD, UNFOLD
 from plait.passes.engine import Call, Rules, producer
 
-RULES = Rules()
+RULES = Rules(optional=True)
 
 
 @RULES.on(RESHAPE)

@@ -14,6 +14,7 @@ from plait.backends.cpu.image import Image, Options
 from plait.backends.cpu.kernels.depth import reads_in_place
 from plait.backends.cpu.layout import layout_rules
 from plait.cache.entries import aligned_bytes, padded
+from plait.diagnostics import timed_pass
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph
 from plait.ir.verifier import verify
@@ -32,8 +33,10 @@ _SECONDS_BEFORE_PROGRESS = 1.0
 
 def lower(graph: Graph, constants: Mapping[int, Array], target: Target, *, winograd: bool = True) -> Graph:
     """The fused graph from which code is made. The inputs at the positions in `constants` are frozen."""
-    simple = passes.simplify(graph, constants, layout_rules(target, use_winograd=winograd))
-    return join_kernels(fuse(simple, Device(target.lanes, reads_in_place)))
+    with timed_pass("simplifying"):
+        simple = passes.simplify(graph, constants, layout_rules(target, use_winograd=winograd))
+    with timed_pass("fusing"):
+        return join_kernels(fuse(simple, Device(target.lanes, reads_in_place)))
 
 
 def build(
@@ -47,13 +50,16 @@ def build(
         if checked:
             verify(graph)
             verify(lowered)
-        plan = Plan(
-            lowered, frame.RESERVED, lambda node: options.threads * kernels.scratch_bytes(node), share=not checked
-        )
+        with timed_pass("planning"):
+            plan = Plan(
+                lowered, frame.RESERVED, lambda node: options.threads * kernels.scratch_bytes(node), share=not checked
+            )
         stage[0] = "writing kernels"
-        driver = Driver(module := Module(options.target), plan, options.threads, separate=checked, timed=timed)
+        with timed_pass("writing kernels"):
+            driver = Driver(module := Module(options.target), plan, options.threads, separate=checked, timed=timed)
         stage[0] = f"making machine code for {driver.kernel_count} kernels"
-        code = jit.machine_code(module)
+        with timed_pass("making machine code"):
+            code = jit.machine_code(module)
     _log.info("compiled %d kernels in %.2f s", driver.kernel_count, time.perf_counter() - started)
 
     usable = {
@@ -70,7 +76,7 @@ def build(
     outputs = list(zip(plan.outputs, lowered.output_types, strict=True))
     return Image(
         code, plan.words, plan.given, plan.symbols, outputs, plan.provided, storage, stored, borrowed,
-        driver.blocks, driver.failures, driver.python_steps, driver.timers or {},
+        driver.blocks, driver.failures, driver.python_steps, driver.timers or {}, lowered if timed else None,
     )  # fmt: skip
 
 

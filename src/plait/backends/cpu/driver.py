@@ -253,8 +253,9 @@ class Driver:
             if launch.can_fail:
                 self._fail_if(part, frame.read(I64, part.frame, frame.FAILED).ne(0), body.outputs[0].node)
         if self.timers is not None and started is not None:
-            word = self.timers[step.node] = self._plan.new_words()
+            word = self.timers[step.node] = self._plan.new_words(2)
             frame.write(frame.read(I64, part.frame, word) + (pool.now(function) - started), part.frame, word)
+            frame.write(frame.read(I64, part.frame, word + 1) + 1, part.frame, word + 1)
 
     def _kernel(self, write: Callable[[Kernel], None], buffers: int, symbols: Sequence[Symbol]) -> _Launch:
         with self._module.function("kernel", PARAMETERS) as function:

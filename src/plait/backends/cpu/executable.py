@@ -12,6 +12,7 @@ from plait.backends.cpu.callbacks import Callbacks, array_at, shape_of
 from plait.backends.cpu.image import CALL_PYTHON, RUN_ARRAYS, Image, Options
 from plait.cache import store
 from plait.cache.keys import key_of
+from plait.diagnostics import is_watched
 from plait.errors import Error, OutOfMemoryError
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Graph, calls_python, with_sizes
@@ -62,7 +63,7 @@ class Executable:
         self._idle: list[_Frame] = []
 
     def _find_image(self, graph: Graph, constants: Mapping[int, Array], options: Options) -> Image:
-        if calls_python(graph) or store.folder() is None:
+        if calls_python(graph) or is_watched() or store.folder() is None:
             return build(graph, constants, options)
         # Whether a constant can be borrowed depends on how it lies.
         layouts = [

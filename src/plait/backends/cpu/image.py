@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from plait.ir.dtypes import Array
-from plait.ir.graph import Node, TensorType
+from plait.ir.graph import Graph, Node, TensorType
 from plait.ir.sizes import Symbol
 from plait.kernel.target import Target
 
@@ -48,5 +48,7 @@ class Image(NamedTuple):
     #: What each status from 1 on means: the node that failed, or None if memory ran out.
     failures: Sequence[Node | None]
     python_steps: Sequence[PythonStep]
-    #: The word in which each kernel adds up its nanoseconds, if kernels are timed.
+    #: If kernels are timed, the word in which each adds up its nanoseconds, and the graph that holds them.
+    #: The next word counts its launches.
     timers: Mapping[Node, int]
+    timed_graph: Graph | None

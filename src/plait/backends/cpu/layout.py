@@ -26,8 +26,8 @@ def layout_rules(target: Target, *, use_winograd: bool = True) -> Rules:
     rules.on(MATMUL)(products.lower_matmul)
     rules.on(CONV)(products.lower_conv)
     rules.on(FOLD)(lower_fold)
-    rules.on(SLICE)(cut_before_folding)
-    rules.on(where=lambda op: isinstance(op, Reduce))(reduce_in_two_steps)
+    rules.on(SLICE, optional=True)(cut_before_folding)
+    rules.on(where=lambda op: isinstance(op, Reduce), optional=True)(reduce_in_two_steps)
     return rules
 
 
