@@ -105,6 +105,16 @@ def test_a_parameter_that_joins_late_has_its_own_bias_correction():
     np.testing.assert_allclose([np.array(early), np.array(late)], [[-0.4], [-0.1]], rtol=1e-5)
 
 
+def test_frozen_parameters_stay_until_they_are_unfrozen():
+    net, opt = plait.nn.Linear(1, 1).freeze("bias"), optim.AdamW(0.5, weight_decay=0)
+    step = plait.jit(lambda net, opt: opt.update(net, plait.grad(lambda net: net(plait.ones(1))[0])(net)))
+    weight, bias = float(net.weight), float(net.bias)
+    step(net, opt)
+    assert float(net.bias) == bias
+    step(net.unfreeze(), opt)
+    np.testing.assert_allclose([float(net.weight), float(net.bias)], [weight - 1, bias - 0.5], atol=1e-6)
+
+
 def test_a_whole_run_inside_one_call_starts_afresh_each_time():
     @plait.jit
     def descend(start):

@@ -16,7 +16,7 @@ def working_type(parameter: Variable) -> Any:
 
 
 def named(target: Any, path: str = "") -> Iterator[tuple[str, Variable]]:
-    """The parameters of a module, or of tuples, lists and dicts of modules and parameters."""
+    """The trainable parameters of a module, or of tuples, lists and dicts of modules and parameters."""
     if isinstance(target, Variable):
         yield path, target
     elif (children := _children(target)) is None:
@@ -62,7 +62,7 @@ def _leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 def _children(item: Any) -> Mapping[Any, Any] | None:
     if isinstance(item, Module):
-        return item.parameters()
+        return item.trainable_parameters()
     if isinstance(item, list | tuple):
         return dict(enumerate(item))
     return item if isinstance(item, Mapping) else None
