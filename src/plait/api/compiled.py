@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakKeyDictionary
 
 from plait.api.inputs import Port, as_inputs
@@ -20,8 +19,14 @@ from plait.state.variable import Variable
 if TYPE_CHECKING:
     from plait.backends.cpu.executable import Executable, Prepared
 
-#: From a graph, and the inputs to freeze by position, to code.
-Compiler: TypeAlias = Callable[[Graph, Mapping[int, Array]], "Executable"]
+
+class Compiler(Protocol):
+    def __call__(
+        self, graph: Graph, constants: Mapping[int, Array], updates: tuple[tuple[int, int], ...] = ()
+    ) -> Executable:
+        """Code in which the inputs at the positions in `constants` are frozen. See `Options` for `updates`."""
+
+
 _MOST_REMEMBERED_SHAPES = 256
 #: Threads that need the same code wait for one compilation, rather than each make their own.
 compiling = fork_safe_lock()
@@ -91,7 +96,6 @@ def compiler(threads: int | None, *, winograd: bool, checked: bool = False) -> C
 
     if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= MOST_THREADS):
         raise ArgumentError(f"threads must be a whole number from 1 to {MOST_THREADS}, but got {threads!r}.")
-    return partial(
-        CheckedExecutable if checked else Executable,
-        options=Options(host(), int(threads or available_threads()), bool(winograd)),
-    )
+    options = Options(host(), int(threads or available_threads()), bool(winograd))
+    kind = CheckedExecutable if checked else Executable
+    return lambda graph, constants, updates=(): kind(graph, constants, options._replace(updates=updates))

@@ -12,6 +12,7 @@ from plait.api.calls import Call, ready
 from plait.api.compiled import Compiler
 from plait.api.signature import Condition, Signature
 from plait.api.trees import Tree
+from plait.cache.entries import aligned_array
 from plait.ir import assumptions, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType, calls_python, type_of, with_sizes
@@ -19,7 +20,7 @@ from plait.ir.sizes import Size, Symbol
 from plait.ops import Tensor
 from plait.ops.sources import weak_copy
 from plait.ops.tracing import Trace
-from plait.state.variable import Scope, Variable, epoch
+from plait.state.variable import Scope, Variable, advance_epoch, epoch
 
 if TYPE_CHECKING:
     from plait.backends.cpu import executable
@@ -144,22 +145,26 @@ class Specialization:
     ) -> None:
         self.call, self.provisional, self.epoch = call.summary(), provisional, epoch[0]
         self._signature, self._free, self._written = traced.signature, traced.free, traced.written
-        self._live = [variable for variable in traced.read if variable in changing or variable in set(traced.written)]
-        self._frozen = {variable: variable.value for variable in traced.read if variable not in set(self._live)}
+        changing = changing | set(traced.written)
+        self._live = [variable for variable in traced.read if variable in changing]
+        self._frozen = {variable: variable.value for variable in traced.read if variable not in changing}
         first = len(call.arrays) + len(traced.free)
         constants = {
             first + i: variable.value.compute() for i, variable in enumerate(traced.read) if variable in self._frozen
         }
-        self._executable = compile(traced.graph, constants)
-        self._fixed_types = [type if type.static_shape is not None else None for type in traced.graph.output_types]
         self._count = len(traced.results.tensors)
+        inputs = {variable: position for position, variable in enumerate(self._live, first)}
+        #: The variables that are updated, by the position of their output. Those that the call makes are not.
+        self._updated = {i: variable for i, variable in enumerate(self._written, self._count) if variable in inputs}
+        updates = tuple((position, inputs[variable]) for position, variable in self._updated.items())
+        self._executable = compile(traced.graph, constants, updates)
+        self._fixed_types = [type if type.static_shape is not None else None for type in traced.graph.output_types]
         self._rebuild = traced.results.without_tensors()
-        self._is_one_result = self._rebuild is None and not self._written
         self.is_symbolic = any(type.static_shape is None for type in self._signature.types)
         self.reports = calls_python(traced.graph)
 
     def changing(self) -> list[Variable]:
-        return [*self._live, *(variable for variable, value in self._frozen.items() if variable.value is not value)]
+        return [*self._live, *(variable for variable, value in self._frozen.items() if variable._tensor is not value)]
 
     def serves(self, call: Call, *, same_sizes: bool = False) -> bool:
         return self.why_not(call, same_sizes=same_sizes) == ""
@@ -174,7 +179,7 @@ class Specialization:
         if not same_sizes and not self._signature.accepts(types := [type_of(array) for array in call.arrays]):
             return f"the code for {list(self._signature.types)} does not serve {types}"
         if self.epoch != (now := epoch[0]):
-            if any(variable.value is not value for variable, value in self._frozen.items()):
+            if any(variable._tensor is not value for variable, value in self._frozen.items()):
                 return "a variable that was compiled in has changed"
             self.epoch = now
         return "the last call made new variables" if self.provisional else ""
@@ -187,11 +192,29 @@ class Specialization:
 
     def run(self, prepared: executable.Prepared, inputs: list[Array]) -> Any:
         if self._live:
-            inputs = inputs + [ready(variable.value) for variable in self._live]
+            inputs = inputs + [ready(v._tensor) if v._buffer is None else v._buffer for v in self._live]
+        if self._written:
+            return self._results(self._update(prepared, inputs))
         arrays = self._executable.run(prepared, inputs)
-        if self._is_one_result:
+        if self._rebuild is None:
             return Tensor(self._fixed_types[0] or type_of(arrays[0]), arrays[0])
-        outputs = [Tensor(type or type_of(array), array) for type, array in zip(self._fixed_types, arrays, strict=True)]
-        for variable, value in zip(self._written, outputs[self._count :], strict=True):
-            variable._store(value)
+        return self._results(arrays)
+
+    def _results(self, arrays: Sequence[Array]) -> Any:
+        outputs = [Tensor(type or type_of(x), x) for type, x in zip(self._fixed_types, arrays, strict=False)]
         return outputs[0] if self._rebuild is None else self._rebuild(outputs)
+
+    def _update(self, prepared: executable.Prepared, inputs: list[Array]) -> list[Array]:
+        """Runs and assigns. A variable whose tensor has been seen gets new memory, and any other keeps its own."""
+        into = {
+            position: aligned_array(variable._tensor.type) if variable._buffer is None else variable._buffer
+            for position, variable in self._updated.items()
+        }
+        arrays = self._executable.run(prepared, inputs, into)
+        for variable, array in zip(self._written, arrays[self._count :], strict=True):
+            if variable._buffer is not array:
+                variable._tensor, variable._buffer = Tensor(type_of(array), array), array
+        # Its own assignments give it no reason to look at its frozen variables again.
+        if advance_epoch() == self.epoch + 1:
+            self.epoch += 1
+        return arrays[: self._count]

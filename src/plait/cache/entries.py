@@ -12,6 +12,7 @@ import numpy as np
 
 from plait.cache.keys import LARGE_ARRAY, array_digest, remember_digest
 from plait.ir.dtypes import Array, DType
+from plait.ir.graph import TensorType
 from plait.ir.sizes import Atom
 
 ALIGNMENT = 64
@@ -29,6 +30,10 @@ def aligned_bytes(size: int) -> Array:
     memory = np.empty(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size]
+
+
+def aligned_array(type: TensorType) -> Array:
+    return aligned_bytes(int(type.nbytes)).view(type.dtype).reshape(type.static_shape or ())
 
 
 def padded(size: int) -> int:

@@ -243,16 +243,19 @@ def owner(value: Value) -> Value:
     return value
 
 
+def copied(value: Value) -> Node:
+    """A kernel that copies a value."""
+    through = input_value(value.type)
+    return Node(FUSED, (value,), {"body": Graph((through,), (), (through,))}, (value.type,), value.node.origin)
+
+
 def _with_own_bytes(outputs: Sequence[Value], nodes: list[Node]) -> tuple[Value, ...]:
     """Copies the outputs that are inputs, constants or repeats, by kernels added to `nodes`."""
     result, seen = [], set()
     for value in outputs:
         root = owner(value)
         if root.node.op in (INPUT, CONSTANT) or root in seen or root.type.nbytes != value.type.nbytes:
-            through = input_value(value.type)
-            nodes.append(
-                Node(FUSED, (value,), {"body": Graph((through,), (), (through,))}, (value.type,), value.node.origin)
-            )
+            nodes.append(copied(value))
             value = nodes[-1].result
         seen.add(root)
         result.append(value)

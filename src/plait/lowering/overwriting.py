@@ -1,11 +1,12 @@
 """Which operands a kernel may write its result over."""
 
-from plait.ir.graph import Node, Value
+from plait.ir.graph import INPUT, Node, Value
 from plait.lowering.fusion import FUSED, owner
-from plait.lowering.indexing import VIEWS
+from plait.lowering.indexing import VIEWS, any_index, flatten
 from plait.lowering.mixing import MIX
 from plait.lowering.scalars import Load, Program
 from plait.ops.elementwise import Elementwise
+from plait.ops.ordered import PUT
 from plait.ops.reductions import Reduce
 
 
@@ -13,24 +14,30 @@ def overwritable(node: Node) -> list[Value]:
     """The operands of which each element is read only by the point that writes to the same place."""
     if node.op is not FUSED:
         return []
-    body = node.attrs["body"]
+    body, type = node.attrs["body"], node.result.type
     last = body.outputs[0].node.op
-    if not (isinstance(last, Elementwise) or last in VIEWS) or any(
-        isinstance(n.op, Reduce) or n.op is MIX for n in body.nodes
-    ):
+    is_pointwise = isinstance(last, Elementwise) or last in VIEWS or last in (INPUT, PUT)
+    if not is_pointwise or any(isinstance(inner.op, Reduce) or inner.op is MIX for inner in body.nodes):
         return []
-    alike = [
-        owner(v)
-        for v in node.operands
-        if (v.type.nbytes, v.type.size) == (node.result.type.nbytes, node.result.type.size)
-    ]
+    alike = [owner(v) for v in node.operands if (v.type.nbytes, v.type.size) == (type.nbytes, type.size)]
     if not alike:
         return []
-    program = Program(body)
-    result, offset = program.result()
-    elsewhere = {s.buffer for s in program.walk([result]) if isinstance(s, Load) and s.offset != offset}
+    elsewhere = {owner(node.operands[buffer]) for buffer in _read_elsewhere(Program(body))}
+    return [value for value in alike if value not in elsewhere]
+
+
+def _read_elsewhere(program: Program) -> set[int]:
+    """The buffers that a kernel reads at another place than it writes to, or after it has begun to write."""
+    body, last = program.body, program.output.node
+    if last.op is PUT:
+        x, *later = last.operands
+        result, offset = program.at(x, program.space), flatten(program.space, x.type.shape)
+        scalars = program.walk(program.at(value, any_index(value.type.shape)) for value in later)
+        found = {scalar.buffer for scalar in scalars if isinstance(scalar, Load)}
+    else:
+        (result, offset), found = program.result(), set()
     for value in program.anchor.operands if program.anchor else ():
         while value not in body.inputs:
             (value,) = value.node.operands
-        elsewhere.add(body.inputs.index(value))
-    return [value for value in alike if all(owner(node.operands[buffer]) != value for buffer in elsewhere)]
+        found.add(body.inputs.index(value))
+    return found | {s.buffer for s in program.walk([result]) if isinstance(s, Load) and s.offset != offset}

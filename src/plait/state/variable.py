@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from plait import ops
 from plait.errors import DTypeError
-from plait.ir.dtypes import DType
+from plait.ir.dtypes import Array, DType
 from plait.ir.sizes import Expr, Shape, Size
 from plait.ops import Tensor
 from plait.ops.operand import Operand
@@ -20,6 +20,11 @@ _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
 _epochs = itertools.count(1)
 #: Holds a number that changes whenever any variable does, so that compiled code can tell that none has.
 epoch = [0]
+
+
+def advance_epoch() -> int:
+    now = epoch[0] = next(_epochs)
+    return now
 
 
 class Scope:
@@ -47,7 +52,7 @@ class Scope:
             self.values[variable] = self._admit(variable)
         if variable in self.values:
             return self.values[variable]
-        return self._parent.read(variable) if self._parent else variable._tensor
+        return self._parent.read(variable) if self._parent else variable._shared()
 
 
 def _in_place(operator: Callable[[Any, Any], Tensor]) -> Callable[[_V, Any], _V]:
@@ -65,6 +70,9 @@ class Variable(Holder, Operand):
     `==` between two of them asks whether they are the same one.
     """
 
+    #: The memory of the tensor, while nothing else can see it. Compiled code may then update it in place.
+    _buffer: Array | None = None
+
     def __init__(self, value: TensorLike) -> None:
         self._tensor = ops.asarray(value)
         if scope := _scope.get():
@@ -76,7 +84,7 @@ class Variable(Holder, Operand):
     @property
     def value(self) -> Tensor:
         scope = _scope.get()
-        return scope.read(self) if scope else self._tensor
+        return scope.read(self) if scope else self._shared()
 
     @value.setter
     def value(self, value: TensorLike) -> None:
@@ -94,7 +102,17 @@ class Variable(Holder, Operand):
         if scope := _scope.get():
             scope.values[self] = scope.written[self] = tensor
         else:
-            self._tensor, epoch[0] = tensor, next(_epochs)
+            self._buffer, self._tensor = None, tensor
+            advance_epoch()
+
+    def _shared(self) -> Tensor:
+        """The tensor, which from now on never changes."""
+        self._buffer = None
+        return self._tensor
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._shared()
+        return vars(self)
 
     @property
     def dtype(self) -> DType:

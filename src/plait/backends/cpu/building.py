@@ -24,10 +24,11 @@ from plait.kernel.target import Target
 from plait.lowering.fusion import Device, fuse
 from plait.lowering.joining import join_kernels
 from plait.lowering.planning import Plan
+from plait.lowering.updating import in_place
 
 _log = logging.getLogger("plait.compile")
 # A frozen input this large that needs no change, such as an embedding table, is used where it lies.
-_LARGE_CONSTANT = 1 << 20
+_LARGE_CONSTANT = 32 << 10
 _SECONDS_BEFORE_PROGRESS = 1.0
 
 
@@ -47,6 +48,8 @@ def build(
     with _progress() as stage:
         stage[0] = "simplifying the graph"
         lowered = lower(graph, constants, options.target, winograd=options.winograd)
+        if options.updates:
+            lowered = in_place(lowered, options.updates)
         if checked:
             verify(graph)
             verify(lowered)

@@ -83,12 +83,19 @@ class Executable:
             np.array(list(values.values()), np.int64), tuple((shape_of(type, values), type.dtype) for type in provided)
         )
 
-    def run(self, prepared: Prepared, inputs: Sequence[Array]) -> list[Array]:
-        """The inputs must be contiguous and aligned, and have the types that were prepared for."""
+    def run(self, prepared: Prepared, inputs: Sequence[Array], into: Mapping[int, Array] | None = None) -> list[Array]:
+        """The inputs must be contiguous and aligned, and have the types that were prepared for.
+
+        `into` gives the memory for some outputs. It may be an input's only as the options' `updates` allow.
+        """
         outputs = []
         try:
-            for shape, dtype in prepared.outputs:
-                outputs.append(np.empty(shape, dtype))
+            if into:
+                for position, (shape, dtype) in zip(self._image.provided, prepared.outputs, strict=True):
+                    outputs.append(into[position] if position in into else np.empty(shape, dtype))
+            else:
+                for shape, dtype in prepared.outputs:
+                    outputs.append(np.empty(shape, dtype))
         except (MemoryError, ValueError) as error:
             raise OutOfMemoryError(f"the outputs do not fit in memory: {error}") from None
         try:
@@ -142,7 +149,8 @@ class CheckedExecutable(Executable):
     def _imports(self) -> dict[str, int]:
         return {**super()._imports(), runtime.RESERVE: guards.RESERVE_ADDRESS}
 
-    def run(self, prepared: Prepared, inputs: Sequence[Array]) -> list[Array]:
+    def run(self, prepared: Prepared, inputs: Sequence[Array], into: Mapping[int, Array] | None = None) -> list[Array]:
+        assert not into, "a call that runs twice cannot update in place"
         for side in guards.SIDES:
             with guards.guarded_blocks(side):
                 constants = {word: guards.guarded_copy(array, side) for word, array in self._constants.items()}

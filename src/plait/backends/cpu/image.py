@@ -19,6 +19,8 @@ class Options(NamedTuple):
     target: Target
     threads: int
     winograd: bool = True
+    #: Each output that a caller may give the memory of an input, and that input, not counting the frozen ones.
+    updates: tuple[tuple[int, int], ...] = ()
 
 
 class PythonStep(NamedTuple):

@@ -22,11 +22,13 @@ def write(kernel: Kernel, program: Program) -> None:
 
 
 def write_operand(kernel: Kernel, program: Program) -> None:
-    """Computes the first operand of the last node into the result, for another kernel to change there."""
+    """Computes the first operand of the last node into the result, unless it lies there, for another kernel to change."""
     operand = program.output.node.operands[0]
-    _Pointwise(
-        kernel, program, program.space, program.at(operand, program.space), flatten(program.space, operand.type.shape)
-    ).write()
+    scalar, offset = program.at(operand, program.space), flatten(program.space, operand.type.shape)
+    if isinstance(scalar, Load) and scalar.offset == offset and not scalar.guards:
+        with kernel.function.when(kernel.buffers[scalar.buffer].eq(kernel.buffers[-1])):
+            kernel.function.return_()
+    _Pointwise(kernel, program, program.space, scalar, offset).write()
 
 
 def write_piece(kernel: Kernel, program: Program, piece: int) -> None:
