@@ -57,7 +57,7 @@ def difference(results: Sequence[np.ndarray], outputs: Sequence[Any], case: Test
         if (got.dtype, got.shape) != (expected.dtype, expected.shape):
             return f"{got.dtype}{got.shape} instead of {expected.dtype}{expected.shape}"
         try:
-            if got.dtype.kind in "biu":
+            if got.dtype.kind in "biuO":
                 np.testing.assert_array_equal(got, expected)
                 continue
             # ONNX's own runner allows bfloat16 two units in the last place.

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakKeyDictionary
 
+from plait.api.boundary import Boundary, enter
 from plait.api.inputs import Port, as_inputs
 from plait.api.variants import Variant, Variants
 from plait.errors import ArgumentError, ShapeError
@@ -47,7 +49,7 @@ class CompiledModel:
         self._variants, self._weights = variants, weights
         self._compile = compile
         self._executables: WeakKeyDictionary[Variant, Executable] = WeakKeyDictionary()
-        self._calls: dict[tuple[Any, ...], tuple[Executable, Prepared]] = {}
+        self._calls: dict[tuple[Any, ...], tuple[Executable, Prepared, Variant]] = {}
         if variants.general:
             self._executable(variants.general)
 
@@ -70,7 +72,7 @@ class CompiledModel:
         if not variant.pinned:
             if len(self._calls) >= _MOST_REMEMBERED_SHAPES:
                 self._calls.clear()
-            self._calls[key] = executable, call
+            self._calls[key] = executable, call, variant
         return results
 
     def _executable(self, variant: Variant) -> Executable:
@@ -84,6 +86,29 @@ class CompiledModel:
 
     def _is_current(self) -> bool:
         return all(weight.value is frozen for weight, frozen in self._weights.items())
+
+
+class CompiledBehindBoundary(CompiledModel):
+    """For a model that has more than plain tensors. Others are spared the conversions."""
+
+    _variants: Boundary
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.outputs, self._variants.serve(inputs, self._execute), strict=True))
+
+    def _execute(self, variants: Variants, arrays: Sequence[Array]) -> tuple[Variant, Sequence[Array]]:
+        key = (variants, *[(array.shape, array.dtype) for array in arrays])
+        if remembered := self._calls.get(key):
+            executable, call, variant = remembered
+            with suppress(ShapeError):
+                enter(variant)
+                return variant, executable.run(call, arrays)
+
+        def attempt(variant: Variant) -> tuple[Variant, Sequence[Array]]:
+            enter(variant)
+            return variant, self._run_variant(variant, arrays, key)
+
+        return variants.run(arrays, attempt)
 
 
 def compiler(threads: int | None, *, winograd: bool, checked: bool = False) -> Compiler:

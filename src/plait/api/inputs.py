@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from plait.errors import ArgumentError, DTypeError, ShapeError
+from plait.formats.onnx.element_types import is_coded, spelt
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import TensorType, quoted
@@ -19,10 +20,32 @@ class Unranked(NamedTuple):
     shape: None = None
 
     def __repr__(self) -> str:
-        return f"{self.dtype or '?'}[...]"
+        return f"{spelt(self.dtype)}[...]"
 
 
-Port = TensorType | Unranked
+class Container(NamedTuple):
+    """The type of an input or output that is a "sequence", an "optional" or a "map"."""
+
+    kind: str
+    element: "Port"
+    #: The type of a map's keys.
+    key: DType | None = None
+    shape: None = None
+
+    @property
+    def dtype(self) -> DType | None:
+        return self.element.dtype
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({'' if self.key is None else spelt(self.key) + ', '}{self.element})"
+
+
+Port: TypeAlias = TensorType | Unranked | Container
+
+
+def is_plain(port: Port) -> bool:
+    """Whether a Tensor can stand for it."""
+    return not isinstance(port, Container) and (port.dtype is None or not is_coded(port.dtype))
 
 
 def in_order(ports: Mapping[str, Port], feeds: Mapping[str, Any]) -> list[Any]:

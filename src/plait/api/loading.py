@@ -1,32 +1,38 @@
 """`plait.load`: from a file to a Model."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 from plait import ops
-from plait.api.inputs import Port, Unranked
+from plait.api.boundary import Boundary, usual_forms
+from plait.api.containers import port_of
+from plait.api.inputs import Container, Port, Unranked, is_plain
 from plait.api.model import Model
-from plait.api.variants import Built, File, Variant, Variants
+from plait.api.variants import File, Variant, Variants
 from plait.cache import store
 from plait.cache.keys import file_digest, file_stamp, key_of
 from plait.errors import ArgumentError, DTypeError, Error, ShapeError
 from plait.formats.onnx.cutting import cut, labels_in, pinned, require_pins, require_tensors
+from plait.formats.onnx.element_types import carrier
 from plait.formats.onnx.importer import (
     Imported,
     NeedsInputsError,
     every_graph,
     import_graph,
     is_weight,
+    may_make_strings,
     require_supported,
 )
 from plait.formats.onnx.locating import Place
 from plait.formats.onnx.source import Declaration, Initializer, Metadata, SourceGraph
+from plait.formats.onnx.values import Form, tensor_type
 from plait.ir.dtypes import Array
-from plait.ir.graph import TensorType
+from plait.ir.graph import TensorType, calls_python
 from plait.ir.sizes import Size, Symbol
 from plait.state.variable import Parameter
 
@@ -53,8 +59,9 @@ def load(
     key = key_of("model", file_digest(path), starts, ends, list(pins.items()))
 
     def is_whole(loaded: _Loaded) -> bool:
-        """Whether the key stands for all that went into the model."""
-        return not loaded.uses_other_files and file_stamp(path) == stamp
+        """Whether the key stands for all that went into the model, and a file can hold all of that."""
+        holds_functions = loaded.general is not None and calls_python(loaded.general.graph)
+        return not loaded.uses_other_files and not holds_functions and file_stamp(path) == stamp
 
     return _model(store.remembered(key, lambda: _import(source, starts, ends, pins), is_whole, mapped=True))
 
@@ -121,9 +128,10 @@ def _inferred(whole: SourceGraph, wanted: Sequence[Declaration]) -> dict[str, De
             spellings.clear()
             with suppress(Error):
                 require_supported(part := cut(whole, (), outputs))
-                graph = _model(_with_general_graph(part, Metadata()))._variants.for_all_inputs().graph
-                for item, type in zip(outputs, graph.output_types, strict=True):
-                    if item.name in missing:
+                model = _model(_with_general_graph(part, Metadata()))
+                model._variants.for_all_inputs()
+                for item in outputs:
+                    if item.name in missing and isinstance(type := model.outputs[item.name], TensorType):
                         found[item.name] = Declaration(item.name, type.dtype, tuple(map(label, type.shape)))
     return found
 
@@ -132,15 +140,20 @@ def _with_general_graph(source: SourceGraph, metadata: Metadata, uses_other_file
     labels: dict[str, Symbol] = {}
     inputs, outputs = ({item.name: _port(item, labels) for item in side} for side in (source.inputs, source.outputs))
     general = None
-    if len(types := [port for port in inputs.values() if isinstance(port, TensorType)]) == len(inputs):
+    if len(types := _carriers(inputs.values())) == len(inputs):
         with suppress(NeedsInputsError):
             try:
-                general = import_graph(source, types, {})
+                general = import_graph(source, usual_forms(inputs), types, {})
             except ShapeError:
                 # A label may falsely say that two sizes are equal.
-                apart = [port for item in source.inputs if isinstance(port := _port(item, None), TensorType)]
-                general = import_graph(source, apart, {})
+                apart = _carriers(_port(item, None) for item in source.inputs)
+                general = import_graph(source, usual_forms(inputs), apart, {})
     return _Loaded(source, metadata, inputs, outputs, general, uses_other_files)
+
+
+def _carriers(ports: Iterable[Port]) -> list[TensorType]:
+    """What the graph takes for those ports whose types are declared in full."""
+    return [TensorType(carrier(port.dtype), port.shape) for port in ports if isinstance(port, TensorType)]
 
 
 def _model(loaded: _Loaded) -> Model:
@@ -149,25 +162,37 @@ def _model(loaded: _Loaded) -> Model:
     parameters = {item: Parameter(ops.constant(item.array)) for item in stored}
     file = File(source, parameters)
     if loaded.general:
-        general, used = Variant(*_with_weights(file, loaded.general)), set(loaded.general.weights)
-        inputs = dict(zip(inputs, general.graph.input_types, strict=False))
-        outputs = dict(zip(outputs, general.graph.output_types, strict=True))
+        general, used = _variant(file, loaded.general), set(loaded.general.weights)
+        shapes = (type.shape for type in general.graph.input_types)
+        inputs = {
+            name: replace(port, shape=next(shapes)) for name, port in inputs.items() if isinstance(port, TensorType)
+        }
+        # Only the file can tell that an output which is always there is meant as an optional.
+        found = zip(outputs.items(), map(port_of, general.decoding.forms), strict=True)
+        outputs = {name: stated if isinstance(stated, Container) else port for (name, stated), port in found}
         stored = [item for item in stored if item in used]
     weights = {name: parameters[item] for name, item in _by_unique_name(stored).items()}
-    variants = Variants(loaded.inputs, general, partial(_build, file), file)
+    ports = [*inputs.values(), *outputs.values()]
+    if all(port.dtype is not None and is_plain(port) for port in ports) and not may_make_strings(source):
+        variants = Variants(loaded.inputs, general, partial(_build, file, list(inputs)), file)
+    else:
+        variants = Boundary(loaded.inputs, general, partial(_build, file), file)
     return Model(inputs, outputs, weights, variants, loaded.metadata)
 
 
-def _build(file: File, types: Sequence[TensorType], values: Mapping[str, Array]) -> Built:
-    return _with_weights(file, import_graph(file.graph, types, values))
+def _build(file: File, forms: Sequence[Form], types: Sequence[TensorType], values: Mapping[str, Array]) -> Variant:
+    return _variant(file, import_graph(file.graph, forms, types, values))
 
 
-def _with_weights(file: File, imported: Imported) -> Built:
-    return imported.graph, tuple(file.weights[item] for item in imported.weights)
+def _variant(file: File, imported: Imported) -> Variant:
+    return Variant(imported.graph, tuple(file.weights[item] for item in imported.weights), decoding=imported.decoding)
 
 
 def _port(declared: Declaration, labels: dict[str, Symbol] | None) -> Port:
     """The declared type. Sizes with one label share the symbol in `labels`, if that is given."""
+    if declared.containers:
+        (kind, key), *inner = declared.containers
+        return Container(kind, _port(replace(declared, containers=tuple(inner)), labels), key)
     if declared.shape is None or declared.dtype is None:
         return Unranked(declared.dtype)
 
@@ -177,7 +202,7 @@ def _port(declared: Declaration, labels: dict[str, Symbol] | None) -> Port:
         symbol = Symbol(declared.label(axis))
         return symbol if given is None or labels is None else labels.setdefault(given, symbol)
 
-    return TensorType(declared.dtype, tuple(size(axis, given) for axis, given in enumerate(declared.shape)))
+    return tensor_type(declared.dtype, tuple(size(axis, given) for axis, given in enumerate(declared.shape)))
 
 
 def _by_unique_name(stored: Sequence[Initializer]) -> dict[str, Initializer]:

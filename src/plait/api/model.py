@@ -2,21 +2,34 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from plait import ops
-from plait.api.compiled import CompiledModel, compiler, compiling
-from plait.api.inputs import Port, Unranked, as_input, as_inputs, describe, in_order, require_same_kind
-from plait.api.variants import Built, Variant, Variants
+from plait.api.boundary import Boundary, enter
+from plait.api.compiled import CompiledBehindBoundary, CompiledModel, compiler, compiling
+from plait.api.containers import port_of
+from plait.api.inputs import (
+    Container,
+    Port,
+    Unranked,
+    as_input,
+    as_inputs,
+    describe,
+    in_order,
+    is_plain,
+    require_same_kind,
+)
+from plait.api.variants import Variant, Variants
 from plait.cache.entries import atoms_in
-from plait.errors import ArgumentError, DTypeError
+from plait.errors import ArgumentError, DTypeError, UnsupportedError
 from plait.formats.onnx.source import Metadata
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
-from plait.ir.graph import Graph, quoted
+from plait.ir.graph import quoted
 from plait.ops import Tensor
 from plait.ops.interpreter import interpret, noting_slowness
 from plait.ops.tracing import current_trace, instantiate
@@ -67,7 +80,7 @@ class Model(Module):
         it is slow, and puts guard pages around every buffer.
         """
         weights = {weight: weight.value for weight in self._weights.values()}
-        return CompiledModel(
+        return (CompiledBehindBoundary if isinstance(self._variants, Boundary) else CompiledModel)(
             self.inputs, self.outputs, self._variants, weights, compiler(threads, winograd=winograd, checked=checked)
         )
 
@@ -82,14 +95,11 @@ class Model(Module):
 
     def interpret(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Runs the model with NumPy alone: slow, and meant for checking."""
-        results = self._interpret(as_inputs(self._variants.declared, inputs))
-        return {name: np.array(result, order="C") for name, result in zip(self.outputs, results, strict=True)}
-
-    def _interpret(self, arrays: Sequence[Array]) -> Sequence[Array]:
-        def attempt(variant: Variant) -> Sequence[Array]:
-            return interpret(variant.graph, *arrays, *(weight.value.compute() for weight in variant.weights))
-
-        return self._variants.run(arrays, attempt)
+        if isinstance(self._variants, Boundary):
+            results: Sequence[Array] = self._variants.serve(inputs, _interpreted)
+        else:
+            _, results = _interpreted(self._variants, as_inputs(self._variants.declared, inputs))
+        return dict(zip(self.outputs, results, strict=True))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes standard ONNX, with the weights as they are now. Past 2 GB, they go into `path` + ".data"."""
@@ -108,10 +118,7 @@ class Model(Module):
         }
 
         def converted(ports: Mapping[str, Port]) -> dict[str, Port]:
-            return {
-                name: Unranked(with_floats(port.dtype, dtype)) if port.shape is None else with_floats(port, dtype)
-                for name, port in ports.items()
-            }
+            return {name: _port_with_floats(port, dtype) for name, port in ports.items()}
 
         weights = {name: copies[weight] for name, weight in self._weights.items()}
         variants = self._variants.converted(converted(self._variants.declared), partial(_converted, dtype, copies))
@@ -120,6 +127,7 @@ class Model(Module):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
         """The model as a function of Tensors, given by position or by name."""
         ports = self._variants.declared
+        _require_tensors(ports, "takes")
         if len(args) > len(ports):
             raise ArgumentError(f"the model takes {describe(ports)}, but got {len(args)} inputs.")
         given = dict(zip(ports, args, strict=False))
@@ -129,22 +137,50 @@ class Model(Module):
         tensors = [_as_tensor(name, port, value) for (name, port), value in zip(ports.items(), values, strict=True)]
         if current_trace() is None:
             with noting_slowness():
-                results = [ops.constant(array) for array in self._interpret([x.compute() for x in tensors])]
+                variant, arrays = _interpreted(self._variants, [x.compute() for x in tensors])
+                results = [ops.constant(array) for array in arrays]
         else:
-            results = self._inline(tensors)
+            variant, results = self._inline(tensors)
+        _require_tensors(dict(zip(self.outputs, map(port_of, variant.decoding.forms), strict=False)), "returns")
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _inline(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def _inline(self, tensors: Sequence[Tensor]) -> tuple[Variant, list[Tensor]]:
         types = [x.type for x in tensors]
         variant = self._variants.find(types, [partial(_elements, x) for x in tensors])
         graph = instantiate(variant.graph, types)
         complaint = ops.Complaint("the model", describe(self.inputs), tuple(types))
         inputs = [ops.conform(x, type.shape, complaint) for x, type in zip(tensors, graph.input_types, strict=False)]
-        return inline(graph, [*inputs, *(weight.value for weight in variant.weights)])
+        return variant, inline(graph, [*inputs, *(weight.value for weight in variant.weights)])
 
 
-def _converted(dtype: DType, copies: Mapping[Variable, Variable], graph: Graph, weights: Sequence[Variable]) -> Built:
-    return with_floats(graph, dtype), tuple(copies[weight] for weight in weights)
+def _interpreted(variants: Variants, arrays: Sequence[Array]) -> tuple[Variant, Sequence[Array]]:
+    def attempt(variant: Variant) -> tuple[Variant, Sequence[Array]]:
+        enter(variant)
+        results = interpret(variant.graph, *arrays, *(weight.value.compute() for weight in variant.weights))
+        return variant, [np.array(result, order="C") for result in results]
+
+    return variants.run(arrays, attempt)
+
+
+def _require_tensors(ports: Mapping[str, Port], verb: str) -> None:
+    if others := {name: port for name, port in ports.items() if not is_plain(port)}:
+        raise UnsupportedError(
+            f"the model {verb} {describe(others)}, which no Tensor can hold.\n"
+            "  Use its run, or cut it at other tensors with plait.load(..., inputs=..., outputs=...)."
+        )
+
+
+def _port_with_floats(port: Port, dtype: DType) -> Port:
+    if isinstance(port, Container):
+        return port._replace(element=_port_with_floats(port.element, dtype))
+    if not is_plain(port):
+        return port
+    converted: Port = Unranked(with_floats(port.dtype, dtype)) if port.shape is None else with_floats(port, dtype)
+    return converted
+
+
+def _converted(dtype: DType, copies: Mapping[Variable, Variable], variant: Variant) -> Variant:
+    return replace(variant, graph=with_floats(variant.graph, dtype), weights=tuple(copies[w] for w in variant.weights))
 
 
 def _elements(x: Tensor) -> Array | None:

@@ -9,7 +9,7 @@ from plait import ops
 from plait.api.annotations import checked
 from plait.api.model import Model
 from plait.api.trees import Tree, is_tensor_like
-from plait.api.variants import Built, Variant, Variants
+from plait.api.variants import Variant, Variants
 from plait.errors import ArgumentError, ShapeError, UnsupportedError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
@@ -63,12 +63,12 @@ def trace(function: Callable[..., Any], /, *, outputs: Sequence[str] | None = No
     return Model(types, dict(zip(names, graph.output_types, strict=True)), named, variants)
 
 
-def _build(general: Variant, names: Sequence[str], given: Sequence[TensorType], values: Mapping[str, Array]) -> Built:
+def _build(general: Variant, names: Sequence[str], given: Sequence[TensorType], values: Mapping[str, Array]) -> Variant:
     special = instantiate(general.graph, given)
     for name, wanted, type in zip(names, special.input_types, given, strict=False):
         if wanted != type and type.static_shape is not None:
             raise ShapeError(f"input {quoted(name)} needs {wanted}, but got {type}.")
-    return special, general.weights
+    return Variant(special, general.weights)
 
 
 def _input_type(name: str, given: Any, labels: dict[str, Symbol]) -> TensorType:

@@ -8,14 +8,15 @@ attribute depends on an input's value. Those are built on demand and kept in a b
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from plait.api.inputs import Port, describe, require_declared_shapes
 from plait.api.signature import Signature
 from plait.errors import ShapeError, UnsupportedError
-from plait.formats.onnx.importer import NeedsInputsError
+from plait.formats.onnx.element_types import is_coded
+from plait.formats.onnx.importer import Decoding, NeedsInputsError
 from plait.formats.onnx.source import Initializer, SourceGraph
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType, type_of
@@ -35,6 +36,7 @@ class Variant:
     weights: tuple[Variable, ...]
     #: The contents of the inputs for whose values it was built, by position.
     pinned: Mapping[int, bytes] = field(default_factory=dict)
+    decoding: Decoding = field(default_factory=Decoding)
 
     @cached_property
     def signature(self) -> Signature:
@@ -46,9 +48,8 @@ class Variant:
         )
 
 
-Built: TypeAlias = tuple[Graph, tuple[Variable, ...]]
-#: Builds the graph and weights for input types, given the values of some inputs by name. It must pickle.
-Builder = Callable[[Sequence[TensorType], Mapping[str, Array]], Built]
+#: Builds the variant for input types, given the values of some inputs by name. It must pickle.
+Builder = Callable[[Sequence[TensorType], Mapping[str, Array]], Variant]
 
 
 class File(NamedTuple):
@@ -79,7 +80,7 @@ class Variants:
         variant = self._built(types, elements)
         if not exact and not variant.pinned:
             with suppress(ShapeError, NeedsInputsError):
-                loose = Variant(*self._build(self._loosened(types), {}))
+                loose = self._build(self._loosened(types), {})
                 variant = loose if loose.accepts(types, elements) else variant
         self._special.appendleft(variant)
         return variant
@@ -106,24 +107,33 @@ class Variants:
                 raise
         return attempt(exact)
 
-    def converted(self, declared: Mapping[str, Port], convert: Callable[..., Built]) -> "Variants":
+    def converted(self, declared: Mapping[str, Port], convert: Callable[[Variant], Variant]) -> "Variants":
         """The graphs of a model that differs only in its element types."""
-        general = self.general and Variant(*convert(self.general.graph, self.general.weights))
-        return Variants(declared, general, partial(self._build_converted, convert))
+        return Variants(
+            declared, self.general and convert(self.general), partial(self._converted, convert, self._build)
+        )
 
-    def _build_converted(
-        self, convert: Callable[..., Built], types: Sequence[TensorType], values: Mapping[str, Array]
-    ) -> Built:
-        ports = self.declared.values()
-        own = [TensorType(port.dtype or type.dtype, type.shape) for port, type in zip(ports, types, strict=True)]
-        return convert(*self._build(own, values))
+    def _converted(
+        self,
+        convert: Callable[[Variant], Variant],
+        build: Builder,
+        types: Sequence[TensorType],
+        values: Mapping[str, Array],
+    ) -> Variant:
+        return convert(build(self._as_declared(types), values))
+
+    def _as_declared(self, types: Sequence[TensorType]) -> list[TensorType]:
+        return [
+            type if port.dtype is None or is_coded(port.dtype) else TensorType(port.dtype, type.shape)
+            for port, type in zip(self.declared.values(), types, strict=True)
+        ]
 
     def _built(self, types: Sequence[TensorType], elements: Sequence[Elements]) -> Variant:
         available = dict(zip(self.declared, elements, strict=True))
         values: dict[str, Array] = {}
         while True:
             try:
-                graph, weights = self._build(types, values)
+                variant = self._build(types, values)
             except NeedsInputsError as error:
                 found = {name: available[name]() for name in error.names - values.keys()}
                 if not (more := {name: array.copy() for name, array in found.items() if array is not None}):
@@ -136,7 +146,7 @@ class Variants:
                 ) from None
             else:
                 pinned = {i: values[name].tobytes() for i, name in enumerate(self.declared) if name in values}
-                return Variant(graph, weights, pinned)
+                return replace(variant, pinned=pinned)
 
     def _loosened(self, types: Sequence[TensorType]) -> list[TensorType]:
         """The declared types, with each size of 1 fixed, and a label shared only where its sizes agree."""

@@ -62,7 +62,7 @@ class _Pickler(pickle.Pickler):
         self.arrays: dict[int, tuple[int, Array]] = {}
 
     def persistent_id(self, item: Any) -> Any:
-        if type(item) is not np.ndarray or item.nbytes < LARGE_ARRAY:
+        if type(item) is not np.ndarray or item.nbytes < LARGE_ARRAY or item.dtype.hasobject:
             return None
         if id(item) not in self.arrays:
             self.arrays[id(item)] = self._end, item

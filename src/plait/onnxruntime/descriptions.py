@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from plait.api.inputs import Port
+from plait.api.inputs import Container, Port
 from plait.formats.onnx.source import Metadata
+from plait.ir.dtypes import DType
 
-_TYPE_NAMES = {"float32": "float", "float64": "double"}
+_TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string", "float8_e8m0fnu": "float8e8m0"} | {
+    name: name.replace("_", "").removesuffix("fn") for name in ("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn")
+}
 
 
 @dataclass(frozen=True)
@@ -31,14 +34,22 @@ class ModelMetadata:
 
 def node_arg(name: str, port: Port, declared: Sequence[int | str | None] | None) -> NodeArg:
     """Sizes that are known, and the file's own labels for the others."""
-    element = port.dtype.name if port.dtype else "undefined"
     shape = port.shape or ()
     labels = declared if declared and len(declared) == len(shape) else [None] * len(shape)
     return NodeArg(
-        name,
-        f"tensor({_TYPE_NAMES.get(element, element)})",
-        [n if isinstance(n, int) else label for n, label in zip(shape, labels, strict=True)],
+        name, _type_name(port), [n if isinstance(n, int) else label for n, label in zip(shape, labels, strict=True)]
     )
+
+
+def _type_name(port: Port) -> str:
+    if not isinstance(port, Container):
+        return f"tensor({_element_name(port.dtype)})"
+    key = "" if port.key is None else f"{_element_name(port.key)},"
+    return f"{'seq' if port.kind == 'sequence' else port.kind}({key}{_type_name(port.element)})"
+
+
+def _element_name(dtype: DType | None) -> str:
+    return "undefined" if dtype is None else _TYPE_NAMES.get(dtype.name, dtype.name.replace("_", ""))
 
 
 def model_metadata(about: Metadata) -> ModelMetadata:

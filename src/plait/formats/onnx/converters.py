@@ -4,18 +4,22 @@ A converter is a function of Tensors. It takes the node's inputs by position (No
 and its attributes by keyword, and returns its outputs. An attribute that it does not name is refused, so
 none is ever ignored. A graph attribute arrives as a function of Tensors. Two more keywords are passed to
 converters that name them: `opset`, and `outputs`, the number of outputs that the node has.
+
+Strings, narrow types, sequences and maps reach only parameters whose annotations admit them: see `values`.
 """
 
 import inspect
 from collections.abc import Callable, Collection, Sequence, Sized
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from importlib import import_module
 from typing import Any, TypeAlias, TypeVar
 
 from plait import ops
 from plait.errors import ArgumentError, DTypeError, FormatError, UnsupportedError
-from plait.formats.onnx.element_types import element_type
+from plait.formats.onnx.element_types import element_type, is_coded, spelt
+from plait.formats.onnx.moving import moves_codes, on_codes
 from plait.formats.onnx.source import SourceNode
+from plait.formats.onnx.values import Value, described
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import quoted
@@ -26,7 +30,7 @@ from plait.ops.origins import current_origin
 from plait.ops.slicing import CONCAT
 from plait.ops.tracing import current_trace
 
-Converter: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
+Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
 _C = TypeVar("_C", bound=Converter)
 
 # Far more than any shape or Split needs, yet few enough to look at one by one.
@@ -63,8 +67,10 @@ def converter_for(node: SourceNode) -> Converter | None:
 _signature = cache(inspect.signature)
 
 
-def convert(node: SourceNode, inputs: Sequence[Tensor | None], attrs: dict[str, Any]) -> Sequence[Tensor]:
+def convert(node: SourceNode, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> Sequence[Value]:
     """Builds one node."""
+    if moves_codes(node, inputs):
+        return on_codes(node, inputs, partial(convert, node, attrs=attrs))
     converter = converter_for(node)
     assert converter is not None
     signature = _signature(converter)
@@ -77,8 +83,20 @@ def convert(node: SourceNode, inputs: Sequence[Tensor | None], attrs: dict[str, 
         call = signature.bind(*inputs, **attrs, **{name: context[name] for name in keywords & context.keys()})
     except TypeError as error:
         raise ops.complain(node.op_type, "its standard inputs and attributes", error, kind=FormatError) from None
+    for position, x in enumerate(inputs):
+        if x is not None and not isinstance(x, _admitted(converter, position)):
+            raise ops.complain(node.op_type, f"another type for its input {position}", described(x), kind=DTypeError)
     results = converter(*call.args, **call.kwargs)
-    return [results] if isinstance(results, Tensor) else results
+    return results if isinstance(results, Sequence) else [results]
+
+
+@cache
+def _admitted(converter: Converter, position: int) -> Any:
+    """The annotation of a positional parameter. Having none means plain tensors."""
+    parameters = inspect.signature(converter, eval_str=True).parameters.values()
+    annotations = [p.annotation for p in parameters if p.kind is not p.KEYWORD_ONLY]
+    annotation = annotations[min(position, len(annotations) - 1)]
+    return Tensor if annotation in (Any, inspect.Parameter.empty) else annotation
 
 
 class NotYetKnownError(UnsupportedError):
@@ -195,7 +213,13 @@ def one_size(tensor: Tensor, what: str) -> Size:
 
 
 def named_type(code: int, attribute: str) -> DType:
-    """The element type that an attribute of the current node names."""
+    """The element type that an attribute of the current node names, which must be one that a Tensor can have."""
+    if is_coded(dtype := any_named_type(code, attribute)):
+        raise ops.complain("the operator", f"another type for {quoted(attribute)}", spelt(dtype), kind=UnsupportedError)
+    return dtype
+
+
+def any_named_type(code: int, attribute: str) -> DType:
     return element_type(code, f"the attribute {quoted(attribute)} {current_origin()}")
 
 

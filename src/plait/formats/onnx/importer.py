@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from plait import ops
 from plait.errors import FormatError, UnsupportedError
 from plait.formats.onnx.converters import NotYetKnownError, convert, converter_for
+from plait.formats.onnx.element_types import STRING, element_code, is_coded
+from plait.formats.onnx.handles import StringTable
 from plait.formats.onnx.source import Initializer, SourceGraph, SourceNode
+from plait.formats.onnx.values import Form, Value, flattened, stored, unflattened
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Origin, TensorType, quoted, type_of, with_sizes
@@ -22,10 +25,21 @@ from plait.ops.tracing import Trace, ancestors
 
 
 @dataclass(frozen=True)
+class Decoding:
+    """What it takes to make the model's outputs of a graph's."""
+
+    #: The structure of each output, with a type for each of the graph's.
+    forms: tuple[Form, ...] = ()
+    #: The graph's own strings, by their handles.
+    strings: Mapping[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Imported:
     #: Its inputs are the model's, then one for each of `weights`.
     graph: Graph
     weights: tuple[Initializer, ...]
+    decoding: Decoding
 
 
 class NeedsInputsError(UnsupportedError):
@@ -60,27 +74,43 @@ def require_supported(source: SourceGraph) -> None:
         raise UnsupportedError("\n".join(["the model uses operators that plait does not support:", *lines]))
 
 
+def may_make_strings(source: SourceGraph) -> bool:
+    """Whether there can be strings inside the model, even though none goes in."""
+    string = element_code(STRING)
+    return any(
+        any(item.array.dtype == STRING for item in graph.initializers.values())
+        or any(node.domain == "ai.onnx.ml" or node.attrs.get("to") == string for node in graph.nodes)
+        for graph in every_graph(source)
+    )
+
+
 def is_weight(initializer: Initializer) -> bool:
-    return dtypes.is_float(initializer.array.dtype) and initializer.array.ndim > 0
+    return dtypes.is_float(dtype := initializer.array.dtype) and not is_coded(dtype) and initializer.array.ndim > 0
 
 
-def import_graph(source: SourceGraph, types: Sequence[TensorType], values: Mapping[str, Array]) -> Imported:
+def import_graph(
+    source: SourceGraph, forms: Sequence[Form], types: Sequence[TensorType], values: Mapping[str, Array]
+) -> Imported:
     """The graph for inputs of `types`, of which those in `values` are also known by value.
 
+    `forms` says how they make up the model's inputs, and names each. For plain tensors it is just the names.
     A free size of an input that the operators tie to other sizes is replaced by what they imply.
     """
+    names, _ = flattened(forms)
     while True:
-        with Importer(nested=False) as importer:
-            inputs = [importer.input(t, values.get(d.name)) for d, t in zip(source.inputs, types, strict=True)]
+        with Importer(nested=False) as importer, StringTable() as table:
+            inputs = [importer.input(type, values.get(name)) for name, type in zip(names, types, strict=True)]
             try:
-                graph = importer.finish(importer.build(source, ChainMap(), *inputs))
+                outputs, structures = flattened(importer.build(source, ChainMap(), *unflattened(inputs, forms)))
             except NotYetKnownError as error:
                 behind = ancestors(error.tensor)
-                names = (d.name for d, x in zip(source.inputs, importer.inputs, strict=False) if x in behind)
-                raise NeedsInputsError(str(error), frozenset(names)) from None
+                needed = (name for name, x in zip(names, importer.inputs, strict=False) if x in behind)
+                raise NeedsInputsError(str(error), frozenset(needed)) from None
+            graph = importer.finish(outputs)
         solved = _solve(importer.zeros, sizes.symbols_in(size for type in types for size in type.shape))
         if not solved:
-            return _without_unused_weights(graph, list(importer.weights))
+            decoding = Decoding(tuple(unflattened(graph.output_types, structures)), table.strings)
+            return Imported(*_without_unused_weights(graph, list(importer.weights)), decoding)
         types = with_sizes(tuple(types), solved)
 
 
@@ -89,7 +119,7 @@ class Importer(Trace):
         super().__init__(nested=nested)
         self.weights: dict[Initializer, Tensor] = {}
 
-    def build(self, source: SourceGraph, outer: ChainMap[str, Any], *inputs: Tensor) -> list[Tensor]:
+    def build(self, source: SourceGraph, outer: ChainMap[str, Any], *inputs: Value) -> list[Value]:
         if len(inputs) != len(source.inputs):
             raise ops.complain("a subgraph", f"{len(inputs)} inputs", len(source.inputs), kind=FormatError)
         scope = outer.new_child(dict(source.initializers))
@@ -111,11 +141,11 @@ class Importer(Trace):
                 raise ops.complain(node.op_type, need, len(node.outputs), kind=FormatError)
         scope.update(zip(node.outputs, results, strict=False))
 
-    def _tensor(self, item: Tensor | Initializer) -> Tensor:
-        if isinstance(item, Tensor):
+    def _tensor(self, item: Value | Initializer) -> Value:
+        if not isinstance(item, Initializer):
             return item
         if not is_weight(item):
-            return ops.constant(item.array)
+            return stored(item.array)
         if item not in self.weights:
             self.weights[item] = self.input(type_of(item.array), item.array)
         return self.weights[item]
@@ -132,9 +162,9 @@ def _solve(zeros: Sequence[Size], unknowns: frozenset[Symbol]) -> dict[Symbol, S
     return solved
 
 
-def _without_unused_weights(graph: Graph, weights: Sequence[Initializer]) -> Imported:
+def _without_unused_weights(graph: Graph, weights: Sequence[Initializer]) -> tuple[Graph, tuple[Initializer, ...]]:
     """Drops what served only while building, such as the scales of a Resize."""
     used = {*graph.outputs, *(value for node in graph.nodes for value in node.operands)}
     first = len(graph.inputs) - len(weights)
     kept = {value: weight for value, weight in zip(graph.inputs[first:], weights, strict=True) if value in used}
-    return Imported(Graph((*graph.inputs[:first], *kept), graph.nodes, graph.outputs), tuple(kept.values()))
+    return Graph((*graph.inputs[:first], *kept), graph.nodes, graph.outputs), tuple(kept.values())

@@ -157,7 +157,7 @@ class _Reader:
             raise FormatError(f"the Constant in node {quoted(node.name)} needs exactly one value and one output.")
         ((item, scope),) = attributes.values()
         if item.type in (_Kind.STRING, _Kind.STRINGS):
-            raise UnsupportedError(f"node {quoted(node.name)} holds a string, which plait does not support.")
+            return read_only(np.array(self._value(item, scope, node.name, 0), object))
         value = self._value(item, scope, node.name, 0)
         if isinstance(value, np.ndarray):
             return value
@@ -175,6 +175,8 @@ class _Reader:
                 return tuple(map(text, item.strings))
             case _Kind.TENSOR | _Kind.SPARSE_TENSOR:
                 return self._array(item.t if item.type == _Kind.TENSOR else item.sparse_tensor, owner)
+            case _Kind.TYPE_PROTO:
+                return declaration(onnx.ValueInfoProto(name=owner, type=item.tp), owner, "a type in node")
             case _Kind.GRAPH:
                 return self._graph(item.g, scope, depth + 1)
         raise UnsupportedError(f"node {quoted(owner)} has an attribute of a kind that plait does not support.")

@@ -18,6 +18,8 @@ class Declaration:
     dtype: DType | None
     #: None if not even the rank is given.
     shape: tuple[int | str | None, ...] | None
+    #: What holds such tensors, outermost first: each "sequence", "optional" or "map", with a map's type of keys.
+    containers: tuple[tuple[str, DType | None], ...] = ()
 
     def label(self, axis: int) -> str:
         """What a free size is called. One that the file leaves unnamed is called after its place."""

@@ -7,13 +7,15 @@ import numpy as np
 import onnx
 
 from plait.errors import FormatError, MissingFileError, UnsupportedError
-from plait.formats.onnx.element_types import element_type
+from plait.formats.onnx.bit_packing import packed, unpacked
+from plait.formats.onnx.element_types import STRING, bit_width, element_type, is_narrow
 from plait.formats.onnx.parsing import Parsed, text
 from plait.formats.onnx.skimming import TOKEN_LENGTH
 from plait.formats.onnx.source import Declaration
+from plait.formats.onnx.values import tensor_type
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
-from plait.ir.graph import TensorType, quoted
+from plait.ir.graph import quoted
 from plait.ops.checks import GREATEST_SIZE
 
 _MOST_AXES = 64  # NumPy's limit.
@@ -40,17 +42,28 @@ class TensorReader:
         dtype, shape = element_type(proto.data_type, owner), _shape(proto.dims, owner)
         if proto.HasField("segment"):
             raise UnsupportedError(f"{owner} is stored in segments, which plait does not support.")
-        type = TensorType(dtype, shape)
+        type = tensor_type(dtype, shape)
+        if dtype == STRING:
+            if len(proto.string_data) != type.size:
+                raise FormatError(f"{owner} is {type}, but it holds {len(proto.string_data)} strings.")
+            return read_only(np.array(list(map(text, proto.string_data)), STRING).reshape(shape))
+        width = bit_width(dtype)
+        nbytes = -(-math.prod(shape) * width // 8)
         if proto.data_location == onnx.TensorProto.EXTERNAL:
-            payload = self._external(proto, math.prod(shape) * dtype.itemsize, owner)
+            payload = self._external(proto, nbytes, owner)
         elif raw := proto.raw_data:
             payload = np.frombuffer(raw, np.uint8)
             if len(raw) == TOKEN_LENGTH:
                 payload = self._payloads.get(raw, payload)
+        elif width == 6:
+            # Unlike 4-bit and 2-bit elements, these are listed one by one.
+            payload = packed(_listed(proto, dtype), width)
         else:
             payload = _listed(proto, dtype).view(np.uint8)
-        if payload.size != type.nbytes:
-            raise FormatError(f"{owner} is {type}, which takes {type.nbytes} bytes, but it holds {payload.size}.")
+        if payload.size != nbytes:
+            raise FormatError(f"{owner} is {type}, which takes {nbytes} bytes, but it holds {payload.size}.")
+        if width < 8:
+            payload = unpacked(payload, width, math.prod(shape))
         # Generated code counts on booleans being 0 or 1, and on aligned elements.
         elements = payload != 0 if dtype == dtypes.bool_ else payload.view(dtype)
         return read_only(np.require(elements, requirements="A").reshape(shape))
@@ -69,7 +82,7 @@ class TensorReader:
             or ((indices < 0) | (indices >= extents)).any()
         ):
             raise FormatError(f"{owner} is sparse, with indices that do not fit its values or its shape.")
-        array = np.zeros(extents, values.dtype)
+        array = np.full(extents, "", STRING) if values.dtype == STRING else np.zeros(extents, values.dtype)
         array[tuple(indices.T) if indices.ndim == 2 else indices] = values
         return read_only(array.reshape(shape))
 
@@ -98,8 +111,8 @@ class TensorReader:
 def _listed(proto: onnx.TensorProto, dtype: DType) -> Array:
     field, stored = _FIELDS.get(dtype, ("int32_data", dtypes.int32))
     elements = np.array(getattr(proto, field), stored)
-    # A 16-bit float is listed as its bits.
-    return elements.astype(dtypes.uint16 if dtype.itemsize == 2 else dtype, copy=False)
+    # A float of 16 bits or fewer is listed as its bits.
+    return elements.astype(f"u{dtype.itemsize}" if dtype.itemsize == 2 or is_narrow(dtype) else dtype, copy=False)
 
 
 def _shape(dims: Iterable[int], owner: str) -> tuple[int, ...]:
@@ -119,15 +132,18 @@ def read_only(array: Array) -> Array:
 def declaration(info: onnx.ValueInfoProto, name: str, role: str) -> Declaration:
     """What the file says of an input or output, which is called `name` in the graph."""
     owner = f"{role} {quoted(text(info.name))}"
-    if (kind := info.type.WhichOneof("value")) not in (None, "tensor_type"):
-        what = str(kind).removesuffix("_type").replace("_", " ")
-        raise UnsupportedError(f"{owner} is of the type {what}, but plait supports only dense tensors.")
-    type = info.type.tensor_type
+    inner, containers = info.type, []
+    while (kind := (inner.WhichOneof("value") or "tensor").removesuffix("_type")) != "tensor":
+        if kind not in ("sequence", "optional", "map"):
+            raise UnsupportedError(f"{owner} is of the type {kind.replace('_', ' ')}, which plait does not support.")
+        containers.append((kind, element_type(inner.map_type.key_type, owner) if kind == "map" else None))
+        inner = inner.map_type.value_type if kind == "map" else getattr(inner, f"{kind}_type").elem_type
+    type = inner.tensor_type
     dtype = element_type(type.elem_type, owner) if type.elem_type else None
     if not type.HasField("shape"):
-        return Declaration(name, dtype, None)
+        return Declaration(name, dtype, None, tuple(containers))
     # Exporters say "any" with -1, 0 or "?".
     numbers = _shape((0 if dim.dim_value == -1 else dim.dim_value for dim in type.shape.dim), owner)
     labels = (text(dim.dim_param) for dim in type.shape.dim)
     shape = (n or (None if label in ("", "?", "-1") else label) for n, label in zip(numbers, labels, strict=True))
-    return Declaration(name, dtype, tuple(shape))
+    return Declaration(name, dtype, tuple(shape), tuple(containers))

@@ -25,6 +25,7 @@ from plait.formats.onnx.operators import (
     shapes,
     slicing,
     sources,
+    strings,
     trigonometry,
     warping,
 )

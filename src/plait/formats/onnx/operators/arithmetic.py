@@ -27,7 +27,6 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Exp": ops.exp,
     "Expm1": ops.expm1,
     "Floor": ops.floor,
-    "Identity": lambda x: x,
     "IsNaN": ops.isnan,
     "Log": ops.log,
     "Log1p": ops.log1p,

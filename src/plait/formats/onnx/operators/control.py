@@ -5,9 +5,15 @@ from collections.abc import Callable, Sequence
 from plait import ops
 from plait.errors import Error
 from plait.formats.onnx.converters import NotYetKnownError, converts
+from plait.formats.onnx.values import Value
 from plait.ops import Tensor
 
 Branch = Callable[[], Sequence[Tensor]]
+
+
+@converts("Identity")
+def identity(x: Value) -> Value:
+    return x
 
 
 @converts("If")

@@ -1,0 +1,188 @@
+"""What ONNX has beyond the graph's tensors: strings, narrow types, sequences, maps and optionals.
+
+Each is a small structure of Tensors that exists only while a model is imported, so the graph knows none of them.
+An optional is its element, or `Nothing`.
+
+A converter gets such a value only through a parameter whose annotation admits it, and may return any. For strings:
+
+    @converts("Shout")
+    def shout(x: Coded) -> Coded:
+        louder, = in_python(lambda texts: [texts + "!"], [TensorType(STRING, x.shape)], [x])
+
+- `x.codes` are int64 handles, equal only where the strings are. Comparing and sorting them is native, though their
+  order is not the alphabet's.
+- `stored(array)` makes a constant of any element type, and `strings(["a", "b"])` one of strings.
+- `moved(f, x)` applies to a Tensor or a Coded a function that only moves elements, as in
+  `moved(lambda labels: ops.take(labels, best), strings(names))`.
+- `in_python` calls Python in each run, with arrays of `str`.
+- `Map(keys, values)` leaves the model as a dict, or as a list of them if `values` is a matrix.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from plait import ops
+from plait.formats.onnx.element_types import STRING, carrier, is_coded, spelt
+from plait.formats.onnx.handles import current_table
+from plait.ir import dtypes
+from plait.ir.dtypes import Array, DType
+from plait.ir.graph import TensorType
+from plait.ir.sizes import Shape
+from plait.ops import Tensor
+
+
+class CodedType(TensorType):
+    """The type of a tensor of strings or of a narrow type."""
+
+    def __repr__(self) -> str:
+        return f"{spelt(self.dtype)}[{', '.join(map(str, self.shape))}]"
+
+
+def tensor_type(dtype: DType, shape: Shape) -> TensorType:
+    return (CodedType if is_coded(dtype) else TensorType)(dtype, shape)
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A tensor of strings, as their handles, or of a narrow type, as its bits in the low end of a byte."""
+
+    codes: Tensor
+    dtype: DType
+
+    @property
+    def shape(self) -> Shape:
+        return self.codes.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.codes.ndim
+
+    @property
+    def type(self) -> TensorType:
+        return CodedType(self.dtype, self.shape)
+
+
+AnyTensor: TypeAlias = Tensor | Coded
+_A = TypeVar("_A", bound=AnyTensor)
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A sequence whose length is known."""
+
+    items: tuple[AnyTensor, ...]
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """A sequence of any length whose items have one shape, and lie along the first axis."""
+
+    rows: AnyTensor
+
+
+@dataclass(frozen=True)
+class Map:
+    """A map from a vector of keys to a vector of values. With a matrix of values, a sequence of maps."""
+
+    keys: AnyTensor
+    values: AnyTensor
+
+
+@dataclass(frozen=True)
+class Nothing:
+    """An optional without an element."""
+
+
+Value: TypeAlias = Tensor | Coded | Listed | Stacked | Map | Nothing
+#: A Value with something else, such as a name, a type or an array, in the place of each Tensor.
+Form: TypeAlias = Any
+
+
+def with_leaves(function: Callable[[Any], Any], value: Form) -> Form:
+    """The same structure, with `function` applied to whatever stands in the place of each Tensor."""
+    match value:
+        case Coded():
+            return Coded(function(value.codes), value.dtype)
+        case Listed():
+            return Listed(tuple(with_leaves(function, item) for item in value.items), value.dtype)
+        case Stacked():
+            return Stacked(with_leaves(function, value.rows))
+        case Map():
+            return Map(with_leaves(function, value.keys), with_leaves(function, value.values))
+        case Nothing():
+            return value
+    return function(value)
+
+
+def flattened(values: Iterable[Form]) -> tuple[list[Any], tuple[Form, ...]]:
+    """The leaves of the values, and their structures with None for each leaf."""
+    leaves: list[Any] = []
+    return leaves, tuple(with_leaves(leaves.append, value) for value in values)
+
+
+def unflattened(leaves: Iterable[Any], forms: Iterable[Form]) -> list[Form]:
+    each = iter(leaves)
+    return [with_leaves(lambda _: next(each), form) for form in forms]
+
+
+def described(value: Value) -> str:
+    match value:
+        case Tensor() | Coded():
+            return str(value.type)
+        case Map() if value.values.ndim == 1:
+            return "a map"
+    return "an empty optional" if isinstance(value, Nothing) else "a sequence"
+
+
+def codes_of(x: AnyTensor) -> Tensor:
+    return x.codes if isinstance(x, Coded) else x
+
+
+def typed(codes: Tensor, dtype: DType) -> AnyTensor:
+    """The inverse of `codes_of`."""
+    return Coded(codes, dtype) if is_coded(dtype) else codes
+
+
+def moved(function: Callable[[Tensor], Tensor], x: _A) -> _A:
+    result: _A = with_leaves(function, x)
+    return result
+
+
+def encoded(array: Array) -> Array:
+    """An array of any of ONNX's element types as the graph holds it."""
+    if array.dtype == STRING:
+        return current_table().handles(array)
+    return array.view(dtypes.uint8) if is_coded(array.dtype) else array
+
+
+def decoded(codes: Array, dtype: DType) -> Array:
+    return current_table().texts(codes) if dtype == STRING else codes.view(dtype)
+
+
+def stored(array: Array) -> AnyTensor:
+    """A constant. The array must never change."""
+    return typed(ops.constant(encoded(array)), array.dtype)
+
+
+def strings(texts: Any) -> Coded:
+    return Coded(ops.constant(encoded(np.array(texts, STRING))), STRING)
+
+
+def in_python(
+    function: Callable[..., Sequence[Any]], types: Sequence[TensorType], operands: Sequence[AnyTensor]
+) -> list[Any]:
+    """`ops.callback`, for a function that takes and returns arrays of any of ONNX's element types."""
+    given, wanted = [x.dtype for x in operands], [type.dtype for type in types]
+
+    def on_codes(*arrays: Array) -> list[Array]:
+        results = function(*map(decoded, arrays, given))
+        return [encoded(np.asarray(result, dtype)) for result, dtype in zip(results, wanted, strict=True)]
+
+    carriers = [TensorType(carrier(type.dtype), type.shape) for type in types]
+    return list(map(typed, ops.callback(on_codes, carriers, [codes_of(x) for x in operands]), wanted))
