@@ -77,6 +77,7 @@ from plait.nn.pooling import (
     max_pool2d,
     max_pool3d,
 )
+from plait.nn.weights import load_weights, read_weights, save_weights
 from plait.state.module import Module
 
 __all__ = [
@@ -89,6 +90,7 @@ __all__ = [
     "binary_cross_entropy_with_logits", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
     "conv_transpose3d", "cross_entropy", "dropout", "elu", "embedding", "gelu", "group_norm", "hardsigmoid",
     "hardswish", "hardtanh", "huber_loss", "init", "instance_norm", "kl_div", "l1_loss", "layer_norm", "leaky_relu",
-    "linear", "log_softmax", "max_pool1d", "max_pool2d", "max_pool3d", "mish", "mse_loss", "nll_loss", "prelu", "relu",
-    "relu6", "rms_norm", "selu", "sigmoid", "silu", "smooth_l1_loss", "softmax", "softplus",
+    "linear", "load_weights", "log_softmax", "max_pool1d", "max_pool2d", "max_pool3d", "mish", "mse_loss", "nll_loss",
+    "prelu", "read_weights", "relu", "relu6", "rms_norm", "save_weights", "selu", "sigmoid", "silu", "smooth_l1_loss",
+    "softmax", "softplus",
 ]  # fmt: skip

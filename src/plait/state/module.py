@@ -107,9 +107,8 @@ def evaluating() -> Iterator[None]:
 
 def matching(module: Module, patterns: Iterable[str]) -> set[Parameter]:
     """The parameters that match any of `patterns`, each of which must match one."""
-    names: list[tuple[str, Variable]] = []
+    names = list(every_name(module))
     for path, inner in module.modules().items():
-        names += [(dotted(path, key), x) for key, x in held(inner) if isinstance(x, Variable)]
         names += [(name, x) for x, users in inner._users().items() for u in users for name in (u, dotted(path, u))]
     known = [(name, x) for name, x in names if isinstance(x, Parameter)]
     chosen: set[Parameter] = set()
@@ -123,6 +122,15 @@ def matching(module: Module, patterns: Iterable[str]) -> set[Parameter]:
             raise ArgumentError(f"the pattern {pattern!r} matches no parameter.\n  {hint}.")
         chosen |= found
     return chosen
+
+
+def every_name(module: Module, around: tuple[Module, ...] = ()) -> Iterator[tuple[str, Variable]]:
+    """The variables inside a module, with one that is shared under each of its names."""
+    for key, item in held(module):
+        if isinstance(item, Variable):
+            yield key, item
+        elif isinstance(item, Module) and not any(item is outer for outer in (*around, module)):
+            yield from ((dotted(key, name), x) for name, x in every_name(item, (*around, module)))
 
 
 def dotted(outer: str, inner: object) -> str:
@@ -144,11 +152,11 @@ def _walk(module: Module, *, opens_modules: bool) -> Iterator[tuple[str, Any]]:
     pending: list[tuple[str, Any]] = [("", module)]
     while pending:
         name, item = pending.pop()
-        if isinstance(item, Variable | Module | Mapping | list):
+        is_closed = not opens_modules and name != "" and isinstance(item, Module | Variable)
+        if not is_closed and isinstance(item, Variable | Module | Mapping | list):
             if id(item) in seen:
                 continue
             seen.add(id(item))
-        is_closed = not opens_modules and item is not module and isinstance(item, Module)
         if is_closed or (children := _children(item)) is None:
             yield name, item
         else:

@@ -1,0 +1,175 @@
+import json
+import mmap
+import os
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from numpy.testing import assert_array_equal
+
+import plait
+from plait import nn
+from plait.formats import weights
+
+NAMES = ["w.safetensors", "w.safetensors.index.json", "w.npz"]
+ARRAYS = {
+    "flag": np.array([True, False, True]),
+    "half": np.arange(6).reshape(2, 3).astype(plait.bfloat16),
+    "file": np.arange(6.0).reshape(2, 3).T,
+    "../step": np.array(7),
+    "none": np.zeros((0, 4), np.float32),
+}
+
+
+def network():
+    return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+
+
+def values(net):
+    return {name: np.array(variable) for name, variable in net.variables().items()}
+
+
+def assert_same(found, expected):
+    assert found.keys() == expected.keys()
+    for name, array in expected.items():
+        assert_array_equal(found[name], array, strict=True)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_round_trip(tmp_path, name):
+    weights.write(tmp_path / name, ARRAYS, {"note": "é"})
+    found = weights.read(tmp_path / name)
+    assert_same(found.arrays, ARRAYS)
+    assert list(found.arrays) == list(ARRAYS) and found.metadata == {"note": "é"}
+    assert not any(array.flags.writeable for array in found.arrays.values())
+
+
+def test_other_libraries_agree(tmp_path):
+    plain = {name: array.copy() for name, array in ARRAYS.items() if name != "half"}
+    nn.save_weights(plain, tmp_path / "ours.safetensors", {"a": "b"})
+    assert_same(safetensors.numpy.load_file(tmp_path / "ours.safetensors"), plain)
+    safetensors.numpy.save_file(plain | {"half": ARRAYS["half"]}, tmp_path / "model.safetensors")
+    assert_same(nn.read_weights(tmp_path), ARRAYS)
+    nn.save_weights(plain, tmp_path / "ours.npz")
+    assert_same(dict(np.load(tmp_path / "ours.npz")), plain)
+    np.savez_compressed(tmp_path / "theirs.npz", big=np.array([1, 2], ">i4"), half=ARRAYS["half"])
+    assert_same(nn.read_weights(tmp_path / "theirs.npz"), {"big": np.int32([1, 2]), "half": ARRAYS["half"]})
+
+
+@pytest.mark.parametrize("through_dict", [False, True])
+def test_a_skipped_module_holds_the_mapped_file(tmp_path, through_dict):
+    trained, path = nn.Linear(5, 3, dtype=plait.bfloat16), tmp_path / "w.safetensors"
+    nn.save_weights(trained, path)
+    state = plait.random.get_state()
+    with nn.init.skipped():
+        net = nn.Linear(5, 3, dtype=plait.bfloat16)
+    assert plait.random.get_state() is state and np.asarray(net.weight).strides == (0, 0)
+    nn.load_weights(net, nn.read_weights(path) if through_dict else path)
+    owner = np.asarray(net.weight)
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    assert isinstance(owner.obj, mmap.mmap)
+    nn.save_weights(net, path)
+    assert_same(values(net), values(trained))
+
+
+def test_shards_replace_only_their_own(tmp_path):
+    index, first, second = tmp_path / "model.safetensors.index.json", network(), network()
+    (tmp_path / "model-00001-of-00002.safetensors").write_text("another's")
+    for net in (first, second):
+        nn.save_weights(net, index, max_shard_bytes=64)
+    shards = set(json.loads(index.read_text())["weight_map"].values())
+    assert len(shards) == 3 and set(os.listdir(tmp_path)) == {*shards, index.name, "model-00001-of-00002.safetensors"}
+    nn.load_weights(first, tmp_path)
+    assert_same(values(first), values(second))
+    (tmp_path / min(shards)).unlink()
+    with pytest.raises(plait.MissingFileError, match=min(shards)):
+        nn.load_weights(first, index)
+
+
+@pytest.mark.parametrize(("name", "flushes"), [*((name, 0) for name in NAMES), (NAMES[1], 2), (NAMES[1], 3)])
+def test_a_failed_save_leaves_the_old_weights(tmp_path, monkeypatch, name, flushes):
+    old, options = network(), {"max_shard_bytes": 64} if "index" in name else {}
+    nn.save_weights(old, tmp_path / name, **options)
+    before, turns = set(os.listdir(tmp_path)), iter(range(9))
+
+    def fill_up(_):
+        if next(turns) == flushes:
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fill_up)
+    with pytest.raises(plait.Error, match="No space left"):
+        nn.save_weights(network(), tmp_path / name, **options)
+    assert set(os.listdir(tmp_path)) == before
+    assert_same(nn.read_weights(tmp_path / name), values(old))
+
+
+def test_every_misfit_is_listed_and_nothing_changes():
+    net, given = network(), values(network())
+    before = values(net)
+    del given["0.bias"], given["1.running_var"]
+    given |= {"head": np.ones(1), "2.weight": np.ones((4, 2), "f"), "2.bias": np.int8([1, 2])}
+    with pytest.raises(plait.ArgumentError) as caught:
+        nn.load_weights(net, given)
+    assert str(caught.value).split("\n  ")[1:] == [
+        'extra: "head"',
+        'misshapen: "2.bias" is int8[2], but should be float32[2]',
+        'misshapen: "2.weight" is float32[4, 2], but should be float32[2, 4]',
+        'missing: "0.bias"',
+        'missing: "1.running_var"',
+    ]
+    assert_same(values(net), before)
+
+
+def test_partial_loading_converts_and_copies():
+    net, bias = network(), np.float32([1, 2])
+    left = nn.load_weights(net, {"2.bias": bias, "0.bias": np.ones(4), "other": bias}, strict=False)
+    bias[:] = 0
+    assert set(left) == net.variables().keys() - {"2.bias", "0.bias"}
+    assert_array_equal(net[2].bias, np.float32([1, 2]), strict=True)
+    assert_array_equal(np.asarray(net[0].bias), np.ones(4, "f"), strict=True)
+
+
+def test_tied_weights_load_by_either_name():
+    net = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3, bias=False))
+    net[1].weight, ones = net[0].weight, np.ones((3, 2), "f")
+    for factor, names in enumerate([["0.weight"], ["1.weight"], ["0.weight", "1.weight"]]):
+        nn.load_weights(net, dict.fromkeys(names, ones * factor))
+        assert_array_equal(net[0].weight, ones * factor)
+    with pytest.raises(plait.ArgumentError, match="tied"):
+        nn.load_weights(net, {"0.weight": ones, "1.weight": -ones})
+
+
+def with_header(header, data=b"\0" * 8):
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("w.safetensors", b"", "cut short"),
+        ("w.safetensors", b"version https://git-lfs.github.com", "LFS"),
+        ("w.safetensors", with_header([]), "not a JSON object"),
+        ("w.safetensors", with_header({"a": {"dtype": "F32", "shape": [-2], "data_offsets": [0, 8]}}), "two offsets"),
+        ("w.safetensors", with_header({"a": {"dtype": "F32", "shape": [3], "data_offsets": [0, 8]}}), "holds 8"),
+        ("w.safetensors", with_header({"a": {"dtype": "F32", "shape": [3], "data_offsets": [0, 12]}}), "cut short"),
+        ("w.safetensors", with_header({"a": {"dtype": "C64", "shape": [1], "data_offsets": [0, 8]}}), "C64"),
+        ("w.safetensors.index.json", b"{}", "weight_map"),
+        ("w.safetensors.index.json", b'{"weight_map": {"a": "../a.safetensors"}}', "outside its own folder"),
+        ("w.npz", b"PK", "damaged"),
+        ("w.pt", b"", "pickles"),
+        ("w.npz", None, "No such file"),
+    ],
+)
+def test_bad_files(tmp_path, name, contents, message):
+    if contents is not None:
+        (tmp_path / name).write_bytes(contents)
+    with pytest.raises(plait.Error, match=message):
+        nn.read_weights(tmp_path / name)
+
+
+def test_objects_are_never_unpickled(tmp_path):
+    np.savez(tmp_path / "w.npz", a=np.array([{}], object))
+    with pytest.raises(plait.FormatError, match="more than numbers"):
+        nn.read_weights(tmp_path / "w.npz")
