@@ -45,10 +45,10 @@ def measure(engine: str, model: Path, threads: int, folder: Path, started: float
     if error <= tolerance:
         times(lambda: run(inputs), WARM_UP_SECONDS, 1)
         median = statistics.median(times(lambda: run(inputs), TIMED_SECONDS))
-    return Measurement(error, median, first_result, first_result, _peak_bytes())
+    return Measurement(error, median, first_result, first_result, peak_bytes())
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # On Linux, getrusage would count the parent's peak too, since it survives exec.
