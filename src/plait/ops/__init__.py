@@ -64,6 +64,7 @@ from plait.ops.loops import repeat, scan
 from plait.ops.neural import gelu, log_softmax, relu, sigmoid, softmax, softplus, standardize
 from plait.ops.ordered import argsort, cumulative_prod, cumulative_sum, put, put_along_axis, sort
 from plait.ops.origins import Complaint, complain
+from plait.ops.quantization import dequantize, quantize
 from plait.ops.reductions import argmax, argmin, logsumexp, max, mean, min, prod, sum
 from plait.ops.shapes import broadcast_shapes, broadcast_to, expand_dims, moveaxis, permute_dims, reshape, squeeze
 from plait.ops.slicing import Padding, Span, concat, cut, flip, pad, span, split, stack

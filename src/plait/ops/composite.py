@@ -1,7 +1,7 @@
 """Composites: functions of primitives that keep their name in the graph."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from plait.ir import sizes
 from plait.ir.dtypes import Array
@@ -12,13 +12,15 @@ from plait.ops.primitive import FLOAT, Accuracy, Example, Primitive, Site, Spars
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply, record
 
+Definition: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
+
 
 class Composite(Primitive):
     """An operator all of whose rules follow from its definition. It takes tensors, then named attributes."""
 
     accuracy = Accuracy.ROUNDING
 
-    def __init__(self, name: str, define: Callable[..., Tensor], examples: Sequence[Example], kinds: str) -> None:
+    def __init__(self, name: str, define: Definition, examples: Sequence[Example], kinds: str) -> None:
         super().__init__(name)
         self.define, self.kinds, self._examples = define, kinds, examples
         self.__doc__ = define.__doc__
@@ -68,7 +70,7 @@ class Composite(Primitive):
         return self._examples
 
 
-def composite(name: str, *examples: Example, kinds: str = FLOAT) -> Callable[[Callable[..., Tensor]], Composite]:
+def composite(name: str, *examples: Example, kinds: str = FLOAT) -> Callable[[Definition], Composite]:
     """Declares a composite. `kinds` applies to its first operand."""
     return lambda define: Composite(name, define, examples, kinds)
 

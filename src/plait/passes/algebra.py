@@ -48,6 +48,12 @@ def multiply_by_one(call: Call) -> Tensor | None:
     return a if uniform_value(b) == 1 else b if uniform_value(a) == 1 else None
 
 
+@RULES.on(ops.subtract)
+def subtract_integer_zero(call: Call) -> Tensor | None:
+    a, b = call.operands
+    return a if dtypes.is_integer(a.dtype) and uniform_value(b) == 0 else None
+
+
 @RULES.on(ops.divide)
 def divide_by_power_of_two(call: Call) -> Tensor | None:
     x, divisor = call.operands

@@ -6,8 +6,8 @@ from plait.formats.onnx.converters import along, converts, named_type, require_a
 from plait.formats.onnx.operators.convolution import conv
 from plait.formats.onnx.operators.windows import Ints
 from plait.ir import dtypes, sizes
-from plait.ir.dtypes import DType
-from plait.ops import Complaint, Tensor
+from plait.ops import Complaint, Tensor, quantization
+from plait.ops.quantization import BYTES, centred, to_codes
 
 
 def _spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -16,7 +16,7 @@ def _spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor
     if values.size == 1 and not block_size:
         return ops.reshape(values, ())
     axis = ops.normalize_axis("quantisation", axis, x)
-    complaint = Complaint("quantisation", f"scales and zero points that match axis {axis}", (values.type, x.type))
+    complaint = _mismatch(values, x, axis)
     if not block_size:
         return along(ops.conform(values, [x.shape[axis]], complaint), axis, x)
     blocks = (*x.shape[:axis], sizes.ceil_divide(x.shape[axis], block_size), *x.shape[axis + 1 :])
@@ -24,17 +24,30 @@ def _spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor
     return ops.lookup(ops.conform(values, blocks, complaint), owners, axis)
 
 
-def _codes(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
-    """Rounds ties to even. The cast saturates."""
-    rounded = ops.round(ops.widened(steps))
-    return (rounded if zero is None else rounded + zero).astype(dtype)
+def _whole_or_by_axis(
+    x: Tensor, scale: Tensor, zero: Tensor | None, axis: int
+) -> tuple[Tensor, Tensor | None, int | None]:
+    """The scale, zero point and axis as `plait.ops.quantization` takes them."""
+    if scale.size == 1 and (zero is None or zero.size == 1):
+        return _alone(scale), None if zero is None else _alone(zero), None
+    axis = ops.normalize_axis("quantisation", axis, x)
+
+    def matched(values: Tensor) -> Tensor:
+        if values.size == 1:
+            return ops.full([x.shape[axis]], _alone(values))
+        return ops.conform(values, [x.shape[axis]], _mismatch(values, x, axis))
+
+    return matched(scale), None if zero is None else matched(zero), axis
+
+
+def _mismatch(values: Tensor, x: Tensor, axis: int) -> Complaint:
+    return Complaint("quantisation", f"scales and zero points that match axis {axis}", (values.type, x.type))
 
 
 def _centred(codes: Tensor, zero: Tensor | None) -> Tensor:
     if not dtypes.is_integer(codes.dtype):
         raise ops.complain("dequantisation", "integer codes", codes.type, kind=DTypeError)
-    wide = codes.astype(dtypes.int32)
-    return wide if zero is None else wide - zero.astype(dtypes.int32)
+    return centred(codes, zero)
 
 
 @converts("QuantizeLinear")
@@ -56,25 +69,32 @@ def quantize(
         raise ops.complain("QuantizeLinear", "one integer type for codes", dtype, implied, kind=DTypeError)
     division = named_type(precision, "precision") if precision else scale.dtype
     division = division if dtypes.is_float(division) else dtypes.float64
+    if dtype in BYTES and not block_size:
+        scale, zero, along_axis = _whole_or_by_axis(x, scale.astype(division), zero, axis)
+        return quantization.quantize(x.astype(division), scale, zero, dtype, along_axis)
     steps = x.astype(division) / _spread(scale, x, axis, block_size).astype(division)
-    return _codes(steps, None if zero is None else _spread(zero, x, axis, block_size), dtype)
+    return to_codes(steps, None if zero is None else _spread(zero, x, axis, block_size), dtype)
 
 
 @converts("DequantizeLinear")
 def dequantize(
     x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:
+    dtype = named_type(output_dtype, "output_dtype") if output_dtype else scale.dtype
+    if _are_bytes(x, zero) and dtypes.is_float(dtype) and dtype == scale.dtype and not block_size:
+        return quantization.dequantize(x, *_whole_or_by_axis(x, scale, zero, axis))
     steps = _centred(x, None if zero is None else _spread(zero, x, axis, block_size))
     values = steps * ops.widened(_spread(scale, x, axis, block_size))
-    return values.astype(named_type(output_dtype, "output_dtype") if output_dtype else scale.dtype)
+    return values.astype(dtype)
 
 
 @converts("DynamicQuantizeLinear")
 def quantize_dynamically(x: Tensor) -> list[Tensor]:
-    low, high = ops.minimum(ops.min(x), 0), ops.maximum(ops.max(x), 0)
-    scale = ops.where(high == low, 1, (high - low) / 255)
-    zero = _codes(-low / scale, None, dtypes.uint8)
-    return [_codes(x / scale, zero, dtypes.uint8), scale, zero]
+    return list(quantization.quantize_dynamically(x))
+
+
+def _are_bytes(codes: Tensor, zero: Tensor | None) -> bool:
+    return codes.dtype in BYTES and (zero is None or zero.dtype == codes.dtype)
 
 
 def _by_row(values: Tensor) -> Tensor:
@@ -87,9 +107,11 @@ def _alone(values: Tensor) -> Tensor:
 
 @converts("MatMulInteger")
 def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    return _centred(a, None if a_zero is None else _by_row(a_zero)) @ _centred(
-        b, None if b_zero is None else _alone(b_zero)
-    )
+    a_zero = ops.asarray(0, a.dtype) if a_zero is None else _by_row(a_zero)
+    b_zero = ops.asarray(0, b.dtype) if b_zero is None else _alone(b_zero)
+    if _are_bytes(a, a_zero) and _are_bytes(b, b_zero):
+        return quantization.integer_matmul(a, b, a_zero, b_zero)
+    return _centred(a, a_zero) @ _centred(b, b_zero)
 
 
 @converts("QLinearMatMul")
@@ -97,7 +119,7 @@ def quantized_matmul(
     a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
 ) -> Tensor:
     factor = ops.widened(_by_row(a_scale)) * _alone(b_scale) / _by_row(scale)
-    return _codes(integer_matmul(a, b, a_zero, b_zero) * factor, _by_row(zero), zero.dtype)
+    return to_codes(integer_matmul(a, b, a_zero, b_zero) * factor, _by_row(zero), zero.dtype)
 
 
 @converts("ConvInteger")
@@ -156,4 +178,4 @@ def quantized_conv(
     )
     sums = sums if bias is None else sums + _spread(bias, sums, 1)
     factor = ops.reshape(x_scale, ()) * _spread(kernel_scale, sums, 1) / ops.reshape(scale, ())
-    return _codes(sums * factor, ops.reshape(zero, ()), zero.dtype)
+    return to_codes(sums * factor, ops.reshape(zero, ()), zero.dtype)
