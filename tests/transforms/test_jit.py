@@ -41,6 +41,16 @@ def test_a_length_that_python_compares_is_compiled_for_each_answer():
     assert function.traces == 4
 
 
+def test_dynamic_sizes_are_symbols_from_the_first_call(compilations):
+    fast = plait.jit(lambda x, y, z: (x + y)[:, None] * z, dynamic=True)
+    for m, n in ((2, 2), (3, 2), (4, 7)):
+        assert_array_equal(fast(np.ones(m), np.ones(m), np.arange(n)), np.tile(2 * np.arange(n), (m, 1)))
+    assert compilations() == 1
+    assert_array_equal(fast(np.ones(1), np.ones(2), np.ones(3)), np.full((2, 3), 2))
+    with pytest.raises(plait.ShapeError):
+        fast(np.ones(3), np.ones(4), np.ones(2))
+
+
 def test_sizes_that_part_or_broadcast_or_clash():
     fast = plait.jit(lambda x, y: x + y)
     for m, n in ((2, 2), (3, 3), (3, 1), (1, 4), (5, 5)):

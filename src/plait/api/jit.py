@@ -30,17 +30,20 @@ _READY = 0x101
 _log = logging.getLogger("plait.jit")
 
 
-def jit(function: Callable[..., Any], *, threads: int | None = None, winograd: bool = True) -> Callable[..., Any]:
+def jit(
+    function: Callable[..., Any], *, threads: int | None = None, winograd: bool = True, dynamic: bool = False
+) -> Callable[..., Any]:
     """`function` as native code, compiled on the first call. Inside another transform it is simply called.
 
     It takes and returns nested containers of tensors, arrays and numbers. A size or a Python number that
     changes between calls becomes a variable of the code, unless the function needs its value to trace.
+    With `dynamic`, every size is one from the first call.
     Any other argument is compiled in. `threads` and `winograd` are as for `Model.compile`.
     """
     owner = getattr(function, "__self__", function)
     if isinstance(owner, Module) and not isinstance(owner, Model):
-        return _watching(owner, function, threads=threads, winograd=winograd)
-    cache = _Cache(function, functools.partial(compiler, threads, winograd=winograd))
+        return _watching(owner, function, threads=threads, winograd=winograd, dynamic=dynamic)
+    cache = _Cache(function, functools.partial(compiler, threads, winograd=winograd), dynamic)
     remembered = cache.remembered
 
     @functools.wraps(function, updated=())
@@ -87,8 +90,8 @@ def _watching(module: Module, function: Callable[..., Any], **options: Any) -> C
 
 
 class _Cache:
-    def __init__(self, function: Callable[..., Any], compiler: Callable[[], Compiler]) -> None:
-        self._function, self._compiler = function, compiler
+    def __init__(self, function: Callable[..., Any], compiler: Callable[[], Compiler], dynamic: bool) -> None:
+        self._function, self._compiler, self._dynamic = function, compiler, dynamic
         self._name = getattr(function, "__qualname__", type(function).__name__)
         self._specializations: deque[Specialization] = deque(maxlen=MOST_SPECIALIZATIONS)
         self.remembered: dict[Hashable, tuple[Specialization, Any]] = {}
@@ -123,7 +126,7 @@ class _Cache:
             nearest = next(iter(relatives or earlier), None)
             _log.debug("tracing %s: %s", self._name, nearest.why_not(call) if nearest else "it is the first call")
         function = checked(self._function)
-        special = specialize(function, call, relatives, earlier, self._compiler(), exact=exact)
+        special = specialize(function, call, relatives, earlier, self._compiler(), exact=exact, dynamic=self._dynamic)
         if len(earlier) == MOST_SPECIALIZATIONS:
             self.remembered.clear()
         self._specializations.appendleft(special)

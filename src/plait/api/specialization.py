@@ -61,20 +61,30 @@ class _Answers:
 
 
 class _Traced:
-    """The graph of a call. Its inputs are the arrays, the `free` numbers, and the variables that are `read`."""
+    """The graph of a call. Its inputs are the arrays, the `free` numbers, and the variables that are `read`.
+
+    Free axes of equal size share a symbol, unless they are kept `apart`.
+    """
 
     def __init__(
-        self, function: Callable[..., Any], call: Call, free_axes: Set[tuple[int, int]], free: Sequence[int]
+        self,
+        function: Callable[..., Any],
+        call: Call,
+        free_axes: Set[tuple[int, int]],
+        free: Sequence[int],
+        *,
+        apart: bool,
     ) -> None:
-        symbols: dict[int, Symbol] = {}
+        symbols: dict[tuple[int, ...], Symbol] = {}
         types = [
             TensorType(array.dtype, tuple(
-                symbols.setdefault(n, Symbol(f"n{len(symbols)}")) if n != 1 and (i, axis) in free_axes else n
+                symbols.setdefault((n, i, axis) if apart else (n,), Symbol(f"n{len(symbols)}"))
+                if n != 1 and (i, axis) in free_axes else n
                 for axis, n in enumerate(array.shape)
             ))
             for i, array in enumerate(call.arrays)
         ]  # fmt: skip
-        answers = _Answers({symbol: n for n, symbol in symbols.items()})
+        answers = _Answers({symbol: n for (n, *_), symbol in symbols.items()})
         self.free, self.read = free, list[Variable]()
 
         def admit(variable: Variable) -> Tensor:
@@ -106,14 +116,14 @@ def specialize(
     compile: Compiler,
     *,
     exact: bool,
+    dynamic: bool,
 ) -> Specialization:
     """Compiles for `call`, leaving free what has differed between it and the earlier calls of its family."""
     axes = {
         (i, axis)
-        for other in ([] if exact else relatives)
-        for i, (shape, array) in enumerate(zip(other.call.shapes, call.arrays, strict=True))
-        for axis in range(array.ndim)
-        if shape[axis] != array.shape[axis]
+        for i, array in enumerate([] if exact else call.arrays)
+        for axis, size in enumerate(array.shape)
+        if dynamic or any(other.call.shapes[i][axis] != size for other in relatives)
     }
     numbers = [
         i for i, n in enumerate(call.numbers) if any(repr(other.call.numbers[i]) != repr(n) for other in relatives)
@@ -123,14 +133,14 @@ def specialize(
     )
     for attempt in attempts[:-1]:
         try:
-            traced = _Traced(function, call, *attempt)
+            traced = _Traced(function, call, *attempt, apart=dynamic)
         except Exception as error:  # If it is not owed to a free value, the last attempt raises it again.
             _log.debug("leaving sizes or numbers free failed: %s", error)
             continue
         if traced.signature.accepts([type_of(array) for array in call.arrays]):
             break
     else:
-        traced = _Traced(function, call, *attempts[-1])
+        traced = _Traced(function, call, *attempts[-1], apart=dynamic)
     changing = {variable for other in earlier for variable in other.changing()}
     # The first call that makes variables may be setting up state, which the next one would find in place.
     provisional = traced.made_variables and not any(other.provisional for other in relatives)
