@@ -42,6 +42,7 @@ REWRITES = [
     ("nothing_to_compute", lambda x: ops.exp(x)[:0], [(3,)], "broadcast"),
     ("compute_before_broadcasting", lambda x: -spread(x, 4, 3), [(1, 3)], "negative broadcast"),
     ("multiply_by_one", lambda x: 1 * x * 1, [(3,)], ""),
+    ("subtract_integer_zero", lambda x: x.astype("int32") - 0, [(3,)], "cast"),
     ("divide_by_power_of_two", lambda x: x / 8, [(3,)], "broadcast multiply"),
     ("small_power", lambda x: x**3, [(3,)], "multiply multiply"),
     ("merge_reshapes", lambda x: ops.reshape(ops.reshape(x, 6), (3, 2)), [(2, 3)], "reshape"),
