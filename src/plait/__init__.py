@@ -11,6 +11,7 @@ from plait.api.extension import callback, custom_jvp, custom_vjp, elementwise
 from plait.api.jit import jit
 from plait.api.loading import load
 from plait.api.model import Model
+from plait.api.registration import register_operator
 from plait.api.tracing import spec, trace
 from plait.api.vmap import vmap
 from plait.array import *  # noqa: F403
@@ -44,6 +45,7 @@ __all__ = [
     "spec", "stop_gradient", "testing", "trace", "typed", "value_and_grad", "vjp", "vmap", "while_loop",
 ]  # fmt: skip
 __all__ += ["optim"]
+__all__ += ["register_operator"]
 __all__ += _array.__all__
 _SUBMODULES = ("backend", "debug", "fft", "linalg", "nn", "onnxruntime", "optim", "random", "testing")
 

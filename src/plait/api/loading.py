@@ -13,6 +13,7 @@ from plait.api.boundary import Boundary, usual_forms
 from plait.api.containers import port_of
 from plait.api.inputs import Container, Port, Unranked, is_plain
 from plait.api.model import Model
+from plait.api.registration import registrations, uses_registered
 from plait.api.variants import File, Variant, Variants
 from plait.cache import store
 from plait.cache.keys import file_digest, file_stamp, key_of
@@ -56,12 +57,12 @@ def load(
     path = (source := Place(os.fsdecode(source))).path if isinstance(source, str | os.PathLike) else None
     if path is None or store.folder() is None or not (stamp := file_stamp(path)):
         return _model(_import(source, starts, ends, pins))
-    key = key_of("model", file_digest(path), starts, ends, list(pins.items()))
+    key = key_of("model", file_digest(path), starts, ends, list(pins.items()), registrations())
 
     def is_whole(loaded: _Loaded) -> bool:
         """Whether the key stands for all that went into the model, and a file can hold all of that."""
         holds_functions = loaded.general is not None and calls_python(loaded.general.graph)
-        return not loaded.uses_other_files and not holds_functions and file_stamp(path) == stamp
+        return loaded.is_self_contained and not holds_functions and file_stamp(path) == stamp
 
     return _model(store.remembered(key, lambda: _import(source, starts, ends, pins), is_whole, mapped=True))
 
@@ -74,7 +75,8 @@ class _Loaded(NamedTuple):
     inputs: dict[str, Port]
     outputs: dict[str, Port]
     general: Imported | None
-    uses_other_files: bool
+    #: False if other files, or functions that the user has registered, have gone into it.
+    is_self_contained: bool
 
 
 def _import(source: Any, starts: Sequence[str], ends: Sequence[str], pins: Mapping[str, int]) -> _Loaded:
@@ -89,7 +91,8 @@ def _import(source: Any, starts: Sequence[str], ends: Sequence[str], pins: Mappi
         graph = _part(graph, starts, ends, file.inner)
     require_pins(pins, [*labels, *labels_in(graph.inputs)])
     require_supported(graph)
-    return _with_general_graph(pinned(graph, pins), file.metadata, file.uses_other_files)
+    is_self_contained = not file.uses_other_files and not uses_registered(file.graph)
+    return _with_general_graph(pinned(graph, pins), file.metadata, is_self_contained)
 
 
 def _names(argument: str, given: Sequence[str] | None) -> list[str]:
@@ -136,7 +139,7 @@ def _inferred(whole: SourceGraph, wanted: Sequence[Declaration]) -> dict[str, De
     return found
 
 
-def _with_general_graph(source: SourceGraph, metadata: Metadata, uses_other_files: bool = False) -> _Loaded:
+def _with_general_graph(source: SourceGraph, metadata: Metadata, is_self_contained: bool = True) -> _Loaded:
     labels: dict[str, Symbol] = {}
     inputs, outputs = ({item.name: _port(item, labels) for item in side} for side in (source.inputs, source.outputs))
     general = None
@@ -148,7 +151,7 @@ def _with_general_graph(source: SourceGraph, metadata: Metadata, uses_other_file
                 # A label may falsely say that two sizes are equal.
                 apart = _carriers(_port(item, None) for item in source.inputs)
                 general = import_graph(source, usual_forms(inputs), apart, {})
-    return _Loaded(source, metadata, inputs, outputs, general, uses_other_files)
+    return _Loaded(source, metadata, inputs, outputs, general, is_self_contained)
 
 
 def _carriers(ports: Iterable[Port]) -> list[TensorType]:

@@ -38,6 +38,10 @@ _MOST_ELEMENTS = 1 << 14
 
 #: For each domain and operator, its converters by the first opset that each one serves.
 CONVERTERS: dict[tuple[str, str], dict[int, Converter]] = {}
+#: Likewise for those that the user has registered, which come first.
+REGISTERED: dict[tuple[str, str], dict[int, Converter]] = {}
+#: The keywords that need no attribute. A node's attribute of the same name comes first.
+CONTEXT = ("opset", "outputs")
 
 
 def converts(op_type: str, since: int = 1, domain: str = "") -> Callable[[_C], _C]:
@@ -60,7 +64,15 @@ def table() -> dict[tuple[str, str], dict[int, Converter]]:
 
 
 def converter_for(node: SourceNode) -> Converter | None:
-    versions = table().get((node.domain, node.op_type), {})
+    return _found(REGISTERED, node) or _found(table(), node)
+
+
+def is_registered(node: SourceNode) -> bool:
+    return _found(REGISTERED, node) is not None
+
+
+def _found(converters: dict[tuple[str, str], dict[int, Converter]], node: SourceNode) -> Converter | None:
+    versions = converters.get((node.domain, node.op_type), {})
     return versions.get(max((since for since in versions if since <= node.opset), default=0))
 
 
@@ -75,12 +87,12 @@ def convert(node: SourceNode, inputs: Sequence[Value | None], attrs: dict[str, A
     assert converter is not None
     signature = _signature(converter)
     keywords = {name for name, p in signature.parameters.items() if p.kind is p.KEYWORD_ONLY}
-    context = {"opset": node.opset, "outputs": len(node.outputs)}
-    if unknown := sorted(attrs.keys() - (keywords - context.keys())):
+    context = dict(zip(CONTEXT, (node.opset, len(node.outputs)), strict=True))
+    if unknown := sorted(attrs.keys() - keywords):
         need = f"attributes that plait knows in opset {node.opset}"
         raise ops.complain(node.op_type, need, *map(ascii, unknown), kind=UnsupportedError)
     try:
-        call = signature.bind(*inputs, **attrs, **{name: context[name] for name in keywords & context.keys()})
+        call = signature.bind(*inputs, **{name: context[name] for name in keywords & context.keys()} | attrs)
     except TypeError as error:
         raise ops.complain(node.op_type, "its standard inputs and attributes", error, kind=FormatError) from None
     for position, x in enumerate(inputs):

@@ -71,7 +71,8 @@ def require_supported(source: SourceGraph) -> None:
             + (f" and {len(nodes) - 1} more" if len(nodes) > 1 else "")
             for (op_type, domain, opset), nodes in missing.items()
         )
-        raise UnsupportedError("\n".join(["the model uses operators that plait does not support:", *lines]))
+        remedy = "Define them with plait.register_operator, or cut them off with plait.load(..., outputs=...)."
+        raise UnsupportedError("\n".join(["the model uses operators that plait does not support:", *lines, remedy]))
 
 
 def may_make_strings(source: SourceGraph) -> bool:

@@ -1,6 +1,6 @@
 """Holds nodes to the standard's schemas, so that a converter gets only arguments of the right kinds."""
 
-import inspect
+import sys
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,7 +10,8 @@ from onnx.defs import OpSchema
 
 from plait import ops
 from plait.errors import FormatError, UnsupportedError
-from plait.formats.onnx.converters import Converter, converter_for
+from plait.formats.onnx.converters import CONTEXT, Converter, converter_for, is_registered
+from plait.formats.onnx.signatures import kind_of, may_be_left_out, parameters_of
 from plait.formats.onnx.source import SourceNode
 from plait.ir.graph import Origin, quoted
 
@@ -19,11 +20,11 @@ NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())
 
 _Kind = onnx.AttributeProto
 _Option = OpSchema.FormalParameterOption
-_KINDS_BY_DEFAULT = {int: _Kind.INT, float: _Kind.FLOAT, str: _Kind.STRING}
 
 
 class _Rules(NamedTuple):
-    kinds: Mapping[str, int]
+    #: None where any kind will do.
+    kinds: Mapping[str, int | None]
     required: frozenset[str]
     #: For each input, whether it may be left out. The last entry serves for any further ones.
     optional: tuple[bool, ...]
@@ -64,17 +65,23 @@ def _standard_rules(schema: OpSchema) -> _Rules:
     )
 
 
+@lru_cache(maxsize=1024)
 def _own_rules(converter: Converter) -> _Rules:
-    """For an operator outside the standard, whose converter gives each attribute a default."""
-    parameters = inspect.signature(converter).parameters.values()
-    optional = tuple(p.default is None for p in parameters if p.kind is not p.KEYWORD_ONLY)
-    kinds = {p.name: _KINDS_BY_DEFAULT[type(p.default)] for p in parameters if type(p.default) in _KINDS_BY_DEFAULT}
-    return _Rules(kinds, frozenset(), optional, range(optional.count(False), len(optional) + 1))
+    """For an operator outside the standard, or one that the user has registered."""
+    inputs = [p for p in parameters_of(converter) if p.kind is not p.KEYWORD_ONLY]
+    attributes = [p for p in parameters_of(converter) if p.kind is p.KEYWORD_ONLY]
+    single = [p for p in inputs if p.kind is not p.VAR_POSITIONAL]
+    return _Rules(
+        {p.name: _Kind.AttributeType.Value(kind) if (kind := kind_of(p)) else None for p in attributes},
+        frozenset(p.name for p in attributes if p.default is p.empty and p.name not in CONTEXT),
+        tuple(map(may_be_left_out, inputs)),
+        range(sum(p.default is p.empty for p in single), len(single) + 1 if single == inputs else sys.maxsize),
+    )
 
 
 def require_well_formed(node: SourceNode, kinds: Mapping[str, int]) -> None:
     """Checks the inputs of `node`, and its attributes, given as the kind of each."""
-    if schema := schema_of(node.domain, node.op_type, node.opset):
+    if not is_registered(node) and (schema := schema_of(node.domain, node.op_type, node.opset)):
         rules = _standard_rules(schema)
     else:
         converter = converter_for(node)
@@ -87,8 +94,8 @@ def require_well_formed(node: SourceNode, kinds: Mapping[str, int]) -> None:
     for name, kind in kinds.items():
         if name not in rules.kinds:
             refuse(f"attributes that it has in opset {node.opset}", quoted(name), UnsupportedError)
-        if kind != rules.kinds[name]:
-            wanted, given = (_Kind.AttributeType.Name(k).lower() for k in (rules.kinds[name], kind))
+        if (needed := rules.kinds[name]) and kind != needed:
+            wanted, given = (_Kind.AttributeType.Name(k).lower() for k in (needed, kind))
             refuse(f"its attribute {quoted(name)} to be of the kind {wanted}", given)
     for name in sorted(rules.required - kinds.keys()):
         refuse(f"the attribute {quoted(name)}", "none")

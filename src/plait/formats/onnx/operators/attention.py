@@ -12,7 +12,7 @@ from plait.ir.sizes import Shape
 from plait.ops import Complaint, Padding, Tensor
 
 
-def _by_head(operation: str, x: Tensor, heads: int) -> Tensor:
+def by_head(operation: str, x: Tensor, heads: int) -> Tensor:
     """`x` as [batch, head, position, feature]."""
     require_rank(operation, x, 3, 4)
     if x.ndim == 4:
@@ -23,7 +23,7 @@ def _by_head(operation: str, x: Tensor, heads: int) -> Tensor:
     return ops.moveaxis(ops.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 2, 1)
 
 
-def _heads_joined(x: Tensor) -> Tensor:
+def heads_joined(x: Tensor) -> Tensor:
     batch, heads, length, features = x.shape
     return ops.reshape(ops.moveaxis(x, 1, 2), (batch, length, heads * features))
 
@@ -82,8 +82,8 @@ def attention(
     name = "Attention"
     chosen(name, "qk_matmul_output_mode", str(qk_matmul_output_mode), ("0", "1", "2", "3"))
     require_at_least(name, "window sizes", min(left_window_size, right_window_size), -1)
-    q = ops.widened(_by_head(name, queries, q_num_heads))
-    keys, values = (_by_head(name, x, kv_num_heads) for x in (keys, values))
+    q = ops.widened(by_head(name, queries, q_num_heads))
+    keys, values = (by_head(name, x, kv_num_heads) for x in (keys, values))
     offset = ops.asarray(0)
     if past_keys is not None and past_values is not None and key_counts is None:
         keys, values = ops.concat([past_keys, keys], 2), ops.concat([past_values, values], 2)
@@ -109,7 +109,7 @@ def attention(
         weights = ops.where(ops.max(bias, -1, keepdims=True) == -np.inf, 0, weights)
     y = _grouped_product(weights, values.astype(q.dtype)).astype(queries.dtype)
     stage = (raw, capped, scores, weights)[qk_matmul_output_mode].astype(queries.dtype)
-    return [y if queries.ndim == 4 else _heads_joined(y), keys, values, stage]
+    return [y if queries.ndim == 4 else heads_joined(y), keys, values, stage]
 
 
 @converts("RotaryEmbedding")
@@ -125,7 +125,7 @@ def rotary_embedding(
 ) -> Tensor:
     name = "RotaryEmbedding"
     require_at_least(name, "rotary_embedding_dim", rotary_embedding_dim, 0)
-    heads = ops.widened(_by_head(name, x, num_heads))
+    heads = ops.widened(by_head(name, x, num_heads))
     width = rotary_embedding_dim or heads.shape[3]
     turned, rest = ops.split(heads, [width, heads.shape[3] - width], 3)
     if positions is not None:
@@ -136,7 +136,7 @@ def rotary_embedding(
     a, b = (ops.take(pairs, i, pair_axis) for i in range(2))
     turned = ops.reshape(ops.stack([a * cos - b * sin, a * sin + b * cos], pair_axis), turned.shape)
     y = ops.concat([turned, rest], 3).astype(x.dtype)
-    return y if x.ndim == 4 else _heads_joined(y)
+    return y if x.ndim == 4 else heads_joined(y)
 
 
 @converts("TensorScatter")

@@ -103,7 +103,7 @@ def _run(
     return [every, *last]
 
 
-def _layer(
+def layer(
     kind: _Kind,
     x: Tensor,
     weights: Tensor,
@@ -165,9 +165,6 @@ def _layer(
     return [ops.moveaxis(y, -2, 0) if layout else y for y in stacked]
 
 
-for _kind in (
-    _Kind("RNN", 1, 1, ("Tanh",), _rnn_step),
-    _Kind("GRU", 3, 1, ("Sigmoid", "Tanh"), _gru_step),
-    _Kind("LSTM", 4, 2, ("Sigmoid", "Tanh", "Tanh"), _lstm_step),
-):
-    converts(_kind.name)(partial(_layer, _kind))
+LSTM = _Kind("LSTM", 4, 2, ("Sigmoid", "Tanh", "Tanh"), _lstm_step)
+for _kind in (_Kind("RNN", 1, 1, ("Tanh",), _rnn_step), _Kind("GRU", 3, 1, ("Sigmoid", "Tanh"), _gru_step), LSTM):
+    converts(_kind.name)(partial(layer, _kind))
