@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
 from typing import Any, TypeVar
 
 from plait import ops
@@ -10,6 +9,7 @@ from plait.api.trees import is_tensor_like
 from plait.errors import ArgumentError, DTypeError
 from plait.formats.onnx.converters import REGISTERED, is_registered
 from plait.formats.onnx.importer import every_graph
+from plait.formats.onnx.signatures import may_be_left_out, parameters_of
 from plait.formats.onnx.source import SourceGraph
 from plait.ir.graph import quoted
 from plait.ops import Tensor
@@ -32,9 +32,8 @@ def register_operator(domain: str, name: str, *, since: int = 1) -> Callable[[_F
         raise ArgumentError("Constant holds a model's data, and cannot be registered.")
 
     def register(function: _F) -> _F:
-        _require_named_attributes(name, function)
+        signature = _signature(name, function)
 
-        @wraps(function)
         def converter(*inputs: Tensor | None, **attrs: Any) -> list[Tensor]:
             returned = function(*inputs, **attrs)
             results = returned if isinstance(returned, tuple | list) else [returned]
@@ -43,22 +42,27 @@ def register_operator(domain: str, name: str, *, since: int = 1) -> Callable[[_F
                 raise ops.complain(name, need, repr(returned), kind=DTypeError)
             return list(map(ops.asarray, results))
 
+        converter.__signature__ = signature  # type: ignore[attr-defined]
         REGISTERED.setdefault(key, {})[since] = converter
         return function
 
     return register
 
 
-def _require_named_attributes(name: str, function: Callable[..., Any]) -> None:
+def _signature(name: str, function: Callable[..., Any]) -> inspect.Signature:
+    """That of the function, in which every input is a plain Tensor however the user has annotated it."""
     if not callable(function):
         raise DTypeError(f"the operator {quoted(name)} needs a function, but got {function!r}.")
-    for p in inspect.signature(function).parameters.values():
-        has_value = p.default is not None and p.default is not p.empty
-        if p.kind is p.VAR_KEYWORD or (has_value and p.kind is not p.KEYWORD_ONLY):
+    parameters = []
+    for p in parameters_of(function):
+        is_input = p.kind is not p.KEYWORD_ONLY
+        if p.kind is p.VAR_KEYWORD or (is_input and p.default is not None and p.default is not p.empty):
             raise ArgumentError(
                 f"the function for {quoted(name)} must name each attribute after a *, as in f(x, *, alpha=1.0),\n"
                 f"  but it takes {p}."
             )
+        parameters.append(p.replace(annotation=Tensor | None if may_be_left_out(p) else Tensor) if is_input else p)
+    return inspect.Signature(parameters)
 
 
 def registrations() -> list[tuple[str, str, int]]:

@@ -29,3 +29,6 @@ from plait.formats.onnx.operators import (
     trigonometry,
     warping,
 )
+
+# The other domains build on the standard's converters.
+from plait.formats.onnx.operators import microsoft  # isort: skip

@@ -1,0 +1,3 @@
+"""The operators of `com.microsoft`, which onnxruntime's optimisers and quantisers write into models."""
+
+from plait.formats.onnx.operators.microsoft import attention, fused, grouped, normalization, qlinear, quantized

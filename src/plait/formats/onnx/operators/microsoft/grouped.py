@@ -1,0 +1,148 @@
+"""What language models use: rotary embedding, and attention over a cache with fewer key heads than query heads."""
+
+import numpy as np
+
+from plait import ops
+from plait.errors import ArgumentError
+from plait.formats.onnx.converters import chosen, one_size, require_at_least, require_rank
+from plait.formats.onnx.operators.attention import attention, by_head, heads_joined, rotary_embedding, update_cache
+from plait.formats.onnx.operators.microsoft.attention import STANDARD_OPSET
+from plait.formats.onnx.operators.microsoft.domain import converts, refuse
+from plait.formats.onnx.operators.normalization import rms_normalization
+from plait.ir import dtypes, sizes
+from plait.ir.sizes import Size
+from plait.ops import Padding, Tensor
+
+
+def _rotated(x: Tensor, cosines: Tensor, sines: Tensor, positions: Tensor, width: Size, interleaved: int) -> Tensor:
+    """Turns the first `width` features of each head of [batch, head, position, feature]."""
+    turned, rest = ops.split(x, [width, x.shape[3] - width], 3)
+    cosines, sines = (table[:, : width // 2] for table in (cosines, sines))
+    return ops.concat([rotary_embedding(turned, cosines, sines, positions, interleaved=interleaved), rest], 3)
+
+
+@converts("RotaryEmbedding")
+def rotary_embedding_at(
+    x: Tensor,
+    positions: Tensor,
+    cosines: Tensor,
+    sines: Tensor,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    """`is_packed_batching` only allows a sequence longer than the tables, which plait always does."""
+    name = "RotaryEmbedding"
+    refuse(name, scale=scale != 1)
+    require_rank(name, x, 3, 4)
+    require_rank(name, cosines, 2, 2)
+    heads = x
+    if x.ndim == 3:
+        count = num_heads or x.shape[2] // sizes.maximum(2 * cosines.shape[1], 1)
+        heads = ops.moveaxis(ops.reshape(x, (*x.shape[:2], count, x.shape[2] // sizes.maximum(count, 1))), 2, 1)
+    if positions.ndim < 2:
+        positions = ops.reshape(positions, ()) + ops.iota(heads.shape[2])
+    y = _rotated(heads, cosines, sines, positions, rotary_embedding_dim or heads.shape[3], interleaved)
+    return y if x.ndim == 4 else heads_joined(y)
+
+
+def _appended(past: Tensor | None, new: Tensor, starts: Tensor, least_room: Size) -> Tensor:
+    """Each sequence's first `starts` entries of `past`, then `new`, then zeros."""
+    past = new[:, :, :0] if past is None else by_head("GroupQueryAttention", past, 0)
+    cache = ops.pad(past, {2: Padding(high=sizes.maximum(least_room - past.shape[2], 0))})
+    # What a buffer holds past its end may be NaN, which even a weight of 0 would spread.
+    cache = ops.where(ops.positions(cache.shape, 2) < starts[:, None, None, None], cache, 0)
+    return update_cache(cache, new, starts, axis=2)
+
+
+@converts("GroupQueryAttention")
+def group_query_attention(
+    queries: Tensor,
+    keys: Tensor | None,
+    values: Tensor | None,
+    past_keys: Tensor | None,
+    past_values: Tensor | None,
+    last_positions: Tensor,
+    total_length: Tensor,
+    cosines: Tensor | None = None,
+    sines: Tensor | None = None,
+    positions: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+    query_norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
+    query_lengths: Tensor | None = None,
+    *,
+    kv_num_heads: int,
+    num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    k_norm_epsilon: float | None = None,
+    k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    local_window_size: int = -1,
+    q_norm_epsilon: float | None = None,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = -1,
+    softcap: float = 0.0,
+    v_quant_type: str = "NONE",
+) -> list[Tensor]:
+    name = "GroupQueryAttention"
+    refuse(name, k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
+    refuse(name, kv_cache_bit_width=kv_cache_bit_width, k_scale=key_scale, v_scale=value_scale)
+    refuse(name, sliding_window_cache=sliding_window_cache, query_seqlens=query_lengths)
+    chosen(name, "qk_output", str(qk_output), ("0", "1", "2"))
+    require_at_least(name, "the numbers of heads", min(num_heads, kv_num_heads), 1)
+    require_rank(name, queries, 3, 3)
+    counts = (num_heads, kv_num_heads, kv_num_heads)
+    if keys is None or values is None:
+        q, k, v = ops.split(by_head(name, queries, sum(counts)), counts, 1)
+    else:
+        q, k, v = (by_head(name, x, count) for x, count in zip((queries, keys, values), counts, strict=True))
+    if query_norm is not None:
+        q = rms_normalization(q, query_norm, epsilon=q_norm_epsilon or qk_norm_epsilon)[0]
+    if key_norm is not None:
+        k = rms_normalization(k, key_norm, epsilon=k_norm_epsilon or qk_norm_epsilon)[0]
+
+    length, total = q.shape[2], one_size(total_length, "total_sequence_length")
+    ends = ops.reshape(last_positions, q.shape[:1]).astype(dtypes.int64) + 1
+    # A prompt that is padded at its end is shorter than its tensor, and starts at 0 like the others.
+    starts = ops.maximum(ends - length, 0)
+    places = starts[:, None] + ops.iota(length)
+    if do_rotary:
+        if cosines is None or sines is None:
+            raise ops.complain(name, "cos_cache and sin_cache for do_rotary", "none", kind=ArgumentError)
+        require_rank(name, cosines, 2, 2)
+        if positions is not None:
+            require_rank(name, positions, 2, 2)
+            # Of a first prompt's positions, only the very first counts.
+            positions = ops.where(ops.asarray(total) == length, positions[0, 0] + places, positions)
+        at, width = places if positions is None else positions, 2 * cosines.shape[1]
+        q, k = (_rotated(x, cosines, sines, at, width, rotary_interleaved) for x in (q, k))
+    present = [_appended(past, new, starts, total) for past, new in ((past_keys, k), (past_values, v))]
+
+    distance = places[:, None, :, None] - ops.iota(total)
+    seen = ops.iota(total) < ends[:, None, None, None]
+    seen = seen & (distance >= 0) if causal else seen
+    seen = seen & (distance < local_window_size) if local_window_size >= 0 else seen
+    mask = ops.where(seen, 0.0 if bias is None else bias[..., :total], -np.inf)
+    k, v = (x[:, :, :total] for x in present)
+    y, *_, scores = attention(
+        q, k, v, mask, qk_matmul_output_mode=2, scale=scale or None, softcap=softcap, opset=STANDARD_OPSET
+    )
+    weights = ops.softmax(scores)
+    if sinks is not None or smooth_softmax == 1:
+        # One more score, of a key without a value, takes its share of the weight.
+        sink = 0 if sinks is None else ops.reshape(sinks, (num_heads, 1, 1))
+        share = ops.sigmoid(ops.logsumexp(ops.widened(scores), -1, keepdims=True) - sink).astype(y.dtype)
+        y, weights = y * share, weights * share
+    return [heads_joined(y), *present, *([], [ops.where(seen, scores, 0)], [weights])[qk_output]]

@@ -1,0 +1,170 @@
+"""Operators from floats to floats whose weights are quantised."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from plait import ops
+from plait.errors import DTypeError
+from plait.formats.onnx.converters import chosen, require_at_least, require_rank
+from plait.formats.onnx.operators.microsoft.domain import converts, plus, refuse
+from plait.formats.onnx.operators.quantization import dequantize, integer_matmul, quantize_dynamically
+from plait.formats.onnx.operators.recurrent import LSTM, layer
+from plait.formats.onnx.signatures import with_attributes_of
+from plait.ir import dtypes, sizes
+from plait.ir.sizes import Size
+from plait.ops import Tensor
+
+
+def _codes(operation: str, packed: Tensor, bits: int, count: Size) -> Tensor:
+    """The first `count` codes along the last axis of bytes, each of which has its first code lowest."""
+    chosen(operation, "bits", str(bits), ("2", "4", "8"))
+    if packed.dtype != dtypes.uint8:
+        raise ops.complain(operation, "codes packed in uint8", packed.type, kind=DTypeError)
+    codes = (packed[..., None] >> ops.asarray(list(range(0, 8, bits)), dtypes.uint8)) & (2**bits - 1)
+    codes = ops.reshape(codes, (*packed.shape[:-1], packed.shape[-1] * (8 // bits)))
+    return ops.cut(codes, {codes.ndim - 1: ops.Span(0, count)})
+
+
+def blockwise_matmul(x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor, bits: int) -> Tensor:
+    """`x` times the transpose of weights [column, block, byte], with `scales` and `zeros` as [column, block]."""
+    columns, blocks, block_size = *scales.shape, packed.shape[2] * 8 // bits
+    codes = _codes("MatMulNBits", packed, bits, block_size)
+    weights = (codes.astype(scales.dtype) - zeros[..., None]) * scales[..., None]
+    return x @ ops.reshape(weights, (columns, blocks * block_size))[:, : x.shape[-1]].mT
+
+
+@converts("MatMulNBits")
+def matmul_n_bits(
+    x: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    owners: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: int = 4,
+    weight_prepacked: int = 0,
+) -> Tensor:
+    """`accuracy_level` is the least accuracy that will do, and plait computes with the most."""
+    name = "MatMulNBits"
+    refuse(name, weight_prepacked=weight_prepacked)
+    chosen(name, "bits", str(bits), ("2", "4", "8"))
+    require_at_least(name, "block_size", block_size, 8)
+    require_rank(name, x, 1)
+    wide = ops.conform(ops.widened(x), (*x.shape[:-1], K), ops.Complaint(name, f"rows of K = {K}", (x.type,)))
+    blocks = sizes.ceil_divide(K, block_size)
+    packed = ops.reshape(packed, (N, blocks, block_size * bits // 8))
+    scales = ops.reshape(scales, (N, blocks)).astype(wide.dtype)
+    if zeros is None:
+        zeros = ops.full(scales.shape, 2 ** (bits - 1))
+    elif zeros.dtype == dtypes.uint8:
+        zeros = _codes(name, ops.reshape(zeros, (N, sizes.ceil_divide(blocks * bits, 8))), bits, blocks)
+    zeros = ops.reshape(zeros, scales.shape).astype(wide.dtype)
+    if owners is not None:
+        # Each weight names its block, so that each is as good as a block of its own.
+        packed = _codes(name, ops.reshape(packed, (N, blocks * packed.shape[2])), bits, K)[..., None]
+        scales, zeros, bits = ops.take(scales, owners[:K], 1), ops.take(zeros, owners[:K], 1), 8
+    return plus(blockwise_matmul(wide, packed, scales, zeros, bits), bias).astype(x.dtype)
+
+
+@converts("GatherBlockQuantized")
+def gather_block_quantized(
+    table: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    """Only the rows that are gathered are unpacked. An index outside the table gives zeros."""
+    name = "GatherBlockQuantized"
+    require_rank(name, table, 2)
+    require_at_least(name, "block_size", block_size, 1)
+    chosen(name, "bits", str(bits), ("2", "4", "8"))
+    gathered, quantized = (ops.normalize_axis(name, axis, table) for axis in (gather_axis, quantize_axis))
+    refuse(name, gather_axis=gathered != 0, quantize_axis=quantized != table.ndim - 1)
+    inside = (-table.shape[0] <= indices) & (indices < table.shape[0])
+    rows = ops.where(inside, indices, 0)
+
+    def codes(stored: Tensor, count: Size) -> Tensor:
+        picked = ops.take(stored, rows)
+        return _codes(name, picked, bits, count) if stored.dtype == dtypes.uint8 else picked
+
+    is_packed, scales = table.dtype == dtypes.uint8, ops.take(scales, rows)
+    if zeros is None:
+        zeros = ops.full(scales.shape, 2 ** (bits - 1) if is_packed else 0, table.dtype)
+    else:
+        zeros = codes(zeros, scales.shape[-1])
+    width = table.shape[-1] * (8 // bits if is_packed else 1)
+    values = dequantize(codes(table, width), scales, zeros, axis=-1, block_size=block_size)
+    return ops.where(ops.reshape(inside, (*inside.shape, *(1,) * (table.ndim - 1))), values, 0)
+
+
+@converts("MatMulIntegerToFloat")
+def integer_matmul_to_float(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    factor = ops.widened(a_scale) * b_scale
+    sums = integer_matmul(a, b, a_zero, b_zero)
+    return plus(sums * (ops.reshape(factor, ()) if factor.size == 1 else factor), bias).astype(a_scale.dtype)
+
+
+@converts("DynamicQuantizeMatMul")
+def dynamically_quantized_matmul(
+    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    codes, scale, zero = quantize_dynamically(a)
+    return integer_matmul_to_float(codes, b, scale, b_scale, zero, b_zero, bias)
+
+
+def _coarsened(x: Tensor) -> Tensor:
+    """`x` as it is after dynamic quantisation."""
+    codes, scale, zero = quantize_dynamically(x)
+    return dequantize(codes, scale, zero)
+
+
+@converts("DynamicQuantizeLSTM")
+@with_attributes_of(layer, without=["layout", "linear_before_reset", "output_sequence"])
+def dynamically_quantized_lstm(
+    x: Tensor,
+    weights: Tensor,
+    recurrence: Tensor,
+    biases: Tensor | None,
+    lengths: Tensor | None,
+    first_h: Tensor | None,
+    first_c: Tensor | None,
+    peepholes: Tensor | None,
+    weight_scale: Tensor,
+    weight_zero: Tensor,
+    recurrence_scale: Tensor,
+    recurrence_zero: Tensor,
+    **attrs: Any,
+) -> Sequence[Tensor]:
+    name = "DynamicQuantizeLSTM"
+
+    def restored(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+        """Scales and zero points go by direction, and perhaps by column too."""
+        require_rank(name, codes, 3, 3)
+        scale, zero = (ops.reshape(values, (codes.shape[0], -1, 1)) for values in (scale, zero))
+        return (codes.mT.astype(scale.dtype) - zero.astype(scale.dtype)) * scale
+
+    def step(cell: Any, projected: Tensor, state: Sequence[Tensor], variant: int) -> Sequence[Tensor]:
+        return LSTM.step(cell, projected, [_coarsened(state[0]), state[1]], variant)
+
+    weights = restored(weights, weight_scale, weight_zero)
+    recurrence = restored(recurrence, recurrence_scale, recurrence_zero)
+    kind = LSTM._replace(name=name, step=step)
+    return layer(kind, _coarsened(x), weights, recurrence, biases, lengths, first_h, first_c, peepholes, **attrs)
