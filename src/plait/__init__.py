@@ -33,7 +33,7 @@ from plait.ops.special import digamma, lgamma
 from plait.state.variable import Parameter, Variable
 
 if _typing.TYPE_CHECKING:
-    from plait import backend, debug, fft, linalg, nn, onnxruntime, optim, random, testing
+    from plait import backend, debug, fft, linalg, models, nn, onnxruntime, optim, random, testing
 
     bfloat16: _dtypes.DType
 
@@ -44,10 +44,10 @@ __all__ = [
     "hessian", "hvp", "jacfwd", "jacrev", "jit", "jvp", "lgamma", "linalg", "linearize", "load", "nn", "random", "scan",
     "spec", "stop_gradient", "testing", "trace", "typed", "value_and_grad", "vjp", "vmap", "while_loop",
 ]  # fmt: skip
-__all__ += ["optim"]
 __all__ += ["register_operator"]
+__all__ += ["models", "optim"]
 __all__ += _array.__all__
-_SUBMODULES = ("backend", "debug", "fft", "linalg", "nn", "onnxruntime", "optim", "random", "testing")
+_SUBMODULES = ("backend", "debug", "fft", "linalg", "models", "nn", "onnxruntime", "optim", "random", "testing")
 
 
 def __getattr__(name: str) -> _typing.Any:

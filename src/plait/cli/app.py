@@ -7,6 +7,7 @@ import typer
 
 import plait
 from plait.cli.bench import bench
+from plait.cli.generate import generate
 from plait.cli.grad import grad
 from plait.cli.run import run
 from plait.cli.terminal import complain
@@ -22,6 +23,7 @@ app = typer.Typer(
 app.command()(run)
 app.command()(bench)
 app.command()(grad)
+app.command()(generate)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

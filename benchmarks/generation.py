@@ -1,0 +1,158 @@
+"""SmolLM2-135M at 16, 8 and 4 bits, beside llama.cpp and the machine's memory: speed, peak memory and perplexity."""
+
+import math
+import multiprocessing
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import plait
+from benchmarks import BenchmarkError
+from benchmarks.arguments import make_parser, positive
+from benchmarks.llama_cpp import HOW_TO_GET, TYPES, LlamaCpp
+from benchmarks.report import table
+from benchmarks.timing import best_medians
+from plait.models.folders import find_folder
+
+REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WEIGHTS = {16: "bfloat16", 8: "int8", 4: "int4"}
+PROMPT, DECODED, CONTEXT = 128, 128, 512
+PIECES = 16
+# Far more than any cache holds.
+STREAMED_BYTES = 1 << 29
+
+
+class Measurement(NamedTuple):
+    #: Tokens a second.
+    prompt: float
+    decode: float
+    #: Seconds from `load` to the second token.
+    start: float
+    #: Bytes.
+    weights: int
+    cache: int
+    interpreter: int
+    peak: int
+
+
+def measure(folder: Path, bits: int, threads: int, runs: int) -> Measurement:
+    """Like llama-bench, it feeds random tokens to an empty cache. Unlike it, it also picks each next token."""
+    plait.jit(plait.exp, threads=threads)(np.ones(2))
+    interpreter, started = peak_bytes(), time.perf_counter()
+    model = plait.models.load(folder, weights=WEIGHTS[bits])
+    generator = plait.models.Generator(model, context=CONTEXT, threads=threads)
+    prompt = np.random.default_rng(0).integers(model.vocab_size, size=PROMPT)
+    list(generator.generate(prompt, 2, stop=()))
+    start = time.perf_counter() - started
+
+    def rate(tokens: int, action: Callable[[], object]) -> float:
+        started = time.perf_counter()
+        action()
+        return tokens / (time.perf_counter() - started)
+
+    def decode() -> float:
+        tokens = generator.generate(prompt[:2], DECODED + 1, stop=())
+        return rate(DECODED, lambda: list(tokens))
+
+    return Measurement(
+        statistics.median(rate(PROMPT, lambda: generator.generate(prompt)) for _ in range(runs)),
+        statistics.median(decode() for _ in range(runs)),
+        start,
+        sum(variable.size * variable.dtype.itemsize for variable in model.variables().values()),
+        2 * math.prod(model.cache_sizes) * CONTEXT * 4,
+        interpreter,
+        peak_bytes(),
+    )
+
+
+def peak_bytes() -> int:
+    """Linux's own figure, since `getrusage` inherits that of the parent."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def bandwidth(threads: int) -> float:
+    """Bytes a second from memory, by the faster of NumPy's maximum and plait's sums of rows."""
+    data = np.ones((STREAMED_BYTES // 4 // 4096, 4096), np.float32)
+    sums = plait.jit(lambda x: plait.sum(x, axis=1), threads=threads)
+    with ThreadPoolExecutor(threads) as pool:
+        parts = np.array_split(data.view(np.uint32), threads)
+        return data.nbytes / min(best_medians(lambda: sums(data), lambda: list(pool.map(np.max, parts)), seconds=0))
+
+
+def perplexity(folder: Path, bits: int, threads: int, text: str) -> float:
+    """As llama-perplexity does, it cuts the text into pieces, and scores the second half of each."""
+    model, ids = plait.models.load(folder, weights=WEIGHTS[bits]), plait.models.Tokenizer(folder).encode(text)
+    if len(ids) < PIECES * CONTEXT:
+        raise BenchmarkError(f"the text has {len(ids)} tokens, but {PIECES * CONTEXT} are needed.")
+    half = CONTEXT // 2
+    loss = plait.jit(lambda x: plait.nn.cross_entropy(model(x[None])[0, half:-1], x[half + 1 :]), threads=threads)
+    return math.exp(statistics.mean(float(loss(x)) for x in np.reshape(ids[: PIECES * CONTEXT], (PIECES, CONTEXT))))
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def report_speed(folder: Path, widths: list[int], threads: int, runs: int, peer: LlamaCpp | None) -> None:
+    speed, memory = [], []
+    for bits in widths:
+        in_new_process(measure, folder, bits, threads, 1)  # It fills the cache of compiled code.
+        limit, own = in_new_process(bandwidth, threads), in_new_process(measure, folder, bits, threads, runs)
+        theirs = peer.speeds(bits, PROMPT, DECODED, runs) if peer else (math.nan, math.nan)
+        rates = (f"{rate:.0f}" for rate in (own.prompt, theirs[0], own.decode, theirs[1]))
+        share = f"{own.decode * own.weights / limit:.0%} of {limit / 1e9:.1f} GB/s"
+        speed.append([WEIGHTS[bits], *rates, f"{own.decode / theirs[1]:.2f}", share])
+        sizes = (f"{size / 1e6:.0f}" for size in (own.weights, own.cache, own.interpreter, own.peak))
+        excess = (own.peak - own.cache - own.interpreter) / own.weights
+        memory.append([WEIGHTS[bits], *sizes, f"{excess:.2f}", f"{own.start:.1f}"])
+    print(f"Tokens a second on {threads} threads, for a prompt of {PROMPT} and for {DECODED} single tokens.\n")
+    print(table(["weights", "prompt", "llama.cpp", "decode", "llama.cpp", "decode ratio", "memory's limit"], speed))
+    print("\nMB, with the compiled code in the disk cache. The last column is seconds from `load` to two tokens.\n")
+    print(table(["weights", "their size", "cache", "interpreter", "peak", "rest / weights", "start"], memory))
+
+
+def report_perplexity(folder: Path, widths: list[int], threads: int, text: str, peer: LlamaCpp | None) -> None:
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, "text")).write_text(text, "utf-8")
+        for bits in widths:
+            theirs = peer.perplexity(bits, path, CONTEXT, PIECES) if peer else math.nan
+            rows.append([WEIGHTS[bits], TYPES[bits], f"{perplexity(folder, bits, threads, text):.3f}", f"{theirs:.3f}"])
+    print(f"Perplexity over {PIECES} pieces of {CONTEXT} tokens.\n")
+    print(table(["weights", "llama.cpp's", "plait", "llama.cpp"], rows, text_columns=2))
+
+
+def main() -> None:
+    parser = make_parser("benchmarks.generation", __doc__, [str(bits) for bits in WEIGHTS])
+    parser.add_argument("--runs", type=positive, default=3, metavar="N", help="default: %(default)s")
+    parser.add_argument(
+        "--llama", metavar="DIR", help=f"llama.cpp's programs, if not on PATH. To get them: {HOW_TO_GET}"
+    )
+    parser.add_argument("--alone", action="store_true", help="leave llama.cpp out")
+    parser.add_argument("--perplexity", action="store_true", help="measure that, and not speed")
+    parser.add_argument("--text", type=Path, help="for perplexity; by default the language reference in Python's help")
+    options = parser.parse_args()
+    folder, widths = find_folder(REPOSITORY, "*config.json", "tokenizer.json", "model.safetensors"), options.names
+    peer = None if options.alone else LlamaCpp(options.llama, folder, options.threads)
+    if options.perplexity:
+        text = options.text.read_text("utf-8") if options.text else "\n".join(topics.values())
+        report_perplexity(folder, list(map(int, widths)), options.threads, text, peer)
+    else:
+        report_speed(folder, list(map(int, widths)), options.threads, options.runs, peer)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (BenchmarkError, plait.Error) as error:
+        sys.exit(str(error))

@@ -1,0 +1,74 @@
+"""`plait generate`: a language model's answer, as it is made."""
+
+import itertools
+import json
+import re
+import sys
+from typing import Annotated, Any
+
+import typer
+
+import plait
+from plait.cli.terminal import complain, printable
+
+# Compiled code is cached for each size of context, so only a few are used.
+_LEAST_CONTEXT = 1024
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def generate(
+    source: Annotated[str, typer.Argument(metavar="REPO_OR_FOLDER", help="A folder, or owner/name on the hub.")],
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The message to answer, or the text to continue.")],
+    max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=1, help="The longest answer.")] = 512,
+    temperature: Annotated[float | None, typer.Option(help="Sample, rather than take the likeliest token.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Sample from so many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample from the likeliest that make up this share.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Sample the same way each time.")] = None,
+    weights: Annotated[str | None, typer.Option(metavar="TYPE", help="Such as int8 or int4. As stored if not.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message to go before the prompt.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")] = False,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--setting", metavar="NAME=JSON", help="Replaces one in config.json. Repeatable."),
+    ] = None,
+    threads: Annotated[int | None, typer.Option(help="By default, one for each core.")] = None,
+) -> None:
+    """Answer a prompt with a pretrained language model."""
+    model = plait.models.load(source, weights=weights, settings=dict(map(_setting, settings or ())))
+    if not hasattr(model, "context_length"):
+        raise plait.ArgumentError(f"{source!r} holds a {type(model).__name__}, which does not generate text.")
+    tokenizer = plait.models.Tokenizer(source)
+    is_chat = tokenizer.chat_template is not None and not raw
+    if system is not None and not is_chat:
+        raise plait.ArgumentError("--system needs a model with a chat template, and cannot go with --raw.")
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    ids = (
+        tokenizer.encode_chat([*messages, {"role": "user", "content": prompt}]) if is_chat else tokenizer.encode(prompt)
+    )
+
+    context = min(max(_LEAST_CONTEXT, 1 << (len(ids) + max_new_tokens - 1).bit_length()), model.context_length)
+    generator = plait.models.Generator(model, context=context, threads=threads)
+    tokens, again = itertools.tee(
+        generator.generate(ids, max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    )
+    for text in tokenizer.stream(tokens, after=() if is_chat else ids):
+        _show(text)
+    _show("\n")
+    if (count := len(list(again))) == max_new_tokens:
+        complain(f"Stopped after {count} tokens; --max-new-tokens allows more.")
+    elif len(ids) + count == context:
+        complain(f"Stopped at the end of the model's context, {context} tokens.")
+
+
+def _show(text: str) -> None:
+    """A model may make new lines and tabs, but not otherwise control the terminal."""
+    plain, encoding = _CONTROL.sub(lambda found: printable(found[0]), text), sys.stdout.encoding or "utf-8"
+    print(plain.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+
+
+def _setting(given: str) -> tuple[str, Any]:
+    name, _, value = given.partition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        raise plait.ArgumentError(f"--setting needs NAME=JSON, such as rope_theta=1e6, but got {given!r}.") from None

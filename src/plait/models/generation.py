@@ -1,0 +1,111 @@
+"""Continues a text, a token at a time."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import plait
+from plait import Tensor
+from plait.models.language import Cache, LanguageModel, Span
+from plait.models.sampling import Sampler, require_count
+
+# The cache for a model's whole context can be many times as large as its weights.
+DEFAULT_CONTEXT = 4096
+# A longer prompt goes in pieces, which bounds the memory of a pass.
+_MOST_TOKENS_A_PASS = 512
+
+
+class Generator:
+    """A language model's compiled code, with the keys and values of one text of up to `context` tokens.
+
+    It compiles twice, for prompts and for single tokens. It sees new values of the weights, but not new layers.
+    """
+
+    def __init__(self, model: plait.nn.Module, *, context: int | None = None, threads: int | None = None) -> None:
+        if not isinstance(model, LanguageModel):
+            raise plait.ArgumentError(f"generation needs a model of the next token, but got a {type(model).__name__}.")
+        require_count("context", context, least=1)
+        self.context = min(DEFAULT_CONTEXT, model.context_length) if context is None else int(context)
+        if self.context > model.context_length:
+            raise plait.ArgumentError(f"the model's context length is {model.context_length}, but got {context}.")
+        cache = Cache(*model.cache_sizes, self.context)
+
+        def step(ids: Tensor, text: Tensor) -> Tensor:
+            """`text` is there for its length, since only the size of an argument can vary a slice."""
+            features = model.features(ids[None], Span(ids.shape[0], text.shape[0], cache))
+            return model.lm_head(features[:, -1])[0]
+
+        self._model, self._step = model, plait.jit(step, threads=threads, dynamic=True)
+        self._text: list[int] = []
+        self._places = np.zeros(self.context, np.bool_)
+
+    def generate(
+        self,
+        prompt: Sequence[int],
+        max_new_tokens: int | None = None,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: Collection[int] | None = None,
+    ) -> Iterator[int]:
+        """Starts a new text, and yields the tokens after `prompt` until one of `stop` comes, or the context is full.
+
+        It is greedy unless `temperature`, `top_k` or `top_p` is given. `stop` defaults to the model's `stop_tokens`.
+        """
+        sample = Sampler(temperature, top_k, top_p, seed)
+        require_count("max_new_tokens", max_new_tokens, least=0)
+        self.reset()
+        logits = self.feed(prompt)
+        room = self.context - len(self._text)
+        count = room if max_new_tokens is None else min(room, max_new_tokens)
+        return self._continue(self._text, logits, count, sample, self._model.stop_tokens if stop is None else stop)
+
+    def feed(self, tokens: Sequence[int]) -> NDArray[Any]:
+        """Adds tokens to the text, and returns the logits of the next."""
+        ids = self._checked(tokens)
+        for start in range(0, len(ids), _MOST_TOKENS_A_PASS):
+            piece = ids[start : start + _MOST_TOKENS_A_PASS]
+            logits = self._step(piece, self._places[: len(self._text) + len(piece)])
+            self._text += piece.tolist()
+        return np.asarray(logits)
+
+    def reset(self) -> None:
+        """Starts a new text."""
+        self._text = []
+
+    def _continue(
+        self, text: list[int], logits: NDArray[Any], count: int, sample: Sampler, stop: Collection[int]
+    ) -> Iterator[int]:
+        for left in reversed(range(count)):
+            if (token := sample(logits)) in stop:
+                return
+            yield token
+            if self._text is not text:
+                raise plait.ArgumentError("the generator has started another text. Use one for each text in progress.")
+            if left:
+                logits = self.feed([token])
+
+    def _checked(self, tokens: Sequence[int]) -> NDArray[np.int64]:
+        ids, model = np.asarray(tokens), self._model
+        if model.training:
+            raise plait.ArgumentError("the model is in training mode. Call its eval() before generating.")
+        if ids.size == 0:
+            raise plait.ArgumentError("the prompt is empty, and generation needs at least one token.")
+        if ids.ndim != 1 or ids.dtype.kind not in "iu":
+            raise plait.ArgumentError(f"a prompt is a list of token ids, but got {ids.dtype} of the shape {ids.shape}.")
+        if (outside := ids[(ids < 0) | (ids >= model.vocab_size)]).size:
+            raise plait.OutOfRangeError(f"the model has {model.vocab_size} tokens, but got the id {outside[0]}.")
+        if (length := len(self._text) + len(ids)) > model.context_length:
+            raise plait.ArgumentError(
+                f"the prompt has {length} tokens, but the model's context length is {model.context_length}."
+            )
+        if length > self.context:
+            raise plait.ArgumentError(
+                f"the prompt has {length} tokens, but the generator's context is {self.context}.\n"
+                f"  Make one with a larger `context`, up to {model.context_length}."
+            )
+        return ids.astype(np.int64)

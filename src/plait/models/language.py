@@ -1,0 +1,80 @@
+"""What the models that predict the next token have in common, with the cache that lets them go one at a time."""
+
+from typing import Any
+
+import plait
+from plait import Tensor, nn
+from plait.models.base import Pretrained, Weights
+from plait.models.config import Config, is_list
+
+
+class Cache:
+    """Each layer's keys and values for one text. Their room is fixed, so compiled code updates them in place."""
+
+    def __init__(self, layers: int, heads: int, head_size: int, capacity: int) -> None:
+        self.capacity = capacity
+        empty = plait.zeros((1, heads, capacity, head_size))
+        self.layers = [(plait.Variable(empty), plait.Variable(empty)) for _ in range(layers)]
+
+
+class Span:
+    """The tokens of one pass: the last `count` of a text of `length`. The `cache` holds the others."""
+
+    def __init__(self, count: Any, length: Any, cache: Cache | None = None) -> None:
+        self._length, self._cache = length, cache
+        self.positions = plait.arange(length - count, length)
+        #: How long the text can become.
+        self.extent = length if cache is None else cache.capacity
+
+    def with_earlier(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and values of the whole text, given those of the span."""
+        if self._cache is None:
+            return keys, values
+        all_keys, all_values = self._cache.layers[layer]
+        all_keys.value = all_keys.at[:, :, self.positions].set(keys)
+        all_values.value = all_values.at[:, :, self.positions].set(values)
+        return all_keys[:, :, : self._length], all_values[:, :, : self._length]
+
+
+class LanguageModel(Pretrained):
+    """From token ids [batch, tokens] to the logits of the token after each, [batch, tokens, vocabulary]."""
+
+    #: The most tokens that a text may have.
+    context_length: int
+    #: The layers, heads of keys and size of a head.
+    cache_sizes: tuple[int, int, int]
+
+    def __init__(self, config: Config, width: int, *, tied: bool, bias: bool = False) -> None:
+        config.only(is_encoder_decoder=False, add_cross_attention=False)
+        self.vocab_size = config.size("vocab_size")
+        self.embed_tokens = nn.Embedding(self.vocab_size, width)
+        self.lm_head = nn.Linear(width, self.vocab_size, bias)
+        if config.flag("tie_word_embeddings", tied):
+            self.lm_head.weight = self.embed_tokens.weight
+        stop = config.get("eos_token_id", [], "one or more token ids", lambda x: _is_id(x) or is_list(x, _is_id))
+        #: The tokens with which the model ends a text.
+        self.stop_tokens = frozenset(stop if isinstance(stop, list) else [stop])
+
+    def forward(self, ids: Any) -> Tensor:
+        ids = token_ids(ids)
+        return self.lm_head(self.features(ids, Span(ids.shape[1], ids.shape[1])))
+
+    def features(self, ids: Tensor, span: Span) -> Tensor:
+        """What `lm_head` makes logits of."""
+        raise NotImplementedError
+
+    def adapt(self, weights: Weights) -> Weights:
+        weights = super().adapt(weights)
+        if self.lm_head.weight is self.embed_tokens.weight and "lm_head.weight" in weights:
+            weights.setdefault("embed_tokens.weight", weights.pop("lm_head.weight"))
+        return weights
+
+
+def token_ids(given: Any) -> Tensor:
+    if (ids := plait.asarray(given)).ndim != 2:
+        raise plait.ShapeError(f"the model needs token ids of [batch, tokens], but got the shape {ids.shape}.")
+    return ids
+
+
+def _is_id(value: Any) -> bool:
+    return type(value) is int

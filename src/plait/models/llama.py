@@ -1,0 +1,150 @@
+"""Llama, and the families that differ from it in details: Mistral, Qwen2, Gemma and Phi-3."""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from plait import Tensor, nn
+from plait.models.attention import causal_attention, join_heads, split_heads
+from plait.models.base import Weights, activation, widened
+from plait.models.config import Config, is_list
+from plait.models.language import LanguageModel, Span
+from plait.models.rotary import Rotary, Rotation
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config, layer: int, *, bias: bool, output_bias: bool, window: int | None = None) -> None:
+        width, heads = config.size("hidden_size"), config.size("num_attention_heads")
+        self.layer, self.window = layer, window
+        self.head_size = config.size("head_dim", width // heads)
+        self.key_heads = config.divisor("num_key_value_heads", of=heads, default=heads)
+        self.q_proj = nn.Linear(width, heads * self.head_size, bias)
+        self.k_proj = nn.Linear(width, self.key_heads * self.head_size, bias)
+        self.v_proj = nn.Linear(width, self.key_heads * self.head_size, bias)
+        self.o_proj = nn.Linear(heads * self.head_size, width, output_bias)
+        self.dropout = nn.Dropout(config.probability("attention_dropout"))
+
+    def forward(self, x: Tensor, span: Span, rotate: Rotation) -> Tensor:
+        queries, keys, values = (split_heads(f(x), self.head_size) for f in (self.q_proj, self.k_proj, self.v_proj))
+        keys, values = span.with_earlier(self.layer, rotate(keys), values)
+        return self.o_proj(join_heads(causal_attention(rotate(queries), keys, values, self.window, self.dropout)))
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, config: Config, activation: Callable[[Tensor], Tensor]) -> None:
+        width, inner = config.size("hidden_size"), config.size("intermediate_size")
+        bias = config.flag("mlp_bias", False)
+        self.gate_proj, self.up_proj = nn.Linear(width, inner, bias), nn.Linear(width, inner, bias)
+        self.down_proj, self.activation = nn.Linear(inner, width, bias), activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+
+
+class GemmaNorm(nn.RMSNorm):
+    """Its weight is stored less one."""
+
+    def forward(self, input: Any) -> Tensor:
+        return nn.rms_norm(input, self.normalized_shape, 1 + widened(self.weight), self.eps)
+
+
+class Family(NamedTuple):
+    """What `model_type` implies, and no other setting says."""
+
+    norm: type[nn.RMSNorm] = nn.RMSNorm
+    tied: bool = False
+    scales_embeddings: bool = False
+    has_input_bias: bool = False
+    windows_are_optional: bool = False
+    #: Files say "gelu", but the model was trained with the approximation.
+    approximates_gelu: bool = False
+
+
+FAMILIES = {
+    "llama": Family(),
+    "mistral": Family(),
+    "qwen2": Family(has_input_bias=True, windows_are_optional=True),
+    "gemma": Family(GemmaNorm, tied=True, scales_embeddings=True, approximates_gelu=True),
+    "phi3": Family(),
+}
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config, family: Family, layer: int, window: int | None) -> None:
+        bias = config.flag("attention_bias", False)
+        self.input_layernorm = _norm(config, family)
+        self.self_attn = Attention(config, layer, bias=bias or family.has_input_bias, output_bias=bias, window=window)
+        self.post_attention_layernorm = _norm(config, family)
+        self.mlp = GatedMLP(config, _activation(config, family))
+        self.dropout = nn.Dropout(config.probability("resid_pdrop"))
+
+    def forward(self, x: Tensor, span: Span, rotate: Rotation) -> Tensor:
+        x = x + self.dropout(self.self_attn(self.input_layernorm(x), span, rotate))
+        return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
+
+
+class Llama(LanguageModel):
+    RENAMES: ClassVar = {r"^model\.": "", r"rotary_emb\.inv_freq$": None}
+
+    def __init__(self, config: Config) -> None:
+        family, width = FAMILIES[config.choice("model_type", FAMILIES)], config.size("hidden_size")
+        super().__init__(config, width, tied=family.tied)
+        config.only(rope_interleaved=False, use_mrope=False, use_bidirectional_attention=False, embd_pdrop=0)
+        config.skip("is_llama_config", "pretraining_tp")
+        self.embedding_scale = math.sqrt(width) if family.scales_embeddings else 1.0
+        self.layers = [Block(config, family, layer, window) for layer, window in enumerate(_windows(config, family))]
+        self.norm = _norm(config, family)
+        first = self.layers[0].self_attn
+        self.rotary = Rotary(config, first.head_size)
+        self.context_length = self.rotary.context_length
+        self.cache_sizes = len(self.layers), first.key_heads, first.head_size
+
+    def features(self, ids: Tensor, span: Span) -> Tensor:
+        x, rotate = widened(self.embed_tokens(ids)) * self.embedding_scale, self.rotary.at(span)
+        for layer in self.layers:
+            x = layer(x, span, rotate)
+        return self.norm(x)
+
+    def adapt(self, weights: Weights) -> Weights:
+        """Phi-3 stacks the matrices that share an input."""
+        weights, first = super().adapt(weights), self.layers[0]
+        stacks = {
+            "qkv_proj": (first.self_attn, ["q_proj", "k_proj", "v_proj"]),
+            "gate_up_proj": (first.mlp, ["gate_proj", "up_proj"]),
+        }
+        for stack, (owner, parts) in stacks.items():
+            starts = np.cumsum([getattr(owner, part).out_features for part in parts[:-1]])
+            for name in [name for name in weights if f".{stack}." in name and weights[name].ndim]:
+                names = (name.replace(stack, part) for part in parts)
+                weights.update(zip(names, np.split(weights.pop(name), starts), strict=True))
+        return weights
+
+
+def _norm(config: Config, family: Family) -> nn.RMSNorm:
+    return family.norm(config.size("hidden_size"), config.number("rms_norm_eps"))
+
+
+def _activation(config: Config, family: Family) -> Callable[[Tensor], Tensor]:
+    named = activation(config, "hidden_act", "gelu" if family.approximates_gelu else "silu")
+    if family.approximates_gelu and (named is nn.gelu or "hidden_activation" in config):
+        return activation(config, "hidden_activation", "gelu_pytorch_tanh")
+    return named
+
+
+def _windows(config: Config, family: Family) -> list[int | None]:
+    """How many tokens each layer sees, or None for all."""
+    count = config.size("num_hidden_layers")
+    window = config.size("sliding_window") if "sliding_window" in config else None
+    if not family.windows_are_optional:
+        return [window] * count
+    window = window if config.flag("use_sliding_window", False) else None
+    kinds, first = ["full_attention", "sliding_attention"], config.size("max_window_layers", 28, least=0)
+    chosen = config.get(
+        "layer_types",
+        [kinds[layer >= first] for layer in range(count)],
+        f"{count} of {kinds}",
+        lambda given: is_list(given, kinds.__contains__) and len(given) == count,
+    )
+    return [window if kind == "sliding_attention" else None for kind in chosen]

@@ -1,0 +1,51 @@
+"""Chooses the next token from its logits."""
+
+import math
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import plait
+
+_NUMBER = (int, float, np.floating)
+
+
+class Sampler:
+    """Divides the logits by the temperature, keeps the `top_k`, and of those the fewest that make up `top_p`."""
+
+    def __init__(self, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None) -> None:
+        is_limited = top_k is not None or top_p is not None
+        temperature = float(is_limited) if temperature is None else temperature
+        if not (isinstance(temperature, _NUMBER) and 0 <= temperature < math.inf):
+            raise plait.ArgumentError(f"temperature must be a number from 0, but got {temperature!r}.")
+        if not (top_p is None or (isinstance(top_p, _NUMBER) and 0 < top_p <= 1)):
+            raise plait.ArgumentError(f"top_p must be above 0 and at most 1, but got {top_p!r}.")
+        require_count("top_k", top_k, least=1)
+        require_count("seed", seed, least=0)
+        self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
+        self._random = np.random.default_rng(seed)
+
+    def __call__(self, logits: NDArray[Any]) -> int:
+        best = int(logits.argmax())  # It finds a NaN too.
+        if not math.isfinite(logits[best]):
+            raise plait.ArgumentError(f"the model gave a logit of {logits[best]}; its weights may be damaged.")
+        if self._temperature == 0:
+            return best
+        tokens = np.arange(len(logits))
+        if self._top_k is not None and self._top_k < len(logits):
+            tokens = np.flatnonzero(logits >= np.partition(logits, -self._top_k)[-self._top_k])
+        with np.errstate(over="ignore"):
+            weights = np.exp((logits[tokens] - logits[best]).astype(np.float64) / self._temperature)
+        if self._top_p is not None:
+            ranked = np.sort(weights)[::-1]
+            totals = np.cumsum(ranked)
+            weights[weights < ranked[np.searchsorted(totals, self._top_p * totals[-1])]] = 0
+        totals = np.cumsum(weights)
+        return int(tokens[np.searchsorted(totals, self._random.random() * totals[-1], side="right")])
+
+
+def require_count(name: str, value: Any, *, least: int) -> None:
+    if not (value is None or (isinstance(value, Integral) and int(value) >= least)):
+        raise plait.ArgumentError(f"{name} must be a whole number from {least}, but got {value!r}.")

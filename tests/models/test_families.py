@@ -1,0 +1,71 @@
+"""Every family against the recorded answers of `transformers`."""
+
+import json
+
+import numpy as np
+import pytest
+import small_models
+from numpy.testing import assert_allclose
+from small_models import CONFIGS, IDS, inputs, records, sample, write
+
+import plait
+from plait import models
+from plait.models.loading import build
+
+
+def assert_as_recorded(output, case):
+    expected = np.array(records()[case]["output"])
+    assert_allclose(sample(output), expected, rtol=0, atol=1e-5 * abs(expected).max())
+
+
+@pytest.mark.parametrize("case", CONFIGS)
+def test_outputs_are_those_of_transformers_however_the_settings_are_spelt(case, tmp_path):
+    write(tmp_path, case)
+    assert_as_recorded(models.load(tmp_path)(*inputs(case).values()), case)
+    (tmp_path / "config.json").write_text(json.dumps(records()[case]["config"]))
+    assert_as_recorded(models.load(tmp_path)(*inputs(case).values()), case)
+
+
+@pytest.mark.parametrize("case", ["qwen2", "bert classifier", "vit", "resnet"])
+def test_compiled_outputs_are_too(case, tmp_path):
+    assert_as_recorded(plait.jit(models.load(write(tmp_path, case)), threads=1)(*inputs(case).values()), case)
+
+
+def test_the_records_are_what_transformers_gives():
+    pytest.importorskip("transformers")
+    for case in CONFIGS:
+        assert_as_recorded(np.array(small_models.record(case)["output"]), case)
+
+
+@pytest.mark.parametrize("case", ["mistral", "gpt2"])
+def test_a_model_traces_for_any_batch_and_length(case, tmp_path):
+    traced = plait.trace(models.load(write(tmp_path, case)), ids=plait.spec("int64", "batch", "tokens"))
+    traced.save(tmp_path / "model.onnx")
+    (logits,) = plait.load(tmp_path / "model.onnx").interpret({"ids": IDS}).values()
+    assert_as_recorded(logits, case)
+
+
+@pytest.mark.parametrize("case", ["phi3", "phi", "gpt2", "masked bert", "vit", "basic resnet"])
+def test_every_parameter_gets_a_gradient(case, tmp_path):
+    model = models.load(write(tmp_path, case))
+    gradients = plait.grad(lambda model: plait.sum(model(*inputs(case).values()) ** 2))(model)
+    assert gradients.keys() == model.parameters().keys()
+    assert all(np.isfinite(g).all() and np.asarray(g).any() for name, g in gradients.items() if "key.bias" not in name)
+
+
+@pytest.mark.parametrize("setting", ["attention_dropout", "resid_pdrop"])
+def test_dropout_acts_in_training_alone(setting, tmp_path):
+    model = models.load(write(tmp_path, "phi3", **{setting: 0.5}))
+    assert_as_recorded(model(IDS), "phi3")
+    assert not np.allclose(model(IDS), model.train()(IDS), atol=0.01)
+
+
+def test_a_classifier_names_its_labels():
+    assert build(CONFIGS["vit"]).labels == ("ant", "bee", "cat")
+
+
+def test_inputs_of_the_wrong_shape():
+    with pytest.raises(plait.ShapeError, match=r"\[batch, tokens\].*\(21,\)"):
+        build(CONFIGS["llama"])(IDS[0])
+    with pytest.raises(plait.ShapeError, match=r"\(3, 32, 32\).*\(1, 3, 16, 16\)"):
+        build(CONFIGS["vit"])(np.ones((1, 3, 16, 16), np.float32))
