@@ -110,10 +110,6 @@ class Variable(Holder, Operand):
         self._buffer = None
         return self._tensor
 
-    def __getstate__(self) -> dict[str, Any]:
-        self._shared()
-        return vars(self)
-
     @property
     def dtype(self) -> DType:
         return self._tensor.dtype
@@ -149,7 +145,7 @@ class Variable(Holder, Operand):
     __ilshift__, __irshift__ = _in_place(ops.bitwise_left_shift), _in_place(ops.bitwise_right_shift)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_tensor": ops.constant(self.value.compute())}
+        return vars(self) | {"_tensor": ops.constant(self.value.compute()), "_buffer": None}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._tensor.type})"
