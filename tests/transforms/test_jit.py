@@ -274,3 +274,8 @@ def test_a_jitted_module_follows_its_settings(entry):
     assert float(jitted(np.ones(()))) == 2
     module.scale = 3
     assert float(jitted(x=np.ones(()))) == 3
+
+
+def test_a_size_keeps_its_code_however_many_others_follow():
+    is_fixed = plait.jit(lambda x: plait.asarray(isinstance(x.shape[0], int)))
+    assert [bool(is_fixed(np.ones(n))) for n in (*range(2, 300), 2)] == [True, *[False] * 297, True]

@@ -102,7 +102,9 @@ class _Cache:
         key = (call.family, *(array.shape for array in call.arrays)) if short_key is None else short_key
         found = self.remembered.get(key)
         if found is None or not found[0].serves(call, same_sizes=True):
-            special = next((s for s in self._specializations.copy() if s.serves(call)), None) or self._specialize(call)
+            # Fixed sizes first, then the oldest, so that a later compilation never changes how a call rounds.
+            candidates = sorted(reversed(self._specializations.copy()), key=lambda special: special.is_symbolic)
+            special = next((s for s in candidates if s.serves(call)), None) or self._specialize(call)
             found = special, special.prepare(call)
         try:
             result = found[0].run(found[1], found[0].inputs(call))
