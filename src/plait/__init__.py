@@ -17,6 +17,7 @@ from plait.api.vmap import vmap
 from plait.array import *  # noqa: F403
 from plait.errors import (
     ArgumentError,
+    DivergenceError,
     DTypeError,
     Error,
     FormatError,
@@ -33,7 +34,8 @@ from plait.ops.special import digamma, lgamma
 from plait.state.variable import Parameter, Variable
 
 if _typing.TYPE_CHECKING:
-    from plait import backend, debug, fft, linalg, models, nn, onnxruntime, optim, random, testing
+    from plait import backend, data, debug, fft, linalg, models, nn, onnxruntime, optim, random, testing
+    from plait.training import fit
 
     bfloat16: _dtypes.DType
 
@@ -44,16 +46,19 @@ __all__ = [
     "hessian", "hvp", "jacfwd", "jacrev", "jit", "jvp", "lgamma", "linalg", "linearize", "load", "nn", "random", "scan",
     "spec", "stop_gradient", "testing", "trace", "typed", "value_and_grad", "vjp", "vmap", "while_loop",
 ]  # fmt: skip
+__all__ += ["DivergenceError", "data", "fit"]
 __all__ += ["register_operator"]
 __all__ += ["models", "optim"]
 __all__ += _array.__all__
-_SUBMODULES = ("backend", "debug", "fft", "linalg", "models", "nn", "onnxruntime", "optim", "random", "testing")
+_SUBMODULES = ("backend", "data", "debug", "fft", "linalg", "models", "nn", "onnxruntime", "optim", "random", "testing")
 
 
 def __getattr__(name: str) -> _typing.Any:
     """These come on first use, so that a process that only runs a model does not pay for them."""
     if name == "bfloat16":
         return _dtypes.bfloat16()
+    if name == "fit":
+        return _importlib.import_module("plait.training").fit
     if name in _SUBMODULES:
         return _importlib.import_module(f"plait.{name}")
     raise AttributeError(f"module 'plait' has no attribute {name!r}")

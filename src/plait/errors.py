@@ -37,5 +37,9 @@ class UnsupportedError(Error, ValueError, NotImplementedError):
     """The request is valid, but plait cannot do it."""
 
 
+class DivergenceError(Error, FloatingPointError):
+    """Training has led to a loss or a weight that is not finite."""
+
+
 class OutOfMemoryError(Error, MemoryError):
     """A run needs more memory than the system gives."""

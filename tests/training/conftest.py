@@ -6,4 +6,4 @@ import pytest
 @pytest.fixture
 def compilations(caplog):
     caplog.set_level(logging.INFO, "plait.compile")
-    return lambda: sum(record.name == "plait.compile" for record in caplog.records)
+    return lambda: sum(record.getMessage().startswith("compiled ") for record in caplog.records)

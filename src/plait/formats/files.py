@@ -9,6 +9,8 @@ from typing import BinaryIO
 from plait.errors import ArgumentError, DTypeError, Error, MissingFileError
 from plait.ir.graph import quoted
 
+_PARTIAL = ".plait-{}.partial"
+
 
 @contextmanager
 def destination(given: str | os.PathLike[str], what: str) -> Iterator[Path]:
@@ -32,13 +34,20 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path`. A link is replaced, not followed, and a mapping stays good."""
     if os.path.exists(path) and not os.path.isfile(path):
         raise OSError(f"{quoted(path.name)} is not a plain file")
-    partial = path.with_name(f".plait-{os.urandom(8).hex()}.partial")
+    partial = path.with_name(_PARTIAL.format(os.urandom(8).hex()))
     try:
         with partial.open("xb") as file:
             yield file
             flush(file)
         partial.replace(path)
     finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Deletes what killed writers have left, in a folder to which no other process is writing."""
+    for partial in folder.glob(_PARTIAL.format("*")):
         with suppress(OSError):
             partial.unlink()
 

@@ -1,7 +1,7 @@
 """What all optimisers share: the rate, clipping, accumulation, and state that is made on first use."""
 
 import contextvars
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias, TypedDict
 
@@ -10,6 +10,7 @@ import numpy as np
 import plait
 from plait import Tensor, Variable
 from plait.optim.gradients import Gradients, clipped, paired, working_type
+from plait.optim.misfits import Kind, kind_of, misfits
 from plait.settings import amount, count
 from plait.state.module import Module
 
@@ -52,6 +53,8 @@ class Optimizer(Module):
         self._lr, self._steps, self._waiting = Variable(np.float64(amount("lr", lr))), Variable(0), Variable(0)
         self._states: dict[Variable, State] = {}
         self._birthplace = contextvars.copy_context()
+        #: A setting that changes when state is replaced, so that jit drops the code for the old variables.
+        self._generation = 0
 
     @property
     def lr(self) -> Tensor:
@@ -87,6 +90,50 @@ class Optimizer(Module):
                 variable.value = plait.zeros_like(variable.value)
 
         plait.cond(self._waiting >= self.accumulate, flush, lambda: None)
+
+    def state_dict(self, net: Module) -> dict[str, Tensor]:
+        """The rate, the counts, and "state.<parameter>.<moment>" for each parameter of `net` that has been updated."""
+        return {name: variable.value for name, variable in self._named(net).items()}
+
+    def load_state_dict(self, net: Module, state: Mapping[str, Any]) -> None:
+        """Goes back to what `state_dict` gave. If that does not fit, nothing changes."""
+        arrays = {name: np.asarray(value) for name, value in state.items()}
+        if faults := misfits(self._expected(net, arrays), arrays):
+            raise plait.ArgumentError("\n  ".join([f"the state does not fit the {type(self).__name__}:", *faults]))
+        parameters = net.parameters()
+        steps = {p: int(arrays[key]) for name, p in parameters.items() if (key := f"state.{name}.step") in arrays}
+        clocks = {p: self._states[p]["step"] for p in parameters.values() if p in self._states}
+        # Compiled steps stay good if the variables stay, which they can unless they are other or otherwise shared.
+        if (
+            clocks.keys() != steps.keys()
+            or len({(clocks[p], steps[p]) for p in steps}) != len(set(clocks.values()))
+            or self._named(net).keys() != arrays.keys()
+        ):
+            self._generation += 1
+            self._states = {p: kept for p, kept in self._states.items() if p not in clocks}
+            for step in set(steps.values()):
+                self._make_state([p for p in steps if steps[p] == step])
+        for name, variable in self._named(net).items():
+            variable.value = arrays[name]
+
+    def _named(self, net: Module) -> dict[str, Variable]:
+        states = {name: self._states.get(p, {}) for name, p in net.parameters().items()}
+        kinds = ("step", *self._fills())
+        moments = {f"state.{name}.{kind}": x for name in states for kind, x in states[name].items() if kind in kinds}
+        return self._counters() | moments
+
+    def _counters(self) -> dict[str, Variable]:
+        return {"lr": self._lr, "steps": self._steps, "waiting": self._waiting}
+
+    def _expected(self, net: Module, names: Iterable[str]) -> dict[str, Kind]:
+        """What a state dict must hold, given that it says something of the parameters in `names`."""
+        expected = {name: kind_of(variable) for name, variable in self._counters().items()}
+        present = {name.rpartition(".")[0] for name in names}
+        for name, p in net.parameters().items():
+            if f"state.{name}" in present:
+                expected[f"state.{name}.step"] = kind_of(self._steps)
+                expected |= {f"state.{name}.{moment}": Kind(working_type(p), p.shape) for moment in self._fills()}
+        return expected
 
     def _apply(self, gradients: Gradients) -> None:
         rate = self.lr

@@ -1,0 +1,48 @@
+"""Reports on standard error: a line for each epoch, and in a terminal a bar while one runs."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+
+class Progress:
+    def __init__(self, epochs: int, data: Any, *, shown: bool) -> None:
+        self._epochs, self._shown, self._started = epochs, shown, time.monotonic()
+        try:
+            self._batches: int | None = len(data)
+        except TypeError:
+            self._batches = None
+
+    @contextmanager
+    def epoch(self, number: int, done: int) -> Iterator[Callable[[float], None]]:
+        """Gives a function to call with the loss of each step."""
+        self._started = time.monotonic()
+        if not (self._shown and sys.stderr.isatty()):
+            yield lambda loss: None
+            return
+        from rich import console, progress
+
+        columns = (
+            *("{task.description}", progress.BarColumn(), progress.MofNCompleteColumn()),
+            *("loss {task.fields[loss]:.4g}", progress.TimeRemainingColumn()),
+        )
+        terminal = console.Console(stderr=True)
+        # What the user prints must stay on standard output, if that is piped.
+        with progress.Progress(
+            *columns, console=terminal, transient=True, refresh_per_second=4, redirect_stdout=sys.stdout.isatty()
+        ) as bar:
+            task = bar.add_task(self._title(number), total=self._batches, completed=done, loss=float("nan"))
+            yield lambda loss: bar.update(task, advance=1, loss=loss)
+
+    def summarize(self, number: int, measures: Mapping[str, float]) -> None:
+        figures = "  ".join(f"{name} {value:.4g}" for name, value in measures.items())
+        self.say(f"{self._title(number)}  {figures}  {time.monotonic() - self._started:.1f} s")
+
+    def say(self, line: str) -> None:
+        if self._shown:
+            print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line), file=sys.stderr, flush=True)
+
+    def _title(self, number: int) -> str:
+        return f"epoch {number + 1}/{self._epochs}"

@@ -1,0 +1,206 @@
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+import training_job as job
+
+import plait
+from plait import nn, optim
+
+fit = partial(plait.fit, threads=1)
+FILE = "checkpoint.safetensors"
+
+
+def saved_steps(folder):
+    return len(nn.read_weights(folder / FILE)["history.steps.loss"]) if (folder / FILE).exists() else 0
+
+
+def test_a_killed_run_resumes_bit_for_bit(tmp_path):
+    net, history = job.killable(tmp_path / "whole")
+    folder, environment = tmp_path / "killed", os.environ | {"PLAIT_CACHE_DIR": str(tmp_path / "cache")}
+
+    def start(fatal_write):
+        return subprocess.Popen([sys.executable, job.__file__, folder, str(fatal_write)], env=environment)
+
+    # In the very first write, then so that a short batch comes next, then between an epoch's last step and its end.
+    for fatal_write, steps in [(1, 0), (3, 2), (2, 3)]:
+        assert start(fatal_write).wait(120) == -signal.SIGKILL
+        assert saved_steps(folder) == steps and len(list(folder.glob(".*"))) == 1
+    # And from outside, wherever it happens to be. It kills itself if this process is too slow.
+    for steps in (10, 50):
+        process = start(60)
+        while process.poll() is None and saved_steps(folder) < steps:
+            time.sleep(0.002)
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+    resumed, resumed_history = job.killable(folder)
+    assert job.bits(resumed) == job.bits(net) and resumed_history == history
+    assert os.listdir(folder) == [FILE]
+
+
+class Interrupted:
+    """Batches of any iterable, of which only so many arrive."""
+
+    def __init__(self, batches, count):
+        self.batches, self.left = batches, itertools.count(count, -1)
+
+    def __iter__(self):
+        for batch in self.batches:
+            if not next(self.left):
+                raise KeyboardInterrupt
+            yield batch
+
+
+def test_a_resumed_run_uses_the_same_code_for_each_size(tmp_path):
+    def loss(net, x):
+        # Makes plain what is otherwise a matter of rounding.
+        return plait.mean(net(x) ** 2) * (1 if isinstance(x.shape[0], int) else 2)
+
+    def run(data, folder):
+        net = job.network()
+        fit(net, loss, job.optimizer(), data, epochs=2, checkpoint=folder, checkpoint_every=1)
+        return job.bits(net)
+
+    data = [job.XS[:n] for n in (8, 5, 8, 6)]
+    with pytest.raises(KeyboardInterrupt):
+        run(Interrupted(data, 3), tmp_path / "broken")
+    assert run(data, tmp_path / "broken") == run(data, tmp_path / "whole")
+
+
+def line():
+    net = nn.Linear(1, 1)
+    net.weight.value, net.bias.value = [[1.0]], [0.0]
+    return net
+
+
+def root(net, x):
+    """At 0 it is finite, but its gradient is not."""
+    return plait.sqrt(plait.sum(net(x) * x))
+
+
+def ones(*values):
+    return [np.full((1, 1), value, np.float32) for value in values]
+
+
+@pytest.mark.parametrize(("bad", "words"), [(np.nan, "loss is nan"), (np.inf, "loss is inf"), (0, "is not finite")])
+def test_divergence_leaves_the_last_good_checkpoint(bad, words, tmp_path):
+    with pytest.raises(plait.DivergenceError, match=f"(?s){words} at step 3, in epoch 1.*step 2 is intact"):
+        fit(line(), root, optim.Adam(), ones(1, 2, bad, 1), checkpoint=tmp_path, checkpoint_every=1)
+    resumed, whole = line(), line()
+    fit(resumed, root, optim.Adam(), ones(1, 2, 3, 1), checkpoint=tmp_path)
+    fit(whole, root, optim.Adam(), ones(1, 2, 3, 1))
+    assert job.bits(resumed) == job.bits(whole)
+
+
+def test_a_mask_of_infinities_is_no_divergence(tmp_path):
+    net = line()
+    net.mask = plait.Variable([-np.inf])
+    fit(net, root, optim.SGD(), ones(1), checkpoint=tmp_path)
+    assert saved_steps(tmp_path) == 1
+
+
+def test_other_data_is_noticed(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        fit(line(), root, optim.SGD(), Interrupted(ones(1, 2), 1), checkpoint=tmp_path, checkpoint_every=1)
+    with pytest.warns(UserWarning, match="does not repeat"):
+        fit(line(), root, optim.SGD(), ones(2, 1), checkpoint=tmp_path)
+
+
+def test_a_finished_run_can_be_loaded_and_prolonged(tmp_path):
+    def run(epochs, **options):
+        net = job.network(plain=True, seed=0)
+        return fit(net, job.loss, job.optimizer(), job.data(64), epochs=epochs, **options), job.bits(net)
+
+    assert run(2, checkpoint=tmp_path) == run(0, checkpoint=tmp_path)
+    assert run(3, checkpoint=tmp_path) == run(3)
+
+
+def test_a_misfit_is_refused_whole(tmp_path):
+    fit(nn.Sequential(line(), line(), line()), root, optim.Adam(), ones(1), checkpoint=tmp_path)
+    contents = (tmp_path / FILE).read_bytes()
+    net, opt = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 2), nn.ReLU(), nn.Linear(2, 1)), optim.Adam(0.5)
+    before, random = job.bits(net), plait.random.get_state().tolist()
+    with pytest.raises(plait.ArgumentError) as caught:
+        fit(net, root, opt, ones(1), checkpoint=tmp_path)
+    for fault in [
+        "missing: 'model.3.bias'",
+        "extra: 'model.2.weight'",
+        "misshapen: 'model.1.weight' is float32[1, 1], but should be float32[2, 1]",
+        "misshapen: 'optimizer.state.1.bias.exp_avg'",
+        "extra: 'optimizer.state.2.bias.step'",
+    ]:
+        assert fault in str(caught.value)
+    with pytest.raises(plait.ArgumentError, match="its optimiser is 'Adam', but this one is 'AdamW'"):
+        fit(net, root, optim.AdamW(), ones(1), checkpoint=tmp_path)
+    assert (job.bits(net), plait.random.get_state().tolist(), float(opt.lr)) == (before, random, 0.5)
+    assert (tmp_path / FILE).read_bytes() == contents
+
+
+# Never change these bytes. After one step on x = 1 of `line` and its plain sum, by SGD(0.25, momentum=0.5).
+VERSION_1 = (
+    b"8\x04\x00\x00\x00\x00\x00\x00"
+    b'{"model.weight": {"dtype": "F32", "shape": [1, 1], "data_offsets": [56, 60]}, "model.bias": {"dt'
+    b'ype": "F32", "shape": [1], "data_offsets": [60, 64]}, "optimizer.lr": {"dtype": "F64", "shape": '
+    b'[], "data_offsets": [0, 8]}, "optimizer.steps": {"dtype": "I64", "shape": [], "data_offsets": [8'
+    b', 16]}, "optimizer.waiting": {"dtype": "I64", "shape": [], "data_offsets": [16, 24]}, "optimizer'
+    b'.state.weight.step": {"dtype": "I64", "shape": [], "data_offsets": [24, 32]}, "optimizer.state.w'
+    b'eight.momentum_buffer": {"dtype": "F32", "shape": [1, 1], "data_offsets": [64, 68]}, "optimizer.'
+    b'state.bias.step": {"dtype": "I64", "shape": [], "data_offsets": [32, 40]}, "optimizer.state.bias'
+    b'.momentum_buffer": {"dtype": "F32", "shape": [1], "data_offsets": [68, 72]}, "history.steps.loss'
+    b'": {"dtype": "F64", "shape": [1], "data_offsets": [40, 48]}, "history.steps.size": {"dtype": "F6'
+    b'4", "shape": [1], "data_offsets": [48, 56]}, "__metadata__": {"format": "plait.checkpoint", "ver'
+    b'sion": "1", "optimizer": "SGD", "ranks": "[{\\"random\\": [1, 2], \\"shapes\\": [[[1, 1]]], \\"digest'
+    b'\\": 2896259690}]"}}     '
+    b"\x00\x00\x00\x00\x00\x00\xd0?\x01\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00"
+    b"\x01\x00\x00\x00\x00\x00\x00\x00\x01\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\xf0?"
+    b"\x00\x00\x00\x00\x00\x00\xf0?\x00\x00@?\x00\x00\x80\xbe\x00\x00\x80?\x00\x00\x80?"
+)
+
+
+def test_version_1_opens(tmp_path):
+    (tmp_path / FILE).write_bytes(VERSION_1)
+    net, opt = nn.Linear(1, 1), optim.SGD(momentum=0.5)
+    history = fit(net, lambda net, x: plait.sum(net(x)), opt, ones(1, 2), checkpoint=tmp_path)
+    assert (float(net.weight), float(net.bias), int(opt.steps)) == (0.125, -0.625, 2)
+    assert history.steps == {"loss": [1, 1.25], "size": [1, 1]} and plait.random.get_state().tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("contents", "words"),
+    [
+        (VERSION_1.replace(b'"version": "1"', b'"version": "2"'), "version 2.*Upgrade"),
+        (VERSION_1.replace(b"plait.checkpoint", b"other.checkpoint"), "not a checkpoint"),
+        (VERSION_1.replace(b"random", b"tandem"), "damaged"),
+        (VERSION_1[:-1], "cut short"),
+    ],
+    ids=["newer", "foreign", "damaged", "short"],
+)
+def test_files_that_cannot_be_resumed_are_kept(contents, words, tmp_path):
+    (tmp_path / FILE).write_bytes(contents)
+    with pytest.raises(plait.Error, match=words):
+        fit(line(), root, optim.SGD(momentum=0.5), ones(1), checkpoint=tmp_path)
+    assert (tmp_path / FILE).read_bytes() == contents
+
+
+def test_an_optimisers_state_goes_back_under_a_compiled_step():
+    net, opt = line(), optim.Adam(0.1)
+    step = plait.jit(lambda net, opt: opt.update(net, plait.grad(root)(net, *ones(2))))
+    marks = []
+    for _ in range(3):
+        marks.append(({name: x.value for name, x in net.variables().items()}, opt.state_dict(net)))
+        step(net, opt)
+    end = job.bits(net)
+    for done in (2, 0, 1):
+        nn.load_weights(net, marks[done][0])
+        opt.load_state_dict(net, marks[done][1])
+        for _ in range(3 - done):
+            step(net, opt)
+        assert job.bits(net) == end
+    with pytest.raises(plait.ArgumentError, match=r"missing: 'state\.bias\.sum'"):
+        optim.Adagrad().load_state_dict(net, opt.state_dict(net))

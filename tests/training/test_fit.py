@@ -1,0 +1,107 @@
+import io
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+import training_job as job
+
+import plait
+from plait import nn, optim
+
+fit = partial(plait.fit, threads=1)
+
+
+def test_it_learns_and_reports(capsys):
+    net, held_out = job.network(), [(job.XS[:60], job.YS[:60]), (job.XS[60:], job.YS[60:])]
+    history = fit(net, job.loss, job.optimizer(), job.data(), epochs=20, validation=held_out)
+    steps, epochs = history.steps, history.epochs
+    assert steps["size"] == [32, 32, 30] * 20 and epochs["step"] == list(range(3, 61, 3))
+    assert epochs["loss"][-1] == pytest.approx(np.average(steps["loss"][-3:], weights=steps["size"][-3:]))
+    assert epochs["val_accuracy"][-1] > 0.9 and net.training
+    assert epochs["val_loss"][-1] == pytest.approx(float(job.loss(net.eval(), job.XS, job.YS)[0]), rel=1e-5)
+    out, err = capsys.readouterr()
+    assert not out and "\x1b" not in err and len(err.splitlines()) == 20
+    assert err.splitlines()[-1].startswith(f"epoch 20/20  loss {epochs['loss'][-1]:.4g}  accuracy")
+
+
+def test_it_is_the_loop_that_a_user_would_write():
+    net, opt = job.network(), job.optimizer()
+    step = plait.jit(lambda x, y: opt.update(net, plait.grad(job.loss, has_aux=True)(net, x, y)[0]), threads=1)
+    data = job.data()
+    for batch in [*data, *data]:
+        step(*batch)
+    other = job.network().eval()
+    fit(other, job.loss, job.optimizer(), job.data(), epochs=2)
+    assert not other.training
+    for name, variable in net.variables().items():
+        np.testing.assert_allclose(other.variables()[name], variable, atol=1e-5)
+
+
+def test_shorter_batches_compile_once_more(compilations):
+    data = [(job.XS[:n], job.YS[:n]) for n in (32, 32, 7, 20, 24, 3, 31)]
+    fit(job.network(), job.loss, job.optimizer(), data, epochs=2)
+    assert compilations() == 2
+
+
+def test_a_terminal_gets_a_bar(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    fit(job.network(plain=True), job.loss, job.optimizer(), job.data(64), progress=False)
+    assert not terminal.getvalue()
+    fit(job.network(plain=True), job.loss, job.optimizer(), job.data(64))
+    assert "━" in terminal.getvalue() and "2/2" in terminal.getvalue()
+
+
+def squares(net, x):
+    return plait.mean(net(x) ** 2)
+
+
+@pytest.mark.parametrize("batch", [np.ones((2, 1)), [np.ones((2, 1))], {"x": np.ones((2, 1))}])
+def test_the_forms_of_a_batch(batch):
+    history = fit(nn.Linear(1, 1), squares, optim.SGD(0.1), (batch for _ in range(3)))
+    assert history.steps["size"] == [2, 2, 2] and history.steps["loss"][2] < history.steps["loss"][0]
+
+
+def test_after_epoch_changes_the_rate_and_stops(compilations):
+    opt = optim.SGD(0.1)
+
+    def after_epoch(history):
+        opt.lr = 0
+        return len(history.epochs["loss"]) == 3
+
+    losses = fit(nn.Linear(1, 1), squares, opt, [np.ones((2, 1))], epochs=9, after_epoch=after_epoch).epochs["loss"]
+    assert len(losses) == 3 and losses[0] > losses[1] == losses[2] and compilations() == 1
+
+
+ONE = [np.ones((2, 1), np.float32)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"data": ONE[0]}, "plait.data.batches"),
+        ({"data": (ONE[0], ONE[0])}, "plait.data.batches"),
+        ({"data": iter(ONE), "epochs": 2}, "empty after one epoch"),
+        ({"data": []}, "no batch in epoch 1"),
+        ({"data": [ONE[0][:0]]}, "no examples"),
+        ({"data": [("name.png",)]}, "name.png"),
+        ({"validation": []}, "validation has given no batch"),
+        ({"validation": [ONE[0] * np.nan]}, "validation loss is nan"),
+        ({"net": nn.Linear(1, 1).freeze()}, "frozen"),
+        ({"opt": squares}, "in that order"),
+        ({"loss": lambda net, x: (squares(net, x), 3)}, "dict of metrics"),
+        ({"loss": lambda net, x: (squares(net, x), {"size": 3})}, "cannot be called 'size'"),
+        ({"loss": lambda net, x: (squares(net, x), {"x": x})}, "must be one number"),
+        ({"checkpoint_every": 2}, "needs a checkpoint folder"),
+        ({"checkpoint": __file__}, "cannot keep checkpoints"),
+        ({"comm": True}, "communicator"),
+    ],
+)
+def test_mistakes(changes, words):
+    with pytest.raises(plait.Error, match=words):
+        fit(**{"net": nn.Linear(1, 1), "loss": squares, "opt": optim.SGD(), "data": ONE} | changes)
