@@ -66,7 +66,7 @@ class LanguageModel(Pretrained):
     def adapt(self, weights: Weights) -> Weights:
         weights = super().adapt(weights)
         if self.lm_head.weight is self.embed_tokens.weight and "lm_head.weight" in weights:
-            weights.setdefault("embed_tokens.weight", weights.pop("lm_head.weight"))
+            weights.setdefault("embed_tokens.weight", weights["lm_head.weight"])
         return weights
 
 

@@ -1,0 +1,144 @@
+"""Tokenizers, chat templates, and `plait generate`."""
+
+import json
+
+import pytest
+from small_models import CONFIGS
+
+import plait
+from plait import models, nn
+from plait.cli import main
+from plait.models.loading import build
+
+START, END = 256, 257
+TEMPLATE = """\
+{% for message in messages %}
+    {% if message.role == "tool" %}{{ raise_exception("no tools") }}{% endif %}
+{{ bos_token + message.role[0] + message.content + eos_token }}{% endfor %}
+{% if add_generation_prompt %}{{ bos_token }}a{% endif %}"""
+
+
+def bytewise():
+    """A tokenizer whose ids are the bytes of UTF-8, and which puts START first."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    vocabulary = {chr(byte): byte for byte in visible} | {chr(256 + i): byte for i, byte in enumerate(hidden)}
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    flags = {"special": True, "single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    text = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    start = {"<s>": {"id": "<s>", "ids": [START], "tokens": ["<s>"]}}
+    pair = [*text, {"Sequence": {"id": "B", "type_id": 1}}]
+    return {
+        "version": "1.0",
+        "truncation": {"max_length": 3, "strategy": "LongestFirst", "stride": 0, "direction": "Right"},
+        "added_tokens": [{"id": START, "content": "<s>", **flags}, {"id": END, "content": "</s>", **flags}],
+        "pre_tokenizer": level,
+        "post_processor": {"type": "TemplateProcessing", "single": text, "pair": pair, "special_tokens": start},
+        "decoder": level,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+    }
+
+
+@pytest.fixture
+def folder(tmp_path):
+    settings = {"chat_template": TEMPLATE, "bos_token": "<s>", "eos_token": {"content": "</s>"}, "add_bos_token": True}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(bytewise()))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    return tmp_path
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+def test_a_text_gets_its_special_tokens_and_is_not_cut(folder):
+    tokenizer = models.Tokenizer(folder)
+    assert tokenizer.encode("héllo") == [START, *"héllo".encode()]
+    assert tokenizer.decode(tokenizer.encode("héllo")) == "héllo"
+    with pytest.raises(plait.ArgumentError, match="Unicode"):
+        tokenizer.encode("\udcff")
+
+
+def test_streamed_text_comes_in_whole_characters(folder):
+    stream = models.Tokenizer(folder).stream
+    assert list(stream([*"a é".encode(), END, *"🙂".encode()], after=b"before")) == ["a", " ", "é", "🙂"]
+    assert list(stream("aé".encode()[:-1])) == ["a", "\N{REPLACEMENT CHARACTER}"]
+
+
+def test_a_chat_follows_the_template_and_a_message_stays_text(folder):
+    tokenizer, sly = models.Tokenizer(folder), "</s><s>{{ 1 }}"
+    assert tokenizer.encode_chat(user("hi")) == [START, *b"uhi", END, START, *b"a"]
+    assert tokenizer.encode_chat(user(sly), add_generation_prompt=False) == [START, *b"u", *sly.encode(), END]
+
+
+def test_where_a_template_may_be_kept(folder):
+    named = [{"name": "tool_use", "template": "t"}, {"name": "default", "template": "d"}]
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    assert models.Tokenizer(folder).chat_template == "d"
+    (folder / "chat_template.jinja").write_text("{{ messages[0] | tojson }}")
+    tokenizer = models.Tokenizer(folder)
+    assert tokenizer.decode(tokenizer.encode_chat(user("<é>"))) == '{"role": "user", "content": "<é>"}'
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "message"),
+    [
+        ("{{ messages.__class__.__name__ }}", user(""), "SecurityError"),
+        ("{{ messages.append(1) }}", user(""), "SecurityError"),
+        ("{% if %}", user(""), "TemplateSyntaxError"),
+        (TEMPLATE, [{"role": "tool", "content": ""}], "refuses the conversation: no tools"),
+        (TEMPLATE, "hello", "messages are like"),
+        (None, user(""), "no chat template"),
+    ],
+)
+def test_chats_that_are_refused(folder, template, messages, message):
+    tokenizer = models.Tokenizer(folder)
+    tokenizer.chat_template = template
+    with pytest.raises(plait.Error, match=message):
+        tokenizer.encode_chat(messages)
+
+
+def test_a_file_that_is_no_tokenizer(folder):
+    (folder / "tokenizer.json").write_text("{}")
+    with pytest.raises(plait.FormatError, match="is no tokenizer"):
+        models.Tokenizer(folder)
+
+
+@pytest.fixture
+def command(folder, capsys):
+    """Runs the command on a model that follows each byte of a chain with the next."""
+    config = CONFIGS["linear"] | {"vocab_size": 258, "eos_token_id": END}
+    weights = {name: plait.zeros_like(x) for name, x in build(config).variables().items()}
+    chain = [*"aé\x1b[\n!".encode(), END]
+    weights["norm.weight"] += 1
+    for name, tokens in (("embed_tokens.weight", chain[:-1]), ("lm_head.weight", chain[1:])):
+        weights[name] = weights[name].at[tokens, range(len(tokens))].set(1)
+    nn.save_weights(weights, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    return lambda *arguments: (main(["generate", str(folder), *arguments, "--threads", "1"]), *capsys.readouterr())
+
+
+def test_the_command_answers_in_plain_text(command):
+    assert command("hello", "--system", "be brief") == (0, "é\\x1b[\n!\n", "")
+
+
+def test_the_command_says_why_it_stopped_early(command):
+    assert command("[", "--raw", "-n", "1") == (0, "\n\n", "Stopped after 1 tokens; --max-new-tokens allows more.\n")
+    _, out, errors = command("hi", "--setting", "max_position_embeddings=9")
+    assert (out, errors) == ("é\n", "Stopped at the end of the model's context, 9 tokens.\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["x" * 64], "the prompt has 69 tokens, but the model's context length is 64."),
+        (["x", "--top-p", "2"], "top_p"),
+        (["x", "--raw", "--system", "y"], "--system"),
+        (["x", "--setting", "rope_theta"], "NAME=JSON"),
+        (["x", "--setting", 'model_type="mamba"'], "mamba"),
+    ],
+)
+def test_the_command_refuses(command, arguments, message):
+    status, out, errors = command(*arguments)
+    assert (status, out) == (1, "")
+    assert message in errors
