@@ -69,7 +69,7 @@ def assert_survives(path, function, arrays, *, symbolic=False, in_onnxruntime=Tr
 
 
 def test_the_table_has_a_row_for_each_primitive():
-    assert {op.name for op in SAVED if not isinstance(op, Composite)} <= RULES.keys() <= REGISTRY.keys()
+    assert {op.name for op in SAVED if not isinstance(op, Composite)} <= RULES.keys() - {"file"} <= REGISTRY.keys()
 
 
 @every_example

@@ -68,7 +68,7 @@ def test_sizes_are_computed_once_and_no_path_is_written(file):
 )
 def test_standard_operators_stay_whole(file, op_type, operands, attrs):
     proto, feeds = one_node(op_type, Free(noise(2, 3, 9), 0, 2), *operands, **attrs)
-    copy = saved(plait.load(proto), file)
+    copy = saved(plait.load(proto).astype("float32"), file)
     assert op_type in [node.op_type for node in copy.graph.node]
     assert_close(run_onnxruntime(copy, feeds), run_onnxruntime(proto, feeds))
 

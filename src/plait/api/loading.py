@@ -30,12 +30,13 @@ from plait.formats.onnx.importer import (
     require_supported,
 )
 from plait.formats.onnx.locating import Place
+from plait.formats.onnx.parameters import parameters_in
 from plait.formats.onnx.source import Declaration, Initializer, Metadata, SourceGraph
 from plait.formats.onnx.values import Form, tensor_type
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType, calls_python
 from plait.ir.sizes import Size, Symbol
-from plait.state.variable import Parameter
+from plait.state.variable import Parameter, Variable
 
 
 def load(
@@ -77,6 +78,7 @@ class _Loaded(NamedTuple):
     general: Imported | None
     #: False if other files, or functions that the user has registered, have gone into it.
     is_self_contained: bool
+    learnt: Mapping[Initializer, Sequence[str]]
 
 
 def _import(source: Any, starts: Sequence[str], ends: Sequence[str], pins: Mapping[str, int]) -> _Loaded:
@@ -151,7 +153,7 @@ def _with_general_graph(source: SourceGraph, metadata: Metadata, is_self_contain
                 # A label may falsely say that two sizes are equal.
                 apart = _carriers(_port(item, None) for item in source.inputs)
                 general = import_graph(source, usual_forms(inputs), apart, {})
-    return _Loaded(source, metadata, inputs, outputs, general, is_self_contained)
+    return _Loaded(source, metadata, inputs, outputs, general, is_self_contained, parameters_in(source))
 
 
 def _carriers(ports: Iterable[Port]) -> list[TensorType]:
@@ -162,7 +164,8 @@ def _carriers(ports: Iterable[Port]) -> list[TensorType]:
 def _model(loaded: _Loaded) -> Model:
     source, inputs, outputs, general = loaded.source, loaded.inputs, loaded.outputs, None
     stored = [item for graph in every_graph(source) for item in graph.initializers.values() if is_weight(item)]
-    parameters = {item: Parameter(ops.constant(item.array)) for item in stored}
+    learnt = loaded.learnt
+    parameters = {item: (Parameter if item in learnt else Variable)(ops.constant(item.array)) for item in stored}
     file = File(source, parameters)
     if loaded.general:
         general, used = _variant(file, loaded.general), set(loaded.general.weights)
@@ -180,7 +183,9 @@ def _model(loaded: _Loaded) -> Model:
         variants = Variants(loaded.inputs, general, partial(_build, file, list(inputs)), file)
     else:
         variants = Boundary(loaded.inputs, general, partial(_build, file), file)
-    return Model(inputs, outputs, weights, variants, loaded.metadata)
+    return Model(
+        inputs, outputs, weights, variants, loaded.metadata, {parameters[x]: users for x, users in learnt.items()}
+    )
 
 
 def _build(file: File, forms: Sequence[Form], types: Sequence[TensorType], values: Mapping[str, Array]) -> Variant:

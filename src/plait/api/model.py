@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from plait import ops
+from plait.api.adapters import Adapter, multiplied
 from plait.api.boundary import Boundary, enter
 from plait.api.compiled import CompiledBehindBoundary, CompiledModel, compiler, compiling
 from plait.api.containers import port_of
@@ -23,6 +24,7 @@ from plait.api.inputs import (
     is_plain,
     require_same_kind,
 )
+from plait.api.outlines import Outlining
 from plait.api.variants import Variant, Variants
 from plait.cache.entries import atoms_in
 from plait.errors import ArgumentError, DTypeError, UnsupportedError
@@ -52,10 +54,15 @@ class Model(Module):
         weights: Mapping[str, Variable],
         variants: Variants,
         metadata: Metadata | None = None,
+        users: Mapping[Variable, Sequence[str]] | None = None,
     ) -> None:
         self.inputs, self.outputs = dict(inputs), dict(outputs)
         self._weights, self._variants = weights, variants
         self._metadata = metadata or Metadata()
+        #: The names of the nodes that use each parameter.
+        self._users = users or {}
+        self._adapters: Mapping[Variable, Adapter] = {}
+        self._unadapted = weights, variants, self._users
         self._compiled: tuple[int, CompiledModel] | None = None
 
     def __repr__(self) -> str:
@@ -71,6 +78,22 @@ class Model(Module):
 
     def _members(self) -> Mapping[str, Any]:
         return self._weights
+
+    def _matrices(self) -> dict[Variable, bool]:
+        """The weights that are matrices in products, each with whether its layout is [inputs, outputs]."""
+        general = self._unadapted[1].for_all_inputs()
+        layouts = multiplied(general.graph)
+        inputs = general.graph.inputs[len(general.graph.inputs) - len(general.weights) :]
+        return {x: layouts[value] for x, value in zip(general.weights, inputs, strict=True) if value in layouts}
+
+    def _adapt(self, adapters: Mapping[Variable, Adapter]) -> None:
+        """Puts these low-rank adapters in the place of any that it has."""
+        weights, variants, users = self._unadapted
+        self._variants = variants.adapted(adapters) if adapters else variants
+        self._adapters, self._weights, self._users, self._compiled = adapters, dict(weights), dict(users), None
+        for name, matrix in weights.items():
+            for key, factor in adapters[matrix].parameters().items() if matrix in adapters else ():
+                self._weights[f"{name}.lora.{key}"], self._users[factor] = factor, users.get(matrix, ())
 
     def compile(self, *, threads: int | None = None, winograd: bool = True, checked: bool = False) -> CompiledModel:
         """Native code with the weights as they are now, for inputs of any free size.
@@ -121,8 +144,9 @@ class Model(Module):
             return {name: _port_with_floats(port, dtype) for name, port in ports.items()}
 
         weights = {name: copies[weight] for name, weight in self._weights.items()}
+        users = {copies[weight]: names for weight, names in self._users.items() if weight in copies}
         variants = self._variants.converted(converted(self._variants.declared), partial(_converted, dtype, copies))
-        return Model(converted(self.inputs), converted(self.outputs), weights, variants, self._metadata)
+        return Model(converted(self.inputs), converted(self.outputs), weights, variants, self._metadata, users)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
         """The model as a function of Tensors, given by position or by name."""
@@ -150,7 +174,10 @@ class Model(Module):
         graph = instantiate(variant.graph, types)
         complaint = ops.Complaint("the model", describe(self.inputs), tuple(types))
         inputs = [ops.conform(x, type.shape, complaint) for x, type in zip(tensors, graph.input_types, strict=False)]
-        return variant, inline(graph, [*inputs, *(weight.value for weight in variant.weights)])
+        results = inline(graph, [*inputs, *(weight.value for weight in variant.weights)])
+        if isinstance(trace := current_trace(), Outlining) and self._variants.file:
+            trace.note(self._variants.file, inputs, results)
+        return variant, results
 
 
 def _interpreted(variants: Variants, arrays: Sequence[Array]) -> tuple[Variant, Sequence[Array]]:

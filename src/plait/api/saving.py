@@ -1,13 +1,18 @@
-"""`Model.save`: from a Model to a file."""
+"""`Model.save`: from a Model to a file. Whatever came from a file goes back with its own nodes, if it can."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from plait.api.variants import Variants
+from plait.api.variants import Variant, Variants
 from plait.formats.onnx.export import saving
 from plait.formats.onnx.export.assembly import Contents, assemble
-from plait.formats.onnx.export.restating import restate
-from plait.formats.onnx.source import Metadata
+from plait.formats.onnx.export.messages import Message
+from plait.formats.onnx.export.restating import OpsetError, restate
+from plait.formats.onnx.export.steps import FILE
+from plait.formats.onnx.source import Declaration, Metadata, SourceGraph
+from plait.ir.graph import Graph, TensorType
 from plait.state.variable import Variable
 
 
@@ -18,10 +23,38 @@ def save(
     about: Metadata,
     path: str | os.PathLike[str],
 ) -> None:
-    if variants.general is None and (file := variants.file):
-        message = restate(file.graph, {item: x.value.compute() for item, x in file.weights.items()}, about)
-    else:
-        variant, names = variants.for_all_inputs(), {x: name for name, x in variables.items()}
-        weights = [(names.get(x, ""), x.value.compute()) for x in variant.weights]
-        message = assemble(Contents(variant.graph, list(variants.declared), outputs, weights, about))
+    def assembled(graph: Graph) -> Message:
+        names = {x: name for name, x in variables.items()}
+        weights = [(names.get(x, ""), x.value.compute()) for x in variants.for_all_inputs().weights]
+        files = {node.attrs["file"]: None for node in graph.nodes if node.op is FILE}
+        sources = {file.graph: file.arrays() for file in files}
+        return assemble(Contents(graph, list(variants.declared), outputs, weights, about, sources))
+
+    try:
+        if file := variants.file:
+            message = restate(_with_true_outputs(file.graph, variants.general), file.arrays(), about)
+        else:
+            message = assembled(variants.outline or variants.for_all_inputs().graph)
+    except OpsetError as error:
+        if variants.general is None:
+            raise
+        message = assembled(variants.general.graph)
+        warnings.warn(f"The saved model has plait's operators instead of the file's own: {error}", stacklevel=3)
     saving.save(message, path)
+
+
+def _with_true_outputs(source: SourceGraph, general: Variant | None) -> SourceGraph:
+    """A cut has outputs of which the file says nothing, and what a file does say is sometimes false."""
+
+    def mended(stated: Declaration, type: object) -> Declaration:
+        if not isinstance(type, TensorType) or stated.containers:
+            return stated
+        labels = stated.shape if stated.shape is not None and len(stated.shape) == type.ndim else [None] * type.ndim
+        shape = (
+            label if isinstance(label, str) else size if isinstance(size, int) else spellings.get(str(size))
+            for label, size in zip(labels, type.shape, strict=True)
+        )
+        return replace(stated, dtype=type.dtype, shape=tuple(shape))
+
+    spellings = {label: label for item in source.inputs for label in item.shape or () if isinstance(label, str)}
+    return replace(source, outputs=tuple(map(mended, source.outputs, general.decoding.forms))) if general else source

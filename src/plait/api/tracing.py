@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from plait import ops
 from plait.api.annotations import checked
 from plait.api.model import Model
+from plait.api.outlines import Outlining
 from plait.api.trees import Tree, is_tensor_like
 from plait.api.variants import Variant, Variants
 from plait.errors import ArgumentError, ShapeError, UnsupportedError
@@ -16,7 +17,7 @@ from plait.ir.dtypes import Array, DType
 from plait.ir.graph import TensorType, quoted
 from plait.ir.sizes import Expr, Size, Symbol
 from plait.ops import Tensor
-from plait.ops.tracing import Trace, instantiate
+from plait.ops.tracing import instantiate
 from plait.state.module import Module, evaluating
 from plait.state.variable import Scope, Variable
 
@@ -48,7 +49,7 @@ def trace(function: Callable[..., Any], /, *, outputs: Sequence[str] | None = No
         weights.append(variable)
         return recording.input(variable._tensor.type)
 
-    with Trace(nested=False) as recording, Scope(admit) as scope, evaluating():
+    with Outlining() as recording, Scope(admit) as scope, evaluating():
         result = checked(function)(*[recording.input(type) for type in types.values()])
         if isinstance(result, Mapping) and all(map(is_tensor_like, result.values())):
             outputs, result = outputs or list(map(str, result)), list(result.values())
@@ -60,6 +61,7 @@ def trace(function: Callable[..., Any], /, *, outputs: Sequence[str] | None = No
     named = {known.get(variable, f"weight_{i}"): variable for i, variable in enumerate(weights)}
     general = Variant(graph, tuple(weights))
     variants = Variants(types, general, partial(_build, general, list(types)))
+    variants.outline = recording.outline(graph)
     return Model(types, dict(zip(names, graph.output_types, strict=True)), named, variants)
 
 

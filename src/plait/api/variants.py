@@ -10,8 +10,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+from plait.api.adapters import Adapter, adapted
 from plait.api.inputs import Port, describe, require_declared_shapes
 from plait.api.signature import Signature
 from plait.errors import ShapeError, UnsupportedError
@@ -52,9 +53,18 @@ class Variant:
 Builder = Callable[[Sequence[TensorType], Mapping[str, Array]], Variant]
 
 
-class File(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class File:
     graph: SourceGraph
     weights: Mapping[Initializer, Variable]
+    adapters: Mapping[Variable, Adapter] = field(default_factory=dict)
+
+    def arrays(self) -> dict[Initializer, Array]:
+        """The weights as they are now, with any adapters merged."""
+        return {
+            item: (self.adapters[x].merged(x) if x in self.adapters else x.value).compute()
+            for item, x in self.weights.items()
+        }
 
 
 class Variants:
@@ -66,6 +76,8 @@ class Variants:
         self.declared, self.general, self._build = declared, general, build
         #: What `build` builds from, if that is a file whose graph nothing has changed.
         self.file = file
+        #: For a traced function that calls loaded models, the general graph with one node for each call.
+        self.outline: Graph | None = None
         self._special: deque[Variant] = deque(maxlen=MOST_VARIANTS)
 
     def find(self, types: Sequence[TensorType], elements: Sequence[Elements], *, exact: bool = False) -> Variant:
@@ -112,6 +124,12 @@ class Variants:
         return Variants(
             declared, self.general and convert(self.general), partial(self._converted, convert, self._build)
         )
+
+    def adapted(self, adapters: Mapping[Variable, Adapter]) -> "Variants":
+        """The graphs of the same model with low-rank adapters on some of its weights."""
+        variants = self.converted(self.declared, partial(_adapted, adapters))
+        variants.file = self.file and replace(self.file, adapters=adapters)
+        return variants
 
     def _converted(
         self,
@@ -161,3 +179,10 @@ class Variants:
             TensorType(type.dtype, tuple(map(loosen, port.shape or [Symbol("?") for _ in type.shape], type.shape)))
             for port, type in zip(self.declared.values(), types, strict=True)
         ]
+
+
+def _adapted(adapters: Mapping[Variable, Adapter], variant: Variant) -> Variant:
+    first = len(variant.graph.inputs) - len(variant.weights)
+    used = {position: adapters[x] for position, x in enumerate(variant.weights, first) if x in adapters}
+    factors = (factor for adapter in used.values() for factor in (adapter.A, adapter.B))
+    return replace(variant, graph=adapted(variant.graph, used), weights=(*variant.weights, *factors))

@@ -36,6 +36,7 @@ from plait.nn.activations import (
     softmax,
     softplus,
 )
+from plait.nn.adapting import lora, merge_lora
 from plait.nn.batch_norms import (
     BatchNorm1d,
     BatchNorm2d,
@@ -90,7 +91,7 @@ __all__ = [
     "binary_cross_entropy_with_logits", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
     "conv_transpose3d", "cross_entropy", "dropout", "elu", "embedding", "gelu", "group_norm", "hardsigmoid",
     "hardswish", "hardtanh", "huber_loss", "init", "instance_norm", "kl_div", "l1_loss", "layer_norm", "leaky_relu",
-    "linear", "load_weights", "log_softmax", "max_pool1d", "max_pool2d", "max_pool3d", "mish", "mse_loss", "nll_loss",
-    "prelu", "read_weights", "relu", "relu6", "rms_norm", "save_weights", "selu", "sigmoid", "silu", "smooth_l1_loss",
-    "softmax", "softplus",
+    "linear", "load_weights", "log_softmax", "lora", "max_pool1d", "max_pool2d", "max_pool3d", "merge_lora", "mish",
+    "mse_loss", "nll_loss", "prelu", "read_weights", "relu", "relu6", "rms_norm", "save_weights", "selu", "sigmoid",
+    "silu", "smooth_l1_loss", "softmax", "softplus",
 ]  # fmt: skip

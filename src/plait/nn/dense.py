@@ -1,14 +1,16 @@
 """Layers that are one matrix: multiplied by, or looked up in."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from plait import ops
+from plait.api.adapters import Adapter
 from plait.errors import ArgumentError
 from plait.nn import init
 from plait.ops import Tensor
 from plait.ops.sources import TensorLike
 from plait.state.module import Module
-from plait.state.variable import Parameter
+from plait.state.variable import Parameter, Variable
 
 
 def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
@@ -30,13 +32,23 @@ def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = N
 class Linear(Module):
     """`linear`, with a `weight` [out_features, in_features]."""
 
+    lora: Adapter | None = None
+
     def __init__(self, in_features: int, out_features: int, bias: bool = True, *, dtype: Any = None) -> None:
         self.in_features, self.out_features = in_features, out_features
         self.weight = Parameter(init.by_fan((out_features, in_features), in_features, dtype))
         self.bias = Parameter(init.by_fan(out_features, in_features, dtype)) if bias else None
 
     def forward(self, input: TensorLike) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        result = linear(input, self.weight, self.bias)
+        return result if self.lora is None else result + self.lora(input)
+
+    @property
+    def _adapters(self) -> Mapping[Variable, Adapter]:
+        return {} if self.lora is None else {self.weight: self.lora}
+
+    def _adapt(self, adapters: Mapping[Variable, Adapter]) -> None:
+        self.lora = adapters.get(self.weight)
 
 
 class Embedding(Module):

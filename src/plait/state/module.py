@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
+from types import MappingProxyType
 from typing import Any, Self
 
 from plait.errors import ArgumentError, UnsupportedError
@@ -20,6 +21,8 @@ class Module:
     _training = True
     #: Those of its own parameters, not its submodules', that training leaves alone.
     _frozen: frozenset[Parameter] = frozenset()
+    #: Further names by which patterns find its own parameters.
+    _users: Mapping[Variable, Sequence[str]] = MappingProxyType({})
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise UnsupportedError(f"{type(self).__name__} has no forward method.")
@@ -81,18 +84,11 @@ class Module:
         return self._set_frozen(patterns, frozen=False)
 
     def _set_frozen(self, patterns: Iterable[str], *, frozen: bool) -> Self:
-        chosen = matching(self, patterns) if patterns else set(self.parameters().values())
-        for module in self.modules().values():
-            if own := chosen.intersection(x for _, x in held(module) if isinstance(x, Parameter)):
-                module._frozen = module._frozen | own if frozen else module._frozen - own
+        set_frozen(self, matching(self, patterns) if patterns else set(self.parameters().values()), frozen=frozen)
         return self
 
     def _members(self) -> Mapping[str, Any]:
         return vars(self)
-
-    def _users(self) -> Mapping[Variable, Iterable[str]]:
-        """Further names by which patterns find its own parameters."""
-        return {}
 
 
 @contextmanager
@@ -105,11 +101,17 @@ def evaluating() -> Iterator[None]:
         _evaluating.reset(token)
 
 
+def set_frozen(module: Module, chosen: Set[Variable], *, frozen: bool) -> None:
+    for inner in module.modules().values():
+        if own := {x for _, x in held(inner) if isinstance(x, Parameter) and x in chosen}:
+            inner._frozen = inner._frozen | own if frozen else inner._frozen - own
+
+
 def matching(module: Module, patterns: Iterable[str]) -> set[Parameter]:
     """The parameters that match any of `patterns`, each of which must match one."""
     names = list(every_name(module))
     for path, inner in module.modules().items():
-        names += [(name, x) for x, users in inner._users().items() for u in users for name in (u, dotted(path, u))]
+        names += [(name, x) for x, users in inner._users.items() for u in users for name in (u, dotted(path, u))]
     known = [(name, x) for name, x in names if isinstance(x, Parameter)]
     chosen: set[Parameter] = set()
     for pattern in patterns:

@@ -61,12 +61,12 @@ class _Body:
     #: Each node with the names that it uses, in its subgraphs too.
     needs: dict[SourceNode, list[str]] = field(default_factory=dict)
 
-    def store(self, name: str, array: Array) -> None:
+    def store(self, name: str, array: Array, node: str | None = None) -> None:
         # Tools that merge models leave the same tensor twice, which does no harm.
         old = self.stored.get(name)
         if old and not (old.array.dtype == array.dtype and np.array_equal(old.array, array)):
             raise defined_twice(name)
-        self.stored[name] = Initializer(name, array)
+        self.stored[name] = Initializer(name, array, node)
 
 
 class _Reader:
@@ -125,7 +125,7 @@ class _Reader:
                 inside = scope.called(key, function, node, attributes, next(self._call_numbers))
                 self._inline(body, node, function, inside, depth)
             elif constant:
-                body.store(node.outputs[0], self._constant(node, attributes))
+                body.store(node.outputs[0], self._constant(node, attributes), node.name)
             else:
                 # An operator without a converter is refused later, with any others in its subgraphs.
                 attrs = {

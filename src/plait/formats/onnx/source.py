@@ -48,6 +48,8 @@ class Initializer:
 
     name: str
     array: Array
+    #: The name of its Constant node, if it has one.
+    node: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """Puts a graph together as an ONNX message."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,19 +10,19 @@ from onnx import helper
 from plait.errors import ArgumentError
 from plait.formats.onnx.element_types import element_code
 from plait.formats.onnx.export import rules  # noqa: F401  (fills the table)
+from plait.formats.onnx.export.backdating import backdated
 from plait.formats.onnx.export.messages import Message
 from plait.formats.onnx.export.naming import Names, node_names
-from plait.formats.onnx.export.steps import Body, Step, Wire
+from plait.formats.onnx.export.restating import Restater, opsets_of
+from plait.formats.onnx.export.steps import FILE, Body, Step, Wire
 from plait.formats.onnx.export.table import write_graph
 from plait.formats.onnx.export.writer import Writer
-from plait.formats.onnx.source import Metadata
+from plait.formats.onnx.source import Initializer, Metadata, SourceGraph
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType, quoted
 
-#: The first opset with Gelu, and its IR version. A later one would shut out runtimes for no gain.
-OPSET, _IR_VERSION = 20, 9
-#: The same for the operators that came later.
-_LATER = {"BitCast": (26, 13)}
+#: The opsets of the operators that came after the usual one.
+_LATER = {"BitCast": 26}
 
 
 @dataclass(frozen=True)
@@ -34,22 +34,31 @@ class Contents:
     outputs: Sequence[str]
     weights: Sequence[tuple[str, Array]]
     metadata: Metadata
+    #: The loaded models that the graph calls, with their weights. They decide the opsets.
+    files: Mapping[SourceGraph, Mapping[Initializer, Array]]
 
 
 def assemble(contents: Contents) -> Message:
-    body, tensors = _main_graph(contents)
+    opsets = opsets_of(contents.files)
+    body, tensors = _main_graph(contents, opsets[""])
+    if contents.files:
+        body = backdated(body, opsets[""])
     steps = list(body.every_step())
-    opset, ir_version = max([(OPSET, _IR_VERSION), *(_LATER[s.op_type] for s in steps if s.op_type in _LATER)])
-    message = Message({"": opset}, ir_version, contents.metadata)
-    _Assembler(tensors, node_names(steps)).fill(message.model.graph, body, labels=Names())
-    for wire in dict.fromkeys([*(wire for step in steps for wire in step.inputs), *body.outputs]):
+    opsets[""] = max([opsets[""], *(_LATER.get(step.op_type, 0) for step in steps)])
+    message = Message(opsets, contents.metadata)
+    _Assembler(message, contents.files, tensors, node_names(steps)).fill(message.model.graph, body, labels=Names())
+    for wire in _used(body):
         if wire and wire.array is not None:
-            message.store(message.model.graph, tensors[wire], wire.array)
+            message.store(message.model.graph.initializer.add(name=tensors[wire]), wire.array)
     return message
 
 
-def _main_graph(contents: Contents) -> tuple[Body, Names]:
-    graph, w, names = contents.graph, Writer(), Names()
+def _used(body: Body) -> dict[Wire | None, None]:
+    return dict.fromkeys([*(wire for step in body.every_step() for wire in step.inputs), *body.outputs])
+
+
+def _main_graph(contents: Contents, opset: int) -> tuple[Body, Names]:
+    graph, w, names = contents.graph, Writer(opset=opset), Names()
     inputs = {Wire(type.dtype): type for type in graph.input_types[: len(contents.inputs)]}
     weights = {Wire(array.dtype, array): name for name, array in contents.weights}
     w.read_sizes(list(inputs), list(inputs.values()))
@@ -71,20 +80,25 @@ def _main_graph(contents: Contents) -> tuple[Body, Names]:
     for wire, name in zip([*inputs, *body.outputs], [*contents.inputs, *contents.outputs], strict=True):
         if not name or names.give(wire, name) != name:
             raise ArgumentError(f"ONNX needs a name of its own for each input and output, but got {quoted(name)}.")
+    used = _used(body)
     for wire, name in weights.items():
-        names.give(wire, name or "weight")
+        if wire in used:
+            names.give(wire, name or "weight")
     return body, names
 
 
 class _Assembler:
-    def __init__(self, tensors: Names, nodes: Names) -> None:
-        self._tensors, self._nodes = tensors, nodes
+    def __init__(
+        self, message: Message, files: Mapping[SourceGraph, Mapping[Initializer, Array]], tensors: Names, nodes: Names
+    ) -> None:
+        self._message, self._files, self._tensors, self._nodes = message, files, tensors, nodes
+        self._stored: set[SourceGraph] = set()
 
     def fill(self, proto: onnx.GraphProto, body: Body, labels: Names | None = None) -> None:
         """Without `labels`, free sizes are left unnamed: inside a loop, one may differ from turn to turn."""
         proto.input.extend(self._declared(wire, type, labels) for wire, type in body.inputs.items())
         for step in body.steps:
-            self._add(proto, step)
+            (self._add_file if step.op_type == FILE.name else self._add)(proto, step)
         proto.output.extend(self._declared(wire, type, labels) for wire, type in body.outputs.items())
 
     def _add(self, graph: onnx.GraphProto, step: Step) -> None:
@@ -96,6 +110,25 @@ class _Assembler:
             output=[self._tensors.give(wire, f"{name}:{i}") for i, wire in enumerate(step.outputs)],
         )
         self._set_attributes(node, step.attrs)
+
+    def _add_file(self, graph: onnx.GraphProto, step: Step) -> None:
+        """Its tensors keep their names where those are free. All calls of one model share its weights."""
+        source: SourceGraph = step.attrs["source"]
+        results = dict(zip((item.name for item in source.outputs), step.outputs, strict=True))
+        inputs = dict(zip((item.name for item in source.inputs), step.inputs, strict=True))
+        keys: dict[str, Hashable] = {**results, **source.initializers, **inputs}
+
+        def rename(name: str) -> str:
+            return self._tensors.give(keys.get(name, (step, name)), name)
+
+        restater = Restater(self._message, self._files[source], rename, self._nodes)
+        if source not in self._stored:
+            self._stored.add(source)
+            restater.store(graph, source)
+        restater.add_nodes(graph, source)
+        for name, wire in results.items():
+            if keys[name] is not wire:
+                graph.node.add(op_type="Identity", input=[rename(name)], output=[self._tensors.give(wire, name)])
 
     def _set_attributes(self, node: onnx.NodeProto, attrs: Mapping[str, Any]) -> None:
         for name, attr in attrs.items():

@@ -3,17 +3,22 @@
 from collections.abc import Mapping
 
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from plait.formats.onnx.element_types import element_code
 from plait.formats.onnx.source import Metadata
+from plait.ir import dtypes
 from plait.ir.dtypes import Array
+
+# Before this IR version, every initializer had to be an input too.
+_LEAST_IR_VERSION = 4
 
 
 class Message:
-    def __init__(self, opsets: Mapping[str, int], ir_version: int, about: Metadata) -> None:
+    def __init__(self, opsets: Mapping[str, int], about: Metadata) -> None:
+        needed = helper.find_min_ir_version_for([helper.make_opsetid("", opsets[""])], ignore_unknown=True)
         self.model = onnx.ModelProto(
-            ir_version=ir_version,
+            ir_version=max(needed, _LEAST_IR_VERSION),
             opset_import=[helper.make_opsetid(domain, opset) for domain, opset in opsets.items()],
             producer_name="plait",
             domain=about.domain,
@@ -24,9 +29,13 @@ class Message:
         helper.set_model_props(self.model, dict(about.properties))
         self.stored: list[tuple[onnx.TensorProto, Array]] = []
 
-    def store(self, graph: onnx.GraphProto, name: str, array: Array) -> None:
-        tensor = graph.initializer.add(name=name, dims=array.shape, data_type=element_code(array.dtype))
-        self.stored.append((tensor, array))
+    def store(self, tensor: onnx.TensorProto, array: Array) -> None:
+        if array.dtype in dtypes.NATIVE or dtypes.is_bfloat16(array.dtype):
+            tensor.MergeFrom(onnx.TensorProto(dims=array.shape, data_type=element_code(array.dtype)))
+            self.stored.append((tensor, array))
+        else:
+            # Strings and packed types are not stored as they lie in memory.
+            tensor.MergeFrom(numpy_helper.from_array(array))
 
     @staticmethod
     def subgraph(node: onnx.NodeProto, attribute: str) -> onnx.GraphProto:

@@ -1,6 +1,6 @@
-"""Writes a loaded model with its own operators, for one that has no single graph of primitives."""
+"""Writes a loaded model with its own nodes, names and opsets: as a whole file, or as a part of a larger one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,59 +17,91 @@ from plait.formats.onnx.source import Declaration, Initializer, Metadata, Source
 from plait.ir.dtypes import Array
 from plait.ir.graph import Origin, quoted
 
-# Before this IR version, every initializer had to be an input too.
-_LEAST_IR_VERSION = 4
+#: The first opset with Gelu. A later one would shut out runtimes for no gain.
+OPSET = 20
+
+
+class OpsetError(UnsupportedError):
+    """No one opset has all the operators of a file."""
 
 
 def restate(source: SourceGraph, weights: Mapping[Initializer, Array], about: Metadata) -> Message:
-    opsets = _opsets([node for graph in every_graph(source) for node in graph.nodes])
-    ir_version = helper.find_min_ir_version_for([helper.make_opsetid("", opsets[""])], ignore_unknown=True)
-    message, names = Message(opsets, max(ir_version, _LEAST_IR_VERSION), about), Names()
-
-    def fill(proto: onnx.GraphProto, graph: SourceGraph) -> None:
-        proto.input.extend(map(_declared, graph.inputs))
-        proto.output.extend(map(_declared, graph.outputs))
-        for name, item in graph.initializers.items():
-            message.store(proto, name, weights.get(item, item.array))
-        for node in graph.nodes:
-            written = proto.node.add(op_type=node.op_type, domain=node.domain, name=names.give(node, node.name))
-            written.input.extend(node.inputs)
-            written.output.extend(node.outputs)
-            for name, attr in node.attrs.items():
-                if isinstance(attr, SourceGraph):
-                    fill(message.subgraph(written, name), attr)
-                else:
-                    written.attribute.append(_attribute(node, name, attr))
-
-    fill(message.model.graph, source)
+    message = Message(opsets_of([source]), about)
+    Restater(message, weights, lambda name: name, Names()).fill(message.model.graph, source)
     return message
 
 
-def _opsets(nodes: list[SourceNode]) -> dict[str, int]:
-    """One version of each domain. The nodes of an inlined function may have come with another."""
-    opsets = {"": 1}
-    for node in nodes:
-        opsets[node.domain] = max(node.opset, opsets.get(node.domain, 1))
+class Restater:
+    """Writes a model's graphs once. `rename` gives the name of each tensor in the message."""
+
+    def __init__(
+        self, message: Message, weights: Mapping[Initializer, Array], rename: Callable[[str], str], nodes: Names
+    ) -> None:
+        self._message, self._weights, self._rename, self._nodes = message, weights, rename, nodes
+
+    def fill(self, proto: onnx.GraphProto, graph: SourceGraph) -> None:
+        for side, items in ((proto.input, graph.inputs), (proto.output, graph.outputs)):
+            side.extend(onnx.ValueInfoProto(name=self._rename(item.name), type=_type(item)) for item in items)
+        self.store(proto, graph)
+        self.add_nodes(proto, graph)
+
+    def store(self, proto: onnx.GraphProto, graph: SourceGraph) -> None:
+        for name, item in graph.initializers.items():
+            if item.node is None:
+                tensor = proto.initializer.add(name=self._rename(name))
+            else:
+                node = proto.node.add(op_type="Constant", name=self._nodes.give((self, item), item.node))
+                node.output.append(self._rename(name))
+                tensor = node.attribute.add(name="value", type=onnx.AttributeProto.TENSOR).t
+            self._message.store(tensor, self._weights.get(item, item.array))
+
+    def add_nodes(self, proto: onnx.GraphProto, graph: SourceGraph) -> None:
+        for node in graph.nodes:
+            written = proto.node.add(op_type=node.op_type, name=self._nodes.give((self, node), node.name))
+            written.domain = node.domain
+            written.input.extend(name and self._rename(name) for name in node.inputs)
+            written.output.extend(name and self._rename(name) for name in node.outputs)
+            for name, attr in node.attrs.items():
+                if isinstance(attr, SourceGraph):
+                    self.fill(self._message.subgraph(written, name), attr)
+                else:
+                    written.attribute.append(_attribute(node, name, attr))
+
+
+def opsets_of(sources: Iterable[SourceGraph]) -> dict[str, int]:
+    """One version of each domain. The nodes of an inlined function or of a second model may have come with another."""
+    # Inlining adds Identity nodes, which are at home in any opset.
+    graphs = (graph for source in sources for graph in every_graph(source))
+    nodes = [node for graph in graphs for node in graph.nodes if (node.op_type, node.opset) != ("Identity", 1)]
+    opsets = {node.domain: node.opset for node in sorted(nodes, key=lambda node: node.opset)}
     for node in nodes:
         own, common = (schema_of(node.domain, node.op_type, n) for n in (node.opset, opsets[node.domain]))
-        if node.op_type != "Identity" and own and common and own.since_version != common.since_version:
-            raise UnsupportedError(
+        if own and common and own.since_version != common.since_version:
+            raise OpsetError(
                 f"{quoted(node.op_type)} {Origin(node.name)} has opset {node.opset}, but one file can have only"
-                f" {opsets[node.domain]}.\n  Fix the model's inputs with plait.trace, and save that."
+                f" {opsets[node.domain]}."
             )
-    return opsets
+    return {"": OPSET} | opsets
 
 
 def _attribute(node: SourceNode, name: str, value: Any) -> onnx.AttributeProto:
     if isinstance(value, np.ndarray):
         return helper.make_attribute(name, numpy_helper.from_array(value))
+    if isinstance(value, Declaration):
+        return helper.make_attribute(name, _type(value))
     # An empty list does not tell what it is a list of.
     schema: Any = schema_of(node.domain, node.op_type, node.opset) if value == () else None
-    kind = schema and schema.attributes[name].type.value
+    kind = schema.attributes[name].type.value if schema else onnx.AttributeProto.INTS if value == () else None
     return helper.make_attribute(name, value, attr_type=kind)
 
 
-def _declared(item: Declaration) -> onnx.ValueInfoProto:
+def _type(item: Declaration) -> onnx.TypeProto | None:
     if item.dtype is None:
-        return onnx.ValueInfoProto(name=item.name)
-    return helper.make_tensor_value_info(item.name, element_code(item.dtype), item.shape)
+        return None
+    type = helper.make_tensor_type_proto(element_code(item.dtype), item.shape)
+    for kind, keys in reversed(item.containers):
+        if keys is not None:
+            type = helper.make_map_type_proto(element_code(keys), type)
+        else:
+            type = (helper.make_sequence_type_proto if kind == "sequence" else helper.make_optional_type_proto)(type)
+    return type

@@ -24,7 +24,9 @@ _PREDICATES = frozenset({"Equal", "Less", "LessOrEqual"})
 class Writer:
     """The writer of a subgraph sees what its `parent` has written, but not the other way round."""
 
-    def __init__(self, parent: Writer | None = None) -> None:
+    def __init__(self, parent: Writer | None = None, *, opset: int = 0) -> None:
+        #: A composite is written as its definition where this opset has no operator for it.
+        self.opset: int = parent.opset if parent else opset
         self.origin: Origin | None = parent.origin if parent else None
         #: For a wire that only repeats a smaller one, that one and its shape, with a 1 where it is repeated.
         self.repeats: dict[Wire, tuple[Wire, Shape]] = parent.repeats if parent else {}

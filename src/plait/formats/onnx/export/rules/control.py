@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from plait import ops
 from plait.formats.onnx.export.rules.shapes import iota
-from plait.formats.onnx.export.steps import Body, Wire
+from plait.formats.onnx.export.steps import FILE, Body, Wire
 from plait.formats.onnx.export.table import write_as, write_graph, writes
 from plait.formats.onnx.export.writer import Writer
 from plait.ir import dtypes, sizes
-from plait.ir.graph import Graph, Node, TensorType
+from plait.ir.graph import Graph, Node, TensorType, bare_symbols
 
 _COUNT, _FLAG = TensorType(dtypes.int64, ()), TensorType(dtypes.bool_, ())
 
@@ -26,6 +26,17 @@ def _dtypes(types: Sequence[TensorType]) -> list[dtypes.DType]:
 def _subgraph(w: Writer, graph: Graph, inputs: dict[Wire, TensorType], operands: Sequence[Wire]) -> Body:
     inner = Writer(w)
     return inner.finish(inputs, write_graph(inner, graph, operands), graph.output_types)
+
+
+@writes(FILE.name)
+def file(w: Writer, node: Node, *operands: Wire) -> list[Wire]:
+    """One step, until the assembler puts the file's nodes in its place."""
+    results = w.step(FILE.name, operands, _dtypes(node.types), source=node.attrs["file"].graph)
+    given = sizes.symbols_in(size for operand in node.operands for size in operand.type.shape)
+    for symbol, (position, axis) in bare_symbols(node.types).items():
+        if symbol not in given:
+            w.bind(symbol, w.plain("Shape", results[position], dtype=dtypes.int64, start=axis, end=axis + 1))
+    return results
 
 
 @writes("cond")

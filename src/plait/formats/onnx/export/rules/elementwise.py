@@ -176,6 +176,6 @@ def activation(w: Writer, node: Node, x: Wire) -> Wire | None:
 
 @writes("gelu")
 def gelu(w: Writer, node: Node, x: Wire) -> Wire | None:
-    if x.dtype == dtypes.float64:
+    if x.dtype == dtypes.float64 or w.opset < 20:
         return None
     return w.op("Gelu", x, approximate="tanh" if node.attrs.get("approximate") else "none")

@@ -40,7 +40,8 @@ def float_reduction(w: Writer, node: Node, x: Wire) -> Wire:
 
 @writes("softmax", "log_softmax")
 def softmax(w: Writer, node: Node, x: Wire) -> Wire | None:
-    if len(node.attrs["axes"]) != 1:
+    # Before opset 13, these act on all the axes from the given one on.
+    if len(node.attrs["axes"]) != 1 or (w.opset < 13 and node.attrs["axes"] != (node.types[0].ndim - 1,)):
         return None
     return w.op("Softmax" if node.op.name == "softmax" else "LogSoftmax", x, axis=node.attrs["axes"][0])
 
@@ -49,7 +50,7 @@ def softmax(w: Writer, node: Node, x: Wire) -> Wire | None:
 def standardize(w: Writer, node: Node, x: Wire) -> Wire | None:
     """LayerNormalization takes only the last axes, and computes in float32."""
     shape, axes = node.types[0].shape, sorted(node.attrs["axes"])
-    if not axes or axes != list(range(axes[0], len(shape))) or x.dtype == dtypes.float64:
+    if not axes or axes != list(range(axes[0], len(shape))) or x.dtype == dtypes.float64 or w.opset < 17:
         return None
     ones = w.op("Expand", w.wire(1, x.dtype), after=[w.vector(shape[axes[0] :])])
     return w.op("LayerNormalization", x, ones, axis=axes[0], epsilon=float(node.attrs["epsilon"]))
