@@ -26,6 +26,7 @@ from plait.ir.locks import fork_safe_lock
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
+_TYPICAL_SIZE = 96
 
 
 def _asked_by_user(depth: int) -> bool:
@@ -315,6 +316,11 @@ def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
         product(substitute(atom, values) for atom in monomial) * coefficient
         for monomial, coefficient in size.terms.items()
     )
+
+
+def typical(size: Size) -> int:
+    """A guess, for when sizes have to be weighed against each other before they are known."""
+    return int(substitute(size, dict.fromkeys(symbols_in([size]), _TYPICAL_SIZE)))
 
 
 def linear_in(size: Size, atom: Atom) -> tuple[Size, Size] | None:

@@ -2,6 +2,8 @@
 
 from plait.kernel.values import BOOL, I32, PTR, Type, Value
 
+CACHE_LINE = 64
+
 
 def _alignment(type: Type) -> int:
     return type.bits // 8

@@ -245,6 +245,16 @@ def fold_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value
     return vector
 
 
+def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Lane i of the result combines the lanes of vector i. Folding them two at a time wastes no lane."""
+    lanes = vectors[0].lanes
+    assert len(vectors) == lanes
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [combine(*(a.shuffle(range(odd, 2 * lanes, 2), b) for odd in (0, 1))) for a, b in pairs]
+    return vectors[0]
+
+
 def transposed(rows: Sequence[Value]) -> list[Value]:
     """The columns of a square of vectors, by rounds of interleaving."""
     count, half = len(rows), len(rows) // 2

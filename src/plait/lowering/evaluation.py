@@ -135,6 +135,12 @@ class Point:
             memory.load(element.times(width), pointers, holds if mask is None else mask, constant=constant), dtype
         )
 
+    def prefetch(self, load: Load, bytes_ahead: int) -> None:
+        """Asks for what lies some way past the first lane of a load."""
+        if found := self._lane_stride(self.resolve(load.offset)):
+            here = self._arithmetic.address(self._buffers[load.buffer], found[1], load.dtype.itemsize)
+            memory.prefetch(here.offset(bytes_ahead))
+
     def _or_zeros(self, pointer: Value, holds: Value | None) -> Value:
         if holds is None:
             return pointer

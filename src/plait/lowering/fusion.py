@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import INPUT, Attrs, Graph, Node, TensorType, Value, input_value, live_nodes, map_attr
-from plait.ir.sizes import Size
+from plait.ir.sizes import Size, typical
 from plait.lowering.contraction import CONTRACT, WORDS
 from plait.lowering.epilogues import MOST_NODES, find_epilogues, has_room
 from plait.lowering.indexing import VIEWS, Index, Source, any_index, fills_with_zeros, flatten, keeps_order
@@ -97,6 +98,12 @@ class _Fusion:
         for chain in find_epilogues(graph, device.lanes):
             self._kernels.update(dict.fromkeys(chain, _Kernel(chain[-1], set(chain), weight=len(chain), anchored=True)))
         self._stored = set(graph.outputs)
+        self._from_constants: set[Node] = set()
+        for node in graph.nodes:
+            if node.op is CONSTANT or (
+                node.operands and self._from_constants.issuperset(v.node for v in node.operands)
+            ):
+                self._from_constants.add(node)
         self._reads: dict[Value, set[_Read]] = {}
         for node in reversed(graph.nodes):
             self._place(node)
@@ -122,7 +129,8 @@ class _Fusion:
 
     def _inlines(self, node: Node, reads: set[_Read]) -> bool:
         if node.op is CONSTANT:
-            return node.result.type.size == 1
+            # A few integers, such as the shifts that unpack a byte, become literals where a loop is unrolled.
+            return 0 < node.result.type.size <= (4 if dtypes.is_integer(node.result.type.dtype) else 1)
         if not self._stored.isdisjoint(node.results):
             return False
         # One number in another type, such as the divisor of a mean, is not worth a kernel.
@@ -133,11 +141,16 @@ class _Fusion:
             return len(reads) == 1 and all(not read.repeats and not read.kernel.anchored for read in reads)
         if isinstance(node.op, Elementwise) or node.op is TAKE:
             # A gather is as cheap to repeat as any load, but not to repeat in several kernels.
-            return len(reads) == 1 and all(
+            return (len(reads) == 1 or self._decodes(node)) and all(
                 (node.op is TAKE or not read.repeats) and max(read.kernel.weight, len(read.route)) < MOST_NODES
                 for read in reads
             )
         return False
+
+    def _decodes(self, node: Node) -> bool:
+        """Whether a node widens a weight, which each reader had better do for itself than read the wide result."""
+        widens = node.op is CAST and node.operands[0].type.dtype.itemsize < node.result.type.dtype.itemsize
+        return node in self._from_constants or (widens and owner(node.operands[0]).node.op is INPUT)
 
     def _read_operands(self, node: Node, read: _Read) -> None:
         if node.op is CONTRACT:
@@ -150,7 +163,7 @@ class _Fusion:
                 continue
             if node.op in VIEWS or (node.op is TAKE and position == 0):
                 step = (node.op, *node.attrs.values(), *node.operands[1:])
-                found = _Read(read.kernel, (*read.route, step), read.repeats or node.op in (BROADCAST, UNFOLD, TAKE))
+                found = _Read(read.kernel, (*read.route, step), read.repeats or _repeats(node))
             elif node.op is MIX:
                 found = _Read(read.kernel, (*read.route, (MIX,)), value.node.op is not MIX)
             elif node.op in (CONCAT, PUT):
@@ -207,6 +220,13 @@ class _Fusion:
             moved.update(zip(node.results, new.results, strict=True))
         outputs = _with_own_bytes([moved[value] for value in self._graph.outputs], nodes)
         return Graph(self._graph.inputs, live_nodes(nodes, outputs), outputs)
+
+
+def _repeats(node: Node) -> bool:
+    """Whether a view or a gather reads more elements than its operand has."""
+    if node.op is TAKE:
+        return typical(node.result.type.size) > typical(node.operands[0].type.size)
+    return node.op in (BROADCAST, UNFOLD)
 
 
 def _fused(members: Sequence[Node], views: Sequence[Node], moved: dict[Value, Value]) -> Node:

@@ -14,22 +14,13 @@ from typing import NamedTuple
 from plait.ir import sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Node, Value, bare_symbols, subgraphs
-from plait.ir.sizes import Size, Symbol
+from plait.ir.sizes import Size, Symbol, typical
 from plait.lowering.fusion import ALIASES, owner
 from plait.lowering.overwriting import overwritable
 from plait.ops.checks import CHECK
 from plait.ops.control import COND
 from plait.ops.nesting import HoldsGraphs
 from plait.ops.sources import CONSTANT
-
-# When sizes have to be weighed against each other before they are known, each symbol counts as this.
-_TYPICAL_SIZE = 96
-
-
-def typical(size: Size) -> int:
-    value = sizes.substitute(size, dict.fromkeys(sizes.symbols_in([size]), _TYPICAL_SIZE))
-    assert isinstance(value, int)
-    return value
 
 
 @dataclass(eq=False)

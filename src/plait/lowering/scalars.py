@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from plait.ir import sizes
 from plait.ir.dtypes import DType
 from plait.ir.graph import INPUT, Graph, Node, Operator, Value
-from plait.ir.sizes import Shape, Size, Symbol
+from plait.ir.sizes import Size, Symbol
 from plait.lowering.contraction import CONTRACT
 from plait.lowering.indexing import ONE_TO_ONE, VIEWS, Guards, Index, any_index, fill_of, fills_with_zeros, flatten
 from plait.lowering.mixing import MIX, Matrix
@@ -182,11 +182,12 @@ class Program:
         if node.op is INPUT:
             return Load(dtype, self.body.inputs.index(node.result), flatten(index, node.result.type.shape), guards)
         if node.op is CONSTANT:
-            return Literal(dtype, node.attrs["payload"].array.item())
+            array = node.attrs["payload"].array
+            return _element([Literal(dtype, number) for number in array.ravel().tolist()], flatten(index, array.shape))
         if node.op is IOTA:
             return Position(dtype, index[0])
         if node.op is SIZES:
-            return _element(dtype, node.attrs["elements"], index[0])
+            return _element([Position(dtype, size) for size in node.attrs["elements"]], index[0])
         if node.op is CONTRACT:
             return Product(dtype)
         if isinstance(node.op, Reduce):
@@ -233,9 +234,9 @@ class Program:
         return [size for scalar in self.walk([root]) for size in scalar.expressions]
 
 
-def _element(dtype: DType, elements: Shape, position: Size) -> Scalar:
+def _element(elements: Sequence[Scalar], position: Size) -> Scalar:
     """`elements[position]`, found by halving."""
     if not (half := len(elements) // 2):
-        return Position(dtype, elements[0])
-    later, earlier = (_element(dtype, elements[half:], position - half), _element(dtype, elements[:half], position))
-    return Guarded(dtype, (position - half,), later, earlier)
+        return elements[0]
+    later, earlier = _element(elements[half:], position - half), _element(elements[:half], position)
+    return Guarded(later.dtype, (position - half,), later, earlier)

@@ -7,7 +7,7 @@ leaves nothing to rewrite. Nodes that no rule takes are folded if they can be, a
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
@@ -23,6 +23,7 @@ from plait.ops.origins import current_origin
 from plait.ops.shapes import BROADCAST, RESHAPE
 from plait.ops.sources import CONSTANT
 from plait.ops.tracing import Trace, replay
+from plait.passes.narrow import narrow_weights
 
 _log = logging.getLogger("plait.rewrite")
 
@@ -113,21 +114,26 @@ class _Rulebook:
 
 
 def _rebuild(graph: Graph, book: _Rulebook, constants: Mapping[int, Array]) -> Graph:
-    with _Rewriter(book) as rewriter:
-        stored = (node.attrs["payload"].array for node in graph.nodes if node.op is CONSTANT)
-        rewriter.folder.allow_for([*constants.values(), *stored])
-        inputs = [
-            ops.constant(constants[position]) if position in constants else rewriter.input(type)
-            for position, type in enumerate(graph.input_types)
-        ]
+    frozen = {graph.inputs[position]: ops.constant(array).compute() for position, array in constants.items()}
+    stored = frozen | {node.result: node.attrs["payload"].array for node in graph.nodes if node.op is CONSTANT}
+    with _Rewriter(book, {Payload(stored[value]) for value in narrow_weights(graph, stored)}) as rewriter:
+        rewriter.folder.allow_for(stored.values())
+        inputs = [ops.constant(frozen[v]) if v in frozen else rewriter.input(v.type) for v in graph.inputs]
         return rewriter.finish(replay(graph, inputs))
 
 
 class _Rewriter(Trace):
-    def __init__(self, book: _Rulebook) -> None:
+    """Nothing that follows from one of the `unfolded` constants is computed ahead of time."""
+
+    def __init__(self, book: _Rulebook, unfolded: Set[Payload]) -> None:
         super().__init__(nested=False)
-        self._book = book
+        self._book, self._unfolded = book, unfolded
         self._built: dict[Hashable, tuple[Tensor, ...]] = {}
+
+    def record(self, node: Node) -> tuple[Tensor, ...]:
+        if node.op is CONSTANT and node.attrs["payload"] in self._unfolded:
+            self._known[node.result] = None
+        return super().record(node)
 
     def apply(self, op: Operator, operands: Sequence[Tensor], attrs: Attrs) -> tuple[Tensor, ...]:
         values = tuple(map(self.value, operands))

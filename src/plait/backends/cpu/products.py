@@ -6,7 +6,7 @@ from plait import ops
 from plait.backends.cpu.bytes import as_bytes
 from plait.backends.cpu.tiles import choose_tile
 from plait.backends.cpu.winograd import square_side, winograd
-from plait.ir import dtypes
+from plait.ir import dtypes, sizes
 from plait.kernel.target import Target
 from plait.lowering.contraction import contract, words
 from plait.ops import Slide, Tensor
@@ -47,11 +47,12 @@ class Products:
         return ops.moveaxis(result, -1, 1).astype(call.operands[0].dtype)
 
     def _contract(self, a: Tensor, b: Tensor, batch: int, *, of_bytes: bool = False) -> Tensor:
-        if b.shape[-1] == 1 and not of_bytes:
-            # A single column would fill one lane of each vector.
-            depth = b.shape[batch:-1]
-            spread = ops.reshape(b, (*b.shape[:batch], *(1,) * (a.ndim - len(depth) - batch), *depth))
-            return ops.expand_dims(ops.sum(a * spread, range(a.ndim - len(depth), a.ndim)), -1)
+        depth = b.shape[batch:-1]
+        rows = a.shape[batch : a.ndim - len(depth)]
+        # A single column would fill one lane of each vector, and a single row would not repay packing in each run.
+        if not of_bytes and (b.shape[-1] == 1 or (sizes.product(rows) == 1 and ops.known(b) is None)):
+            columns = ops.expand_dims(ops.moveaxis(b, -1, batch), range(batch, batch + len(rows)))
+            return ops.sum(ops.expand_dims(a, batch + len(rows)) * columns, range(-len(depth), 0))
         tile = choose_tile(b.shape[-1], a.dtype, self._target, of_bytes=of_bytes)
         return contract(a, b, batch, tile.columns, of_bytes=of_bytes)
 

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from plait.backends.cpu.kernels.kernel import Kernel, Range
 from plait.ir import sizes
-from plait.ir.sizes import Size, Symbol
+from plait.ir.sizes import Size, Symbol, typical
 from plait.lowering.evaluation import WIDEST_SHUFFLED_STRIDE
 from plait.lowering.indexing import extent, stride
 from plait.lowering.nests import Nest
-from plait.lowering.planning import typical
 from plait.lowering.scalars import Apply, Load, Program, Scalar
 from plait.ops.primitive import Accuracy, Primitive
 

@@ -9,10 +9,10 @@ from plait.ir.sizes import Size, Symbol
 from plait.kernel import memory
 from plait.kernel.dots import add_byte_products
 from plait.kernel.function import Function, Module, Variable
+from plait.kernel.memory import CACHE_LINE
 from plait.kernel.values import BOOL, I64, PTR, Type, Value, multiply_add
 from plait.lowering.arithmetic import Arithmetic
 
-CACHE_LINE = 64
 _LONGEST_UNROLLED = 4
 
 

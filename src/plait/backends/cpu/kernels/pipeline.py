@@ -6,13 +6,13 @@ from plait.backends.cpu.kernels.reduction import Reductions
 from plait.backends.cpu.tiles import COMMON_HEIGHT
 from plait.ir.graph import Graph, Node
 from plait.ir.sizes import Size, ceil_divide
+from plait.kernel.memory import CACHE_LINE
 from plait.lowering.contraction import CONTRACT, Dimensions, dimensions
 from plait.lowering.fusion import FUSED, owner
 from plait.lowering.scalars import Program
 
 # More rows would push the keys and values out of the cache.
 _ROWS = COMMON_HEIGHT
-_CACHE_LINE = 64
 
 
 def _stages(body: Graph) -> list[Node]:
@@ -25,7 +25,7 @@ def _dimensions(body: Graph) -> Dimensions:
 
 def _block_bytes(body: Graph) -> Size:
     widest = max(stage.result.type.dtype.itemsize for stage in _stages(body)[:2])
-    return ceil_divide(_ROWS * _dimensions(body).columns * widest, _CACHE_LINE) * _CACHE_LINE
+    return ceil_divide(_ROWS * _dimensions(body).columns * widest, CACHE_LINE) * CACHE_LINE
 
 
 def scratch_bytes(body: Graph) -> Size:

@@ -6,13 +6,12 @@ from contextlib import nullcontext
 from plait.backends.cpu.kernels.grid import Grid, Patch, cycles_per_vector, vector_cost, vector_width
 from plait.backends.cpu.kernels.kernel import Kernel, Vector
 from plait.ir import sizes
-from plait.ir.sizes import Size, Symbol
+from plait.ir.sizes import Size, Symbol, typical
 from plait.kernel import memory
 from plait.kernel.values import Value, transposed
 from plait.lowering.evaluation import Operands, Point
 from plait.lowering.indexing import Index, any_index, extent, flatten, loops_of, place_in, stride
 from plait.lowering.nests import Nest
-from plait.lowering.planning import typical
 from plait.lowering.scalar_code import from_memory, memory_type, to_memory
 from plait.lowering.scalars import Load, Mixed, Program, Scalar
 
@@ -22,7 +21,7 @@ def write(kernel: Kernel, program: Program) -> None:
 
 
 def write_operand(kernel: Kernel, program: Program) -> None:
-    """Computes the first operand of the last node into the result, unless it lies there, for another kernel to change."""
+    """Brings the first operand of the last node into the result, for another kernel to change there."""
     operand = program.output.node.operands[0]
     scalar, offset = program.at(operand, program.space), flatten(program.space, operand.type.shape)
     if isinstance(scalar, Load) and scalar.offset == offset and not scalar.guards:

@@ -12,13 +12,14 @@ from plait import ops
 from plait.backends.cpu.kernels.grid import Grid, cycles_per_vector, is_costly, vector_cost, vector_width
 from plait.backends.cpu.kernels.kernel import Kernel, Range, Vector
 from plait.ir import dtypes, sizes
-from plait.ir.sizes import Size, Symbol
+from plait.ir.sizes import Size, Symbol, typical
+from plait.kernel import memory
 from plait.kernel.function import Variable
-from plait.kernel.values import F32, F64, Value, fold_lanes, multiply_add, select
+from plait.kernel.memory import CACHE_LINE
+from plait.kernel.values import F32, F64, Value, fold_each, fold_lanes, multiply_add, select
 from plait.lowering.evaluation import Operands, Point
-from plait.lowering.indexing import extent, loops_of
+from plait.lowering.indexing import extent, loops_of, stride
 from plait.lowering.nests import Nest
-from plait.lowering.planning import typical
 from plait.lowering.scalar_code import CODE, register_type, rounded
 from plait.lowering.scalars import Apply, Load, Program, Reduction, Scalar
 from plait.ops.axes import touched
@@ -30,6 +31,8 @@ _CHAINS = 4
 # Neighbouring windows computed together, which share their loads.
 _WINDOWS = 8
 _LONGEST_UNROLLED = 11
+# What memory delivers to one core in the time that it takes to answer. Processors' own prefetchers look less far.
+_BYTES_AHEAD = 4096
 
 
 class _Totals:
@@ -70,6 +73,10 @@ class _Totals:
     def values(self) -> list[Value]:
         return [total.get().to(self._identity.type) for total in self._carried or self._running]
 
+    def joined(self) -> Value:
+        a, b, c, d = self.values()
+        return self.combine(self.combine(a, b), self.combine(c, d))
+
 
 class Reductions:
     def __init__(self, kernel: Kernel, program: Program) -> None:
@@ -84,15 +91,15 @@ class Reductions:
         self._kept = Nest(
             [loop for loop in loops_of(program.space) if loop not in reduced], expressions, kernel.target.lanes
         )
-        self._reduced = Nest(reduced, expressions, kernel.target.lanes)
         self._fills_rows = not sizes.symbols_in([self._offset]).isdisjoint(reduced)
+        self._makes_passes = self._fills_rows or len(self._reductions) > 1
+        self._reduced = Nest(reduced, expressions, kernel.target.lanes if self._makes_passes else 0)
 
     def write(self) -> None:
-        if self._fills_rows or len(self._reductions) > 1:
+        if self._makes_passes:
             return self._write_along(self._reduced.loops[-1])
         lanes, terms = self._kernel.target.lanes, max(typical(self._reduced.count), 1)
-        loads = [scalar for scalar in self._program.walk(self._reductions) if isinstance(scalar, Load)]
-        offsets = [self._reduced.restated(self._kept.restated(load.offset)) for load in loads]
+        offsets = list(self._offsets().values())
 
         def cost(loop: Symbol) -> float:
             storing = vector_cost(loop, [self._kept.restated(self._offset)], 0, lanes) / terms
@@ -102,6 +109,11 @@ class Reductions:
         if best in self._reduced.loops:
             return self._write_along(best)
         return self._write_across(Grid(self._kept, vector_width(best, lanes), best))
+
+    def _offsets(self) -> dict[Load, Size]:
+        """Where the terms' loads read, by the loops of the two nests."""
+        loads = [scalar for scalar in self._program.walk(self._reductions) if isinstance(scalar, Load)]
+        return {load: self._reduced.restated(self._kept.restated(load.offset)) for load in loads}
 
     def _store(self, point: Point) -> None:
         point.store(point.value(self._result), self._kernel.buffers[-1], self._offset, self._result.dtype)
@@ -127,11 +139,73 @@ class Reductions:
 
     def _write_along(self, along: Symbol) -> None:
         kernel, grid = self._kernel, Grid(self._kept, 1, None)
+        width = vector_width(along, kernel.target.lanes)
+        is_sum = not self._makes_passes and self._reductions[0].op is ops.sum
+        if is_sum and width > 1 and typical(self._kept.extents[-1]) >= 4 * width:
+            return self._write_side_by_side(Grid(self._kept, width, self._kept.loops[-1]), along)
         with (
             grid.patches(kernel, self._cycles, terms=self._reduced.count) as patch,
             kernel.arithmetic.loop(*patch.rows) as row,
         ):
-            self._write_row(grid.at(patch, row, 0), along)
+            return self._write_row(grid.at(patch, row, 0), along)
+
+    def _write_side_by_side(self, grid: Grid, along: Symbol) -> None:
+        """A vector of neighbouring results at a time, whose lanes are folded together and share one epilogue."""
+        kernel, arithmetic, (reduction,), width = self._kernel, self._kernel.arithmetic, self._reductions, grid.width
+        type = register_type(reduction.dtype).times(width)
+        nbytes = width * type.bits // 8
+        square = kernel.function.stack(width * nbytes)
+        streams = [
+            load
+            for load, offset in self._offsets().items()
+            if stride(offset, along) == 1 and stride(offset, grid.column) != 0
+        ]
+        with (
+            grid.patches(kernel, self._cycles // 3, terms=self._reduced.count) as patch,
+            arithmetic.loop(*patch.rows) as row,
+            arithmetic.loop(*patch.vectors) as number,
+        ):
+            with arithmetic.loop(*kernel.chunk(number, width, extent(grid.column))) as column:
+                at, totals = grid.at(patch, row, column), self._totals(reduction, width)
+                for which, term, vector in self._terms(along, totals):
+                    point = Point(self._operands, at | term, vector.lanes)
+                    for load in streams:
+                        if which * width * load.dtype.itemsize % CACHE_LINE == 0:
+                            point.prefetch(load, _BYTES_AHEAD)
+                    totals.add(which, point, vector.lanes.mask)
+                memory.store(totals.joined(), arithmetic.address(square, column - number * width, nbytes))
+            total = fold_each([memory.load(type, square.offset(i, nbytes)) for i in range(width)], totals.combine)
+            vector = kernel.vector(number, width, extent(grid.column))
+            at = grid.at(patch, row, vector.position) | self._reduced.at_step(0)
+            self._store(Point(self._operands, at, vector.lanes, {reduction: rounded(total, reduction.dtype)}))
+
+    def _totals(self, reduction: Reduction, width: int) -> _Totals:
+        long = not sizes.at_most(self._reduced.count, _TERMS_PER_BLOCK * width)
+        return _Totals(self._kernel, reduction, _CHAINS, width, long=long)
+
+    def _terms(self, along: Symbol, totals: _Totals) -> Iterator[tuple[int, dict[Symbol, Size], Vector]]:
+        """Writes the reduced loops. Each item is one vector of terms: its chain, where it lies, and its lanes."""
+        kernel, arithmetic, loops = self._kernel, self._kernel.arithmetic, self._reduced.loops
+        width = vector_width(along, kernel.target.lanes)
+        count = sizes.ceil_divide(extent(along), width)
+        others = [loop for loop in loops if loop is not along]
+        short = [loop for loop in others if sizes.at_most(extent(loop), _CHAINS)][-1:]
+        rolled = [loop for loop in others if loop not in short]
+
+        def turn(positions: list[Size], vectors: list[Vector]) -> Iterator[tuple[int, dict[Symbol, Size], Vector]]:
+            steps = arithmetic.nested_steps(list(map(extent, short)), _CHAINS)
+            for which, (step, vector) in enumerate((step, vector) for step in steps for vector in vectors):
+                where = dict(zip([*rolled, *short, along], [*positions, *step, vector.position], strict=True))
+                yield which % _CHAINS, self._reduced.at([where[loop] for loop in loops]), vector
+
+        if rolled and isinstance(count, int) and count <= _CHAINS:
+            *outer, inner = map(extent, rolled)
+            with arithmetic.loops(outer) as positions, totals.blocks(inner) as span, arithmetic.loop(*span) as step:
+                yield from turn([*positions, step], [kernel.vector(i, width, extent(along)) for i in range(count)])
+            return
+        with arithmetic.loops(list(map(extent, rolled))) as positions, totals.blocks(count, _CHAINS) as span:
+            for group in kernel.vectors(span, extent(along), width, _CHAINS):
+                yield from turn(positions, group)
 
     def write_rows(self, rows: Range) -> None:
         """Only some of the rows, counted flat."""
@@ -141,43 +215,31 @@ class Reductions:
 
     def _write_row(self, at: dict[Symbol, Size], along: Symbol) -> None:
         kernel, width = self._kernel, vector_width(along, self._kernel.target.lanes)
-        count = sizes.ceil_divide(extent(along), width)
-        others = [loop for loop in self._reduced.loops if loop is not along]
         parked, parked_by = self._worth_parking()
         given: dict[Scalar, Value] = {}
 
-        def point(positions: list[Size], vector: Vector) -> Point:
-            where = {**dict(zip(others, positions, strict=True)), along: vector.position}
-            result = Point(
-                self._operands,
-                at | self._reduced.at([where[loop] for loop in self._reduced.loops]),
-                vector.lanes,
-                given,
-            )
+        def point(term: dict[Symbol, Size], vector: Vector) -> Point:
+            result = Point(self._operands, at | term, vector.lanes, given)
             if parked and parked_by in given:
                 result.values[parked] = result.load(kernel.buffers[-1], self._offset, parked.dtype, constant=False)
             return result
 
         for reduction in self._reductions:
-            long = not sizes.at_most(self._reduced.count, _TERMS_PER_BLOCK * width)
-            totals = _Totals(kernel, reduction, _CHAINS, width, long=long)
-            with kernel.arithmetic.loops(list(map(extent, others))) as positions, totals.blocks(count, _CHAINS) as span:
-                for group in kernel.vectors(span, extent(along), width, _CHAINS):
-                    for which, vector in enumerate(group):
-                        here = point(positions, vector)
-                        if parked and reduction is parked_by:
-                            here.store(here.value(parked), kernel.buffers[-1], self._offset, parked.dtype)
-                        totals.add(which, here, vector.lanes.mask)
-            a, b, c, d = totals.values()
-            total = fold_lanes(totals.combine(totals.combine(a, b), totals.combine(c, d)), totals.combine)
-            given[reduction] = rounded(total, reduction.dtype)
+            totals = self._totals(reduction, width)
+            for which, term, vector in self._terms(along, totals):
+                here = point(term, vector)
+                if parked and reduction is parked_by:
+                    here.store(here.value(parked), kernel.buffers[-1], self._offset, parked.dtype)
+                totals.add(which, here, vector.lanes.mask)
+            given[reduction] = rounded(fold_lanes(totals.joined(), totals.combine), reduction.dtype)
 
         if not self._fills_rows:
             self._store(Point(self._operands, at | self._reduced.at_step(0), None, given))
             return
-        with kernel.arithmetic.loops(list(map(extent, others))) as positions:
-            for (vector,) in kernel.vectors((0, count), extent(along), width):
-                self._store(point(positions, vector))
+        # A kernel that makes several passes runs along its last loop.
+        with kernel.arithmetic.loops(self._reduced.extents[:-1]) as positions:
+            for (vector,) in kernel.vectors((0, sizes.ceil_divide(extent(along), width)), extent(along), width):
+                self._store(point(self._reduced.at([*positions, vector.position]), vector))
 
     def _worth_parking(self) -> tuple[Scalar, Reduction] | tuple[None, None]:
         """A costly value that both a reduction and the result need, such as the powers of a softmax.

@@ -1,0 +1,50 @@
+"""Finds the weights that are stored in few bits. Folding would widen them, so kernels decode them instead."""
+
+from collections.abc import Mapping
+
+from plait.ir import dtypes
+from plait.ir.dtypes import Array
+from plait.ir.graph import Graph, Node, Value
+from plait.ops.composite import Composite
+from plait.ops.elementwise import Elementwise
+from plait.ops.gathering import TAKE
+from plait.ops.linear import MATMUL
+from plait.ops.primitive import Primitive
+
+# A smaller one stays in the cache whatever its width.
+_FEWEST_ELEMENTS = 1 << 14
+# With scales and offsets counted in. Beyond this, decoding saves too little to pay for itself.
+_MOST_BYTES_EACH = 2.5
+_WEIGHT_OPERAND = {MATMUL: 1, TAKE: 0}
+
+
+def narrow_weights(graph: Graph, stored: Mapping[Value, Array]) -> set[Value]:
+    """Those of the `stored` values that are decoded into the floats of a matrix product or a table."""
+    if all(array.itemsize > 2 for array in stored.values()):
+        return set()
+    sources = {value: frozenset([value]) for value in stored}
+    found: set[Value] = set()
+    for node in graph.nodes:
+        if node.op in _WEIGHT_OPERAND:
+            weight = node.operands[_WEIGHT_OPERAND[node.op]]
+            if weight in sources and dtypes.is_float(weight.type.dtype) and _is_narrow(weight, sources[weight]):
+                found.update(value for value in sources[weight] if _is_code(value, weight))
+        elif node.operands and _decodes(node) and all(value in sources for value in node.operands):
+            sources.update(dict.fromkeys(node.results, frozenset().union(*map(sources.__getitem__, node.operands))))
+    return found
+
+
+def _decodes(node: Node) -> bool:
+    return isinstance(node.op, Elementwise | Composite) or (isinstance(node.op, Primitive) and node.op.moves_only)
+
+
+def _is_narrow(weight: Value, sources: frozenset[Value]) -> bool:
+    count = weight.type.size
+    if not isinstance(count, int) or count < _FEWEST_ELEMENTS:
+        return False
+    return sum(int(value.type.nbytes) for value in sources) <= _MOST_BYTES_EACH * count
+
+
+def _is_code(value: Value, weight: Value) -> bool:
+    """Whether a source holds at least a bit for each element, as scales and offsets do not."""
+    return value.type.dtype.itemsize <= 2 and 8 * value.type.nbytes >= weight.type.size

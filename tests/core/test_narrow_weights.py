@@ -1,0 +1,61 @@
+"""Weights that are stored in few bits stay so, and kernels decode them."""
+
+import numpy as np
+import pytest
+from compiling import check, traced
+
+from plait import ops
+from plait.backends.cpu.building import lower
+from plait.ir import dtypes
+from plait.kernel.target import host, runnable
+from plait.ops.sources import CONSTANT
+
+RANDOM, N, K = np.random.default_rng(0), 133, 160
+FLOATS = RANDOM.standard_normal((N, K), np.float32)
+NIBBLES, SCALES = RANDOM.integers(0, 256, (N, K // 32, 16), np.uint8), RANDOM.random((N, K // 32, 1), np.float32)
+
+
+def unpacked(codes, scales, interleaved):
+    shifts = ops.asarray([0, 4], "uint8")
+    nibbles = codes[..., None] >> shifts if interleaved else codes[..., None, :] >> shifts[:, None]
+    return ops.reshape((ops.reshape(nibbles & 15, (N, -1, 32)).astype("float32") - 8) * scales, (N, K))
+
+
+FORMATS = {
+    "float16": (lambda w: w.astype("float32"), [FLOATS.astype(np.float16)]),
+    "bfloat16": (lambda w: w.astype("float32"), [FLOATS.astype(dtypes.bfloat16())]),
+    "int8": (lambda w, s: w.astype("float32") * s, [(FLOATS * 20).astype(np.int8), SCALES[:, 0].copy()]),
+    "int4 in halves": (lambda w, s: unpacked(w, s, False), [NIBBLES, SCALES]),
+    "int4 interleaved": (lambda w, s: unpacked(w, s, True), [NIBBLES, SCALES]),
+}
+USES = {
+    "one row": (lambda x, w: ops.tanh(x @ w.mT / 50), FLOATS[:1]),
+    "one row, down the columns": (lambda x, w: x @ w, FLOATS[:1, :N].copy()),
+    "many rows": (lambda x, w: x @ w.mT, FLOATS[:29]),
+    "a table that is a matrix too": (lambda x, w: ops.take(w, x) @ w.mT, np.array([3])),
+    "a table": (lambda x, w: ops.take(w, x), np.array([3, 132, 0])),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("format", FORMATS)
+def test_narrow_weights_are_decoded_by_kernels(format, use):
+    (decode, weights), (apply, x) = FORMATS[format], USES[use]
+    frozen = range(1, 1 + len(weights))
+
+    def function(x, *weights):
+        return apply(x, decode(*weights))
+
+    lowered = lower(traced(function, [x, *weights]), dict(zip(frozen, weights, strict=True)), host())
+    kept = sum(node.result.type.nbytes for node in lowered.nodes if node.op is CONSTANT)
+    assert kept <= sum(weight.nbytes for weight in weights) + 2
+    if use != "many rows":
+        assert all(node.result.type.size < 1000 for node in lowered.nodes if node.op.name == "fused")
+    for target in runnable().values() if use == "one row" else [host()]:
+        check(function, x, *weights, frozen=frozen, target=target)
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("shape", [(64, 16), (3, 77, 50), (70, 5000)])
+def test_sums_of_many_rows(shape, symbolic):
+    check(lambda x: ops.exp(ops.mean(x, -1)), RANDOM.standard_normal(shape, np.float32), symbolic=symbolic)
