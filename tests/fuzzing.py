@@ -427,7 +427,7 @@ class Case(NamedTuple):
 
     def __str__(self):
         shapes = [[x.shape for x in arrays] for arrays in self.runs]
-        target, threads, _ = self.options
+        target, threads, *_ = self.options
         machine = f"{target.cpu}, {target.level2} bytes of cache, {threads} threads"
         return f"{show(self.graph)}\n{machine}, frozen {list(self.constants)}, shapes {shapes}"
 

@@ -141,8 +141,9 @@ class _Fusion:
             return len(reads) == 1 and all(not read.repeats and not read.kernel.anchored for read in reads)
         if isinstance(node.op, Elementwise) or node.op is TAKE:
             # A gather is as cheap to repeat as any load, but not to repeat in several kernels.
+            is_load = node.op is TAKE and not self._decodes(owner(node.operands[0]).node)
             return (len(reads) == 1 or self._decodes(node)) and all(
-                (node.op is TAKE or not read.repeats) and max(read.kernel.weight, len(read.route)) < MOST_NODES
+                (is_load or not read.repeats) and max(read.kernel.weight, len(read.route)) < MOST_NODES
                 for read in reads
             )
         return False
@@ -150,7 +151,8 @@ class _Fusion:
     def _decodes(self, node: Node) -> bool:
         """Whether a node widens a weight, which each reader had better do for itself than read the wide result."""
         widens = node.op is CAST and node.operands[0].type.dtype.itemsize < node.result.type.dtype.itemsize
-        return node in self._from_constants or (widens and owner(node.operands[0]).node.op is INPUT)
+        is_decoded = node in self._from_constants and node.op is not CONSTANT
+        return is_decoded or (widens and owner(node.operands[0]).node.op is INPUT)
 
     def _read_operands(self, node: Node, read: _Read) -> None:
         if node.op is CONTRACT:
