@@ -8,7 +8,7 @@ import numpy as np
 from plait.api.inputs import Container, Port, Unranked, as_input, require_declared_shapes
 from plait.errors import DTypeError
 from plait.formats.onnx.element_types import STRING, is_coded, is_narrow
-from plait.formats.onnx.values import Coded, Form, Listed, Map, Nothing, Stacked, decoded, encoded, tensor_type, typed
+from plait.formats.onnx.values import Coded, Form, Listed, Map, Nothing, Sliced, decoded, encoded, tensor_type, typed
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import TensorType, quoted
 
@@ -60,7 +60,7 @@ def _as_strings(name: str, port: Port, value: Any) -> Array:
             try:
                 elements[i] = str(element) if isinstance(element, str) else bytes.decode(element)
             except (TypeError, UnicodeDecodeError):
-                got = "bytes that are not UTF-8" if isinstance(element, bytes) else f"a {type(element).__name__}"
+                got = "bytes that are not UTF-8" if isinstance(element, bytes) else f"an element of type {type(element).__name__}"
                 raise DTypeError(f"input {quoted(name)} needs {port}, but holds {got}.") from None
     return array
 
@@ -73,9 +73,11 @@ def to_python(value: Form) -> Any:
             return decoded(codes, value.dtype)
         case Listed():
             return list(map(to_python, value.items))
-        case Stacked():
-            rows = to_python(value.rows)
-            return [rows[i, ...] for i in range(len(rows))]
+        case Sliced():
+            whole, step = to_python(value.whole), 1 if value.step is None else int(value.step)
+            starts = range(0, whole.shape[value.axis], step)
+            places = starts if value.step is None else (slice(start, start + step) for start in starts)
+            return [whole[(*(slice(None),) * value.axis, place, ...)].copy() for place in places]
         case Map():
             keys, values = to_python(value.keys).tolist(), to_python(value.values)
             maps = [dict(zip(keys, row, strict=True)) for row in np.atleast_2d(values).tolist()]
@@ -88,10 +90,10 @@ def port_of(value: Form) -> Port:
     match value:
         case Coded():
             return tensor_type(value.dtype, value.codes.shape)
-        case Listed():
+        case Sliced() if value.item_shape is not None:
+            return Container("sequence", tensor_type(value.dtype, value.item_shape))
+        case Listed() | Sliced():
             return Container("sequence", Unranked(value.dtype))
-        case Stacked():
-            return Container("sequence", tensor_type(value.rows.dtype, value.rows.shape[1:]))
         case Map():
             one = Container("map", tensor_type(value.values.dtype, ()), value.keys.dtype)
             return Container("sequence", one) if value.values.ndim == 2 else one

@@ -2,7 +2,7 @@
 
 A converter is a function of Tensors. It takes the node's inputs by position (None where one is left out)
 and its attributes by keyword, and returns its outputs. An attribute that it does not name is refused, so
-none is ever ignored. A graph attribute arrives as a function of Tensors. Two more keywords are passed to
+none is ever ignored. A graph attribute arrives as a `Subgraph`. Two more keywords are passed to
 converters that name them: `opset`, and `outputs`, the number of outputs that the node has.
 
 Strings, narrow types, sequences and maps reach only parameters whose annotations admit them: see `values`.
@@ -10,6 +10,7 @@ Strings, narrow types, sequences and maps reach only parameters whose annotation
 
 import inspect
 from collections.abc import Callable, Collection, Sequence, Sized
+from dataclasses import dataclass
 from functools import cache, partial, wraps
 from importlib import import_module
 from typing import Any, TypeAlias, TypeVar
@@ -18,8 +19,8 @@ from plait import ops
 from plait.errors import ArgumentError, DTypeError, FormatError, UnsupportedError
 from plait.formats.onnx.element_types import element_type, is_coded, spelt
 from plait.formats.onnx.moving import moves_codes, on_codes
-from plait.formats.onnx.source import SourceNode
-from plait.formats.onnx.values import Value, described
+from plait.formats.onnx.source import SourceGraph, SourceNode
+from plait.formats.onnx.values import AnyTensor, Value, described
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import quoted
@@ -109,6 +110,24 @@ def _admitted(converter: Converter, position: int) -> Any:
     annotations = [p.annotation for p in parameters if p.kind is not p.KEYWORD_ONLY]
     annotation = annotations[min(position, len(annotations) - 1)]
     return Tensor if annotation in (Any, inspect.Parameter.empty) else annotation
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute, as a function of values."""
+
+    source: SourceGraph
+    build: Callable[..., Sequence[Value]]
+
+    def __call__(self, *inputs: Value) -> Sequence[Value]:
+        return self.build(*inputs)
+
+
+def tensors_from(operation: str, results: Sequence[Value]) -> list[AnyTensor]:
+    """The results of a subgraph that may return only tensors."""
+    if others := [described(x) for x in results if not isinstance(x, AnyTensor)]:
+        raise ops.complain(operation, "tensors from its body", *others, kind=DTypeError)
+    return [x for x in results if isinstance(x, AnyTensor)]
 
 
 class NotYetKnownError(UnsupportedError):

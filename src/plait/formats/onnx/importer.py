@@ -10,7 +10,7 @@ from typing import Any
 
 from plait import ops
 from plait.errors import FormatError, UnsupportedError
-from plait.formats.onnx.converters import NotYetKnownError, convert, converter_for
+from plait.formats.onnx.converters import NotYetKnownError, Subgraph, convert, converter_for
 from plait.formats.onnx.element_types import STRING, element_code, is_coded
 from plait.formats.onnx.handles import StringTable
 from plait.formats.onnx.source import Initializer, SourceGraph, SourceNode
@@ -134,7 +134,7 @@ class Importer(Trace):
         """Builds one node, and puts its outputs in `scope`."""
         with originating(Origin(node.name)):
             attrs = {
-                name: partial(self.build, attr, scope) if isinstance(attr, SourceGraph) else attr
+                name: Subgraph(attr, partial(self.build, attr, scope)) if isinstance(attr, SourceGraph) else attr
                 for name, attr in node.attrs.items()
             }
             results = convert(node, [self._tensor(scope[n]) if n else None for n in node.inputs], attrs)

@@ -14,14 +14,15 @@ A converter gets such a value only through a parameter whose annotation admits i
 - `stored(array)` makes a constant of any element type, and `strings(["a", "b"])` one of strings.
 - `moved(f, x)` applies to a Tensor or a Coded a function that only moves elements, as in
   `moved(lambda labels: ops.take(labels, best), strings(names))`.
-- `in_python` calls Python in each run, with arrays of `str`.
+- `in_python` calls Python in each run, with arrays of `str`. For the model to pickle, the function must.
 - `Map(keys, values)` leaves the model as a dict, or as a list of them if `values` is a matrix.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -80,10 +81,32 @@ class Listed:
 
 
 @dataclass(frozen=True)
-class Stacked:
-    """A sequence of any length whose items have one shape, and lie along the first axis."""
+class Sliced:
+    """A sequence of any length: the slices of a tensor along an axis."""
 
-    rows: AnyTensor
+    whole: AnyTensor
+    axis: int = 0
+    #: A scalar: how thick each slice is, though the last may be thinner. Without it, they lack the axis.
+    step: Tensor | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.whole.dtype
+
+    @property
+    def item_shape(self) -> Shape | None:
+        """The shape of every item, if they are sure to have one."""
+        return None if self.step is not None else self.whole.shape[: self.axis] + self.whole.shape[self.axis + 1 :]
+
+
+@dataclass(frozen=True)
+class Growing:
+    """A sequence inside a loop that may only append to it."""
+
+    added: tuple[AnyTensor, ...]
+    dtype: DType
+    #: Which sequence of which loop it is.
+    origin: Hashable
 
 
 @dataclass(frozen=True)
@@ -99,7 +122,7 @@ class Nothing:
     """An optional without an element."""
 
 
-Value: TypeAlias = Tensor | Coded | Listed | Stacked | Map | Nothing
+Value: TypeAlias = Tensor | Coded | Listed | Sliced | Growing | Map | Nothing
 #: A Value with something else, such as a name, a type or an array, in the place of each Tensor.
 Form: TypeAlias = Any
 
@@ -111,8 +134,11 @@ def with_leaves(function: Callable[[Any], Any], value: Form) -> Form:
             return Coded(function(value.codes), value.dtype)
         case Listed():
             return Listed(tuple(with_leaves(function, item) for item in value.items), value.dtype)
-        case Stacked():
-            return Stacked(with_leaves(function, value.rows))
+        case Sliced():
+            whole = with_leaves(function, value.whole)
+            return Sliced(whole, value.axis, None if value.step is None else function(value.step))
+        case Growing():
+            return replace(value, added=tuple(with_leaves(function, item) for item in value.added))
         case Map():
             return Map(with_leaves(function, value.keys), with_leaves(function, value.values))
         case Nothing():
@@ -121,9 +147,14 @@ def with_leaves(function: Callable[[Any], Any], value: Form) -> Form:
 
 
 def flattened(values: Iterable[Form]) -> tuple[list[Any], tuple[Form, ...]]:
-    """The leaves of the values, and their structures with None for each leaf."""
+    """The leaves of the values, and their structures with `...` for each leaf."""
     leaves: list[Any] = []
-    return leaves, tuple(with_leaves(leaves.append, value) for value in values)
+
+    def take(leaf: Any) -> Any:
+        leaves.append(leaf)
+        return ...
+
+    return leaves, tuple(with_leaves(take, value) for value in values)
 
 
 def unflattened(leaves: Iterable[Any], forms: Iterable[Form]) -> list[Form]:
@@ -179,10 +210,13 @@ def in_python(
 ) -> list[Any]:
     """`ops.callback`, for a function that takes and returns arrays of any of ONNX's element types."""
     given, wanted = [x.dtype for x in operands], [type.dtype for type in types]
-
-    def on_codes(*arrays: Array) -> list[Array]:
-        results = function(*map(decoded, arrays, given))
-        return [encoded(np.asarray(result, dtype)) for result, dtype in zip(results, wanted, strict=True)]
-
+    on_codes = partial(_on_codes, function, given, wanted)
     carriers = [TensorType(carrier(type.dtype), type.shape) for type in types]
     return list(map(typed, ops.callback(on_codes, carriers, [codes_of(x) for x in operands]), wanted))
+
+
+def _on_codes(
+    function: Callable[..., Sequence[Any]], given: Sequence[DType], wanted: Sequence[DType], *arrays: Array
+) -> list[Array]:
+    results = function(*map(decoded, arrays, given))
+    return [encoded(np.asarray(result, dtype)) for result, dtype in zip(results, wanted, strict=True)]

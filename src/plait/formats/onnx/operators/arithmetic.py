@@ -7,7 +7,9 @@ import numpy as np
 
 from plait import ops
 from plait.errors import DTypeError
-from plait.formats.onnx.converters import Converter, chosen, converts, named_type
+from plait.formats.onnx.converters import Converter, chosen, converts
+from plait.formats.onnx.narrow import numbers
+from plait.formats.onnx.values import AnyTensor
 from plait.ir import dtypes
 from plait.ops import Tensor
 
@@ -27,7 +29,6 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Exp": ops.exp,
     "Expm1": ops.expm1,
     "Floor": ops.floor,
-    "IsNaN": ops.isnan,
     "Log": ops.log,
     "Log1p": ops.log1p,
     "Neg": ops.negative,
@@ -131,8 +132,14 @@ def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
     return x << amount if left else x >> amount
 
 
+@converts("IsNaN")
+def is_nan(x: AnyTensor) -> Tensor:
+    return ops.isnan(numbers(x))
+
+
 @converts("IsInf")
-def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+def is_inf(x: AnyTensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    x = numbers(x)
     return ((x == -np.inf) & bool(detect_negative)) | ((x == np.inf) & bool(detect_positive))
 
 
@@ -151,22 +158,3 @@ def clip_by_attributes(x: Tensor, *, min: float | None = None, max: float | None
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     bounds = [None if bound is None else ops.reshape(bound, ()).astype(x.dtype) for bound in (low, high)]
     return ops.clip(x, *bounds)
-
-
-@converts("Cast", since=6)
-def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """`saturate` and `round_mode` concern only float8 types, which `element_type` refuses."""
-    return x.astype(named_type(to, "to"))
-
-
-@converts("BitCast")
-def bit_cast(x: Tensor, *, to: int) -> Tensor:
-    dtype = named_type(to, "to")
-    if dtype.itemsize != x.dtype.itemsize:
-        raise ops.complain("BitCast", "types of one width", x.dtype, dtype, kind=DTypeError)
-    return x.astype(dtype) if dtypes.bool_ in (dtype, x.dtype) else ops.bitcast(x, dtype)
-
-
-@converts("CastLike")
-def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.astype(like.dtype)

@@ -28,7 +28,7 @@ def heads_joined(x: Tensor) -> Tensor:
     return ops.reshape(ops.moveaxis(x, 1, 2), (batch, length, heads * features))
 
 
-def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
+def grouped_product(a: Tensor, b: Tensor) -> Tensor:
     """Each head of `b` serves several neighbours in `a`, which become more rows rather than copy `b`."""
     batch, heads, rows, inner = a.shape
     complaint = Complaint("Attention", "a whole number of query heads for each key head", (heads, b.shape[1]))
@@ -93,7 +93,7 @@ def attention(
         raise ops.complain(name, need, "another combination", kind=ArgumentError)
 
     factor = 1 / ops.sqrt(ops.asarray(q.shape[3], q.dtype)) if scale is None else scale
-    raw = _grouped_product(q, keys.astype(q.dtype).mT) * factor
+    raw = grouped_product(q, keys.astype(q.dtype).mT) * factor
     capped = softcap * ops.tanh(raw / softcap) if softcap else raw
     allowed = []
     if key_counts is not None:
@@ -107,7 +107,7 @@ def attention(
     if bias is not None:
         # A query that may see no key gives zeros rather than NaN.
         weights = ops.where(ops.max(bias, -1, keepdims=True) == -np.inf, 0, weights)
-    y = _grouped_product(weights, values.astype(q.dtype)).astype(queries.dtype)
+    y = grouped_product(weights, values.astype(q.dtype)).astype(queries.dtype)
     stage = (raw, capped, scores, weights)[qk_matmul_output_mode].astype(queries.dtype)
     return [y if queries.ndim == 4 else heads_joined(y), keys, values, stage]
 

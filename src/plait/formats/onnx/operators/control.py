@@ -1,14 +1,12 @@
 """Control flow."""
 
-from collections.abc import Callable, Sequence
+from functools import partial
 
 from plait import ops
-from plait.errors import Error
-from plait.formats.onnx.converters import NotYetKnownError, converts
-from plait.formats.onnx.values import Value
+from plait.errors import DTypeError, Error
+from plait.formats.onnx.converters import NotYetKnownError, Subgraph, converts
+from plait.formats.onnx.values import Form, Value, described, flattened, unflattened
 from plait.ops import Tensor
-
-Branch = Callable[[], Sequence[Tensor]]
 
 
 @converts("Identity")
@@ -17,9 +15,19 @@ def identity(x: Value) -> Value:
 
 
 @converts("If")
-def branch(condition: Tensor, *, then_branch: Branch, else_branch: Branch) -> list[Tensor]:
+def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Value]:
+    layouts: list[tuple[Form, ...]] = []
+
+    def flat(body: Subgraph) -> list[Tensor]:
+        tensors, layout = flattened(results := body())
+        if layouts and layout != layouts[0]:
+            need = "branches with results of the same types, and sequences of the same lengths"
+            raise ops.complain("If", need, *map(described, results), kind=DTypeError)
+        layouts.append(layout)
+        return tensors
+
     try:
-        return ops.cond(condition, then_branch, else_branch)
+        return unflattened(ops.cond(condition, partial(flat, then_branch), partial(flat, else_branch)), layouts[0])
     except NotYetKnownError:
         raise
     except Error as error:
@@ -30,14 +38,3 @@ def branch(condition: Tensor, *, then_branch: Branch, else_branch: Branch) -> li
         undecided = NotYetKnownError(condition, "a condition")
         undecided.args = (f"{undecided}\n  One graph cannot hold both branches: {error}",)
         raise undecided from None
-
-
-@converts("OptionalHasElement")
-def has_element(x: Tensor | None = None) -> Tensor:
-    """Optional values are refused when a model is read, so `x` is a plain tensor or is left out."""
-    return ops.asarray(x is not None)
-
-
-@converts("OptionalGetElement")
-def get_element(x: Tensor) -> Tensor:
-    return x

@@ -2,6 +2,7 @@
 
 from plait import ops
 from plait.formats.onnx.converters import converts, require_rank
+from plait.linalg.square import det
 from plait.ops import Tensor
 
 
@@ -48,3 +49,8 @@ def grouped_matmul(
     products = ops.moveaxis(x @ (matrices.mT if transB else matrices), 0, 1)
     chosen = ops.take_along_axis(products, groups[..., None], 1)
     return chosen if bias is None else chosen + ops.take(bias, groups)
+
+
+@converts("Det")
+def determinant(x: Tensor) -> Tensor:
+    return det(x)

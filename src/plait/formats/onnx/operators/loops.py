@@ -1,13 +1,15 @@
-"""Loop and Scan. What they carry from turn to turn must keep its shape."""
+"""Loop and Scan, on plain tensors. What they carry from turn to turn must keep its shape."""
 
 from collections.abc import Callable, Sequence
 from itertools import chain
 
 from plait import ops
 from plait.errors import FormatError, UnsupportedError
-from plait.formats.onnx.converters import converts, require_length
+from plait.formats.onnx.converters import Subgraph, converts, require_length, require_rank, tensors_from
 from plait.formats.onnx.operators.windows import Ints
+from plait.formats.onnx.values import AnyTensor, codes_of, typed
 from plait.ir import dtypes, sizes
+from plait.ir.dtypes import DType
 from plait.ops import Complaint, Tensor
 from plait.ops.tracing import Trace
 
@@ -26,7 +28,6 @@ def _carried(operation: str, results: Tensors, old: Tensors) -> tuple[Tensors, T
     return results[: len(old)], results[len(old) :]
 
 
-@converts("Loop")
 def loop(
     limit: Tensor | None = None, condition: Tensor | None = None, *carry: Tensor, body: Body, outputs: int
 ) -> Tensors:
@@ -69,26 +70,73 @@ def loop(
     return [*last, *stacked]
 
 
+@converts("Scan", since=8)
+def batched_scan(
+    lengths: Tensor | None, *operands: AnyTensor, body: Subgraph, num_scan_inputs: int, directions: Ints = None
+) -> list[AnyTensor]:
+    """Every operand has a leading batch axis. What is collected past a member's length is zeros."""
+    carried = len(operands) - num_scan_inputs
+    if not 0 <= carried < len(operands):
+        raise ops.complain("Scan", f"num_scan_inputs from 1 to {len(operands)}", num_scan_inputs, kind=FormatError)
+    require_rank("Scan", codes_of(operands[-1]), 2)
+    batch, most = operands[-1].shape[:2]
+    flat, steps = _OnCodes(body, operands), ops.iota(most)
+
+    def member(_: Tensors, own: Tensors) -> tuple[Tensors, Tensors]:
+        length, carry = ops.checked(own[0], most + 1), own[1 : 1 + carried]
+        reversal = ops.where(steps < length, length - 1 - steps, steps)
+        settings = _with_settings(own[1 + carried :], None, directions)
+        rows = [ops.take(x, reversal) if backwards else x for x, _, backwards in settings]
+
+        def turn(old: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
+            new, collected = _carried("Scan", flat(*old, *row[1:]), old)
+            live = row[0] < length
+            kept = [ops.where(live, a, b) for a, b in zip(new, old, strict=True)]
+            return kept, [ops.where(live, y, ops.asarray(0, y.dtype)) for y in collected]
+
+        return [], list(chain(*ops.scan(turn, carry, [steps, *rows], most)))
+
+    members = [ops.full([batch], most) if lengths is None else lengths, *map(codes_of, operands)]
+    return flat.typed(ops.scan(member, [], members, batch)[1])
+
+
+class _OnCodes:
+    """The body of a Scan as a function of Tensors."""
+
+    def __init__(self, body: Subgraph, operands: Sequence[AnyTensor]) -> None:
+        self._body, self._inputs = body, [x.dtype for x in operands]
+        self._outputs: list[DType] = []
+
+    def __call__(self, *codes: Tensor) -> Tensors:
+        results = tensors_from("Scan", self._body(*map(typed, codes, self._inputs)))
+        self._outputs = [y.dtype for y in results]
+        return [codes_of(y) for y in results]
+
+    def typed(self, results: Tensors) -> list[AnyTensor]:
+        return list(map(typed, results, self._outputs))
+
+
 @converts("Scan", since=9)
 def scan(
-    *operands: Tensor,
-    body: Body,
+    *operands: AnyTensor,
+    body: Subgraph,
     num_scan_inputs: int,
     scan_input_axes: Ints = None,
     scan_input_directions: Ints = None,
     scan_output_axes: Ints = None,
     scan_output_directions: Ints = None,
-) -> Tensors:
+) -> list[AnyTensor]:
     if not 1 <= num_scan_inputs <= len(operands):
         raise ops.complain("Scan", f"num_scan_inputs from 1 to {len(operands)}", num_scan_inputs, kind=FormatError)
-    carry, scanned = operands[:-num_scan_inputs], operands[-num_scan_inputs:]
+    flat, codes = _OnCodes(body, operands), [codes_of(x) for x in operands]
+    carry, scanned = codes[:-num_scan_inputs], codes[-num_scan_inputs:]
     rows = [
         _directed(ops.moveaxis(x, axis, 0), backwards)
         for x, axis, backwards in _with_settings(scanned, scan_input_axes, scan_input_directions)
     ]
-    last, stacked = ops.scan(lambda old, row: _carried("Scan", body(*old, *row), old), carry, rows, rows[0].shape[0])
+    last, stacked = ops.scan(lambda old, row: _carried("Scan", flat(*old, *row), old), carry, rows, rows[0].shape[0])
     settings = _with_settings(stacked, scan_output_axes, scan_output_directions)
-    return [*last, *(ops.moveaxis(_directed(y, backwards), 0, axis) for y, axis, backwards in settings)]
+    return flat.typed([*last, *(ops.moveaxis(_directed(y, backwards), 0, axis) for y, axis, backwards in settings)])
 
 
 def _with_settings(tensors: Tensors, axes: Ints, directions: Ints) -> list[tuple[Tensor, int, int]]:

@@ -3,16 +3,8 @@
 from collections.abc import Sequence
 
 from plait import ops
-from plait.errors import ArgumentError, UnsupportedError
-from plait.formats.onnx.converters import (
-    along,
-    converts,
-    named_type,
-    require_at_least,
-    require_rank,
-    rounding_once,
-    static,
-)
+from plait.errors import ArgumentError
+from plait.formats.onnx.converters import along, converts, named_type, require_at_least, require_rank, rounding_once
 from plait.formats.onnx.operators.reductions import euclidean_norm
 from plait.ir import dtypes, sizes
 from plait.ops import Complaint, Tensor, Window
@@ -151,23 +143,3 @@ def local_response_normalization(
     require_rank("LRN", x, 2)
     squares = ops.sum_pool(x * x, {1: Window(size, low=(size - 1) // 2, high=size // 2)})
     return x / (bias + alpha / size * squares) ** beta
-
-
-def _undropped(x: Tensor, drops: bool, opset: int) -> list[Tensor]:
-    if drops:
-        raise ops.complain("Dropout", "to be in inference mode", "training mode", kind=UnsupportedError)
-    return [x, ops.full(x.shape, 1, dtypes.bool_ if opset >= 10 else x.dtype)]
-
-
-@converts("Dropout")
-def dropout_by_attributes(x: Tensor, *, is_test: int = 0, ratio: float = 0.5, opset: int) -> list[Tensor]:
-    return _undropped(x, opset < 7 and not is_test and ratio != 0, opset)
-
-
-@converts("Dropout", since=12)
-def dropout(
-    x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None, *, seed: int = 0, opset: int
-) -> list[Tensor]:
-    """`seed` matters only where elements are dropped, which is refused."""
-    trains = training is not None and static(training, "training_mode").any()
-    return _undropped(x, bool(trains and (ratio is None or static(ratio, "ratio").any())), opset)

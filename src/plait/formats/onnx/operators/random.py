@@ -4,7 +4,9 @@ import numpy as np
 
 import plait.random as random
 from plait import ops
-from plait.formats.onnx.converters import converts, named_type
+from plait.formats.onnx.converters import converts, named_type, static
+from plait.formats.onnx.narrow import narrowed, numbers
+from plait.formats.onnx.values import AnyTensor
 from plait.ir import dtypes
 from plait.ir.sizes import Shape
 from plait.ops import Tensor
@@ -45,6 +47,26 @@ def uniform_like(x: Tensor, *, dtype: int = 0, low: float = 0, high: float = 1, 
 @converts("Bernoulli")
 def bernoulli(p: Tensor, *, dtype: int = 0, seed: float | None = None) -> Tensor:
     return random.bernoulli(_key(seed), p).astype(_type(dtype, p.dtype))
+
+
+@converts("Dropout")
+def dropout_by_attributes(x: Tensor, *, is_test: int = 0, ratio: float = 0.5, opset: int) -> list[AnyTensor]:
+    """From opset 7 to 11 nothing in a model says that it trains."""
+    return dropout(x, ops.asarray(ratio), ops.asarray(opset < 7 and not is_test), opset=opset)
+
+
+@converts("Dropout", since=12)
+def dropout(
+    x: AnyTensor, ratio: AnyTensor | None = None, training: Tensor | None = None, *, seed: int | None = None, opset: int
+) -> list[AnyTensor]:
+    y, kept = x, ops.full(x.shape, True)
+    if training is not None and static(training, "training_mode").any():
+        values = numbers(x)
+        share = ops.asarray(0.5) if ratio is None else ops.widened(ops.reshape(numbers(ratio), ()))
+        kept = random.uniform(_key(seed), x.shape, dtypes.float32) >= share
+        values = ops.where(kept, ops.widened(values) / (1 - share), 0)
+        y = values.astype(x.dtype) if isinstance(x, Tensor) else narrowed(values, x.dtype, opset=opset)
+    return [y, kept if opset >= 10 else kept.astype(x.dtype)]
 
 
 @converts("Multinomial")

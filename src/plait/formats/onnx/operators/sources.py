@@ -3,6 +3,7 @@
 from plait import ops
 from plait.errors import ArgumentError
 from plait.formats.onnx.converters import along, as_sizes, converts, named_type, one_size, require_rank
+from plait.formats.onnx.values import AnyTensor, moved, stored
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.sizes import Size
@@ -10,11 +11,11 @@ from plait.ops import Complaint, Tensor
 
 
 @converts("ConstantOfShape")
-def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
+def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> AnyTensor:
     wanted = as_sizes(shape, "the shape")
     for size in wanted:
         ops.require_at_most(0, size, Complaint("ConstantOfShape", "sizes of at least 0", (wanted,)))
-    return ops.full(wanted, 0.0 if value is None else ops.reshape(ops.constant(value), ()))
+    return moved(lambda x: ops.full(wanted, ops.reshape(x, ())), ops.asarray(0.0) if value is None else stored(value))
 
 
 @converts("Range")

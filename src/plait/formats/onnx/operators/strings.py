@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
+from operator import add, methodcaller
 from typing import Any
 
 import numpy as np
@@ -28,11 +30,11 @@ def require_strings(operation: str, *operands: AnyTensor) -> None:
 
 def for_each(function: Callable[..., Any], dtype: DType, *operands: AnyTensor) -> Any:
     """A tensor of `dtype`, from a Python function of one element of each operand. They have one shape."""
+    return in_python(partial(_mapped, function, dtype), [TensorType(dtype, operands[0].shape)], operands)[0]
 
-    def on_arrays(*arrays: Array) -> list[Array]:
-        return [np.array(list(map(function, *(array.flat for array in arrays))), dtype).reshape(arrays[0].shape)]
 
-    return in_python(on_arrays, [TensorType(dtype, operands[0].shape)], operands)[0]
+def _mapped(function: Callable[..., Any], dtype: DType, *arrays: Array) -> list[Array]:
+    return [np.array(list(map(function, *(array.flat for array in arrays))), dtype).reshape(arrays[0].shape)]
 
 
 @converts("StringConcat")
@@ -41,24 +43,27 @@ def concatenate(a: Coded, b: Coded) -> Coded:
     shape = ops.broadcast_shapes(
         [a.shape, b.shape], Complaint("StringConcat", "sizes that are equal or 1", (a.type, b.type))
     )
-    joined: Coded = for_each(str.__add__, STRING, *(moved(lambda x: ops.broadcast_to(x, shape), x) for x in (a, b)))
+    joined: Coded = for_each(add, STRING, *(moved(lambda x: ops.broadcast_to(x, shape), x) for x in (a, b)))
     return joined
 
 
 @converts("StringSplit")
 def split(x: Coded, *, delimiter: str = "", maxsplit: int = -1) -> list[AnyTensor]:
     require_strings("StringSplit", x)
-
-    def pieces(string: str) -> list[str]:
-        return string.split(delimiter or None, maxsplit)
-
-    def padded(texts: Array, width: Array) -> list[Array]:
-        rows = [row + [""] * (int(width) - len(row)) for row in map(pieces, texts.flat)]
-        return [np.array(rows, STRING).reshape(*texts.shape, int(width))]
-
-    counts = for_each(lambda string: len(pieces(string)), dtypes.int64, x)
+    pieces = methodcaller("split", delimiter or None, maxsplit)
+    counts = for_each(partial(_count, pieces), dtypes.int64, x)
     most = ops.maximum(ops.max(counts), 0)
-    return [*in_python(padded, [TensorType(STRING, (*x.shape, ops.as_size(most, "pieces")))], [x, most]), counts]
+    shape = (*x.shape, ops.as_size(most, "pieces"))
+    return [*in_python(partial(_padded, pieces), [TensorType(STRING, shape)], [x, most]), counts]
+
+
+def _count(pieces: Callable[[str], list[str]], string: str) -> int:
+    return len(pieces(string))
+
+
+def _padded(pieces: Callable[[str], list[str]], texts: Array, width: Array) -> list[Array]:
+    rows = [row + [""] * (int(width) - len(row)) for row in map(pieces, texts.flat)]
+    return [np.array(rows, STRING).reshape(*texts.shape, int(width))]
 
 
 @converts("RegexFullMatch")
@@ -75,8 +80,12 @@ def full_match(x: Coded, *, pattern: str = "") -> Tensor:
         compiled = re2.compile(pattern, options)
     except re2.error:
         raise ops.complain("RegexFullMatch", "a pattern in RE2's syntax", quoted(pattern), kind=ArgumentError) from None
-    matches: Tensor = for_each(lambda string: compiled.fullmatch(string) is not None, dtypes.bool_, x)
+    matches: Tensor = for_each(partial(_matches, compiled), dtypes.bool_, x)
     return matches
+
+
+def _matches(pattern: Any, string: str) -> bool:
+    return pattern.fullmatch(string) is not None
 
 
 @converts("StringNormalizer")
@@ -97,9 +106,13 @@ def normalize(
     x = moved(lambda codes: ops.conform(codes, (*(1,) * (x.ndim == 2), codes.size), complaint), x)
     if stopwords:
         fold = str if is_case_sensitive else str.lower
-        dropped = frozenset(map(fold, stopwords))
-        kept = ops.reshape(for_each(lambda string: fold(string) not in dropped, dtypes.bool_, x), (x.codes.size,))
+        is_kept = partial(_is_absent, frozenset(map(fold, stopwords)), fold)
+        kept = ops.reshape(for_each(is_kept, dtypes.bool_, x), (x.codes.size,))
         # If nothing is kept, an empty string is.
         (places,) = ops.nonzero(ops.concat([kept, ~ops.max(kept)[None]]))
         x = moved(lambda codes: ops.take(ops.pad(codes, {x.ndim - 1: ops.Padding(high=1)}), places, -1), x)
     return x if change is str else for_each(change, STRING, x)
+
+
+def _is_absent(words: frozenset[str], fold: Callable[[str], str], string: str) -> bool:
+    return fold(string) not in words

@@ -1,0 +1,89 @@
+"""Quantisation from the opsets on in which codes and scales may be of narrow types."""
+
+from plait import ops
+from plait.errors import DTypeError
+from plait.formats.onnx import narrow
+from plait.formats.onnx.converters import any_named_type, converts, named_type
+from plait.formats.onnx.element_types import is_narrow, spelt
+from plait.formats.onnx.narrow import numbers
+from plait.formats.onnx.operators import quantization
+from plait.formats.onnx.operators.quantization import _alone, _by_row, _spread
+from plait.formats.onnx.values import AnyTensor
+from plait.ir import dtypes
+from plait.ir.dtypes import DType
+from plait.ops import Tensor
+
+
+def _codes(steps: Tensor, zero: Tensor | int, dtype: DType, saturate: bool, opset: int) -> AnyTensor:
+    if narrow.is_integer(dtype):
+        whole = ops.clip(ops.round(steps) + zero, *narrow.integer_limits(dtype))
+        return narrow.narrowed(whole, dtype, opset=opset) if is_narrow(dtype) else whole.astype(dtype)
+    return narrow.narrowed(steps + zero, dtype, saturate=saturate, opset=opset)
+
+
+@converts("QuantizeLinear", since=19)
+def quantize(
+    x: Tensor,
+    scale: AnyTensor,
+    zero: AnyTensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+    opset: int,
+) -> AnyTensor:
+    implied = dtypes.uint8 if zero is None else zero.dtype
+    dtype = any_named_type(output_dtype, "output_dtype") if output_dtype else implied
+    if zero is not None and dtype != implied:
+        raise ops.complain("QuantizeLinear", "one type for codes", spelt(dtype), spelt(implied), kind=DTypeError)
+    scale, zero = numbers(scale), None if zero is None else numbers(zero)
+    if not is_narrow(dtype):
+        return quantization.quantize(
+            x, scale, zero, axis=axis, block_size=block_size, output_dtype=output_dtype, precision=precision
+        )
+    division = named_type(precision, "precision") if precision else scale.dtype
+    division = division if dtypes.is_float(division) else dtypes.float64
+    steps = ops.widened(x.astype(division) / _spread(scale, x, axis, block_size).astype(division))
+    return _codes(steps, 0 if zero is None else _spread(zero, x, axis, block_size), dtype, bool(saturate), opset)
+
+
+@converts("DequantizeLinear", since=19)
+def dequantize(
+    x: AnyTensor,
+    scale: AnyTensor,
+    zero: AnyTensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    codes, scale, zero = numbers(x), numbers(scale), None if zero is None else numbers(zero)
+    if not is_narrow(x.dtype) or narrow.is_integer(x.dtype):
+        return quantization.dequantize(codes, scale, zero, axis=axis, block_size=block_size, output_dtype=output_dtype)
+    steps = codes if zero is None else codes - _spread(zero, codes, axis, block_size)
+    values = steps * ops.widened(_spread(scale, codes, axis, block_size))
+    return values.astype(named_type(output_dtype, "output_dtype") if output_dtype else scale.dtype)
+
+
+@converts("QLinearMatMul", since=21)
+def quantized_matmul(
+    a: AnyTensor,
+    a_scale: Tensor,
+    a_zero: AnyTensor,
+    b: AnyTensor,
+    b_scale: Tensor,
+    b_zero: AnyTensor,
+    scale: Tensor,
+    zero: AnyTensor,
+    *,
+    opset: int,
+) -> AnyTensor:
+    dtype, all_bytes = zero.dtype, all(isinstance(x, Tensor) for x in (a, b, zero))
+    a, a_zero, b, b_zero, zero = map(numbers, (a, a_zero, b, b_zero, zero))
+    if all_bytes:
+        return quantization.quantized_matmul(a, a_scale, a_zero, b, b_scale, b_zero, scale, zero)
+    product = (a.astype(dtypes.float32) - _by_row(a_zero)) @ (b.astype(dtypes.float32) - _alone(b_zero))
+    factor = ops.widened(_by_row(a_scale)) * _alone(b_scale) / _by_row(scale)
+    return _codes(product * factor, _by_row(zero), dtype, True, opset)

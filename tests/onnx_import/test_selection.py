@@ -1,0 +1,63 @@
+"""Operators whose results, or their sizes, are chosen by data."""
+
+import io
+
+import numpy as np
+import pytest
+from onnx_helpers import Free, Stored, agrees, assert_close, floats, from_text, ints, noise, run, run_node, run_onnxruntime
+from PIL import Image
+
+
+@pytest.mark.parametrize(("most", "least_score", "centred"), [(2**63 - 1, None, 0), (3, 0.5, 1), (5, 9, 0), (0, 0, 0)])
+def test_non_max_suppression(path, most, least_score, centred):
+    least = None if least_score is None else floats(least_score)
+    boxes, scores = Free(abs(noise(2, 60, 4)), 0, 1), Free(noise(2, 3, 60))
+    agrees(path, "NonMaxSuppression", boxes, scores, ints(most), floats(0.3), least, center_point_box=centred)
+
+
+def test_non_max_suppression_of_no_boxes(path):
+    assert run_node(path, "NonMaxSuppression", Free(noise(1, 0, 4), 1), Free(noise(1, 2, 0)), ints(3)).shape == (0, 3)
+
+
+@pytest.mark.parametrize("options", [{}, {"sorted": 0}, {"axis": 1}, {"axis": -2, "sorted": 0}])
+def test_unique(path, options):
+    agrees(path, "Unique", Free((noise(2, 40, 2) > 0).astype(np.float32)), outputs=4, **options)
+
+
+def test_unique_of_nothing(path):
+    assert [y.shape for y in run_node(path, "Unique", Free(noise(0, 2)), outputs=4, axis=0)] == [(0, 2), *[(0,)] * 3]
+
+
+def test_max_roi_pool(path):
+    regions = floats([0, 0, 0, 15, 11], [1, 3, 5, 9, 6], [1, 12, 2, 40, 30], [0, 50, 50, 60, 60])
+    agrees(path, "MaxRoiPool", Free(noise(2, 3, 6, 8)), Free(regions, 0), pooled_shape=[2, 3], spatial_scale=0.5)
+
+
+def test_determinant(path):
+    agrees(path, "Det", Free(noise(3, 4, 4)))
+
+
+def test_dropout_in_training(path):
+    x = np.ones(4000, np.float32)
+    y, kept = run_node(path, "Dropout", x, np.float32(0.75), Stored(True), outputs=2, seed=1)
+    assert abs(kept.mean() - 0.25) < 0.03
+    np.testing.assert_array_equal(y, 4 * kept)
+
+
+def test_scan_of_opset_8_with_lengths(path):
+    text = """g (int64[2] n, float[2, 1] s, float[2, 3, 1] x) => (last, y) {
+        last, y = Scan<num_scan_inputs = 1, directions = [1], body = b (float[1] old, float[1] one) => (new, seen) {
+            new = Add(old, one)
+            seen = Identity(new)
+        }>(n, s, x)
+    }"""
+    proto, feeds = from_text(text, 8), {"n": ints(3, 2), "s": noise(2, 1), "x": noise(2, 3, 1)}
+    assert_close(run(path, proto, feeds), run_onnxruntime(proto, feeds))
+
+
+def test_an_image_and_a_broken_one(path):
+    pixels = np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    stream = np.frombuffer(file.getvalue(), np.uint8)
+    np.testing.assert_array_equal(run_node(path, "ImageDecoder", Free(stream), pixel_format="BGR"), pixels[..., ::-1])
+    assert run_node(path, "ImageDecoder", Free(stream[:200])).shape == (0, 0, 3)
