@@ -8,6 +8,7 @@ The paths:
     interpret    the NumPy interpreter
     checked      native code between guard pages
     export       saved, held to onnx.checker, loaded again and interpreted
+    primitives   the same, but written from plait's graph, as a transformed model is
     derivative   reverse derivatives in float64 against central differences, for each input of floats
 
 Each case gets one verdict, and the last two make the command exit non-zero:
@@ -16,7 +17,7 @@ Each case gets one verdict, and the last two make the command exit non-zero:
     rounding     outside it, but by less than one rounding error of the output's largest element
     disputed     outside it, but onnxruntime gives plait's answer too
     random       outside it, but the case expects the draws of one particular generator
-    constant     (derivative only) no output of floats varies smoothly with an input
+    skipped      no output varies smoothly with an input (derivative), or not all is plain tensors (primitives)
     unsupported  refused with an UnsupportedError
     wrong        any other answer
     crash        any other error
@@ -44,22 +45,41 @@ from onnx.backend.test.case.test_case import TestCase
 import plait
 import plait.backend
 from plait.api.inputs import is_plain
+from plait.api.variants import Variant, Variants
 from plait.formats.onnx.importer import every_graph
 from plait.formats.onnx.reading import read
-from plait.ir.graph import type_of
+from plait.ir.graph import calls_python, type_of
 from plait.ops.callbacks import Callback
 from plait.ops.origins import current_origin
 
-PATHS = ("backend", "interpret", "checked", "export", "derivative")
-VERDICTS = ("pass", "rounding", "disputed", "random", "constant", "unsupported", "wrong", "crash")
+PATHS = ("backend", "interpret", "checked", "export", "primitives", "derivative")
+VERDICTS = ("pass", "rounding", "disputed", "random", "skipped", "unsupported", "wrong", "crash")
 STEP = 1e-6
 
 
-def runner(proto: onnx.ModelProto, path: str) -> Callable[[list[Any]], Sequence[Any]]:
+def has_only_tensors(model: plait.Model) -> bool:
+    return all(map(is_plain, [*model.inputs.values(), *model.outputs.values()]))
+
+
+def variant_for(model: plait.Model, inputs: Sequence[np.ndarray]) -> Variant:
+    return model._variants.find([type_of(x) for x in inputs], [x.view for x in inputs])
+
+
+def as_primitives(model: plait.Model, inputs: Sequence[np.ndarray]) -> plait.Model | None:
+    """The graph that serves the inputs, as a model that has no file to go back to."""
+    if not has_only_tensors(model) or calls_python((variant := variant_for(model, inputs)).graph):
+        return None
+    ports = dict(zip(model.inputs, variant.graph.input_types, strict=False))
+    return plait.Model(ports, model.outputs, model.variables(), Variants(ports, variant, None))
+
+
+def runner(proto: onnx.ModelProto, path: str, example: list[Any]) -> Callable[[list[Any]], Sequence[Any]] | None:
     if path == "backend":
         return plait.backend.prepare(proto, threads=1).run
     model = plait.load(proto)
-    if path == "export":
+    if path == "primitives" and not (model := as_primitives(model, example)):
+        return None
+    if path in ("export", "primitives"):
         with tempfile.TemporaryDirectory() as folder:
             model.save(file := Path(folder, "saved.onnx"))
             onnx.checker.check_model(file, full_check=True)
@@ -121,7 +141,8 @@ def draws(case: TestCase) -> bool:
 
 
 def compare_values(case: TestCase, proto: onnx.ModelProto, path: str) -> tuple[str, str]:
-    run = runner(proto, path)
+    if not (run := runner(proto, path, list(map(as_value, case.data_sets[0][0])))):
+        return "skipped", ""
     for given, outputs in case.data_sets:
         inputs = list(map(as_value, given))
         results = list(run(inputs))
@@ -136,22 +157,22 @@ def compare_values(case: TestCase, proto: onnx.ModelProto, path: str) -> tuple[s
 
 def compare_derivatives(case: TestCase, proto: onnx.ModelProto) -> tuple[str, str]:
     model, inputs = plait.load(proto), list(map(as_value, case.data_sets[0][0]))
-    if not all(map(is_plain, [*model.inputs.values(), *model.outputs.values()])):
-        return "constant", ""
+    if not has_only_tensors(model):
+        return "skipped", ""
     floats = [i for i, x in enumerate(inputs) if "float" in x.dtype.name and x.size]
     # An input that decides the graph's structure, such as the scales of a Resize, has no derivative.
-    pinned = model._variants.find([type_of(x) for x in inputs], [x.view for x in inputs]).pinned
+    pinned = variant_for(model, inputs).pinned
     varied = [i for i in floats if i not in pinned]
     if not varied or not any("float" in as_value(y).dtype.name for y in case.data_sets[0][1]):
-        return "constant", ""
+        return "skipped", ""
     if any(node.op_type in ("BitCast", "Bernoulli", "RandomUniformLike") for node in proto.graph.node):
-        return "constant", ""
+        return "skipped", ""
     wide, inputs = model.astype(np.float64), [x.astype(np.float64) if "float" in x.dtype.name else x for x in inputs]
     slopes = [pair for i in varied if (pair := both_slopes(wide, inputs, i))]
     for exact, estimate in slopes:
         if not abs(exact - estimate) <= 1e-4 * abs(estimate) + 1e-6:
             return "wrong", f"a slope of {exact} instead of {estimate}"
-    return "pass" if any(exact for exact, _ in slopes) else "constant", ""
+    return "pass" if any(exact for exact, _ in slopes) else "skipped", ""
 
 
 def both_slopes(model: plait.Model, inputs: list[np.ndarray], position: int) -> tuple[float, float] | None:

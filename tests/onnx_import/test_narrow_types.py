@@ -69,7 +69,10 @@ def test_powers_of_two(mode, saturate, expected):
 def test_stored_tensors_are_read_in_both_spellings(name):
     codes = np.resize(every_code(name)[1:8], 7)
     proto, _ = one_node("Identity", Stored(codes), opset=28)
-    for tensor in (numpy_helper.from_array(codes, "x0"), helper.make_tensor("x0", element_code(codes.dtype), [7], codes)):
+    for tensor in (
+        numpy_helper.from_array(codes, "x0"),
+        helper.make_tensor("x0", element_code(codes.dtype), [7], codes),
+    ):
         proto.graph.initializer[0].CopyFrom(tensor)
         model = plait.load(proto)
         assert not model.parameters()
@@ -123,3 +126,10 @@ def test_packed_blocks(format):
     with np.errstate(all="ignore"):
         (expected,) = ReferenceEvaluator(proto).run(None, feeds)
     np.testing.assert_allclose(run("run", proto, feeds)[0], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_stored_tensors_are_saved_packed(name, tmp_path):
+    codes = np.resize(every_code(name)[1:8], 7)
+    plait.load(one_node("Identity", Stored(codes), opset=28)[0]).save(tmp_path / "saved.onnx")
+    assert onnx.load(tmp_path / "saved.onnx").graph.initializer[0] == numpy_helper.from_array(codes, "x0")

@@ -4,7 +4,19 @@ import io
 
 import numpy as np
 import pytest
-from onnx_helpers import Free, Stored, agrees, assert_close, floats, from_text, ints, noise, run, run_node, run_onnxruntime
+from onnx_helpers import (
+    Free,
+    Stored,
+    agrees,
+    assert_close,
+    floats,
+    from_text,
+    ints,
+    noise,
+    run,
+    run_node,
+    run_onnxruntime,
+)
 from PIL import Image
 
 

@@ -8,7 +8,7 @@ STEPS = """g (float[N, 3] x, float[3] h) => (y, last) {
     rows = SplitToSequence<keepdims = 0>(x)
     n = SequenceLength(rows)
     begun = SequenceConstruct(h)
-    all, last = Loop<body = b (i, go, seen, old) => (on, more, new) {
+    all, last = Loop<body = b (int64 i, bool go, seq(float[3]) seen, float[3] old) => (on, more, new) {
         on = Identity(go)
         row = SequenceAt(rows, i)
         new = Add(row, old)
@@ -41,10 +41,10 @@ def test_a_sequence_of_known_length_vanishes(path):
 
 
 def test_chunks_of_a_free_size_need_one_graph(path):
-    text = """g (float[2, N] x, int64 i) => (first, last, any, s) <int64 two = {2}, int64 zero = {0}, int64 end = {-1}> {
+    text = """g (float[2, N] x, int64 i) => (first, last, any, s) <int64 two = {2}, int64 zero = {0}, int64 z = {-1}> {
         s = SplitToSequence<axis = 1>(x, two)
         first = SequenceAt(s, zero)
-        last = SequenceAt(s, end)
+        last = SequenceAt(s, z)
         any = SequenceAt(s, i)
     }"""
     feeds = ({"x": noise(2, n), "i": np.array(i)} for n, i in ((5, 2), (4, -2), (1, 0)))

@@ -133,3 +133,12 @@ def test_a_session_describes_them():
     session = ort.InferenceSession(proto.SerializeToString())
     assert [item.type for item in session.get_inputs()] == ["tensor(string)", "optional(seq(tensor(float)))"]
     assert session.run(None, {"x": ["a"]})[0].tolist() == ["a"]
+
+
+def test_strings_are_saved(tmp_path):
+    model = plait.load(from_text(GREETER.replace("(y)", "(string[N] y)")))
+    model.save(tmp_path / "saved.onnx")
+    onnx.checker.check_model(tmp_path / "saved.onnx", full_check=True)
+    assert plait.load(tmp_path / "saved.onnx").interpret({"x": ["é"]})["y"].tolist() == ["hello é"]
+    with pytest.raises(plait.Error, match="only as it was loaded"):
+        model.astype(np.float64).save(tmp_path / "saved.onnx")

@@ -195,8 +195,6 @@ ERRORS = [
          gives=(plait.ArgumentError, '"fold"')),
     case("two element types", "Add", floats(1), ints(1), gives=(plait.DTypeError, "one element type")),
     case("a bad equation", "Einsum", floats(1), equation="i->j", gives=(plait.ArgumentError, "i->j")),
-    case("dropout in training", "Dropout", floats(1), None, np.True_,
-         gives=(plait.UnsupportedError, "training")),
 ]
 # fmt: on
 

@@ -60,7 +60,11 @@ def _as_strings(name: str, port: Port, value: Any) -> Array:
             try:
                 elements[i] = str(element) if isinstance(element, str) else bytes.decode(element)
             except (TypeError, UnicodeDecodeError):
-                got = "bytes that are not UTF-8" if isinstance(element, bytes) else f"an element of type {type(element).__name__}"
+                got = (
+                    "bytes that are not UTF-8"
+                    if isinstance(element, bytes)
+                    else f"an element of type {type(element).__name__}"
+                )
                 raise DTypeError(f"input {quoted(name)} needs {port}, but holds {got}.") from None
     return array
 

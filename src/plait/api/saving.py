@@ -5,7 +5,10 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from plait.api.containers import port_of
+from plait.api.inputs import is_plain
 from plait.api.variants import Variant, Variants
+from plait.errors import UnsupportedError
 from plait.formats.onnx.export import saving
 from plait.formats.onnx.export.assembly import Contents, assemble
 from plait.formats.onnx.export.messages import Message
@@ -24,6 +27,9 @@ def save(
     path: str | os.PathLike[str],
 ) -> None:
     def assembled(graph: Graph) -> Message:
+        forms = variants.for_all_inputs().decoding.forms
+        if not all(map(is_plain, [*variants.declared.values(), *map(port_of, forms)])):
+            raise UnsupportedError("a model with more than plain tensors can be saved only as it was loaded.")
         names = {x: name for name, x in variables.items()}
         weights = [(names.get(x, ""), x.value.compute()) for x in variants.for_all_inputs().weights]
         files = {node.attrs["file"]: None for node in graph.nodes if node.op is FILE}

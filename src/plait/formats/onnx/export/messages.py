@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from plait.formats.onnx.element_types import element_code
+from plait.formats.onnx.bit_packing import packed
+from plait.formats.onnx.element_types import STRING, bit_width, element_code
 from plait.formats.onnx.source import Metadata
-from plait.ir import dtypes
+from plait.formats.onnx.values import encoded
 from plait.ir.dtypes import Array
 
 # Before this IR version, every initializer had to be an input too.
@@ -30,12 +31,13 @@ class Message:
         self.stored: list[tuple[onnx.TensorProto, Array]] = []
 
     def store(self, tensor: onnx.TensorProto, array: Array) -> None:
-        if array.dtype in dtypes.NATIVE or dtypes.is_bfloat16(array.dtype):
-            tensor.MergeFrom(onnx.TensorProto(dims=array.shape, data_type=element_code(array.dtype)))
-            self.stored.append((tensor, array))
+        tensor.MergeFrom(onnx.TensorProto(dims=array.shape, data_type=element_code(array.dtype)))
+        if array.dtype == STRING:
+            tensor.string_data.extend(string.encode() for string in array.flat)
+        elif (width := bit_width(array.dtype)) < 8:
+            self.stored.append((tensor, packed(encoded(array), width)))
         else:
-            # Strings and packed types are not stored as they lie in memory.
-            tensor.MergeFrom(numpy_helper.from_array(array))
+            self.stored.append((tensor, array))
 
     @staticmethod
     def subgraph(node: onnx.NodeProto, attribute: str) -> onnx.GraphProto:

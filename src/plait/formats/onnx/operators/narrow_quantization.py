@@ -7,7 +7,7 @@ from plait.formats.onnx.converters import any_named_type, converts, named_type
 from plait.formats.onnx.element_types import is_narrow, spelt
 from plait.formats.onnx.narrow import numbers
 from plait.formats.onnx.operators import quantization
-from plait.formats.onnx.operators.quantization import _alone, _by_row, _spread
+from plait.formats.onnx.operators.quantization import alone, by_row, spread
 from plait.formats.onnx.values import AnyTensor
 from plait.ir import dtypes
 from plait.ir.dtypes import DType
@@ -45,8 +45,8 @@ def quantize(
         )
     division = named_type(precision, "precision") if precision else scale.dtype
     division = division if dtypes.is_float(division) else dtypes.float64
-    steps = ops.widened(x.astype(division) / _spread(scale, x, axis, block_size).astype(division))
-    return _codes(steps, 0 if zero is None else _spread(zero, x, axis, block_size), dtype, bool(saturate), opset)
+    steps = ops.widened(x.astype(division) / spread(scale, x, axis, block_size).astype(division))
+    return _codes(steps, 0 if zero is None else spread(zero, x, axis, block_size), dtype, bool(saturate), opset)
 
 
 @converts("DequantizeLinear", since=19)
@@ -62,8 +62,8 @@ def dequantize(
     codes, scale, zero = numbers(x), numbers(scale), None if zero is None else numbers(zero)
     if not is_narrow(x.dtype) or narrow.is_integer(x.dtype):
         return quantization.dequantize(codes, scale, zero, axis=axis, block_size=block_size, output_dtype=output_dtype)
-    steps = codes if zero is None else codes - _spread(zero, codes, axis, block_size)
-    values = steps * ops.widened(_spread(scale, codes, axis, block_size))
+    steps = codes if zero is None else codes - spread(zero, codes, axis, block_size)
+    values = steps * ops.widened(spread(scale, codes, axis, block_size))
     return values.astype(named_type(output_dtype, "output_dtype") if output_dtype else scale.dtype)
 
 
@@ -84,6 +84,6 @@ def quantized_matmul(
     a, a_zero, b, b_zero, zero = map(numbers, (a, a_zero, b, b_zero, zero))
     if all_bytes:
         return quantization.quantized_matmul(a, a_scale, a_zero, b, b_scale, b_zero, scale, zero)
-    product = (a.astype(dtypes.float32) - _by_row(a_zero)) @ (b.astype(dtypes.float32) - _alone(b_zero))
-    factor = ops.widened(_by_row(a_scale)) * _alone(b_scale) / _by_row(scale)
-    return _codes(product * factor, _by_row(zero), dtype, True, opset)
+    product = (a.astype(dtypes.float32) - by_row(a_zero)) @ (b.astype(dtypes.float32) - alone(b_zero))
+    factor = ops.widened(by_row(a_scale)) * alone(b_scale) / by_row(scale)
+    return _codes(product * factor, by_row(zero), dtype, True, opset)

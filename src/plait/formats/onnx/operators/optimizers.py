@@ -33,10 +33,7 @@ def adagrad(
     def step(x: Tensor, gradient: Tensor, squares: Tensor) -> list[Tensor]:
         gradient = gradient + norm_coefficient * x
         squares = squares + gradient * gradient
-        return [
-            x - rate * gradient / (ops.sqrt(squares) + epsilon),
-            squares,
-        ]
+        return [x - rate * gradient / (ops.sqrt(squares) + epsilon), squares]
 
     return _each("Adagrad", step, 3, tensors)
 

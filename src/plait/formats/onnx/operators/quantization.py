@@ -10,7 +10,7 @@ from plait.ops import Complaint, Tensor, quantization
 from plait.ops.quantization import BYTES, centred, to_codes
 
 
-def _spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """Scales or zero points, of the whole tensor, an axis or its blocks, shaped to broadcast against `x`."""
     require_at_least("quantisation", "block_size", block_size, 0)
     if values.size == 1 and not block_size:
@@ -29,12 +29,12 @@ def _whole_or_by_axis(
 ) -> tuple[Tensor, Tensor | None, int | None]:
     """The scale, zero point and axis as `plait.ops.quantization` takes them."""
     if scale.size == 1 and (zero is None or zero.size == 1):
-        return _alone(scale), None if zero is None else _alone(zero), None
+        return alone(scale), None if zero is None else alone(zero), None
     axis = ops.normalize_axis("quantisation", axis, x)
 
     def matched(values: Tensor) -> Tensor:
         if values.size == 1:
-            return ops.full([x.shape[axis]], _alone(values))
+            return ops.full([x.shape[axis]], alone(values))
         return ops.conform(values, [x.shape[axis]], _mismatch(values, x, axis))
 
     return matched(scale), None if zero is None else matched(zero), axis
@@ -60,9 +60,7 @@ def quantize(
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
-    saturate: int = 1,
 ) -> Tensor:
-    """`saturate` concerns only float8 types, which are refused."""
     implied = dtypes.uint8 if zero is None else zero.dtype
     dtype = named_type(output_dtype, "output_dtype") if output_dtype else implied
     if not dtypes.is_integer(dtype) or (zero is not None and zero.dtype != dtype):
@@ -72,8 +70,8 @@ def quantize(
     if dtype in BYTES and not block_size:
         scale, zero, along_axis = _whole_or_by_axis(x, scale.astype(division), zero, axis)
         return quantization.quantize(x.astype(division), scale, zero, dtype, along_axis)
-    steps = x.astype(division) / _spread(scale, x, axis, block_size).astype(division)
-    return to_codes(steps, None if zero is None else _spread(zero, x, axis, block_size), dtype)
+    steps = x.astype(division) / spread(scale, x, axis, block_size).astype(division)
+    return to_codes(steps, None if zero is None else spread(zero, x, axis, block_size), dtype)
 
 
 @converts("DequantizeLinear")
@@ -83,8 +81,8 @@ def dequantize(
     dtype = named_type(output_dtype, "output_dtype") if output_dtype else scale.dtype
     if _are_bytes(x, zero) and dtypes.is_float(dtype) and dtype == scale.dtype and not block_size:
         return quantization.dequantize(x, *_whole_or_by_axis(x, scale, zero, axis))
-    steps = _centred(x, None if zero is None else _spread(zero, x, axis, block_size))
-    values = steps * ops.widened(_spread(scale, x, axis, block_size))
+    steps = _centred(x, None if zero is None else spread(zero, x, axis, block_size))
+    values = steps * ops.widened(spread(scale, x, axis, block_size))
     return values.astype(dtype)
 
 
@@ -97,18 +95,18 @@ def _are_bytes(codes: Tensor, zero: Tensor | None) -> bool:
     return codes.dtype in BYTES and (zero is None or zero.dtype == codes.dtype)
 
 
-def _by_row(values: Tensor) -> Tensor:
-    return values[:, None] if values.ndim == 1 and values.size != 1 else _alone(values)
+def by_row(values: Tensor) -> Tensor:
+    return values[:, None] if values.ndim == 1 and values.size != 1 else alone(values)
 
 
-def _alone(values: Tensor) -> Tensor:
+def alone(values: Tensor) -> Tensor:
     return ops.reshape(values, ()) if values.size == 1 else values
 
 
 @converts("MatMulInteger")
 def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    a_zero = ops.asarray(0, a.dtype) if a_zero is None else _by_row(a_zero)
-    b_zero = ops.asarray(0, b.dtype) if b_zero is None else _alone(b_zero)
+    a_zero = ops.asarray(0, a.dtype) if a_zero is None else by_row(a_zero)
+    b_zero = ops.asarray(0, b.dtype) if b_zero is None else alone(b_zero)
     if _are_bytes(a, a_zero) and _are_bytes(b, b_zero):
         return quantization.integer_matmul(a, b, a_zero, b_zero)
     return _centred(a, a_zero) @ _centred(b, b_zero)
@@ -118,8 +116,8 @@ def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: T
 def quantized_matmul(
     a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
 ) -> Tensor:
-    factor = ops.widened(_by_row(a_scale)) * _alone(b_scale) / _by_row(scale)
-    return to_codes(integer_matmul(a, b, a_zero, b_zero) * factor, _by_row(zero), zero.dtype)
+    factor = ops.widened(by_row(a_scale)) * alone(b_scale) / by_row(scale)
+    return to_codes(integer_matmul(a, b, a_zero, b_zero) * factor, by_row(zero), zero.dtype)
 
 
 @converts("ConvInteger")
@@ -138,7 +136,7 @@ def integer_conv(
 ) -> Tensor:
     return conv(
         _centred(x, None if x_zero is None else ops.reshape(x_zero, ())),
-        _centred(kernel, None if kernel_zero is None else _spread(kernel_zero, kernel, 0)),
+        _centred(kernel, None if kernel_zero is None else spread(kernel_zero, kernel, 0)),
         auto_pad=auto_pad,
         dilations=dilations,
         group=group,
@@ -176,6 +174,6 @@ def quantized_conv(
         pads=pads,
         strides=strides,
     )
-    sums = sums if bias is None else sums + _spread(bias, sums, 1)
-    factor = ops.reshape(x_scale, ()) * _spread(kernel_scale, sums, 1) / ops.reshape(scale, ())
+    sums = sums if bias is None else sums + spread(bias, sums, 1)
+    factor = ops.reshape(x_scale, ()) * spread(kernel_scale, sums, 1) / ops.reshape(scale, ())
     return to_codes(sums * factor, ops.reshape(zero, ()), zero.dtype)
