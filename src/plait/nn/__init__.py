@@ -37,6 +37,7 @@ from plait.nn.activations import (
     softplus,
 )
 from plait.nn.adapting import lora, merge_lora
+from plait.nn.attention import MultiheadAttention, scaled_dot_product_attention
 from plait.nn.batch_norms import (
     BatchNorm1d,
     BatchNorm2d,
@@ -71,27 +72,69 @@ from plait.nn.pooling import (
     MaxPool1d,
     MaxPool2d,
     MaxPool3d,
+    MinPool1d,
+    MinPool2d,
+    MinPool3d,
     avg_pool1d,
     avg_pool2d,
     avg_pool3d,
     max_pool1d,
     max_pool2d,
     max_pool3d,
+    min_pool1d,
+    min_pool2d,
+    min_pool3d,
+)
+from plait.nn.recurrent import GRU, LSTM, RNN
+from plait.nn.resizing import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
+    GlobalAvgPool1d,
+    GlobalAvgPool2d,
+    GlobalAvgPool3d,
+    GlobalMaxPool1d,
+    GlobalMaxPool2d,
+    GlobalMaxPool3d,
+    Upsample,
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+    interpolate,
+)
+from plait.nn.transformers import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
 )
 from plait.nn.weights import load_weights, read_weights, save_weights
 from plait.state.module import Module
 
 __all__ = [
-    "ELU", "GELU", "SELU", "AvgPool1d", "AvgPool2d", "AvgPool3d", "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "Conv1d",
-    "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d", "Dropout", "Embedding", "Flatten",
-    "GroupNorm", "Hardsigmoid", "Hardswish", "Hardtanh", "Identity", "InstanceNorm1d", "InstanceNorm2d",
-    "InstanceNorm3d", "LayerNorm", "LeakyReLU", "Linear", "LogSoftmax", "MaxPool1d", "MaxPool2d", "MaxPool3d", "Mish",
-    "Module", "PReLU", "RMSNorm", "ReLU", "ReLU6", "Residual", "Sequential", "SiLU", "Sigmoid", "Softmax", "Softplus",
-    "Tanh", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "binary_cross_entropy",
-    "binary_cross_entropy_with_logits", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
-    "conv_transpose3d", "cross_entropy", "dropout", "elu", "embedding", "gelu", "group_norm", "hardsigmoid",
-    "hardswish", "hardtanh", "huber_loss", "init", "instance_norm", "kl_div", "l1_loss", "layer_norm", "leaky_relu",
-    "linear", "load_weights", "log_softmax", "lora", "max_pool1d", "max_pool2d", "max_pool3d", "merge_lora", "mish",
-    "mse_loss", "nll_loss", "prelu", "read_weights", "relu", "relu6", "rms_norm", "save_weights", "selu", "sigmoid",
+    "ELU", "GELU", "GRU", "LSTM", "RNN", "SELU", "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d",
+    "AdaptiveMaxPool1d", "AdaptiveMaxPool2d", "AdaptiveMaxPool3d", "AvgPool1d", "AvgPool2d", "AvgPool3d", "BatchNorm1d",
+    "BatchNorm2d", "BatchNorm3d", "Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d",
+    "Dropout", "Embedding", "Flatten", "GlobalAvgPool1d", "GlobalAvgPool2d", "GlobalAvgPool3d", "GlobalMaxPool1d",
+    "GlobalMaxPool2d", "GlobalMaxPool3d", "GroupNorm", "Hardsigmoid", "Hardswish", "Hardtanh", "Identity",
+    "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d", "LayerNorm", "LeakyReLU", "Linear", "LogSoftmax", "MaxPool1d",
+    "MaxPool2d", "MaxPool3d", "MinPool1d", "MinPool2d", "MinPool3d", "Mish", "Module", "MultiheadAttention", "PReLU",
+    "RMSNorm", "ReLU", "ReLU6", "Residual", "Sequential", "SiLU", "Sigmoid", "Softmax", "Softplus", "Tanh",
+    "Transformer", "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder", "TransformerEncoderLayer",
+    "Upsample", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",
+    "adaptive_max_pool2d", "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm",
+    "binary_cross_entropy", "binary_cross_entropy_with_logits", "conv1d", "conv2d", "conv3d", "conv_transpose1d",
+    "conv_transpose2d", "conv_transpose3d", "cross_entropy", "dropout", "elu", "embedding", "gelu", "group_norm",
+    "hardsigmoid", "hardswish", "hardtanh", "huber_loss", "init", "instance_norm", "interpolate", "kl_div", "l1_loss",
+    "layer_norm", "leaky_relu", "linear", "load_weights", "log_softmax", "lora", "max_pool1d", "max_pool2d",
+    "max_pool3d", "merge_lora", "min_pool1d", "min_pool2d", "min_pool3d", "mish", "mse_loss", "nll_loss", "prelu",
+    "read_weights", "relu", "relu6", "rms_norm", "save_weights", "scaled_dot_product_attention", "selu", "sigmoid",
     "silu", "smooth_l1_loss", "softmax", "softplus",
 ]  # fmt: skip

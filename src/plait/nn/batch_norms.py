@@ -87,13 +87,8 @@ class _Running(Normalization):
         self.running_var = Variable(init.ones(num_features, dtype=dtype)) if tracks else None
         self.num_batches_tracked = Variable(np.int64(0)) if tracks else None
 
-    def _arguments(self) -> tuple[Any, ...]:
-        """Those of `batch_norm` after its input, for one more batch."""
-        momentum: TensorLike = self.momentum
-        if self.training and self.num_batches_tracked is not None and self.running_mean is not None:
-            count = self.num_batches_tracked.value + 1
-            self.num_batches_tracked.value = count
-            momentum = 1 / count.astype(ops.widened(self.running_mean.value).dtype) if momentum is None else momentum
+    def _arguments(self, momentum: TensorLike) -> tuple[Any, ...]:
+        """Those of `batch_norm` after its input."""
         uses_batch = self.training or self.running_mean is None
         return self.running_mean, self.running_var, self.weight, self.bias, uses_batch, momentum, self.eps
 
@@ -117,7 +112,11 @@ class _BatchNorm(_Running):
         x, ranks = ops.asarray(input), (2, 3) if self._rank == 1 else (self._rank + 2,)
         if x.ndim not in ranks:
             raise ops.complain(type(self).__name__, f"an input of rank {' or '.join(map(str, ranks))}", x.type)
-        return batch_norm(x, *self._arguments())
+        momentum: TensorLike = self.momentum
+        if self.training and (batches := self.num_batches_tracked) is not None:
+            batches.value += 1
+            momentum = 1 / batches.value.astype(ops.widened(floating(x)).dtype) if momentum is None else momentum
+        return batch_norm(x, *self._arguments(momentum))
 
 
 class _InstanceNorm(_Running):
@@ -127,7 +126,7 @@ class _InstanceNorm(_Running):
         self,
         num_features: int,
         eps: float = 1e-5,
-        momentum: float | None = 0.1,
+        momentum: float = 0.1,
         affine: bool = False,
         track_running_stats: bool = False,
         *,
@@ -138,7 +137,8 @@ class _InstanceNorm(_Running):
     def forward(self, input: TensorLike) -> Tensor:
         x = ops.asarray(input)
         batched = Space(type(self).__name__, self._rank).axes(x)[0] == 2
-        return instance_norm(x, *self._arguments()) if batched else instance_norm(x[None], *self._arguments())[0]
+        y = instance_norm(x if batched else x[None], *self._arguments(self.momentum))
+        return y if batched else y[0]
 
 
 class BatchNorm1d(_BatchNorm):

@@ -4,7 +4,7 @@ from typing import Any
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.ir import sizes
+from plait.ir import dtypes, sizes
 from plait.nn.applied import Applied
 from plait.nn.spatial import PerAxis, Space, of_rank
 from plait.ops import Padding, Tensor, Window
@@ -52,6 +52,22 @@ def _max_pool(
     return greatest, ops.max_pool_labels(x, ops.reshape(ops.iota(sizes.product(plane)), plane), windows)
 
 
+def _min_pool(
+    space: Space,
+    input: TensorLike,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Any:
+    """The least element of each window. Padding is never the least."""
+    x = ops.asarray(input)
+    # Unlike negation, inversion reverses the order of all integers.
+    reverse = ops.negative if dtypes.is_float(x.dtype) else ops.bitwise_invert
+    return reverse(_max_pool(space, reverse(x), kernel_size, stride, padding, dilation, ceil_mode))
+
+
 def _avg_pool(
     space: Space,
     input: TensorLike,
@@ -74,6 +90,7 @@ def _avg_pool(
 
 
 max_pool1d, max_pool2d, max_pool3d = of_rank(1, _max_pool), of_rank(2, _max_pool), of_rank(3, _max_pool)
+min_pool1d, min_pool2d, min_pool3d = of_rank(1, _min_pool), of_rank(2, _min_pool), of_rank(3, _min_pool)
 avg_pool1d, avg_pool2d, avg_pool3d = of_rank(1, _avg_pool), of_rank(2, _avg_pool), of_rank(3, _avg_pool)
 
 
@@ -93,3 +110,12 @@ class AvgPool2d(Applied, function=avg_pool2d): ...
 
 
 class AvgPool3d(Applied, function=avg_pool3d): ...
+
+
+class MinPool1d(Applied, function=min_pool1d): ...
+
+
+class MinPool2d(Applied, function=min_pool2d): ...
+
+
+class MinPool3d(Applied, function=min_pool3d): ...

@@ -10,6 +10,7 @@ from types import MappingProxyType
 from typing import Any, Self
 
 from plait.errors import ArgumentError, UnsupportedError
+from plait.state.summary import heading, table
 from plait.state.variable import Parameter, Variable
 
 _evaluating = ContextVar("evaluating", default=False)
@@ -29,6 +30,13 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return heading(self)
+
+    def summary(self) -> str:
+        """A table of the modules inside, with their settings, and their numbers of parameters."""
+        return table(self)
 
     def variables(self) -> dict[str, Variable]:
         """Every variable inside, by dotted name. One that is shared is listed once, by its first name."""
