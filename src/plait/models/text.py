@@ -38,9 +38,11 @@ class Tokenizer:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of a text, with the special tokens that the model expects around it."""
-        return self._encode(text, add_special_tokens=True)
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids of a text, by default with the special tokens that the model expects around it."""
+        if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
+            raise plait.ArgumentError(f"the tokenizer needs a string of valid Unicode, but got {text!r:.80}.")
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]], *, add_generation_prompt: bool = True) -> list[int]:
         """The ids of a conversation, whose messages have a "role" and a "content", up to where the answer starts.
@@ -55,7 +57,7 @@ class Tokenizer:
         text = _render(
             self.chat_template, messages=broken, add_generation_prompt=add_generation_prompt, **self._named_tokens
         )
-        return [id for piece in text.split(_BREAK) for id in self._encode(piece, add_special_tokens=False)]
+        return [id for piece in text.split(_BREAK) for id in self.encode(piece, add_special_tokens=False)]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of the ids, without special tokens."""
@@ -73,11 +75,6 @@ class Tokenizer:
                 earlier, waiting, text = waiting, [], ""
         if text:
             yield text
-
-    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
-            raise plait.ArgumentError(f"the tokenizer needs a string of valid Unicode, but got {text!r:.80}.")
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
     def _break_special_tokens(self, text: str) -> str:
         for token in self._special:
