@@ -72,7 +72,9 @@ def main() -> None:
     plait.random.seed(0)
     nn.lora(model.freeze(), "*.q_proj", "*.v_proj", rank=8, alpha=16)
     adapters = model.trainable_parameters()
-    print(f"Training {sum(x.size for x in adapters.values()):,} of {sum(x.size for x in model.parameters().values()):,}.")
+    print(
+        f"Training {sum(x.size for x in adapters.values()):,} of {sum(x.size for x in model.parameters().values()):,}."
+    )
     batches = plait.data.batches(as_arrays(training, tokenizer, min(model.stop_tokens)), BATCH)
     plait.fit(model, loss, plait.optim.AdamW(lr=2e-3), batches)
 
