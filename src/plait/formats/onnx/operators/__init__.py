@@ -42,4 +42,4 @@ from plait.formats.onnx.operators import (
 )
 
 # The other domains build on the standard's converters.
-from plait.formats.onnx.operators import microsoft  # isort: skip
+from plait.formats.onnx.operators import microsoft, ml  # isort: skip
