@@ -211,6 +211,15 @@ def test_lora_trains_only_its_factors_and_merges(tmp_path, make, patterns, shape
     assert outline(saved(net if isinstance(net, plait.Model) else traced(net), tmp_path)) == nodes
 
 
+@pytest.mark.parametrize("make", [lambda: plait.load(encoder()), lambda: nn.Linear(4, 2)])
+def test_compiled_code_follows_the_adapters_of_a_captured_module(make):
+    net = make().freeze()
+    predict = plait.jit(lambda x: net(x), threads=1)
+    for change in (lambda: None, lambda: train(nn.lora(net, "*")), lambda: nn.merge_lora(net)):
+        change()
+        assert_allclose(predict(X), net(X), rtol=1e-4, atol=1e-4)
+
+
 def test_lora_has_the_gradient_of_the_sum_but_never_forms_it():
     model, plain = nn.lora(plait.load(encoder()).freeze(), "m1", rank=2, alpha=6), plait.load(encoder())
     a, b = model.parameters()["m1.lora.A"], model.parameters()["m1.lora.B"]

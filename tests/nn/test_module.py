@@ -61,7 +61,7 @@ def test_a_frozen_parameter_costs_no_gradient():
     assert (products(Net()), products(Net().freeze("body"))) == (5, 3)
 
 
-@pytest.mark.parametrize("captured", [False])
+@pytest.mark.parametrize("captured", [False, True])
 def test_jit_follows_modes_and_freezing(captured):
     net, traces = Net(), []
 

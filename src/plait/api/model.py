@@ -37,7 +37,7 @@ from plait.ops.interpreter import interpret, noting_slowness
 from plait.ops.tracing import current_trace, instantiate
 from plait.ops.walking import inline
 from plait.state.module import Module
-from plait.state.variable import Variable, epoch
+from plait.state.variable import Variable, epoch, setting
 from plait.transforms.precision import saturated, with_floats
 
 
@@ -170,7 +170,7 @@ class Model(Module):
 
     def _inline(self, tensors: Sequence[Tensor]) -> tuple[Variant, list[Tensor]]:
         types = [x.type for x in tensors]
-        variant = self._variants.find(types, [partial(_elements, x) for x in tensors])
+        variant = setting(self, "_variants").find(types, [partial(_elements, x) for x in tensors])
         graph = instantiate(variant.graph, types)
         complaint = ops.Complaint("the model", describe(self.inputs), tuple(types))
         inputs = [ops.conform(x, type.shape, complaint) for x, type in zip(tensors, graph.input_types, strict=False)]

@@ -103,6 +103,7 @@ class _Traced:
         finally:
             assumptions.current.reset(token)
         self.written, self.made_variables = list(scope.written), bool(scope.made)
+        self.settings = [(owner, name, getattr(owner, name)) for owner, name in scope.settings.values()]
         self.graph: Graph = with_sizes(graph, answers.pinned) if answers.pinned else graph
         conditions = [(sizes.substitute(size, answers.pinned), test) for size, test in answers.conditions]
         self.signature = Signature(self.graph, len(types), conditions)
@@ -155,6 +156,7 @@ class Specialization:
     ) -> None:
         self.call, self.provisional, self.epoch = call.summary(), provisional, epoch[0]
         self._signature, self._free, self._written = traced.signature, traced.free, traced.written
+        self._settings = traced.settings
         changing = changing | set(traced.written)
         self._live = [variable for variable in traced.read if variable in changing]
         self._frozen = {variable: variable.value for variable in traced.read if variable not in changing}
@@ -191,6 +193,8 @@ class Specialization:
         if self.epoch != (now := epoch[0]):
             if any(variable._tensor is not value for variable, value in self._frozen.items()):
                 return "a variable that was compiled in has changed"
+            if any(getattr(owner, name) != value for owner, name, value in self._settings):
+                return "a module's mode, frozen parameters or adapters have changed"
             self.epoch = now
         return "the last call made new variables" if self.provisional else ""
 

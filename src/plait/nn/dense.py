@@ -10,7 +10,7 @@ from plait.nn import init
 from plait.ops import Tensor
 from plait.ops.sources import TensorLike
 from plait.state.module import Module
-from plait.state.variable import Parameter, Variable
+from plait.state.variable import Parameter, Variable, setting
 
 
 def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
@@ -40,8 +40,8 @@ class Linear(Module):
         self.bias = Parameter(init.by_fan(out_features, in_features, dtype)) if bias else None
 
     def forward(self, input: TensorLike) -> Tensor:
-        result = linear(input, self.weight, self.bias)
-        return result if self.lora is None else result + self.lora(input)
+        result, lora = linear(input, self.weight, self.bias), setting(self, "lora")
+        return result if lora is None else result + lora(input)
 
     @property
     def _adapters(self) -> Mapping[Variable, Adapter]:

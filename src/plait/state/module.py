@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from plait.errors import ArgumentError, UnsupportedError
 from plait.state.summary import heading, table
-from plait.state.variable import Parameter, Variable
+from plait.state.variable import Parameter, Variable, advance_epoch, setting
 
 _evaluating = ContextVar("evaluating", default=False)
 
@@ -48,7 +48,7 @@ class Module:
 
     def trainable_parameters(self) -> dict[str, Parameter]:
         """The parameters that are not frozen. A module's gradient has these names."""
-        frozen = {parameter for module in self.modules().values() for parameter in module._frozen}
+        frozen = {parameter for module in self.modules().values() for parameter in setting(module, "_frozen")}
         return {name: parameter for name, parameter in self.parameters().items() if parameter not in frozen}
 
     def modules(self) -> dict[str, Module]:
@@ -65,11 +65,12 @@ class Module:
     @property
     def training(self) -> bool:
         """Whether dropout drops, and batch normalisation uses the batch. It starts as True."""
-        return self._training and not _evaluating.get()
+        return setting(self, "_training") and not _evaluating.get()
 
     @training.setter
     def training(self, mode: bool) -> None:
         self._training = bool(mode)
+        advance_epoch()
 
     def train(self, mode: bool = True) -> Self:
         """Sets `training` here and in every module inside."""
@@ -113,6 +114,7 @@ def set_frozen(module: Module, chosen: Set[Variable], *, frozen: bool) -> None:
     for inner in module.modules().values():
         if own := {x for _, x in held(inner) if isinstance(x, Parameter) and x in chosen}:
             inner._frozen = inner._frozen | own if frozen else inner._frozen - own
+    advance_epoch()
 
 
 def matching(module: Module, patterns: Iterable[str]) -> set[Parameter]:

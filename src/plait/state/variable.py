@@ -39,6 +39,8 @@ class Scope:
         #: The last value given to each variable that was assigned to, or made, in this scope.
         self.written: dict[Variable, Tensor] = {}
         self.made: set[Variable] = set()
+        #: The object and the attribute of each `setting` that was read.
+        self.settings: dict[tuple[int, str], tuple[object, str]] = {}
 
     def __enter__(self) -> Self:
         self._parent, self._token = _scope.get(), _scope.set(self)
@@ -53,6 +55,14 @@ class Scope:
         if variable in self.values:
             return self.values[variable]
         return self._parent.read(variable) if self._parent else variable._shared()
+
+
+def setting(owner: object, name: str) -> Any:
+    """An attribute on which compiled code may depend, however it reached `owner`. A change must `advance_epoch`."""
+    scope = _scope.get()
+    while scope:
+        scope.settings[id(owner), name], scope = (owner, name), scope._parent
+    return getattr(owner, name)
 
 
 def _in_place(operator: Callable[[Any, Any], Tensor]) -> Callable[[_V, Any], _V]:
