@@ -1,5 +1,6 @@
 """The operators of com.microsoft, against onnxruntime's own kernels."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import helper
@@ -127,6 +128,7 @@ def lstm(ways, columns, *more, **attrs):
 
 
 SCALES, ROWS = abs(noise(5)) / 50, np.array([[0, -1], [3, 9]])
+NIBBLES = (codes(5, 32, dtype=I8) // 8).astype(ml_dtypes.int4)
 QUANTIZED = [
     n_bits(4, 48),
     n_bits(4, 40, codes(10), None, noise(5)),
@@ -136,6 +138,7 @@ QUANTIZED = [
     n_bits(2, 48, codes(5, 1)),
     case("GatherBlockQuantized", Stored(codes(5, 24)), ROWS, noise(5, 3), Stored(codes(5, 2)), block_size=16),
     case("GatherBlockQuantized", Stored(codes(5, 32)), ROWS, noise(5, 2), block_size=16, bits=8),
+    case("GatherBlockQuantized", Stored(NIBBLES), ROWS, noise(5, 2), Stored(NIBBLES[:, :2]), block_size=16),
     case("DynamicQuantizeMatMul", X, Stored(codes(16, 5, dtype=I8)), SCALES, codes(5, dtype=I8), noise(5)),
     case("DynamicQuantizeMatMul", X, codes(16, 5), SCALES[:1]),
     case("MatMulIntegerToFloat", codes(2, 3, 16), codes(16, 5), F32(0.01), SCALES, U8(9), codes(5), noise(5)),

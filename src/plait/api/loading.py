@@ -1,7 +1,7 @@
 """`plait.load`: from a file to a Model."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,11 +14,12 @@ from plait.api.containers import port_of
 from plait.api.inputs import Container, Port, Unranked, is_plain
 from plait.api.model import Model
 from plait.api.registration import registrations, uses_registered
+from plait.api.tracing import Spec
 from plait.api.variants import File, Variant, Variants
 from plait.cache import store
 from plait.cache.keys import file_digest, file_stamp, key_of
 from plait.errors import ArgumentError, DTypeError, Error, ShapeError
-from plait.formats.onnx.cutting import cut, labels_in, pinned, require_pins, require_tensors
+from plait.formats.onnx.cutting import cut, labels_in, pinned, redeclared, require_inputs, require_pins, require_tensors
 from plait.formats.onnx.element_types import carrier
 from plait.formats.onnx.importer import (
     Imported,
@@ -29,6 +30,7 @@ from plait.formats.onnx.importer import (
     may_make_strings,
     require_supported,
 )
+from plait.formats.onnx.inference import with_implied_shapes
 from plait.formats.onnx.locating import Place
 from plait.formats.onnx.parameters import parameters_in
 from plait.formats.onnx.source import Declaration, Initializer, Metadata, SourceGraph
@@ -45,27 +47,32 @@ def load(
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     sizes: Mapping[str, int] | None = None,
+    types: Mapping[str, Spec | TensorType] | None = None,
 ) -> Model:
     """Loads an ONNX model from a path, bytes, an `onnx.ModelProto` or "hf://owner/repo/file.onnx".
 
     `inputs` and `outputs` cut the model at any tensors, by name. `sizes` fixes free sizes, by label.
+    `types` gives inputs a `plait.spec` in place of what the file declares.
     """
     starts, ends = _names("inputs", inputs), _names("outputs", outputs)
     if outputs is not None and not ends:
         raise ArgumentError("outputs must name at least one tensor.")
     if not isinstance(pins := {} if sizes is None else sizes, Mapping):
         raise DTypeError(f"sizes must be a dict from label to size, but got a {type(sizes).__name__}.")
+    overrides = _declarations({} if types is None else types)
     path = (source := Place(os.fsdecode(source))).path if isinstance(source, str | os.PathLike) else None
     if path is None or store.folder() is None or not (stamp := file_stamp(path)):
-        return _model(_import(source, starts, ends, pins))
-    key = key_of("model", file_digest(path), starts, ends, list(pins.items()), registrations())
+        return _model(_import(source, starts, ends, pins, overrides))
+    key = key_of(
+        "model", file_digest(path), starts, ends, list(pins.items()), list(overrides.values()), registrations()
+    )
 
     def is_whole(loaded: _Loaded) -> bool:
         """Whether the key stands for all that went into the model, and a file can hold all of that."""
         holds_functions = loaded.general is not None and calls_python(loaded.general.graph)
         return loaded.is_self_contained and not holds_functions and file_stamp(path) == stamp
 
-    return _model(store.remembered(key, lambda: _import(source, starts, ends, pins), is_whole, mapped=True))
+    return _model(store.remembered(key, lambda: _import(source, starts, ends, pins, overrides), is_whole, mapped=True))
 
 
 class _Loaded(NamedTuple):
@@ -81,20 +88,38 @@ class _Loaded(NamedTuple):
     learnt: Mapping[Initializer, Sequence[str]]
 
 
-def _import(source: Any, starts: Sequence[str], ends: Sequence[str], pins: Mapping[str, int]) -> _Loaded:
+def _import(
+    source: Any,
+    starts: Sequence[str],
+    ends: Sequence[str],
+    pins: Mapping[str, int],
+    overrides: Mapping[str, Declaration],
+) -> _Loaded:
     from plait.formats.onnx.reading import read  # Importing onnx is slow, so only this pays for it.
 
     file = read(source, {*starts, *ends})
-    graph, labels = file.graph, labels_in(file.graph.inputs)
+    graph = redeclared(file.graph, overrides)
+    labels = labels_in(graph.inputs)
     # The labels of inner tensors are known only after the cut, and their sizes follow from those before it.
     require_pins({label: size for label, size in pins.items() if label in labels}, labels)
     graph = pinned(graph, pins)
     if starts or ends:
-        graph = _part(graph, starts, ends, file.inner)
+        graph = redeclared(_part(graph, starts, ends, file.inner), overrides)
+    require_inputs(overrides, [*file.graph.inputs, *graph.inputs])
     require_pins(pins, [*labels, *labels_in(graph.inputs)])
     require_supported(graph)
     is_self_contained = not file.uses_other_files and not uses_registered(file.graph)
-    return _with_general_graph(pinned(graph, pins), file.metadata, is_self_contained)
+    shapes = {**file.metadata.shapes, **{name: item.shape for name, item in overrides.items()}}
+    return _with_general_graph(pinned(graph, pins), replace(file.metadata, shapes=shapes), is_self_contained)
+
+
+def _declarations(types: Mapping[str, Spec | TensorType]) -> dict[str, Declaration]:
+    if not isinstance(types, Mapping) or not all(isinstance(type, Spec | TensorType) for type in types.values()):
+        raise DTypeError(f"types must be a dict from an input's name to a plait.spec, but got {types!r}.")
+    return {
+        name: Declaration(name, type.dtype, tuple(n if isinstance(n, int) else str(n) for n in type.shape))
+        for name, type in types.items()
+    }
 
 
 def _names(argument: str, given: Sequence[str] | None) -> list[str]:
@@ -144,21 +169,23 @@ def _inferred(whole: SourceGraph, wanted: Sequence[Declaration]) -> dict[str, De
 def _with_general_graph(source: SourceGraph, metadata: Metadata, is_self_contained: bool = True) -> _Loaded:
     labels: dict[str, Symbol] = {}
     inputs, outputs = ({item.name: _port(item, labels) for item in side} for side in (source.inputs, source.outputs))
-    general = None
-    if len(types := _carriers(inputs.values())) == len(inputs):
-        with suppress(NeedsInputsError):
-            try:
-                general = import_graph(source, usual_forms(inputs), types, {})
-            except ShapeError:
-                # A label may falsely say that two sizes are equal.
-                apart = _carriers(_port(item, None) for item in source.inputs)
-                general = import_graph(source, usual_forms(inputs), apart, {})
+    try:
+        general = _general_graph(source, inputs)
+    except ShapeError:
+        # A label may falsely say that two sizes are equal.
+        general = _general_graph(source, {item.name: _port(item, None) for item in source.inputs})
     return _Loaded(source, metadata, inputs, outputs, general, is_self_contained, parameters_in(source))
 
 
-def _carriers(ports: Iterable[Port]) -> list[TensorType]:
-    """What the graph takes for those ports whose types are declared in full."""
-    return [TensorType(carrier(port.dtype), port.shape) for port in ports if isinstance(port, TensorType)]
+def _general_graph(source: SourceGraph, inputs: Mapping[str, Port]) -> Imported | None:
+    declared = {name: port.shape for name, port in inputs.items() if isinstance(port, TensorType)}
+    shapes = with_implied_shapes(source, declared)
+    types = [
+        TensorType(carrier(port.dtype), shapes[name]) for name, port in inputs.items() if name in shapes and port.dtype
+    ]
+    with suppress(NeedsInputsError):
+        return import_graph(source, usual_forms(inputs), types, {}) if len(types) == len(inputs) else None
+    return None
 
 
 def _model(loaded: _Loaded) -> Model:
@@ -170,9 +197,7 @@ def _model(loaded: _Loaded) -> Model:
     if loaded.general:
         general, used = _variant(file, loaded.general), set(loaded.general.weights)
         shapes = (type.shape for type in general.graph.input_types)
-        inputs = {
-            name: replace(port, shape=next(shapes)) for name, port in inputs.items() if isinstance(port, TensorType)
-        }
+        inputs = {name: tensor_type(port.dtype, next(shapes)) for name, port in inputs.items() if port.dtype}
         # Only the file can tell that an output which is always there is meant as an optional.
         found = zip(outputs.items(), map(port_of, general.decoding.forms), strict=True)
         outputs = {name: stated if isinstance(stated, Container) else port for (name, stated), port in found}

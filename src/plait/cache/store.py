@@ -92,6 +92,8 @@ def remembered(
         item = make()
         if time.perf_counter() - started > SECONDS_WORTH_KEEPING and keeps(item):
             put(key, item, mapped=mapped)
+            # Its arrays should lie as they will next time, since compiled plans are keyed by that too.
+            item = (mapped and get(key, mapped=True)) or item
     return item
 
 

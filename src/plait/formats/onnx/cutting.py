@@ -53,6 +53,18 @@ def _used(node: SourceNode) -> set[str]:
     return names
 
 
+def redeclared(source: SourceGraph, declarations: Mapping[str, Declaration]) -> SourceGraph:
+    return replace(source, inputs=tuple(declarations.get(item.name, item) for item in source.inputs))
+
+
+def require_inputs(names: Iterable[str], inputs: Iterable[Declaration]) -> None:
+    known = dict.fromkeys(item.name for item in inputs)
+    for name in names:
+        if name not in known:
+            have = ", ".join(map(quoted, known)) or "none"
+            raise ArgumentError(f"the model has no input {quoted(str(name))} to give a type. It has {have}.")
+
+
 def labels_in(inputs: Iterable[Declaration]) -> list[str]:
     return [item.label(axis) for item in inputs for axis, n in enumerate(item.shape or ()) if not isinstance(n, int)]
 
@@ -79,3 +91,15 @@ def pinned(source: SourceGraph, pins: Mapping[str, int]) -> SourceGraph:
         return replace(item, shape=tuple(shape))
 
     return replace(source, inputs=tuple(map(pin, source.inputs)), outputs=tuple(map(pin, source.outputs)))
+
+
+def computable(source: SourceGraph, given: Collection[str]) -> SourceGraph:
+    """The nodes and outputs that need no inputs but those `given`."""
+    missing, nodes = {item.name for item in source.inputs if item.name not in given}, []
+    for node in source.nodes:
+        if missing.isdisjoint(_used(node)):
+            nodes.append(node)
+        else:
+            missing.update(node.outputs)
+    inputs, outputs = (tuple(x for x in side if x.name not in missing) for side in (source.inputs, source.outputs))
+    return replace(source, inputs=inputs, outputs=outputs, nodes=tuple(nodes))

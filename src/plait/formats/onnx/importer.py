@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 from plait import ops
-from plait.errors import FormatError, UnsupportedError
+from plait.errors import FormatError, ShapeError, UnsupportedError
+from plait.formats.onnx.conflicts import causes
 from plait.formats.onnx.converters import NotYetKnownError, Subgraph, convert, converter_for
 from plait.formats.onnx.element_types import STRING, element_code, is_coded
 from plait.formats.onnx.handles import StringTable
@@ -99,6 +100,7 @@ def import_graph(
     A free size of an input that the operators tie to other sizes is replaced by what they imply.
     """
     names, _ = flattened(forms)
+    reasons: list[str] = []
     while True:
         with Importer(nested=False) as importer, StringTable() as table:
             inputs = [importer.input(type, values.get(name)) for name, type in zip(names, types, strict=True)]
@@ -108,12 +110,14 @@ def import_graph(
                 behind = ancestors(error.tensor)
                 needed = (name for name, x in zip(names, importer.inputs, strict=False) if x in behind)
                 raise NeedsInputsError(str(error), frozenset(needed)) from None
+            except ShapeError as error:
+                raise ShapeError("\n".join([str(error), *reasons])) from None
             graph = importer.finish(outputs)
         solved = _solve(importer.zeros, sizes.symbols_in(size for type in types for size in type.shape))
         if not solved:
             decoding = Decoding(tuple(unflattened(graph.output_types, structures)), table.strings)
             return Imported(*_without_unused_weights(graph, list(importer.weights)), decoding)
-        types = with_sizes(tuple(types), solved)
+        types, reasons = with_sizes(tuple(types), solved), causes(graph, solved) or reasons
 
 
 class Importer(Trace):

@@ -1,6 +1,8 @@
 """Takes the large payloads out of a model before protobuf sees it, since protobuf would copy each twice."""
 
+import mmap
 import os
+from contextlib import suppress
 from typing import BinaryIO
 
 import numpy as np
@@ -16,6 +18,8 @@ _ROUTES: dict[str, dict[int, str]] = {
     "attribute": {5: "tensor", 6: "graph"},
     "tensor": {9: "payload"},
 }
+# A message with one of these lists has no payload, and may have millions of fields, which protobuf reads faster.
+_LISTS = {"attribute": (7, 8, 9), "tensor": (4, 5, 6, 7, 10, 11)}
 _VARINT, _DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 # Below a page, a copy costs less than a look inside from Python.
@@ -23,14 +27,20 @@ _LEAST_SKIMMED = 4096
 # Protobuf itself refuses anything deeper.
 _DEEPEST = 100
 TOKEN_LENGTH = 16
+#: A smaller file is not worth a mapping, which holds a descriptor and suffers if the file is overwritten.
+LEAST_MAPPED = 16 << 20
 
 
 class Skimmer:
-    """Reads a seekable file. Each payload goes into an aligned array, and a random token takes its place."""
+    """Reads a seekable file. A random token takes the place of each payload, which is mapped or else read."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+        self._file, self._mapped = file, None
         self.payloads: dict[bytes, Array] = {}
+        # Bytes in memory have no descriptor, and some file systems map nothing.
+        with suppress(OSError):
+            if os.fstat(file.fileno()).st_size >= LEAST_MAPPED:
+                self._mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
     def model(self) -> bytes:
         """The model without its payloads. Raises EOFError if it is cut off, or ValueError if garbled."""
@@ -44,7 +54,9 @@ class Skimmer:
             tag = self._varint()
             kept += _encoded(tag)
             number, wire_type = divmod(tag, 8)
-            if wire_type == _VARINT and number:
+            if number in _LISTS.get(kind, ()):
+                kept += self._file.read(max(end - self._file.tell(), 0))
+            elif wire_type == _VARINT and number:
                 kept += _encoded(self._varint())
             elif wire_type in _FIXED_WIDTHS:
                 kept += self._file.read(_FIXED_WIDTHS[wire_type])
@@ -67,11 +79,19 @@ class Skimmer:
             return self._file.read(length)
         if kind != "payload":
             return self._message(kind, end, depth)
-        token, payload = os.urandom(TOKEN_LENGTH), np.empty(length, np.uint8)
-        if self._file.readinto(payload) != length:  # type: ignore[attr-defined]
-            raise EOFError
-        self.payloads[token] = payload
+        token = os.urandom(TOKEN_LENGTH)
+        self.payloads[token] = self._payload(length)
         return token
+
+    def _payload(self, length: int) -> Array:
+        if self._mapped is not None:
+            payload = self._mapped[self._file.tell() : self._file.seek(length, os.SEEK_CUR)]
+        else:
+            payload = np.empty(length, np.uint8)
+            payload = payload[: self._file.readinto(payload)]  # type: ignore[attr-defined]
+        if payload.size != length:
+            raise EOFError
+        return payload
 
     def _varint(self) -> int:
         value = 0

@@ -64,9 +64,9 @@ class TensorReader:
             raise FormatError(f"{owner} is {type}, which takes {nbytes} bytes, but it holds {payload.size}.")
         if width < 8:
             payload = unpacked(payload, width, math.prod(shape))
-        # Generated code counts on booleans being 0 or 1, and on aligned elements.
+        # Generated code counts on booleans being 0 or 1. Elements that lie unaligned are copied for it later.
         elements = payload != 0 if dtype == dtypes.bool_ else payload.view(dtype)
-        return read_only(np.require(elements, requirements="A").reshape(shape))
+        return read_only(elements.reshape(shape))
 
     def sparse(self, proto: onnx.SparseTensorProto, owner: str) -> Array:
         values, indices = self.dense(proto.values, owner), self.dense(proto.indices, owner)

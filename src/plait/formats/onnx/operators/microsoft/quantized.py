@@ -6,10 +6,12 @@ from typing import Any
 from plait import ops
 from plait.errors import DTypeError
 from plait.formats.onnx.converters import chosen, require_at_least, require_rank
+from plait.formats.onnx.narrow import numbers
 from plait.formats.onnx.operators.microsoft.domain import converts, plus, refuse
-from plait.formats.onnx.operators.quantization import dequantize, integer_matmul, quantize_dynamically
+from plait.formats.onnx.operators.quantization import dequantize, integer_matmul, quantize_dynamically, spread
 from plait.formats.onnx.operators.recurrent import LSTM, layer
 from plait.formats.onnx.signatures import with_attributes_of
+from plait.formats.onnx.values import AnyTensor, codes_of, moved
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size
 from plait.ops import Tensor
@@ -73,10 +75,10 @@ def matmul_n_bits(
 
 @converts("GatherBlockQuantized")
 def gather_block_quantized(
-    table: Tensor,
+    table: AnyTensor,
     indices: Tensor,
     scales: Tensor,
-    zeros: Tensor | None = None,
+    zeros: AnyTensor | None = None,
     *,
     bits: int = 4,
     block_size: int = 128,
@@ -85,25 +87,23 @@ def gather_block_quantized(
 ) -> Tensor:
     """Only the rows that are gathered are unpacked. An index outside the table gives zeros."""
     name = "GatherBlockQuantized"
-    require_rank(name, table, 2)
+    require_rank(name, codes_of(table), 2)
     require_at_least(name, "block_size", block_size, 1)
     chosen(name, "bits", str(bits), ("2", "4", "8"))
-    gathered, quantized = (ops.normalize_axis(name, axis, table) for axis in (gather_axis, quantize_axis))
+    gathered, quantized = (ops.normalize_axis(name, axis, codes_of(table)) for axis in (gather_axis, quantize_axis))
     refuse(name, gather_axis=gathered != 0, quantize_axis=quantized != table.ndim - 1)
     inside = (-table.shape[0] <= indices) & (indices < table.shape[0])
     rows = ops.where(inside, indices, 0)
 
-    def codes(stored: Tensor, count: Size) -> Tensor:
-        picked = ops.take(stored, rows)
-        return _codes(name, picked, bits, count) if stored.dtype == dtypes.uint8 else picked
+    def codes(stored: AnyTensor, count: Size) -> Tensor:
+        picked = moved(lambda x: ops.take(x, rows), stored)
+        return _codes(name, picked, bits, count) if isinstance(picked, Tensor) else numbers(picked)
 
-    is_packed, scales = table.dtype == dtypes.uint8, ops.take(scales, rows)
-    if zeros is None:
-        zeros = ops.full(scales.shape, 2 ** (bits - 1) if is_packed else 0, table.dtype)
-    else:
-        zeros = codes(zeros, scales.shape[-1])
-    width = table.shape[-1] * (8 // bits if is_packed else 1)
-    values = dequantize(codes(table, width), scales, zeros, axis=-1, block_size=block_size)
+    is_packed, scales = isinstance(table, Tensor), ops.take(scales, rows)
+    steps = codes(table, table.shape[-1] * (8 // bits if is_packed else 1)).astype(dtypes.float32)
+    centres = ops.full(scales.shape, 2 ** (bits - 1) * is_packed) if zeros is None else codes(zeros, scales.shape[-1])
+    centres, factors = (spread(x, steps, -1, block_size) for x in (centres, scales))
+    values = ((steps - centres) * factors).astype(scales.dtype)
     return ops.where(ops.reshape(inside, (*inside.shape, *(1,) * (table.ndim - 1))), values, 0)
 
 
