@@ -14,7 +14,7 @@ from plait import Tensor, nn
 _BLOCK = 32
 # Where the largest element of a block may land among the codes -8 to 7. Beyond -8 it is clipped, to spare the rest.
 _PEAK_CODES = np.linspace(-9, -7, 8, dtype=np.float32)
-_ELEMENTS_A_SLAB = 1 << 19
+_ELEMENTS_A_SLAB = 1 << 16
 
 
 class Int8(nn.Module):
@@ -114,7 +114,9 @@ def _reciprocal(x: Tensor) -> Tensor:
 def _in_slabs(encode: Callable[..., tuple[Tensor, ...]], matrix: NDArray[Any]) -> list[plait.Variable]:
     """Encodes a few rows at a time, so that the matrix is never in memory as a whole."""
     results: list[NDArray[Any]] = []
-    for rows in np.array_split(np.arange(len(matrix)), min(len(matrix), matrix.size // _ELEMENTS_A_SLAB + 1)):
+    count = min(len(matrix), matrix.size // _ELEMENTS_A_SLAB + 1)
+    for slab in range(count):
+        rows = slice(slab * len(matrix) // count, (slab + 1) * len(matrix) // count)
         parts = [np.asarray(part) for part in encode(matrix[rows])]
         results = results or [np.empty((len(matrix), *part.shape[1:]), part.dtype) for part in parts]
         for result, part in zip(results, parts, strict=True):

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 import plait
 from plait import Tensor, nn
 from plait.models.base import Pretrained, Weights
@@ -13,7 +15,8 @@ class Cache:
 
     def __init__(self, layers: int, heads: int, head_size: int, capacity: int) -> None:
         self.capacity = capacity
-        empty = plait.zeros((1, heads, capacity, head_size))
+        # One real array serves them all until their first update. `plait.zeros` would be written out for each.
+        empty = plait.asarray(np.zeros((1, heads, capacity, head_size), np.float32), copy=False)
         self.layers = [(plait.Variable(empty), plait.Variable(empty)) for _ in range(layers)]
 
 
