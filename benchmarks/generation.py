@@ -26,7 +26,7 @@ from plait.models.folders import find_folder
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHTS = {16: "bfloat16", 8: "int8", 4: "int4"}
 PROMPT, DECODED, CONTEXT = 128, 128, 512
-PIECES = 16
+PIECES = 8
 # Far more than any cache holds.
 STREAMED_BYTES = 1 << 29
 

@@ -73,6 +73,8 @@ def compress(model: nn.Module, kind: type[Int8 | Int4]) -> None:
                 )
             matrix = tables.get(layer.weight) or chosen(np.asarray(layer.weight))
             setattr(owner, name, CompressedLinear(matrix, layer.bias))
+    for parameter in model.parameters().values():
+        parameter.value = np.array(parameter)  # With these few copied, the file is no longer needed.
 
 
 _compiled = functools.partial(plait.jit, threads=1, dynamic=True)
