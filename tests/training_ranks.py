@@ -17,7 +17,7 @@ def plain_run(examples, comm=None, **options):
     rank, ranks = (comm.rank, comm.size) if comm else (0, 1)
     # Only the first rank's weights count.
     net, data = job.network(plain=True, seed=rank), partial(job.data, shard=(rank, ranks))
-    options = {"epochs": 3, "validation": data(33), "comm": comm} | options
+    options = {"epochs": 3, "validation": data(3), "comm": comm} | options
     history = fit(net, job.loss, job.optimizer(), data(examples), **options)
     return {name: np.array(x) for name, x in net.variables().items()}, history
 

@@ -14,6 +14,7 @@ import plait
 from plait import nn, optim
 
 fit = partial(plait.fit, threads=1)
+pytestmark = pytest.mark.usefixtures("cache")
 FILE = "checkpoint.safetensors"
 
 
@@ -23,10 +24,10 @@ def saved_steps(folder):
 
 def test_a_killed_run_resumes_bit_for_bit(tmp_path):
     net, history = job.killable(tmp_path / "whole")
-    folder, environment = tmp_path / "killed", os.environ | {"PLAIT_CACHE_DIR": str(tmp_path / "cache")}
+    folder = tmp_path / "killed"
 
     def start(fatal_write):
-        return subprocess.Popen([sys.executable, job.__file__, folder, str(fatal_write)], env=environment)
+        return subprocess.Popen([sys.executable, job.__file__, folder, str(fatal_write)])
 
     # In the very first write, then so that a short batch comes next, then between an epoch's last step and its end.
     for fatal_write, steps in [(1, 0), (3, 2), (2, 3)]:
@@ -119,6 +120,20 @@ def test_a_finished_run_can_be_loaded_and_prolonged(tmp_path):
 
     assert run(2, checkpoint=tmp_path) == run(0, checkpoint=tmp_path)
     assert run(3, checkpoint=tmp_path) == run(3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_loaded_model_resumes(dtype, tmp_path):
+    plait.trace(job.network(plain=True), x=plait.spec("float32", "n", 20)).save(tmp_path / "net.onnx")
+
+    def run(epochs, **options):
+        net = plait.load(tmp_path / "net.onnx").astype(dtype)
+        losses = fit(net, job.loss, optim.Adam(0.02), job.data(64), epochs=epochs, **options).epochs["loss"]
+        return job.bits(net), losses
+
+    run(1, checkpoint=tmp_path)
+    weights, losses = run(5, checkpoint=tmp_path)
+    assert (weights, losses) == run(5) and losses[-1] < losses[0] / 2
 
 
 def test_a_misfit_is_refused_whole(tmp_path):

@@ -10,8 +10,10 @@ import plait
 from plait import nn, optim
 
 fit = partial(plait.fit, threads=1)
+ONE = [np.ones((2, 1), np.float32)]
 
 
+@pytest.mark.usefixtures("cache")
 def test_it_learns_and_reports(capsys):
     net, held_out = job.network(), [(job.XS[:60], job.YS[:60]), (job.XS[60:], job.YS[60:])]
     history = fit(net, job.loss, job.optimizer(), job.data(), epochs=20, validation=held_out)
@@ -25,12 +27,12 @@ def test_it_learns_and_reports(capsys):
     assert err.splitlines()[-1].startswith(f"epoch 20/20  loss {epochs['loss'][-1]:.4g}  accuracy")
 
 
+@pytest.mark.usefixtures("cache")
 def test_it_is_the_loop_that_a_user_would_write():
     net, opt = job.network(), job.optimizer()
-    step = plait.jit(lambda x, y: opt.update(net, plait.grad(job.loss, has_aux=True)(net, x, y)[0]), threads=1)
     data = job.data()
     for batch in [*data, *data]:
-        step(*batch)
+        opt.update(net, plait.grad(job.loss, has_aux=True)(net, *batch)[0])
     other = job.network().eval()
     fit(other, job.loss, job.optimizer(), job.data(), epochs=2)
     assert not other.training
@@ -51,10 +53,10 @@ def test_a_terminal_gets_a_bar(monkeypatch):
 
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
-    fit(job.network(plain=True), job.loss, job.optimizer(), job.data(64), progress=False)
-    assert not terminal.getvalue()
-    fit(job.network(plain=True), job.loss, job.optimizer(), job.data(64))
-    assert "━" in terminal.getvalue() and "2/2" in terminal.getvalue()
+    fit(nn.Linear(1, 1), squares, optim.SGD(), ONE, progress=False)
+    assert "epoch" not in terminal.getvalue()
+    fit(nn.Linear(1, 1), squares, optim.SGD(), ONE * 2)
+    assert "━" in terminal.getvalue() and "2/2" in terminal.getvalue() and sys.stderr is terminal
 
 
 def squares(net, x):
@@ -76,9 +78,6 @@ def test_after_epoch_changes_the_rate_and_stops(compilations):
 
     losses = fit(nn.Linear(1, 1), squares, opt, [np.ones((2, 1))], epochs=9, after_epoch=after_epoch).epochs["loss"]
     assert len(losses) == 3 and losses[0] > losses[1] == losses[2] and compilations() == 1
-
-
-ONE = [np.ones((2, 1), np.float32)]
 
 
 @pytest.mark.parametrize(

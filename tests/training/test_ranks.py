@@ -11,14 +11,14 @@ import training_ranks
 
 pytest.importorskip("mpi4py")
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
-pytestmark = pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec, which the mpich wheel has")
+pytestmark = [pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec"), pytest.mark.usefixtures("cache")]
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, cache_folder):
     folder = tmp_path_factory.mktemp("ranks")
     command = [MPIEXEC, "-n", "2", sys.executable, training_ranks.__file__, folder]
-    environment = os.environ | {"PLAIT_CACHE_DIR": str(folder / "cache"), "MPIEXEC_TIMEOUT": "200"}
+    environment = os.environ | {"PLAIT_CACHE_DIR": cache_folder, "MPIEXEC_TIMEOUT": "200"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stderr
     return folder

@@ -1,10 +1,21 @@
 """Reports on standard error: a line for each epoch, and in a terminal a bar while one runs."""
 
+import io
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from typing import Any, TextIO
+
+
+class _Plain(io.TextIOBase):
+    """Passes text on to a stream, but says that it is no terminal."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return self._stream.write(text)
 
 
 class Progress:
@@ -28,13 +39,25 @@ class Progress:
             *("{task.description}", progress.BarColumn(), progress.MofNCompleteColumn()),
             *("loss {task.fields[loss]:.4g}", progress.TimeRemainingColumn()),
         )
-        terminal = console.Console(stderr=True)
         # What the user prints must stay on standard output, if that is piped.
-        with progress.Progress(
-            *columns, console=terminal, transient=True, refresh_per_second=4, redirect_stdout=sys.stdout.isatty()
-        ) as bar:
-            task = bar.add_task(self._title(number), total=self._batches, completed=done, loss=float("nan"))
-            yield lambda loss: bar.update(task, advance=1, loss=loss)
+        bar = progress.Progress(
+            *columns,
+            console=console.Console(stderr=True),
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=sys.stdout.isatty(),
+        )
+        task = bar.add_task(self._title(number), total=self._batches, completed=done)
+        with ExitStack() as shown:
+
+            def advance(loss: float) -> None:
+                bar.update(task, advance=1, loss=loss)
+                # The compiler's own progress has the line until the first step is done, and then the bar has.
+                if not bar.live.is_started:
+                    shown.enter_context(bar)
+                    shown.enter_context(redirect_stderr(_Plain(sys.stderr)))
+
+            yield advance
 
     def summarize(self, number: int, measures: Mapping[str, float]) -> None:
         figures = "  ".join(f"{name} {value:.4g}" for name, value in measures.items())
