@@ -18,6 +18,7 @@ Each case gets one verdict, and the last two make the command exit non-zero:
     disputed     outside it, but onnxruntime gives plait's answer too
     random       outside it, but the case expects the draws of one particular generator
     skipped      no output varies smoothly with an input (derivative), or not all is plain tensors (primitives)
+    masked       (derivative only) NaN, where the graph itself computes a NaN and hides it with Where
     unsupported  refused with an UnsupportedError
     wrong        any other answer
     crash        any other error
@@ -53,8 +54,8 @@ from plait.ops.callbacks import Callback
 from plait.ops.origins import current_origin
 
 PATHS = ("backend", "interpret", "checked", "export", "primitives", "derivative")
-VERDICTS = ("pass", "rounding", "disputed", "random", "skipped", "unsupported", "wrong", "crash")
-STEP = 1e-6
+VERDICTS = ("pass", "rounding", "disputed", "random", "skipped", "masked", "unsupported", "wrong", "crash")
+STEP = 1e-7
 
 
 def has_only_tensors(model: plait.Model) -> bool:
@@ -171,7 +172,8 @@ def compare_derivatives(case: TestCase, proto: onnx.ModelProto) -> tuple[str, st
     slopes = [pair for i in varied if (pair := both_slopes(wide, inputs, i))]
     for exact, estimate in slopes:
         if not abs(exact - estimate) <= 1e-4 * abs(estimate) + 1e-6:
-            return "wrong", f"a slope of {exact} instead of {estimate}"
+            hides = np.isnan(exact) and any(node.op_type == "Where" for node in proto.graph.node)
+            return "masked" if hides else "wrong", f"a slope of {exact} instead of {estimate}"
     return "pass" if any(exact for exact, _ in slopes) else "skipped", ""
 
 

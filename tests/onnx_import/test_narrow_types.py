@@ -6,7 +6,21 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
-from onnx_helpers import Free, Stored, agrees, floats, from_text, noise, one_node, run, run_node
+from onnx_helpers import (
+    Free,
+    Stored,
+    agrees,
+    assert_close,
+    floats,
+    from_text,
+    graph_of,
+    info,
+    model_of,
+    noise,
+    one_node,
+    run,
+    run_node,
+)
 
 import plait
 from plait.formats.onnx.element_types import NARROW, element_code
@@ -133,3 +147,17 @@ def test_stored_tensors_are_saved_packed(name, tmp_path):
     codes = np.resize(every_code(name)[1:8], 7)
     plait.load(one_node("Identity", Stored(codes), opset=28)[0]).save(tmp_path / "saved.onnx")
     assert onnx.load(tmp_path / "saved.onnx").graph.initializer[0] == numpy_helper.from_array(codes, "x0")
+
+
+@pytest.mark.parametrize("name", ["int4", "float4_e2m1fn", "float8_e4m3fn"])
+def test_compiled_weights_stay_as_small_as_in_the_file(name):
+    weights, scales, x = (noise(256, 512) * 2).astype(TYPES[name]), noise(8, 512), noise(3, 256)
+    nodes = [
+        helper.make_node("DequantizeLinear", ["w", "s"], ["floats"], axis=0, block_size=32),
+        helper.make_node("MatMul", ["x", "floats"], ["y"]),
+    ]
+    proto = model_of(graph_of(nodes, [info("x", ["N", 256])], stored={"w": weights, "s": scales}), 28)
+    model = plait.load(proto).compile(threads=1)
+    assert_close(model.run({"x": x}).values(), [x @ (weights.astype(np.float32) * scales.repeat(32, 0))], 1e-4)
+    (executable,) = model._executables.values()
+    assert sum(array.nbytes for array in executable._constants.values()) < 1.1 * proto.ByteSize()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy import inf, nan
-from onnx_helpers import Free, Stored, assert_close, floats, from_text, ints, run, run_node
+from onnx_helpers import Free, Stored, assert_close, floats, from_text, ints, one_node, run, run_node
 
 import plait
 
@@ -205,3 +205,12 @@ def test_error(path, op_type, operands, options, expected):
     with pytest.raises(kind, match=f'(?s)"the node".*{message}') as caught:
         run_node(path, op_type, *operands, **options)
     assert isinstance(caught.value, plait.Error)
+
+
+def test_a_query_that_sees_no_key_has_a_derivative_of_zero():
+    q = np.ones((1, 1, 2, 3), np.float32).cumsum(-1)
+    proto, feeds = one_node("Attention", q, q.cumsum(2), q.cumsum(2), np.array([[False] * 2, [True] * 2]), opset=23)
+    model, (q, *others) = plait.load(proto), feeds.values()
+    blind, seeing = np.asarray(plait.grad(lambda q: plait.sum(model(q / 9, *others)))(q))[0, 0]
+    assert not blind.any()
+    assert (seeing > 0).all()

@@ -1,11 +1,30 @@
 """Elements of under a byte as a file stores them: one after another, least significant bit first."""
 
 import math
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from plait.formats.onnx.element_types import bit_width
 from plait.ir import dtypes
-from plait.ir.dtypes import Array
+from plait.ir.dtypes import Array, DType
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """A stored tensor of 4-bit or 2-bit elements that stays as the file has it, for kernels to unpack."""
+
+    payload: Array
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __array__(self, *_: Any, **__: Any) -> Array:
+        return unpacked(self.payload, bit_width(self.dtype), self.size).view(self.dtype).reshape(self.shape)
 
 
 def _regrouped(digits: Array, width: int, wanted: int) -> Array:

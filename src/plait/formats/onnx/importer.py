@@ -80,7 +80,7 @@ def may_make_strings(source: SourceGraph) -> bool:
     """Whether there can be strings inside the model, even though none goes in."""
     string = element_code(STRING)
     return any(
-        any(item.array.dtype == STRING for item in graph.initializers.values())
+        any(item.data.dtype == STRING for item in graph.initializers.values())
         or any(node.domain == "ai.onnx.ml" or node.attrs.get("to") == string for node in graph.nodes)
         for graph in every_graph(source)
     )
@@ -88,7 +88,7 @@ def may_make_strings(source: SourceGraph) -> bool:
 
 def is_weight(initializer: Initializer) -> bool:
     """Whether it is an input of the graph, and so can be changed. `parameters_in` says which of those are learnt."""
-    return dtypes.is_float(dtype := initializer.array.dtype) and not is_coded(dtype) and initializer.array.ndim > 0
+    return dtypes.is_float(dtype := initializer.data.dtype) and not is_coded(dtype) and initializer.array.ndim > 0
 
 
 def import_graph(
@@ -151,7 +151,7 @@ class Importer(Trace):
         if not isinstance(item, Initializer):
             return item
         if not is_weight(item):
-            return stored(item.array)
+            return stored(item.data)
         if item not in self.weights:
             self.weights[item] = self.input(type_of(item.array), item.array)
         return self.weights[item]

@@ -56,15 +56,31 @@ def numbers(x: AnyTensor) -> Tensor:
     if not is_narrow(x.dtype):
         raise ops.complain("the operator", "numbers", x.type, kind=DTypeError)
     if not is_integer(x.dtype):
-        return ops.lookup(ops.constant(_every_number(x.dtype)), x.codes.astype(dtypes.int64), 0)
+        codes = x.codes.astype(dtypes.int32)
+        return _from_powers(codes) if x.dtype.name == _POWERS else _from_floats(codes, x.dtype)
     # The bits above the code are not to be trusted.
     spare = 8 - bit_width(x.dtype)
     return (x.codes << spare).astype(dtypes.int8 if integer_limits(x.dtype)[0] else dtypes.uint8) >> spare
 
 
-@cache
-def _every_number(dtype: DType) -> dtypes.Array:
-    return np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
+def _from_floats(codes: Tensor, dtype: DType) -> Tensor:
+    form, sign = _floats(dtype), 1 << (bit_width(dtype) - 1)
+    code = codes & (sign - 1)
+    doublings = ops.maximum(code >> form.fraction_bits, 1) - 1
+    steps = (code - (doublings << form.fraction_bits)).astype(dtypes.float32)
+    size = steps * (1 << doublings).astype(dtypes.float32) * 2.0 ** (form.least_exponent - form.fraction_bits)
+    if not form.negative_zero:
+        size = ops.where(codes == form.nan, np.nan, size)
+    elif form.largest < sign - 1:
+        size = ops.where(code > form.largest, np.nan, size)
+        size = size if form.overflow == form.nan else ops.where(code == form.overflow, np.inf, size)
+    return ops.where(codes & sign == 0, size, -size)
+
+
+def _from_powers(codes: Tensor) -> Tensor:
+    # They are the exponent field of a float32, but for the two that it keeps for other uses.
+    powers = ops.maximum(ops.bitcast(codes << 23, dtypes.float32), 2.0**-_POWERS_BIAS)
+    return ops.where(codes == _POWERS_NAN, np.nan, powers)
 
 
 def narrowed(x: Tensor, dtype: DType, *, saturate: bool = True, round_mode: str = "up", opset: int) -> Coded:
@@ -73,7 +89,7 @@ def narrowed(x: Tensor, dtype: DType, *, saturate: bool = True, round_mode: str 
         whole = x.astype(dtypes.int32) if dtypes.is_float(x.dtype) else x
         return Coded(whole.astype(dtypes.uint8) & ((1 << bit_width(dtype)) - 1), dtype)
     x = ops.stop_gradient(x.astype(dtypes.float64 if x.dtype.itemsize == 8 else dtypes.float32))
-    codes = _powers(x, saturate, round_mode) if dtype.name == _POWERS else _nearest(x, dtype, saturate, opset)
+    codes = _to_powers(x, saturate, round_mode) if dtype.name == _POWERS else _to_floats(x, dtype, saturate, opset)
     return Coded(codes.astype(dtypes.uint8), dtype)
 
 
@@ -88,7 +104,7 @@ def _binade(size: Tensor) -> tuple[Tensor, Tensor]:
     return ops.bitcast(field << about.nmant, size.dtype), field - (about.maxexp - 1)
 
 
-def _nearest(x: Tensor, dtype: DType, saturate: bool, opset: int) -> Tensor:
+def _to_floats(x: Tensor, dtype: DType, saturate: bool, opset: int) -> Tensor:
     form, size = _floats(dtype), abs(x)
     power, exponent = _binade(ops.maximum(size, 2.0**form.least_exponent))
     # The steps include the leading 1, so rounding up past a power of two carries into the exponent by itself.
@@ -103,7 +119,7 @@ def _nearest(x: Tensor, dtype: DType, saturate: bool, opset: int) -> Tensor:
     return ops.where(_bits(x) < 0, negative, code)
 
 
-def _powers(x: Tensor, saturate: bool, round_mode: str) -> Tensor:
+def _to_powers(x: Tensor, saturate: bool, round_mode: str) -> Tensor:
     # The least power is not a normal float32.
     size, least = abs(x).astype(dtypes.float64), 2.0**-_POWERS_BIAS
     power, exponent = _binade(ops.maximum(size, least))

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 
 from plait.errors import FormatError, UnsupportedError
+from plait.formats.onnx.bit_packing import Packed
 from plait.formats.onnx.converters import converter_for
 from plait.formats.onnx.functions import Functions
 from plait.formats.onnx.ordering import defined_twice, ordered
@@ -20,7 +21,7 @@ from plait.formats.onnx.parsing import MOST_NESTING, Parsed, parse, text, too_de
 from plait.formats.onnx.schemas import require_well_formed, standard_body
 from plait.formats.onnx.scopes import Attributes, Scope, attributes_of, bare_node, opsets_of
 from plait.formats.onnx.source import Declaration, Initializer, Metadata, SourceGraph, SourceModel, SourceNode
-from plait.formats.onnx.tensors import TensorReader, declaration, read_only
+from plait.formats.onnx.tensors import TensorReader, declaration, is_packed, read_only
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted
 
@@ -61,7 +62,7 @@ class _Body:
     #: Each node with the names that it uses, in its subgraphs too.
     needs: dict[SourceNode, list[str]] = field(default_factory=dict)
 
-    def store(self, name: str, array: Array, node: str | None = None) -> None:
+    def store(self, name: str, array: Array | Packed, node: str | None = None) -> None:
         # Tools that merge models leave the same tensor twice, which does no harm.
         old = self.stored.get(name)
         if old and not (old.array.dtype == array.dtype and np.array_equal(old.array, array)):
@@ -91,7 +92,7 @@ class _Reader:
     def _graph(self, proto: onnx.GraphProto, scope: Scope, depth: int) -> SourceGraph:
         body = _Body()
         for dense in proto.initializer:
-            body.store(scope.name(dense.name), self._array(dense, dense.name))
+            body.store(scope.name(dense.name), self._initializer(dense))
         for sparse in proto.sparse_initializer:
             body.store(scope.name(sparse.values.name), self._array(sparse, sparse.values.name))
         inputs: dict[str, Declaration] = {}
@@ -180,6 +181,11 @@ class _Reader:
             case _Kind.GRAPH:
                 return self._graph(item.g, scope, depth + 1)
         raise UnsupportedError(f"node {quoted(owner)} has an attribute of a kind that plait does not support.")
+
+    def _initializer(self, proto: onnx.TensorProto) -> Array | Packed:
+        if is_packed(proto):
+            return self._tensors.compact(proto, f"the tensor {quoted(text(proto.name))}")
+        return self._array(proto, proto.name)
 
     def _array(self, proto: onnx.TensorProto | onnx.SparseTensorProto, name: str) -> Array:
         if id(proto) not in self._arrays:

@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from plait.formats.onnx.bit_packing import Packed
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import quoted
 
@@ -47,9 +50,13 @@ class Initializer:
     """A stored tensor, from an initializer or a Constant node. The array is read-only."""
 
     name: str
-    array: Array
+    data: Array | Packed
     #: The name of its Constant node, if it has one.
     node: str | None = None
+
+    @property
+    def array(self) -> Array:
+        return np.asarray(self.data)
 
 
 @dataclass(frozen=True, eq=False)

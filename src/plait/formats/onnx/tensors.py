@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from plait.errors import FormatError, MissingFileError, UnsupportedError
-from plait.formats.onnx.bit_packing import packed, unpacked
+from plait.formats.onnx.bit_packing import Packed, packed, unpacked
 from plait.formats.onnx.element_types import STRING, bit_width, element_type, is_narrow
 from plait.formats.onnx.parsing import Parsed, text
 from plait.formats.onnx.skimming import TOKEN_LENGTH
@@ -39,6 +39,9 @@ class TensorReader:
         self._allowance = _FREE_GROWTH
 
     def dense(self, proto: onnx.TensorProto, owner: str) -> Array:
+        return read_only(np.asarray(self.compact(proto, owner)))
+
+    def compact(self, proto: onnx.TensorProto, owner: str) -> Array | Packed:
         dtype, shape = element_type(proto.data_type, owner), _shape(proto.dims, owner)
         if proto.HasField("segment"):
             raise UnsupportedError(f"{owner} is stored in segments, which plait does not support.")
@@ -62,7 +65,9 @@ class TensorReader:
             payload = _listed(proto, dtype).view(np.uint8)
         if payload.size != nbytes:
             raise FormatError(f"{owner} is {type}, which takes {nbytes} bytes, but it holds {payload.size}.")
-        if width < 8:
+        if width in (2, 4):
+            return Packed(read_only(payload.view()), dtype, shape)
+        if width == 6:
             payload = unpacked(payload, width, math.prod(shape))
         # Generated code counts on booleans being 0 or 1. Elements that lie unaligned are copied for it later.
         elements = payload != 0 if dtype == dtypes.bool_ else payload.view(dtype)
@@ -106,6 +111,10 @@ class TensorReader:
                 f"  which is past the end of its {len(contents)} bytes."
             )
         return np.frombuffer(contents[offset : offset + length], np.uint8)
+
+
+def is_packed(proto: onnx.TensorProto) -> bool:
+    return bit_width(element_type(proto.data_type, f"the tensor {quoted(text(proto.name))}")) in (2, 4)
 
 
 def _listed(proto: onnx.TensorProto, dtype: DType) -> Array:

@@ -28,7 +28,8 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.element_types import STRING, carrier, is_coded, spelt
+from plait.formats.onnx.bit_packing import Packed
+from plait.formats.onnx.element_types import STRING, bit_width, carrier, is_coded, spelt
 from plait.formats.onnx.handles import current_table
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
@@ -196,8 +197,13 @@ def decoded(codes: Array, dtype: DType) -> Array:
     return current_table().texts(codes) if dtype == STRING else codes.view(dtype)
 
 
-def stored(array: Array) -> AnyTensor:
+def stored(array: Array | Packed) -> AnyTensor:
     """A constant. The array must never change."""
+    if isinstance(array, Packed):
+        width = bit_width(array.dtype)
+        codes = ops.constant(array.payload)[:, None] >> ops.asarray(list(range(0, 8, width)), dtypes.uint8)
+        codes = ops.reshape(codes & ((1 << width) - 1), (codes.size,))
+        return Coded(ops.reshape(codes[: array.size], array.shape), array.dtype)
     return typed(ops.constant(encoded(array)), array.dtype)
 
 

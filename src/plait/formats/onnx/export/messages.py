@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import onnx
 from onnx import helper
 
-from plait.formats.onnx.bit_packing import packed
+from plait.formats.onnx.bit_packing import Packed, packed
 from plait.formats.onnx.element_types import STRING, bit_width, element_code
 from plait.formats.onnx.source import Metadata
 from plait.formats.onnx.values import encoded
@@ -30,9 +30,11 @@ class Message:
         helper.set_model_props(self.model, dict(about.properties))
         self.stored: list[tuple[onnx.TensorProto, Array]] = []
 
-    def store(self, tensor: onnx.TensorProto, array: Array) -> None:
+    def store(self, tensor: onnx.TensorProto, array: Array | Packed) -> None:
         tensor.MergeFrom(onnx.TensorProto(dims=array.shape, data_type=element_code(array.dtype)))
-        if array.dtype == STRING:
+        if isinstance(array, Packed):
+            self.stored.append((tensor, array.payload))
+        elif array.dtype == STRING:
             tensor.string_data.extend(string.encode() for string in array.flat)
         elif (width := bit_width(array.dtype)) < 8:
             self.stored.append((tensor, packed(encoded(array), width)))

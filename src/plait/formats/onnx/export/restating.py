@@ -53,7 +53,7 @@ class Restater:
                 node = proto.node.add(op_type="Constant", name=self._nodes.give((self, item), item.node))
                 node.output.append(self._rename(name))
                 tensor = node.attribute.add(name="value", type=onnx.AttributeProto.TENSOR).t
-            self._message.store(tensor, self._weights.get(item, item.array))
+            self._message.store(tensor, self._weights.get(item, item.data))
 
     def add_nodes(self, proto: onnx.GraphProto, graph: SourceGraph) -> None:
         for node in graph.nodes:

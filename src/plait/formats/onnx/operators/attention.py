@@ -103,10 +103,13 @@ def attention(
     bias = _bias(raw, mask, allowed, opset)
     scores = capped if bias is None else capped + ops.broadcast_to(bias, raw.shape)
     precision = q.dtype if softmax_precision is None else named_type(softmax_precision, "softmax_precision")
-    weights = ops.softmax(scores.astype(dtypes.promote(precision, q.dtype))).astype(q.dtype)
-    if bias is not None:
-        # A query that may see no key gives zeros rather than NaN.
-        weights = ops.where(ops.max(bias, -1, keepdims=True) == -np.inf, 0, weights)
+    precision = dtypes.promote(precision, q.dtype)
+    if bias is None:
+        weights = ops.softmax(scores.astype(precision)).astype(q.dtype)
+    else:
+        # A query that may see no key gives zeros. Its softmax must not be NaN even so, for the derivative's sake.
+        blind = ops.max(bias, -1, keepdims=True) == -np.inf
+        weights = ops.where(blind, 0, ops.softmax(ops.where(blind, 0, scores).astype(precision)).astype(q.dtype))
     y = grouped_product(weights, values.astype(q.dtype)).astype(queries.dtype)
     stage = (raw, capped, scores, weights)[qk_matmul_output_mode].astype(queries.dtype)
     return [y if queries.ndim == 4 else heads_joined(y), keys, values, stage]

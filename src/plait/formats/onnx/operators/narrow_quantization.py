@@ -7,18 +7,24 @@ from plait.formats.onnx.converters import any_named_type, converts, named_type
 from plait.formats.onnx.element_types import is_narrow, spelt
 from plait.formats.onnx.narrow import numbers
 from plait.formats.onnx.operators import quantization
-from plait.formats.onnx.operators.quantization import alone, by_row, spread
-from plait.formats.onnx.values import AnyTensor
+from plait.formats.onnx.operators.quantization import alone, by_row, with_scales
+from plait.formats.onnx.values import AnyTensor, Coded, codes_of
 from plait.ir import dtypes
 from plait.ir.dtypes import DType
 from plait.ops import Tensor
 
 
-def _codes(steps: Tensor, zero: Tensor | int, dtype: DType, saturate: bool, opset: int) -> AnyTensor:
-    if narrow.is_integer(dtype):
-        whole = ops.clip(ops.round(steps) + zero, *narrow.integer_limits(dtype))
-        return narrow.narrowed(whole, dtype, opset=opset) if is_narrow(dtype) else whole.astype(dtype)
-    return narrow.narrowed(steps + zero, dtype, saturate=saturate, opset=opset)
+def _codes(steps: Tensor, zero: Tensor | None, dtype: DType, saturate: bool, opset: int) -> AnyTensor:
+    steps = ops.round(steps) if narrow.is_integer(dtype) else steps
+    steps = steps if zero is None else steps + zero
+    if not is_narrow(dtype):
+        return steps.astype(dtype)
+    steps = ops.clip(steps, *narrow.integer_limits(dtype)) if narrow.is_integer(dtype) else steps
+    return narrow.narrowed(steps, dtype, saturate=saturate, opset=opset)
+
+
+def _decoded(steps: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    return (steps if zero is None else steps - zero) * scale
 
 
 @converts("QuantizeLinear", since=19)
@@ -45,8 +51,11 @@ def quantize(
         )
     division = named_type(precision, "precision") if precision else scale.dtype
     division = division if dtypes.is_float(division) else dtypes.float64
-    steps = ops.widened(x.astype(division) / spread(scale, x, axis, block_size).astype(division))
-    return _codes(steps, 0 if zero is None else spread(zero, x, axis, block_size), dtype, bool(saturate), opset)
+
+    def encode(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+        return codes_of(_codes(ops.widened(x / scale), zero, dtype, bool(saturate), opset))
+
+    return Coded(with_scales(encode, x.astype(division), scale.astype(division), zero, axis, block_size), dtype)
 
 
 @converts("DequantizeLinear", since=19)
@@ -62,8 +71,7 @@ def dequantize(
     codes, scale, zero = numbers(x), numbers(scale), None if zero is None else numbers(zero)
     if not is_narrow(x.dtype) or narrow.is_integer(x.dtype):
         return quantization.dequantize(codes, scale, zero, axis=axis, block_size=block_size, output_dtype=output_dtype)
-    steps = codes if zero is None else codes - spread(zero, codes, axis, block_size)
-    values = steps * ops.widened(spread(scale, codes, axis, block_size))
+    values = with_scales(_decoded, codes, ops.widened(scale), zero, axis, block_size)
     return values.astype(named_type(output_dtype, "output_dtype") if output_dtype else scale.dtype)
 
 

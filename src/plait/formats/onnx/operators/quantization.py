@@ -1,35 +1,51 @@
 """Quantised values: to them, from them, and products of them."""
 
+from collections.abc import Callable
+
 from plait import ops
 from plait.errors import DTypeError
 from plait.formats.onnx.converters import along, converts, named_type, require_at_least
 from plait.formats.onnx.operators.convolution import conv
 from plait.formats.onnx.operators.windows import Ints
 from plait.ir import dtypes, sizes
-from plait.ops import Complaint, Tensor, quantization
+from plait.ops import Complaint, Padding, Span, Tensor, quantization
 from plait.ops.quantization import BYTES, centred, to_codes
 
 
-def spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """Scales or zero points, of the whole tensor, an axis or its blocks, shaped to broadcast against `x`."""
-    require_at_least("quantisation", "block_size", block_size, 0)
-    if values.size == 1 and not block_size:
+def _spread(values: Tensor, x: Tensor, axis: int) -> Tensor:
+    """Scales or zero points, of the whole tensor or along an axis, shaped to broadcast against `x`."""
+    if values.size == 1 or _is_per_tensor(x, axis):
         return ops.reshape(values, ())
     axis = ops.normalize_axis("quantisation", axis, x)
-    complaint = _mismatch(values, x, axis)
+    return along(ops.conform(values, [x.shape[axis]], _mismatch(values, x, axis)), axis, x)
+
+
+def with_scales(
+    function: Callable[..., Tensor], x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block_size: int
+) -> Tensor:
+    """An element-wise `function(x, scale, zero)`, whose scales serve the whole tensor, an axis or its blocks."""
+    require_at_least("quantisation", "block_size", block_size, 0)
     if not block_size:
-        return along(ops.conform(values, [x.shape[axis]], complaint), axis, x)
-    blocks = (*x.shape[:axis], sizes.ceil_divide(x.shape[axis], block_size), *x.shape[axis + 1 :])
-    owners = ops.truncate_divide(ops.iota(x.shape[axis]), block_size)
-    return ops.lookup(ops.conform(values, blocks, complaint), owners, axis)
+        return function(x, _spread(scale, x, axis), None if zero is None else _spread(zero, x, axis))
+    # Blocks get an axis of their own. Were the scales repeated instead, folding would store one for each weight.
+    axis = ops.normalize_axis("quantisation", axis, x)
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    count, size = sizes.ceil_divide(length, block_size), sizes.minimum(block_size, length)
+
+    def by_block(values: Tensor) -> Tensor:
+        return ops.expand_dims(ops.conform(values, (*before, count, *after), _mismatch(values, x, axis)), axis + 1)
+
+    blocks = ops.reshape(ops.pad(x, {axis: Padding(high=count * size - length)}), (*before, count, size, *after))
+    y = function(blocks, by_block(scale), None if zero is None else by_block(zero))
+    return ops.cut(ops.reshape(y, (*before, count * size, *after)), {axis: Span(0, length)})
 
 
 def _whole_or_by_axis(
     x: Tensor, scale: Tensor, zero: Tensor | None, axis: int
 ) -> tuple[Tensor, Tensor | None, int | None]:
     """The scale, zero point and axis as `plait.ops.quantization` takes them."""
-    if scale.size == 1 and (zero is None or zero.size == 1):
-        return alone(scale), None if zero is None else alone(zero), None
+    if (scale.size == 1 and (zero is None or zero.size == 1)) or _is_per_tensor(x, axis):
+        return ops.reshape(scale, ()), None if zero is None else ops.reshape(zero, ()), None
     axis = ops.normalize_axis("quantisation", axis, x)
 
     def matched(values: Tensor) -> Tensor:
@@ -38,6 +54,11 @@ def _whole_or_by_axis(
         return ops.conform(values, [x.shape[axis]], _mismatch(values, x, axis))
 
     return matched(scale), None if zero is None else matched(zero), axis
+
+
+def _is_per_tensor(x: Tensor, axis: int) -> bool:
+    """A vector lacks the default axis."""
+    return x.ndim == axis == 1
 
 
 def _mismatch(values: Tensor, x: Tensor, axis: int) -> Complaint:
@@ -70,8 +91,8 @@ def quantize(
     if dtype in BYTES and not block_size:
         scale, zero, along_axis = _whole_or_by_axis(x, scale.astype(division), zero, axis)
         return quantization.quantize(x.astype(division), scale, zero, dtype, along_axis)
-    steps = x.astype(division) / spread(scale, x, axis, block_size).astype(division)
-    return to_codes(steps, None if zero is None else spread(zero, x, axis, block_size), dtype)
+    x, scale = x.astype(division), scale.astype(division)
+    return with_scales(lambda x, scale, zero: to_codes(x / scale, zero, dtype), x, scale, zero, axis, block_size)
 
 
 @converts("DequantizeLinear")
@@ -81,8 +102,9 @@ def dequantize(
     dtype = named_type(output_dtype, "output_dtype") if output_dtype else scale.dtype
     if _are_bytes(x, zero) and dtypes.is_float(dtype) and dtype == scale.dtype and not block_size:
         return quantization.dequantize(x, *_whole_or_by_axis(x, scale, zero, axis))
-    steps = _centred(x, None if zero is None else spread(zero, x, axis, block_size))
-    values = steps * ops.widened(spread(scale, x, axis, block_size))
+    values = with_scales(
+        lambda x, scale, zero: _centred(x, zero) * scale, x, ops.widened(scale), zero, axis, block_size
+    )
     return values.astype(dtype)
 
 
@@ -136,7 +158,7 @@ def integer_conv(
 ) -> Tensor:
     return conv(
         _centred(x, None if x_zero is None else ops.reshape(x_zero, ())),
-        _centred(kernel, None if kernel_zero is None else spread(kernel_zero, kernel, 0)),
+        _centred(kernel, None if kernel_zero is None else _spread(kernel_zero, kernel, 0)),
         auto_pad=auto_pad,
         dilations=dilations,
         group=group,
@@ -174,6 +196,6 @@ def quantized_conv(
         pads=pads,
         strides=strides,
     )
-    sums = sums if bias is None else sums + spread(bias, sums, 1)
-    factor = ops.reshape(x_scale, ()) * spread(kernel_scale, sums, 1) / ops.reshape(scale, ())
+    sums = sums if bias is None else sums + _spread(bias, sums, 1)
+    factor = ops.reshape(x_scale, ()) * _spread(kernel_scale, sums, 1) / ops.reshape(scale, ())
     return to_codes(sums * factor, ops.reshape(zero, ()), zero.dtype)
