@@ -12,7 +12,7 @@ from plait.ops import Complaint, Padding, Span, Tensor, quantization
 from plait.ops.quantization import BYTES, centred, to_codes
 
 
-def _spread(values: Tensor, x: Tensor, axis: int) -> Tensor:
+def spread(values: Tensor, x: Tensor, axis: int) -> Tensor:
     """Scales or zero points, of the whole tensor or along an axis, shaped to broadcast against `x`."""
     if values.size == 1 or _is_per_tensor(x, axis):
         return ops.reshape(values, ())
@@ -26,7 +26,7 @@ def with_scales(
     """An element-wise `function(x, scale, zero)`, whose scales serve the whole tensor, an axis or its blocks."""
     require_at_least("quantisation", "block_size", block_size, 0)
     if not block_size:
-        return function(x, _spread(scale, x, axis), None if zero is None else _spread(zero, x, axis))
+        return function(x, spread(scale, x, axis), None if zero is None else spread(zero, x, axis))
     # Blocks get an axis of their own. Were the scales repeated instead, folding would store one for each weight.
     axis = ops.normalize_axis("quantisation", axis, x)
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
@@ -158,7 +158,7 @@ def integer_conv(
 ) -> Tensor:
     return conv(
         _centred(x, None if x_zero is None else ops.reshape(x_zero, ())),
-        _centred(kernel, None if kernel_zero is None else _spread(kernel_zero, kernel, 0)),
+        _centred(kernel, None if kernel_zero is None else spread(kernel_zero, kernel, 0)),
         auto_pad=auto_pad,
         dilations=dilations,
         group=group,
@@ -196,6 +196,6 @@ def quantized_conv(
         pads=pads,
         strides=strides,
     )
-    sums = sums if bias is None else sums + _spread(bias, sums, 1)
-    factor = ops.reshape(x_scale, ()) * _spread(kernel_scale, sums, 1) / ops.reshape(scale, ())
+    sums = sums if bias is None else sums + spread(bias, sums, 1)
+    factor = ops.reshape(x_scale, ()) * spread(kernel_scale, sums, 1) / ops.reshape(scale, ())
     return to_codes(sums * factor, ops.reshape(zero, ()), zero.dtype)
