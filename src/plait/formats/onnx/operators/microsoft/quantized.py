@@ -8,7 +8,7 @@ from plait.errors import DTypeError
 from plait.formats.onnx.converters import chosen, require_at_least, require_rank
 from plait.formats.onnx.narrow import numbers
 from plait.formats.onnx.operators.microsoft.domain import converts, plus, refuse
-from plait.formats.onnx.operators.quantization import dequantize, integer_matmul, quantize_dynamically, spread
+from plait.formats.onnx.operators.quantization import dequantize, integer_matmul, quantize_dynamically, with_scales
 from plait.formats.onnx.operators.recurrent import LSTM, layer
 from plait.formats.onnx.signatures import with_attributes_of
 from plait.formats.onnx.values import AnyTensor, codes_of, moved
@@ -102,8 +102,8 @@ def gather_block_quantized(
     is_packed, scales = isinstance(table, Tensor), ops.take(scales, rows)
     steps = codes(table, table.shape[-1] * (8 // bits if is_packed else 1)).astype(dtypes.float32)
     centres = ops.full(scales.shape, 2 ** (bits - 1) * is_packed) if zeros is None else codes(zeros, scales.shape[-1])
-    centres, factors = (spread(x, steps, -1, block_size) for x in (centres, scales))
-    values = ((steps - centres) * factors).astype(scales.dtype)
+    values = with_scales(lambda x, scale, zero: (x - zero) * scale, steps, scales, centres, -1, block_size)
+    values = values.astype(scales.dtype)
     return ops.where(ops.reshape(inside, (*inside.shape, *(1,) * (table.ndim - 1))), values, 0)
 
 
