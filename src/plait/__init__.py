@@ -35,6 +35,7 @@ from plait.state.variable import Parameter, Variable
 
 if _typing.TYPE_CHECKING:
     from plait import backend, data, debug, fft, linalg, models, nn, onnxruntime, optim, random, testing
+    from plait.api.streams.stream import Stream, stream
     from plait.training import fit
 
     bfloat16: _dtypes.DType
@@ -47,18 +48,19 @@ __all__ = [
     "spec", "stop_gradient", "testing", "trace", "typed", "value_and_grad", "vjp", "vmap", "while_loop",
 ]  # fmt: skip
 __all__ += ["DivergenceError", "data", "fit"]
-__all__ += ["register_operator"]
+__all__ += ["Stream", "register_operator", "stream"]
 __all__ += ["models", "optim"]
 __all__ += _array.__all__
 _SUBMODULES = ("backend", "data", "debug", "fft", "linalg", "models", "nn", "onnxruntime", "optim", "random", "testing")
+_LATE = {"Stream": "api.streams.stream", "fit": "training", "stream": "api.streams.stream"}
 
 
 def __getattr__(name: str) -> _typing.Any:
     """These come on first use, so that a process that only runs a model does not pay for them."""
     if name == "bfloat16":
         return _dtypes.bfloat16()
-    if name == "fit":
-        return _importlib.import_module("plait.training").fit
+    if name in _LATE:
+        return getattr(_importlib.import_module(f"plait.{_LATE[name]}"), name)
     if name in _SUBMODULES:
         return _importlib.import_module(f"plait.{name}")
     raise AttributeError(f"module 'plait' has no attribute {name!r}")

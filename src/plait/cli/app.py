@@ -10,6 +10,7 @@ from plait.cli.bench import bench
 from plait.cli.generate import generate
 from plait.cli.grad import grad
 from plait.cli.run import run
+from plait.cli.stream import stream
 from plait.cli.terminal import complain
 
 # Without a markup mode, typer prints plain text and never imports rich.
@@ -23,6 +24,7 @@ app = typer.Typer(
 app.command()(run)
 app.command()(bench)
 app.command()(grad)
+app.command()(stream)
 app.command()(generate)
 
 

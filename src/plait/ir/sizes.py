@@ -16,7 +16,7 @@ import math
 import operator
 import sys
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, reduce
 from types import FrameType
 from typing import Any, TypeAlias, TypeVar
@@ -316,6 +316,19 @@ def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
         product(substitute(atom, values) for atom in monomial) * coefficient
         for monomial, coefficient in size.terms.items()
     )
+
+
+def with_atoms(size: Size, change: Callable[[Atom], Size | None]) -> Size:
+    """Like `substitute`, but slower, for quotients and maxima too. `change` returns None to leave one."""
+
+    def factor(atom: Atom) -> Size:
+        if (new := change(atom)) is not None:
+            return new
+        if isinstance(atom, Quotient):
+            return _floor_divide(with_atoms(atom.numerator, change), with_atoms(atom.divisor, change))
+        return maximum(*(with_atoms(choice, change) for choice in atom.choices)) if isinstance(atom, Maximum) else atom
+
+    return total(product(map(factor, monomial)) * coefficient for monomial, coefficient in terms_of(size).items())
 
 
 def typical(size: Size) -> int:

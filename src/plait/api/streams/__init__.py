@@ -1,0 +1,1 @@
+"""`plait.stream`: an offline model, run frame by frame."""

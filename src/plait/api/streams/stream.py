@@ -1,0 +1,207 @@
+"""The Stream, which gathers frames into chunks, runs the step, and trims what it gives."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from plait.api.compiled import compiler
+from plait.api.inputs import as_input, in_order
+from plait.api.model import Model
+from plait.api.streams import progress
+from plait.api.streams.explicit import explicit_model
+from plait.api.streams.plan import Axis, Plan
+from plait.api.streams.progress import Progress
+from plait.errors import ShapeError
+from plait.ir import sizes
+from plait.ir.dtypes import Array
+from plait.ir.graph import quoted, with_sizes
+from plait.ops.axes import replaced
+
+if TYPE_CHECKING:
+    from plait.backends.cpu.executable import Prepared
+
+
+def stream(model: Model, axis: Axis, *, chunk: int = 1, threads: int | None = 1) -> "Stream":
+    """Compiles `model` to take a signal piece by piece, along a free size or the given axes of its inputs.
+
+    Output comes each time that `chunk` more frames have arrived. The weights are frozen as they are now.
+    """
+    return Stream(Plan(model, axis, chunk), threads)
+
+
+class _Repeat(NamedTuple):
+    """A push that needed no buffering and no trimming, so that one of the same shapes can go straight to the code."""
+
+    #: The name, position among the arguments, dtype and shape of each input that was given.
+    given: tuple[tuple[str, int, Any, tuple[int, ...]], ...]
+    prepared: "Prepared"
+    arguments: list[Array]
+    frames: int
+
+
+class Stream:
+    """One signal's way through a model. It serves one thread at a time; `copy` makes others."""
+
+    def __init__(self, plan: Plan, threads: int | None) -> None:
+        graph, first = plan.step.graph, len(plan.ports) + 2
+        carried = zip(plan.state_types, graph.output_types[len(plan.outputs) :], strict=True)
+        self._plan, self._updates = plan, [i for i, (old, new) in enumerate(carried) if old == new]
+        self._executable = compiler(threads, winograd=True)(
+            graph,
+            {i: weight.compute() for i, weight in enumerate(plan.weights, first + len(plan.state_types))},
+            tuple((len(plan.outputs) + i, first + i) for i in self._updates),
+        )
+        self._streamed = [(name, i) for i, (name, time) in enumerate(plan.outputs.items()) if time]
+        #: How many input frames a step takes, and how many past its own an output frame waits for.
+        self.chunk, self.delay = plan.chunk, plan.delay
+        self._adopt(None)
+
+    def __repr__(self) -> str:
+        return f"Stream(along {self._plan.step.total}, chunk={self.chunk}, delay={self.delay})"
+
+    @property
+    def model(self) -> Model:
+        """One step as an ordinary model, with the state among its inputs and outputs."""
+        return explicit_model(self._plan)
+
+    def push(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """Takes any number of frames, and returns those of each streamed output that are ready.
+
+        An input that does not stream is needed with the first push, and kept.
+        """
+        if (repeat := self._repeat) and type(inputs) is dict and len(inputs) == len(repeat.given):
+            arguments = repeat.arguments
+            for name, position, dtype, shape in repeat.given:
+                x = inputs.get(name)
+                if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype:
+                    break
+                arguments[position] = x if x.flags.carray else np.array(x, order="C")
+            else:
+                assert self._progress is not None
+                results = self._executable.run(repeat.prepared, arguments, self._into)
+                self._progress.now += repeat.frames
+                return {name: results[position] for name, position in self._streamed}
+        return self._push(inputs)
+
+    def flush(self) -> dict[str, Array]:
+        """Ends the signal. Returns the remaining frames, and the outputs that do not stream. The stream is reset."""
+        plan, at = self._plan, self._progress
+        if at is None:
+            return self._nothing({})
+        have = {name: plan.frames(t, at.now) + at.inputs[name].shape[t.axis] for name, t in plan.inputs.items()}
+        total = int(have[plan.clock])
+        for name, time in plan.inputs.items():
+            if have[name] != (wanted := sizes.maximum(plan.length(time, total), 0)):
+                raise ShapeError(
+                    f"{total} frames of {quoted(plan.clock)} need {wanted} of {quoted(name)}, but got {have[name]}."
+                )
+        if total:
+            plan.require_length(total, at.free, ended=True)
+        results, _ = self._step(at, at.inputs, plan.chunks_to_finish(at.now, total), total)
+        self.reset()
+        return results
+
+    def reset(self) -> None:
+        """Forgets the signal so far, and the inputs that do not stream."""
+        self._adopt(None)
+
+    def copy(self) -> "Stream":
+        """A stream that goes on from here by itself, with the same code and weights."""
+        other = copy.copy(self)
+        other._adopt(self._progress and self._progress.copy())
+        return other
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the state to a ".safetensors" or ".npz" file."""
+        progress.save(self._plan, self._progress, path)
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Goes on from a state that a stream of the same model and chunk has saved."""
+        self._adopt(progress.load(self._plan, path))
+
+    def _adopt(self, at: Progress | None) -> None:
+        self._progress = at
+        self._repeat: _Repeat | None = None
+        self._into = self._in_place(at) if at else {}
+
+    def _in_place(self, at: Progress) -> dict[int, Array]:
+        return {len(self._plan.outputs) + i: at.state[i] for i in self._updates}
+
+    def _push(self, given: Mapping[str, Any]) -> dict[str, Array]:
+        """Nothing changes until all that can fail has been done."""
+        plan, at = self._plan, self._progress
+        kept = {name: x for name, x in at.inputs.items() if name not in plan.inputs} if at else {}
+        values = in_order(plan.ports, {**kept, **given} if isinstance(given, Mapping) else given)
+        arrays = {name: as_input(name, port, x) for (name, port), x in zip(plan.ports.items(), values, strict=True)}
+        at = at or progress.beginning(plan, arrays)
+        if (free := plan.free_sizes(arrays)) != at.free:
+            raise ShapeError(f"the signal began with the sizes {at.free}, but got {free}. To change them, reset.")
+        inputs = {
+            name: np.concatenate([at.inputs[name], x], plan.inputs[name].axis) if name in plan.inputs else x.copy()
+            for name, x in arrays.items()
+        }
+        counts = {name: inputs[name].shape[time.axis] for name, time in plan.inputs.items()}
+        plan.require_length(at.now + counts[plan.clock], free, ended=False)
+        chunks = min(counts[name] // int(time.rate * plan.chunk) for name, time in plan.inputs.items())
+        results, repeat = self._step(at, inputs, chunks, None) if chunks else (self._nothing(free), None)
+        for name, time in plan.inputs.items():
+            taken = chunks * int(time.rate * plan.chunk)
+            inputs[name] = inputs[name].take(np.arange(taken, counts[name]), time.axis)
+            if not taken == counts[name] == arrays[name].shape[time.axis]:
+                repeat = None
+        at.inputs = inputs
+        self._adopt(at)
+        if repeat and len(given) == len(plan.inputs):
+            self._repeat = repeat
+        return results
+
+    def _step(
+        self, at: Progress, inputs: Mapping[str, Array], chunks: int, total: int | None
+    ) -> tuple[dict[str, Array], _Repeat | None]:
+        """Runs so many chunks, which with `total` are the last."""
+        plan, before, after = self._plan, at.now, at.now + chunks * self.chunk
+        arguments = [np.empty((chunks, 0), bool)]
+        for name in plan.ports:
+            time = plan.inputs.get(name)
+            arguments.append(
+                _fitted(inputs[name], time.axis, int(time.rate * (after - before))) if time else inputs[name]
+            )
+        arguments += [np.array(0 if total is None else after - total, np.int64), *at.state]
+        prepared = self._executable.prepare([x.shape for x in arguments])
+        arrays = self._executable.run(prepared, arguments, self._in_place(at))
+        at.now, at.state = after, arrays[len(plan.outputs) :]
+
+        results, is_steady = {}, len(self._updates) == len(at.state) and plan.step.most is None
+        for (name, time), array in zip(plan.outputs.items(), arrays, strict=False):
+            if time:
+                first, inner = int(plan.frames(time, before)), int(sizes.substitute(time.inner, at.free))
+                stop = None if total is None else max(int(plan.length(time, total)) - first, 0) * inner
+                results[name] = array[(*[slice(None)] * time.axis, slice(max(-first, 0) * inner, stop))]
+                is_steady = is_steady and plan.frames(time, after) >= 0
+            elif total is not None:
+                results[name] = array
+        given = tuple(
+            (n, i, arguments[i].dtype, arguments[i].shape) for i, n in enumerate(plan.ports, 1) if n in plan.inputs
+        )
+        return results, _Repeat(given, prepared, arguments, after - before) if is_steady else None
+
+    def _nothing(self, free: Mapping[sizes.Symbol, sizes.Size]) -> dict[str, Array]:
+        """No frames of each streamed output."""
+        types = with_sizes(self._plan.step.graph.output_types, {**free, self._plan.chunks: 0})
+        return {
+            name: np.empty([size if isinstance(size, int) else 0 for size in types[i].shape], types[i].dtype)
+            for name, i in self._streamed
+        }
+
+
+def _fitted(x: Array, axis: int, count: int) -> Array:
+    """The first `count` frames, with zeros for any that are missing."""
+    if x.shape[axis] == count:
+        return x
+    result = np.zeros(replaced(x.shape, axis, count), x.dtype)
+    shared = (*[slice(None)] * axis, slice(min(count, x.shape[axis])))
+    result[shared] = x[shared]
+    return result

@@ -1,0 +1,52 @@
+"""`plait stream`: an offline model as one that takes a chunk a call."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import plait
+from plait.cli.options import ModelArgument
+from plait.cli.terminal import quoted, say
+
+AxisOption = Annotated[
+    list[str], typer.Option("--axis", metavar="AXIS", help="A free size such as T, or INPUT=NUMBER. Repeatable.")
+]
+ChunkOption = Annotated[int, typer.Option("--chunk", min=1, help="The input frames that one call takes.")]
+OutputOption = Annotated[Path, typer.Option("--output", "-o", metavar="FILE.onnx", help="Where to save it.")]
+
+
+def stream(
+    source: ModelArgument,
+    axis: AxisOption,
+    output: OutputOption,
+    chunk: ChunkOption = 1,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Save a model that runs frame by frame, with explicit state."""
+    from plait.api.streams.explicit import explicit_model
+    from plait.api.streams.plan import Plan
+
+    plan = Plan(plait.load(source), _axes(axis), chunk)
+    explicit_model(plan).save(output)
+    facts = {"chunk": plan.chunk, "delay": plan.delay, "states": len(plan.state_types)}
+    say(
+        json.dumps(facts)
+        if as_json
+        else "{chunk} frames a call, {delay} of look-ahead, {states} states".format(**facts)
+    )
+
+
+def _axes(given: list[str]) -> str | dict[str, int]:
+    if len(given) == 1 and "=" not in given[0]:
+        return given[0]
+    axes = {}
+    for text in given:
+        name, _, number = text.rpartition("=")
+        if not name or not number.removeprefix("-").isdecimal():
+            raise plait.ArgumentError(
+                f"--axis needs one free size, or INPUT=NUMBER for each input, but got {quoted(text)}."
+            )
+        axes[name] = int(number)
+    return axes

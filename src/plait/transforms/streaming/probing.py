@@ -1,0 +1,63 @@
+"""Learns about values that follow from positions alone, such as indices and masks, by computing them.
+
+Exporters spell these in too many ways to recognise. Their structure repeats along the signal, so a few thousand
+frames show all of it.
+"""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+from plait.errors import ShapeError
+from plait.ir import sizes
+from plait.ir.dtypes import Array
+from plait.ir.graph import INPUT, Graph, Node, Value, all_symbols
+from plait.ir.sizes import Symbol
+from plait.ops.axes import touched
+from plait.ops.interpreter import interpret
+from plait.ops.shapes import BROADCAST
+from plait.transforms.streaming.signals import Time, refusal
+
+# Twice the longest window that is told apart from one without end.
+_FRAMES = 2048
+
+
+class Probe:
+    """`most` is the longest input that the graph takes."""
+
+    def __init__(self, graph: Graph, total: Symbol, weights: Mapping[Value, Array], most: int | None) -> None:
+        self._order = {node: position for position, node in enumerate(graph.nodes)}
+        self._total, self._weights, self._most = total, weights, most
+        # The layers of a model share their masks.
+        self._computed = lru_cache(maxsize=8)(self._compute)
+
+    def long_enough(self, time: Time, chunk: int) -> int:
+        """A length of input, in whole chunks, that shows the structure along `time`."""
+        frames = max(int(_FRAMES / time.rate), 8 * chunk)
+        return max(min(frames, self._most or frames) // chunk, 1) * chunk
+
+    def __call__(self, value: Value, length: int) -> Array:
+        """`value` for an input of `length`. Axes that only repeat, other than time, have one element."""
+        while value.node.op is BROADCAST and not any(
+            self._total in sizes.symbols_in([value.type.shape[axis]]) for axis in touched(value.node.attrs["axes"])
+        ):
+            (value,) = value.node.operands
+        return self._computed(value, length)
+
+    def _compute(self, value: Value, length: int) -> Array:
+        nodes: set[Node] = set()
+        inputs: dict[Value, None] = {}
+        pending = [value]
+        while pending:
+            if (node := pending.pop().node).op is INPUT:
+                inputs[node.result] = None
+            elif node not in nodes:
+                nodes.add(node)
+                pending.extend(node.operands)
+        if not inputs.keys() <= self._weights.keys():
+            raise refusal("which frames it uses depends on an input")
+        graph = Graph(tuple(inputs), tuple(sorted(nodes, key=self._order.__getitem__)), (value,))
+        bound = {**dict.fromkeys(frozenset().union(*map(all_symbols, nodes)), 1), self._total: length}
+        try:
+            return interpret(graph, *map(self._weights.__getitem__, inputs), outer=bound)[0]
+        except ShapeError as error:
+            raise refusal(f"which frames it uses cannot be worked out: {error}") from None
