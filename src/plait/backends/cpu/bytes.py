@@ -10,7 +10,7 @@ from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ops import Tensor
 from plait.ops.elementwise import CAST
-from plait.ops.shapes import BROADCAST, RESHAPE
+from plait.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE
 from plait.passes.engine import producer
 
 
@@ -33,6 +33,12 @@ def as_bytes(x: Tensor, summed: Sequence[int], dtype: DType) -> Bytes | None:
             return None
         rows = None if inner.offset is None else ops.broadcast_to(inner.offset, (*inner.codes.shape[:-1], 1))
         return Bytes(ops.reshape(inner.codes, x.shape), None if rows is None else ops.reshape(rows, (*x.shape[:-1], 1)))
+    if turned := producer(x, TRANSPOSE):
+        order = turned.attrs["order"]
+        if (inner := as_bytes(turned.operands[0], [order[axis] - x.ndim for axis in summed], dtype)) is None:
+            return None
+        offset = inner.offset if inner.offset is None or not inner.offset.ndim else ops.permute_dims(inner.offset, order)
+        return Bytes(ops.permute_dims(inner.codes, order), offset)
     offset = None
     if difference := producer(x, ops.subtract):
         x, zero = difference.operands
