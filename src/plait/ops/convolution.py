@@ -84,7 +84,7 @@ class Conv(Primitive):
             )
         ]
         if site.marked[0]:
-            return [_conv_transpose(cotangent, kernel, slides=tuple(slides), groups=groups), None]
+            return [CONV_TRANSPOSE(cotangent, kernel, slides=tuple(slides), groups=groups), None]
         # The kernel's cotangent is a convolution too, in which the batch and the channels change places.
         grouped = reshape(x, (x.shape[0], groups, kernel.shape[1], *x.shape[2:]))
         turned = reshape(moveaxis(grouped, (0, 2), (2, 0)), (kernel.shape[1], groups * x.shape[0], *x.shape[2:]))
@@ -143,7 +143,7 @@ def conv(x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int = 1) ->
     example(lambda x, w: conv_transpose(x, w, [Slide(3, 2, 2, 1)], groups=2), (2, 4, 9), (4, 3, 4)),
     kinds=NUMBER,
 )
-def _conv_transpose(x: Tensor, kernel: Tensor, *, slides: tuple[Slide, ...], groups: int) -> Tensor:
+def CONV_TRANSPOSE(x: Tensor, kernel: Tensor, *, slides: tuple[Slide, ...], groups: int) -> Tensor:
     """With a stride of s, each of the s phases of the output is a plain convolution with every s-th tap.
 
     One convolution computes all the phases as extra channels, which are then interleaved. No zero is
@@ -202,4 +202,4 @@ def conv_transpose(x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: i
             raise complain("conv_transpose", need, window.stride, window.dilation, kind=ArgumentError)
         length = (n - 1) * window.stride + window.reach - window.low - window.high
         require_at_most(1, length, Complaint("conv_transpose", "padding that leaves an output", (x.type, kernel.type)))
-    return _conv_transpose(x, kernel, slides=tuple(slides), groups=groups)
+    return CONV_TRANSPOSE(x, kernel, slides=tuple(slides), groups=groups)

@@ -14,6 +14,8 @@ from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply_all
 
 BYTES = (dtypes.int8, dtypes.uint8)
+#: An int32 holds the sum of this many products of codes, less any zero points.
+MOST_PRODUCTS = 2**31 // 255**2
 
 _FLOATS, _CODES = Sample((3, 37), dtype="float32"), Sample((3, 37), 0, 256, "uint8")
 _SCALE, _SCALES = Sample((), 0.01, 0.1, "float32"), Sample((3,), 0.01, 0.1, "float32")

@@ -154,25 +154,25 @@ _POOLED = {2: Window(3, 2, low=1, high=1), 3: Window(2, 1, 2)}
 
 
 @composite("max_pool", example(lambda x: max_pool(x, _POOLED), (2, 3, 7, 21)), kinds=NUMBER)
-def _max_pool(x: Tensor, *, axes: Axes) -> Tensor:
+def MAX_POOL(x: Tensor, *, axes: Axes) -> Tensor:
     return _pool(reductions.max, x, axes)
 
 
 @composite("sum_pool", example(lambda x: sum_pool(x, _POOLED), (2, 3, 7, 21)), kinds=NUMBER)
-def _sum_pool(x: Tensor, *, axes: Axes) -> Tensor:
+def SUM_POOL(x: Tensor, *, axes: Axes) -> Tensor:
     return _pool(reductions.sum, x, axes)
 
 
 def max_pool(x: Tensor, windows: Mapping[int, Window]) -> Tensor:
     """The greatest element of each window. Padding never wins."""
     require_fit("max_pool", x, windows)
-    return _max_pool(x, axes=axis_map(x.ndim, windows))
+    return MAX_POOL(x, axes=axis_map(x.ndim, windows))
 
 
 def sum_pool(x: Tensor, windows: Mapping[int, Window]) -> Tensor:
     """The sum of each window."""
     require_fit("sum_pool", x, windows)
-    return _sum_pool(x, axes=axis_map(x.ndim, windows))
+    return SUM_POOL(x, axes=axis_map(x.ndim, windows))
 
 
 def average_pool(x: Tensor, windows: Mapping[int, Window], counted: Mapping[int, Padding] | None = None) -> Tensor:

@@ -85,9 +85,14 @@ def uniform_value(x: Tensor) -> float | None:
     return constant.attrs["payload"].array.item() if constant and x.size == 1 else None
 
 
-def rewrite(graph: Graph, rules: Sequence[Rule], constants: Mapping[int, Array]) -> Graph:
-    """The graph after all rules. Inputs at the positions in `constants` become those arrays."""
-    result = _rebuild(graph, book := _Rulebook(rules), constants)
+def rewrite(
+    graph: Graph, rules: Sequence[Rule], constants: Mapping[int, Array], folds: Callable[[Node], bool] = lambda _: True
+) -> Graph:
+    """The graph after all rules. Inputs at the positions in `constants` become those arrays.
+
+    Only the nodes that `folds` accepts are replaced by their values.
+    """
+    result = _rebuild(graph, book := _Rulebook(rules, folds), constants)
     _log.info("made %d optional rewrites", book.count)
     return result
 
@@ -95,7 +100,8 @@ def rewrite(graph: Graph, rules: Sequence[Rule], constants: Mapping[int, Array])
 class _Rulebook:
     """Tries rules. It numbers the optional rewrites, and stops them at a limit, so that a bad one can be bisected."""
 
-    def __init__(self, rules: Sequence[Rule]) -> None:
+    def __init__(self, rules: Sequence[Rule], folds: Callable[[Node], bool]) -> None:
+        self.folds = folds
         self._rules_for = cache(lambda op: [rule for rule in rules if rule.applies_to(op)])
         self._limit, self.count = rewrite_limit.get(), 0
 
@@ -155,7 +161,7 @@ class _Rewriter(Trace):
         return self._folded(node) or self.record(node)
 
     def _folded(self, node: Node) -> tuple[Tensor, ...] | None:
-        if not node.operands or not node.types or node.op is BROADCAST:
+        if not node.operands or not node.types or node.op is BROADCAST or not self._book.folds(node):
             return None
         arrays = [self.known(value) for value in node.results]
         numeric = [array for array in arrays if array is not None and array.dtype != object]

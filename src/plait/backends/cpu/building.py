@@ -25,6 +25,7 @@ from plait.lowering.fusion import Device, fuse
 from plait.lowering.joining import join_kernels
 from plait.lowering.planning import Plan
 from plait.lowering.updating import in_place
+from plait.passes.integers import keep_integers
 
 _log = logging.getLogger("plait.compile")
 # A frozen input this large that needs no change, such as an embedding table, is used where it lies.
@@ -35,6 +36,7 @@ _SECONDS_BEFORE_PROGRESS = 1.0
 def lower(graph: Graph, constants: Mapping[int, Array], target: Target, *, winograd: bool = True) -> Graph:
     """The fused graph from which code is made. The inputs at the positions in `constants` are frozen."""
     with timed_pass("simplifying"):
+        graph, constants = keep_integers(graph, constants)
         simple = passes.simplify(graph, constants, layout_rules(target, use_winograd=winograd))
     with timed_pass("fusing"):
         return join_kernels(fuse(simple, Device(target.lanes, reads_in_place)))
