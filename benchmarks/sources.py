@@ -8,7 +8,7 @@ import sys
 import tempfile
 import zipfile
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks import BenchmarkError
@@ -24,10 +24,11 @@ def cache_directory() -> Path:
 class Source(ABC):
     #: The model's name in the cache.
     name: str
+    suffix: str = field(default=".onnx", kw_only=True)
 
     def path(self) -> Path:
         """The cached file, which is made first if need be. An interrupted attempt leaves none."""
-        path = cache_directory() / f"{self.name}.onnx"
+        path = cache_directory() / f"{self.name}{self.suffix}"
         if not path.exists():
             print(f"Getting {path}", file=sys.stderr)
             path.parent.mkdir(parents=True, exist_ok=True)

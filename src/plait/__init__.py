@@ -35,6 +35,7 @@ from plait.state.variable import Parameter, Variable
 
 if _typing.TYPE_CHECKING:
     from plait import backend, data, debug, fft, linalg, models, nn, onnxruntime, optim, random, testing
+    from plait.api.quantization.quantize import quantize
     from plait.api.streams.stream import Stream, stream
     from plait.training import fit
 
@@ -49,10 +50,11 @@ __all__ = [
 ]  # fmt: skip
 __all__ += ["DivergenceError", "data", "fit"]
 __all__ += ["Stream", "register_operator", "stream"]
-__all__ += ["models", "optim"]
+__all__ += ["models", "optim", "quantize"]
 __all__ += _array.__all__
 _SUBMODULES = ("backend", "data", "debug", "fft", "linalg", "models", "nn", "onnxruntime", "optim", "random", "testing")
 _LATE = {"Stream": "api.streams.stream", "fit": "training", "stream": "api.streams.stream"}
+_LATE |= {"quantize": "api.quantization.quantize"}
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from plait import ops
 from plait.api.annotations import checked
+from plait.api.inputs import Port
 from plait.api.model import Model
 from plait.api.outlines import Outlining
 from plait.api.trees import Tree, is_tensor_like
@@ -59,10 +60,14 @@ def trace(function: Callable[..., Any], /, *, outputs: Sequence[str] | None = No
     names = _output_names(outputs, len(graph.outputs))
     known = {variable: name for name, variable in function.variables().items()} if isinstance(function, Module) else {}
     named = {known.get(variable, f"weight_{i}"): variable for i, variable in enumerate(weights)}
-    general = Variant(graph, tuple(weights))
-    variants = Variants(types, general, partial(_build, general, list(types)))
+    variants = variants_of(Variant(graph, tuple(weights)), types)
     variants.outline = recording.outline(graph)
     return Model(types, dict(zip(names, graph.output_types, strict=True)), named, variants)
+
+
+def variants_of(general: Variant, inputs: Mapping[str, Port]) -> Variants:
+    """Those of a model that has one graph, and no file to build others from."""
+    return Variants(inputs, general, partial(_build, general, list(inputs)))
 
 
 def _build(general: Variant, names: Sequence[str], given: Sequence[TensorType], values: Mapping[str, Array]) -> Variant:

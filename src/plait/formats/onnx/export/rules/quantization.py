@@ -9,6 +9,11 @@ from plait.ir.dtypes import DType, float32, int8, int32, uint8
 from plait.ir.graph import Node
 
 
+def _unshared(zero: Wire) -> Wire:
+    """To compute exactly, onnxruntime turns int8 weights into uint8, and fails if two share a zero point."""
+    return Wire(zero.dtype, zero.array) if zero.dtype == int8 and zero.array is not None else zero
+
+
 def _scaled(w: Writer, op_type: str, node: Node, x: Wire, scale: Wire, zero: Wire | None, codes: DType) -> Wire | None:
     """The zero point is always written: it gives the codes their type, and runtimes fuse nothing without it."""
     if scale.dtype != float32:
@@ -18,7 +23,7 @@ def _scaled(w: Writer, op_type: str, node: Node, x: Wire, scale: Wire, zero: Wir
         static = node.operands[1].type.static_shape
         zero = w.expand(w.wire(0, codes), (), shape) if static is None else w.constant(np.zeros(static, codes))
     attrs = {} if node.attrs["axis"] is None else {"axis": node.attrs["axis"]}
-    return w.plain(op_type, x, scale, zero, dtype=node.types[0].dtype, **attrs)
+    return w.plain(op_type, x, scale, _unshared(zero), dtype=node.types[0].dtype, **attrs)
 
 
 @writes("quantize")
@@ -42,4 +47,4 @@ def integer_matmul(w: Writer, node: Node, a: Wire, b: Wire, a_zero: Wire, b_zero
     by_column = right_zero.ndim == 1 and right.ndim == 2
     if (a.dtype, b.dtype) == (int8, uint8) or left_zero.ndim or (right_zero.ndim and not by_column):
         return None
-    return w.plain("MatMulInteger", a, b, a_zero, b_zero, dtype=int32)
+    return w.plain("MatMulInteger", a, b, a_zero, _unshared(b_zero), dtype=int32)

@@ -1,0 +1,55 @@
+"""The Models that a plan makes of a float one."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from plait import ops
+from plait.api.model import Model
+from plait.api.tracing import variants_of
+from plait.api.variants import Variant
+from plait.ir.graph import Graph
+from plait.ops import Tensor
+from plait.ops.tracing import record
+from plait.transforms.quantization.inserting import Plan, Quantizer
+from plait.transforms.quantization.layers import Survey
+
+
+def quantized_model(source: Model, quantizer: Quantizer, plan: Plan) -> Model:
+    return Model(*_parts(source, lambda *inputs: quantizer.quantized(plan, inputs)))
+
+
+class TrainableModel(Model):
+    """Rounds as a quantised model does, but keeps float weights, to which derivatives pass straight through."""
+
+    def __init__(self, source: Model, quantizer: Quantizer, plan: Plan) -> None:
+        general = source._variants.for_all_inputs()
+        super().__init__(*_parts(source, lambda *inputs: quantizer.simulated(plan, inputs)))
+        names = {variable: name for name, variable in source.variables().items()}
+        own = Variant(general.graph, tuple(self._weights.get(names[w], w) for w in general.weights))
+        self._float = Model(self.inputs, self.outputs, self._weights, variants_of(own, self.inputs), self._metadata)
+        self._plan, self._grids = plan, quantizer.grids
+
+    def convert(self) -> Model:
+        """The quantised model of the weights as they are now."""
+        general = self._float._variants.for_all_inputs()
+        survey = Survey(general.graph, [weight.value.compute() for weight in general.weights])
+        return quantized_model(self._float, Quantizer(survey, self._grids), self._plan)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Saves what `convert` gives."""
+        self.convert().save(path)
+
+
+def _parts(source: Model, function: Callable[..., Sequence[Tensor]]) -> tuple[Any, ...]:
+    """The arguments for a Model of `function`, which takes what the source's graph takes. It has its own weights."""
+    general = source._variants.for_all_inputs()
+    graph, count = record(function, general.graph.input_types), len(source.inputs)
+    used = {*graph.outputs, *(value for node in graph.nodes for value in node.operands)}
+    kept = {value: weight for value, weight in zip(graph.inputs[count:], general.weights, strict=True) if value in used}
+    copies = {weight: type(weight)(ops.constant(np.array(weight.value))) for weight in kept.values()}
+    named = {name: copies[weight] for name, weight in source.variables().items() if weight in copies}
+    variant = Variant(Graph((*graph.inputs[:count], *kept), graph.nodes, graph.outputs), tuple(copies.values()))
+    return source.inputs, source.outputs, named, variants_of(variant, source.inputs), source._metadata

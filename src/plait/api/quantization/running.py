@@ -1,0 +1,13 @@
+"""Native code for the graphs that the search makes for its own use."""
+
+from collections.abc import Callable, Sequence
+
+from plait.api.compiled import compiler
+from plait.ir.dtypes import Array
+from plait.ir.graph import Graph
+
+
+def runner(graph: Graph, weights: Sequence[Array], threads: int | None) -> Callable[[Sequence[Array]], list[Array]]:
+    """Runs `graph`, whose last inputs are frozen at `weights`, on arrays that are known to fit the others."""
+    executable = compiler(threads, winograd=True)(graph, dict(enumerate(weights, len(graph.inputs) - len(weights))))
+    return lambda arrays: executable.run(executable.prepare([array.shape for array in arrays]), arrays)
