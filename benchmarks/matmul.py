@@ -3,20 +3,17 @@
 python -m benchmarks.matmul
 """
 
-import ctypes
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 
 from benchmarks.timing import best_medians
 from plait.backends.cpu.executable import Executable
 from plait.backends.cpu.image import Options
+from plait.backends.cpu.limits import peak_loop
 from plait.ir.graph import type_of
-from plait.kernel import jit
-from plait.kernel.function import Module, Variable
 from plait.kernel.target import host
-from plait.kernel.values import F32, Value, fold_lanes, multiply_add
 from plait.ops import Tensor, asarray, gelu
 from plait.ops.tracing import record
 
@@ -31,22 +28,6 @@ CONSTANT = [
     (128, 1536, 384, ""),
 ]
 AT_RUN_TIME = [(128, 384, 1536), (3136, 64, 256), (196, 1024, 256), (1024, 1024, 1024), (128, 1536, 384)]
-CHAINS, TURNS = 12, 200_000
-
-
-def peak_loop() -> tuple[Callable[[], object], int]:
-    """Independent multiply-adds on registers alone, and the operations in one call."""
-    module = Module(host())
-    with module.function("peak", [F32], F32, export=True) as function:
-        x = function.parameters[0].splat(host().lanes)
-        chains = [Variable(x + chain) for chain in range(CHAINS if host().is_x86 else 2 * CHAINS)]
-        with function.loop(0, TURNS):
-            for chain in chains:
-                chain.set(multiply_add(x, x, chain.get()))
-        function.return_(fold_lanes(reduce(Value.__add__, (chain.get() for chain in chains)), Value.__add__))
-    library = jit.Library(jit.machine_code(module), ["peak"], {})
-    call = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)(library.addresses["peak"])
-    return lambda: (library, call(0.5)), 2 * host().lanes * len(chains) * TURNS
 
 
 def product(m: int, k: int, n: int, *, epilogue: str = "", turned: str = "", frozen: bool) -> Callable[[], object]:

@@ -1,6 +1,7 @@
-"""`plait run` and `plait bench`, on small models built here."""
+"""The commands, on small models built here."""
 
 import errno
+import json
 import os
 import pickle
 import re
@@ -63,6 +64,7 @@ def files(tmp_path, monkeypatch):
 @pytest.fixture
 def cli(capsys, monkeypatch):
     monkeypatch.setattr("plait.cli.bench.LEAST_SECONDS", 0)
+    monkeypatch.setattr("plait.backends.cpu.limits._SHAPE_READ", (64, 64))
 
     def call(line: str, *more: str) -> Result:
         return Result(main([*line.split(), *more]), *capsys.readouterr())
@@ -199,12 +201,26 @@ def test_nothing_is_unpickled(cli, argument):
         ("bench lookup.onnx --set batch=5 -i mask=x.npy", 1, ['"batch" 5', '"mask" it is 2']),
         ("bench lookup.onnx --threads 0", 2, ["--threads"]),
         ("run linear.onnx --fast", 2, ["--fast"]),
+        ("run linear.onnx -i x=x.npy.pb", 1, ['cannot read "x.npy.pb" as an ONNX tensor']),
+        ("run linear.onnx -i nameless.pb", 1, ["has no name"]),
+        ("run linear.onnx --random --tensor q", 1, ['no tensor "q"']),
+        ("run linear.onnx -i x=x.npy -i scale=1 --allow-inf", 1, ["--check-finite"]),
+        ("run linear.onnx -i x=x.npy -i scale=1e38 --check-finite", 1, ['Mul in node "y" gave an infinity at [0, 0]']),
+        ("compare linear.onnx -i scale=NaN --check-finite", 1, ['input "scale" holds NaN']),
+        ("compare linear.onnx --against onxruntime", 1, ['no file "onxruntime"']),
+        ("compare linear.onnx --tolerance -1", 1, ["tolerance", "at least 0"]),
+        ("inspect linear.onnx --set seq=1", 1, ['"seq"', '"batch"']),
+        ("inspect linear.onnx --html linear.onnx", 1, ["would destroy the model"]),
+        ("inspect linear.onnx --dot absent/g.dot", 1, ['no folder "absent"']),
+        ("inspect linear.onnx --stage packed", 2, ["simplified"]),
         ("run", 2, ["MODEL"]),
         ("walk", 2, ["walk"]),
     ],
 )
 def test_a_mistake_gets_its_message_alone(cli, line, status, words):
     Path("short.npy").write_bytes(Path("x.npy").read_bytes()[:-4])
+    Path("x.npy.pb").write_bytes(Path("x.npy").read_bytes())
+    onnx.save_tensor(numpy_helper.from_array(X), "nameless.pb")
     result = cli(line)
     assert (result.status, result.out) == (status, "")
     assert all(word in result.err for word in words), result.err
@@ -219,6 +235,11 @@ def test_a_mistake_gets_its_message_alone(cli, line, status, words):
         "run identity.onnx -i what",
         "bench identity.onnx",
         "bench identity.onnx --set n=1",
+        "bench identity.onnx --profile",
+        "inspect identity.onnx",
+        "inspect identity.onnx --stage fused",
+        "compare identity.onnx",
+        "-vv run identity.onnx --random",
     ],
 )
 def test_names_from_a_model_cannot_control_the_terminal(cli, line):
@@ -272,6 +293,75 @@ def test_random_inputs_repeat_and_suit_indices():
     assert set(first["ids"].flat) == {0, 1} and 0.5 < first["mask"].std() < 1.5
 
 
+def test_inputs_from_onnx_s_own_files(cli):
+    onnx.save_tensor(numpy_helper.from_array(X, "x"), "input_0.pb")
+    onnx.save_tensor(numpy_helper.from_array(np.float32(2)), "input_1.pb")
+    assert cli("run linear.onnx -i input_0.pb -i scale=input_1.pb -o out.npz").status == 0
+    np.testing.assert_array_equal(saved()["y"], X @ WEIGHT * 2)
+
+
+def test_run_makes_seeded_inputs_and_writes_any_tensor(cli):
+    def tensors(options):
+        assert cli(f"run linear.onnx --set batch=5 -o out.npz {options}").status == 0
+        return saved()
+
+    every = tensors("--random --all-tensors")
+    assert list(every) == ["x", "scale", "p", "y"] and every["x"].shape == (5, 3)
+    np.testing.assert_allclose(every["p"], every["x"] @ WEIGHT, atol=1e-5)
+    np.testing.assert_equal(tensors("--seed 0 --tensor p"), {"p": every["p"]})
+    assert not np.array_equal(tensors("--seed 1 --tensor p")["p"], every["p"])
+
+
+def test_compare_takes_its_inputs_from_saved_tensors_and_sets_the_status(cli):
+    cli("run linear.onnx --seed 7 --all-tensors -o out.npz")
+    assert cli("compare linear.onnx --against out.npz").status == 0
+    np.savez("spoilt.npz", **saved() | {"p": saved()["p"] + 1})
+    result = cli("compare linear.onnx --against spoilt.npz")
+    assert result.status == 3 and 'The first to depart is node "p" (MatMul)' in result.out
+
+
+@pytest.mark.parametrize(
+    ("line", "path", "expected"),
+    [
+        ("run linear.onnx -i x=[[1,0,0]] -i scale=Infinity", ["outputs", "y", "values"], ["nan", "inf", "inf", "inf"]),
+        ("run linear.onnx -i x=x.npy -i scale=1 --tensor w", ["outputs", "w", "mean"], 5.5),
+        ("bench linear.onnx", ["run", "count"], 10),
+        ("bench linear.onnx --profile", ["profile", "kernels", 0, "covers"], ["p", "y"]),
+        ("inspect linear.onnx", ["cost", "products"], "24*batch"),
+        ("inspect linear.onnx --set batch=2 --stage fused", ["nodes", 0, "cost", "products"], 48),
+        ("inspect linear.onnx -i x=x.npy --summary", ["cost", "products"], 48),
+        ("compare linear.onnx --against onnxruntime", ["first"], None),
+        ("grad linear.onnx --wrt x -o g.onnx", ["outputs", "grad_x"], "float32[batch, 3]"),
+    ],
+)
+def test_json(cli, line, path, expected):
+    result = cli(line, "--json")
+    found = json.loads(result.out)
+    for key in path:
+        found = found[key]
+    assert (result.status, found) == (0, expected)
+
+
+def test_the_files_of_inspect_and_bench(cli):
+    assert cli("inspect linear.onnx --html page.html --dot graph.dot --set batch=2").status == 0
+    assert '"kernels":[{' in Path("page.html").read_text() and "float32[2, 4]" in Path("graph.dot").read_text()
+    result = cli("inspect lookup.onnx --html page.html -i ids=[[9]]")
+    assert result.status == 0 and "no times" in result.err and '"kernels":null' in Path("page.html").read_text()
+    assert cli("bench linear.onnx --trace trace.json").status == 0
+    assert len(json.loads(Path("trace.json").read_text())["traceEvents"]) == 2
+
+
+def test_each_v_logs_more_and_rewrites_can_be_limited(cli):
+    def log(switches):
+        return cli(f"{switches} run linear.onnx -i x=x.npy -i scale=1").err
+
+    words = ["fusing took", "rewrote a matmul", "define ", ".globl"]
+    for count in range(1, 5):
+        text = log("-" + "v" * count)
+        assert [word in text for word in words] == [True] * count + [False] * (4 - count)
+    assert "made 0 optional" in log("-v --rewrites 0") and log("") == ""
+
+
 def test_the_installed_command_sets_the_exit_status():
     command = [Path(sysconfig.get_path("scripts"), "plait"), "run", "linear.onnx", "-i", "x=[[1,0,0]]"]
     good = subprocess.run([*command, "-i", "scale=2"], capture_output=True, text=True)
@@ -281,7 +371,7 @@ def test_the_installed_command_sets_the_exit_status():
     assert bad.stderr.startswith('ArgumentError: input "scale" is missing')
 
 
-@pytest.mark.parametrize("arguments", [[], ["--help"], ["run", "--help"], ["bench", "-h"]])
+@pytest.mark.parametrize("arguments", [[], ["--help"], ["run", "--help"], ["bench", "-h"], ["inspect", "-h"]])
 def test_help_is_plain_and_imports_no_heavy_library(arguments):
     script = (
         "import sys; from plait.cli import main; status = main();"

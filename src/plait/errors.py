@@ -41,5 +41,9 @@ class DivergenceError(Error, FloatingPointError):
     """Training has led to a loss or a weight that is not finite."""
 
 
+class NotFiniteError(Error, FloatingPointError):
+    """`plait.debug.check_finite` has met a NaN or an infinity."""
+
+
 class OutOfMemoryError(Error, MemoryError):
     """A run needs more memory than the system gives."""

@@ -20,6 +20,7 @@ from plait.state.variable import Variable
 
 if TYPE_CHECKING:
     from plait.backends.cpu.executable import Executable, Prepared
+    from plait.backends.cpu.image import Options
 
 
 class Compiler(Protocol):
@@ -115,12 +116,16 @@ def compiler(threads: int | None, *, winograd: bool, checked: bool = False) -> C
     """The compiler for this machine."""
     # Importing LLVM is slow, so only a compilation pays for it.
     from plait.backends.cpu.executable import CheckedExecutable, Executable
+
+    kind, options = CheckedExecutable if checked else Executable, compiler_options(threads, winograd=winograd)
+    return lambda graph, constants, updates=(): kind(graph, constants, options._replace(updates=updates))
+
+
+def compiler_options(threads: int | None, *, winograd: bool = True) -> Options:
     from plait.backends.cpu.image import Options
     from plait.backends.cpu.pool import MOST_THREADS, available_threads
     from plait.kernel.target import host
 
     if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= MOST_THREADS):
         raise ArgumentError(f"threads must be a whole number from 1 to {MOST_THREADS}, but got {threads!r}.")
-    options = Options(host(), int(threads or available_threads()), bool(winograd))
-    kind = CheckedExecutable if checked else Executable
-    return lambda graph, constants, updates=(): kind(graph, constants, options._replace(updates=updates))
+    return Options(host(), int(threads or available_threads()), bool(winograd))

@@ -168,12 +168,14 @@ def _inferred(whole: SourceGraph, wanted: Sequence[Declaration]) -> dict[str, De
 
 def _with_general_graph(source: SourceGraph, metadata: Metadata, is_self_contained: bool = True) -> _Loaded:
     labels: dict[str, Symbol] = {}
-    inputs, outputs = ({item.name: _port(item, labels) for item in side} for side in (source.inputs, source.outputs))
+    inputs, outputs = (
+        {item.name: declared_port(item, labels) for item in side} for side in (source.inputs, source.outputs)
+    )
     try:
         general = _general_graph(source, inputs)
     except ShapeError:
         # A label may falsely say that two sizes are equal.
-        general = _general_graph(source, {item.name: _port(item, None) for item in source.inputs})
+        general = _general_graph(source, {item.name: declared_port(item, None) for item in source.inputs})
     return _Loaded(source, metadata, inputs, outputs, general, is_self_contained, parameters_in(source))
 
 
@@ -221,11 +223,11 @@ def _variant(file: File, imported: Imported) -> Variant:
     return Variant(imported.graph, tuple(file.weights[item] for item in imported.weights), decoding=imported.decoding)
 
 
-def _port(declared: Declaration, labels: dict[str, Symbol] | None) -> Port:
+def declared_port(declared: Declaration, labels: dict[str, Symbol] | None) -> Port:
     """The declared type. Sizes with one label share the symbol in `labels`, if that is given."""
     if declared.containers:
         (kind, key), *inner = declared.containers
-        return Container(kind, _port(replace(declared, containers=tuple(inner)), labels), key)
+        return Container(kind, declared_port(replace(declared, containers=tuple(inner)), labels), key)
     if declared.shape is None or declared.dtype is None:
         return Unranked(declared.dtype)
 

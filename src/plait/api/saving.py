@@ -26,6 +26,12 @@ def save(
     about: Metadata,
     path: str | os.PathLike[str],
 ) -> None:
+    saving.save(message_of(variants, outputs, variables, about), path)
+
+
+def message_of(
+    variants: Variants, outputs: Sequence[str], variables: Mapping[str, Variable], about: Metadata
+) -> Message:
     def assembled(graph: Graph) -> Message:
         forms = variants.for_all_inputs().decoding.forms
         if not all(map(is_plain, [*variants.declared.values(), *map(port_of, forms)])):
@@ -45,8 +51,8 @@ def save(
         if variants.general is None:
             raise
         message = assembled(variants.general.graph)
-        warnings.warn(f"The saved model has plait's operators instead of the file's own: {error}", stacklevel=3)
-    saving.save(message, path)
+        warnings.warn(f"The saved model has plait's operators instead of the file's own: {error}", stacklevel=4)
+    return message
 
 
 def _with_true_outputs(source: SourceGraph, general: Variant | None) -> SourceGraph:

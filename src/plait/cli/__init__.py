@@ -1,4 +1,4 @@
-"""The `plait` command, written on the public API alone."""
+"""The `plait` command."""
 
 from plait.cli.app import main
 

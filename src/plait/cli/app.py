@@ -2,16 +2,19 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
 import plait
 from plait.cli.bench import bench
+from plait.cli.compare import compare
 from plait.cli.generate import generate
 from plait.cli.grad import grad
+from plait.cli.inspect import inspect
 from plait.cli.run import run
 from plait.cli.stream import stream
-from plait.cli.terminal import complain
+from plait.cli.terminal import complain, logging_at
 
 # Without a markup mode, typer prints plain text and never imports rich.
 app = typer.Typer(
@@ -23,9 +26,35 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(bench)
+app.command()(inspect)
+app.command()(compare)
 app.command()(grad)
 app.command()(stream)
 app.command()(generate)
+
+
+@app.callback()
+def switches(
+    context: typer.Context,
+    verbose: Annotated[
+        int,
+        typer.Option(
+            "--verbose",
+            "-v",
+            count=True,
+            show_default=False,
+            metavar="",
+            help="Log passes; -vv rewrites, -vvv LLVM IR, -vvvv assembly.",
+        ),
+    ] = 0,
+    rewrites: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Stop optimising after N rewrites, to bisect a bad one.")
+    ] = None,
+) -> None:
+    if verbose:
+        context.with_resource(logging_at(verbose))
+    if rewrites is not None:
+        context.with_resource(plait.debug.limit_rewrites(rewrites))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

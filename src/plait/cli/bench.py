@@ -1,64 +1,87 @@
-"""`plait bench`: how long a model takes to load, to compile and to run."""
+"""`plait bench`: how long a model takes to load, to compile and to run, and where that time goes."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import json
+from collections.abc import Callable
+from pathlib import Path
 from time import perf_counter
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import typer
 
 import plait
+from plait.cli.files import require_destination, write_text
 from plait.cli.given_inputs import read_inputs
-from plait.cli.options import InputsOption, ModelArgument
-from plait.cli.random_inputs import chosen_sizes, free_labels, random_inputs
-from plait.cli.terminal import quoted, say, type_text
+from plait.cli.options import InputsOption, JsonOption, ModelArgument, SeedOption, SettingsOption, ThreadsOption
+from plait.cli.random_inputs import chosen_sizes, completed
+from plait.cli.terminal import say, say_json, say_lines
+from plait.inspection.text import duration
 
 # Long enough to outlast a change of clock speed, and enough runs for a median of a slow model.
 LEAST_SECONDS = 1.0
 LEAST_RUNS = 10
+MOST_PROFILED_RUNS = 2000
+_T = TypeVar("_T")
 
-SettingsOption = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="LABEL=SIZE", help="A free size of the inputs; 1 if unset. Repeatable."),
-]
-ThreadsOption = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="How many threads to use; by default one for each core.")
-]
+ProfileOption = Annotated[bool, typer.Option("--profile", help="Also time each kernel and each node.")]
+TraceOption = Annotated[Path | None, typer.Option(metavar="FILE.json", help="Profile, and write a trace for Perfetto.")]
 
 
 def bench(
-    source: ModelArgument, inputs: InputsOption = None, settings: SettingsOption = None, threads: ThreadsOption = None
+    source: ModelArgument,
+    inputs: InputsOption = None,
+    settings: SettingsOption = None,
+    seed: SeedOption = 0,
+    threads: ThreadsOption = None,
+    profile: ProfileOption = False,
+    trace: TraceOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Time a model. Inputs that are not given are random."""
-    start = perf_counter()
-    model = plait.load(source)
-    load_seconds = perf_counter() - start
+    if trace is not None:
+        require_destination(trace, source)
+    load_seconds, model = _timed(lambda: plait.load(source))
+    given = read_inputs(inputs or (), model.inputs)
+    feeds = completed(model, given, chosen_sizes(model, settings or (), given), seed)
 
-    feeds = _all_inputs(model, read_inputs(inputs or (), model.inputs), settings or [])
-    _report("load", _duration(load_seconds))
-    with _timed("compile"):
-        compiled = model.compile(threads=threads)
-    with _timed("first run"):
-        compiled.run(feeds)
+    def report(label: str, text: str) -> None:
+        if not as_json:
+            say(f"{label:<10} {text}")
+
+    for note in [*feeds.notes(), ("load", duration(load_seconds))]:
+        report(*note)
+    compile_seconds, compiled = _timed(lambda: model.compile(threads=threads))
+    report("compile", duration(compile_seconds))
+    first_seconds, _ = _timed(lambda: compiled.run(feeds.values))
+    report("first run", duration(first_seconds))
 
     # The first run has accepted the values, so converting them now keeps that out of the times.
-    feeds = {name: np.asarray(feeds[name], port.dtype, "C") for name, port in model.inputs.items()}
-    times = _times(lambda: compiled.run(feeds))
-    median, least, p90 = map(_duration, np.percentile(times, [50, 0, 90]))
-    _report("run", f"median {median}, min {least}, p90 {p90} ({len(times)} runs)")
+    values = {name: _converted(value, model.inputs[name]) for name, value in feeds.values.items()}
+    times = _times(lambda: compiled.run(values))
+    run = dict(zip(("median", "min", "p90"), np.percentile(times, [50, 0, 90]).tolist(), strict=True))
+    report("run", f"{', '.join(f'{label} {duration(seconds)}' for label, seconds in run.items())} ({len(times)} runs)")
+    figures = feeds.to_dict() | {"load": load_seconds, "compile": compile_seconds, "first_run": first_seconds}
+    figures["run"] = run | {"count": len(times)}
+
+    if profile or trace is not None:
+        found = plait.debug.profile(model, values, threads=threads, runs=min(len(times), MOST_PROFILED_RUNS))
+        figures["profile"] = found.to_dict()
+        if trace is not None:
+            write_text(trace, json.dumps(found.to_trace()))
+        if not as_json:
+            say_lines(f"\n{found}")
+    if as_json:
+        say_json(figures)
 
 
-def _all_inputs(model: plait.Model, given: Mapping[str, Any], settings: list[str]) -> dict[str, Any]:
-    missing = [name for name in model.inputs if name not in given]
-    sizes = chosen_sizes(model, settings, given)
-    unset = [label for label in free_labels(model, missing) if label not in sizes]
-    made = random_inputs(model, missing, sizes | dict.fromkeys(unset, 1))
-    for name, array in made.items():
-        _report("random", f"{quoted(name)} {type_text(array)}")
-    if unset:
-        _report("unset", f"{', '.join(map(quoted, unset))} taken as 1; choose with --set LABEL=SIZE")
-    return {**given, **made}
+def _converted(value: Any, port: Any) -> Any:
+    return value if port.shape is None else np.asarray(value, port.dtype, "C")
+
+
+def _timed(action: Callable[[], _T]) -> tuple[float, _T]:
+    start = perf_counter()
+    result = action()
+    return perf_counter() - start, result
 
 
 def _times(action: Callable[[], object]) -> list[float]:
@@ -68,19 +91,3 @@ def _times(action: Callable[[], object]) -> list[float]:
         action()
         times.append(perf_counter() - start)
     return times
-
-
-@contextmanager
-def _timed(label: str) -> Iterator[None]:
-    start = perf_counter()
-    yield
-    _report(label, _duration(perf_counter() - start))
-
-
-def _report(label: str, text: str) -> None:
-    say(f"{label:<10} {text}")
-
-
-def _duration(seconds: float) -> str:
-    milliseconds = seconds * 1e3
-    return f"{milliseconds:.0f} ms" if milliseconds >= 99.95 else f"{milliseconds:#.3g} ms"

@@ -1,9 +1,9 @@
-"""Arrays in .npy and .npz files. Nothing here ever pickles or unpickles."""
+"""Arrays in .npy, .npz and .pb files, and text. Nothing here ever pickles or unpickles."""
 
 import os
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 import plait
 from plait.cli.terminal import quoted
+from plait.formats.files import destination, replacing
 
 LONGEST_ZIP_NAME = 0xFFFF
 
@@ -31,29 +32,38 @@ def read_npz(path: Path) -> dict[str, NDArray[Any]]:
     return arrays
 
 
-def require_npz_destination(path: Path) -> None:
+def read_pb(path: Path) -> tuple[str, NDArray[Any]]:
+    from plait.formats.onnx.tensor_files import read_tensor  # Importing onnx is slow, so only this pays for it.
+
+    with _reading(path, "an ONNX tensor"):
+        return read_tensor(path)
+
+
+def require_destination(path: Path, source: str) -> None:
     """Finds the usual slips before any time is spent on the model."""
-    if path.suffix != ".npz":
-        raise plait.ArgumentError(f"the output file's name must end in .npz, but got {quoted(path)}.")
     if not os.path.isdir(path.parent):
         raise plait.MissingFileError(f"there is no folder {quoted(path.parent)} for the output file.")
+    if os.path.realpath(path) == os.path.realpath(source):
+        raise plait.ArgumentError(f"writing {quoted(path)} would destroy the model.")
+
+
+def write_text(path: Path, text: str) -> None:
+    with destination(path, "file"), replacing(path) as file:
+        file.write(text.encode())
+
+
+def require_npz_destination(path: Path) -> None:
+    if path.suffix != ".npz":
+        raise plait.ArgumentError(f"the output file's name must end in .npz, but got {quoted(path)}.")
+    require_destination(path, "")
 
 
 def write_npz(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     """Replaces the file whole or not at all. `np.savez` would take the name "file" for its own argument."""
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f".plait-{os.urandom(8).hex()}.partial")
-    try:
-        with zipfile.ZipFile(partial, "x") as archive:
-            for name, array in arrays.items():
-                with archive.open(_member_name(name), "w", force_zip64=True) as file:
-                    npy.write_array(file, in_numpy_type(array), allow_pickle=False)
-        partial.replace(target)
-    except OSError as error:
-        raise plait.ArgumentError(f"cannot write {quoted(path)}: {error.strerror or error}.") from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+    with destination(path, "file"), replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(_member_name(name), "w", force_zip64=True) as member:
+                npy.write_array(member, in_numpy_type(array), allow_pickle=False)
 
 
 def in_numpy_type(array: NDArray[Any]) -> NDArray[Any]:

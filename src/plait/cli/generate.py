@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 import plait
-from plait.cli.terminal import complain, printable
+from plait.cli.terminal import complain
+from plait.inspection.text import printable
 
 # Compiled code is cached for each size of context, so only a few are used.
 _LEAST_CONTEXT = 1024

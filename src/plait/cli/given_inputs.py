@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import plait
-from plait.cli.files import read_npy, read_npz
+from plait.cli.files import read_npy, read_npz, read_pb
 from plait.cli.terminal import quoted
 
 
@@ -20,12 +20,18 @@ def read_inputs(arguments: Iterable[str], names: Collection[str]) -> dict[str, A
         known = [name for name in names if argument.startswith(f"{name}=")]
         if not known and argument.endswith(".npz"):
             values.update(read_npz(Path(argument)))
+        elif not known and argument.endswith(".pb") and ("=" not in argument or Path(argument).exists()):
+            name, array = read_pb(Path(argument))
+            if not name:
+                raise plait.ArgumentError(f"the tensor in {quoted(argument)} has no name: write -i NAME=FILE.pb.")
+            values[name] = array
         elif "=" in argument:
             name = max(known, key=len, default=argument.partition("=")[0])
             values[name] = _value(name, argument.removeprefix(f"{name}="))
         else:
             raise plait.ArgumentError(
-                f"-i needs NAME=FILE.npy, NAME=LITERAL or FILE.npz, but got {quoted(argument)}.\n"
+                "-i needs NAME=FILE.npy, NAME=FILE.pb, NAME=LITERAL, FILE.npz or FILE.pb,"
+                f" but got {quoted(argument)}.\n"
                 f"  The model's inputs are {', '.join(map(quoted, names)) or 'none'}."
             )
     return values
@@ -34,6 +40,8 @@ def read_inputs(arguments: Iterable[str], names: Collection[str]) -> dict[str, A
 def _value(name: str, text: str) -> Any:
     if text.endswith(".npy"):
         return read_npy(Path(text))
+    if text.endswith(".pb"):
+        return read_pb(Path(text))[1]
     if text.endswith(".npz"):
         raise plait.ArgumentError(f"an .npz file names its own arrays: write -i {quoted(text)}, with no name.")
     try:
@@ -43,7 +51,7 @@ def _value(name: str, text: str) -> Any:
         numeric = False
     if not numeric:
         raise plait.ArgumentError(
-            f"input {quoted(name)} needs an .npy file or a literal such as 3, 0.5, true or [[1, 2], [3, 4]],"
+            f"input {quoted(name)} needs an .npy or .pb file, or a literal such as 3, 0.5, true or [[1, 2], [3, 4]],"
             f" but got {quoted(text)}."
         )
     # Left as Python numbers, which take the type of the input.

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 import plait
-from plait.cli.options import ModelArgument
-from plait.cli.terminal import quoted
+from plait.cli.options import JsonOption, ModelArgument
+from plait.cli.terminal import quoted, say_json
 from plait.nn import Module
 
 OfOption = Annotated[
@@ -19,7 +19,9 @@ WrtOption = Annotated[list[str], typer.Option("--wrt", metavar="NAME", help="An 
 OutputOption = Annotated[Path, typer.Option("--output", "-o", metavar="FILE.onnx", help="Where to save it.")]
 
 
-def grad(source: ModelArgument, wrt: WrtOption, output: OutputOption, of: OfOption = None) -> None:
+def grad(
+    source: ModelArgument, wrt: WrtOption, output: OutputOption, of: OfOption = None, as_json: JsonOption = False
+) -> None:
     """Save the gradient of a model as ONNX."""
     model = plait.load(source, outputs=None if of is None else [of])
     if len(model.outputs) > 1:
@@ -29,7 +31,10 @@ def grad(source: ModelArgument, wrt: WrtOption, output: OutputOption, of: OfOpti
     _require_floats({**model.parameters(), **model.inputs}, names, "--wrt")
     if "outputs" in model.inputs:
         raise plait.UnsupportedError('a model with an input called "outputs" cannot be traced.')
-    plait.trace(_Gradient(model, names), outputs=[f"grad_{name}" for name in names], **model.inputs).save(output)
+    gradient = plait.trace(_Gradient(model, names), outputs=[f"grad_{name}" for name in names], **model.inputs)
+    gradient.save(output)
+    if as_json:
+        say_json({"file": str(output), "outputs": {name: str(type) for name, type in gradient.outputs.items()}})
 
 
 def _require_floats(known: Mapping[str, Any], names: Sequence[str], option: str) -> None:

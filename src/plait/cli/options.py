@@ -11,6 +11,18 @@ InputsOption = Annotated[
         "--input",
         "-i",
         metavar="INPUT",
-        help="NAME=FILE.npy, NAME=LITERAL such as sr=16000, or FILE.npz with several inputs. Repeatable.",
+        help="NAME=FILE.npy, NAME=FILE.pb, NAME=LITERAL such as sr=16000, FILE.npz or FILE.pb. Repeatable.",
     ),
 ]
+SettingsOption = Annotated[
+    list[str] | None, typer.Option("--set", metavar="LABEL=SIZE", help="A free size of the inputs. Repeatable.")
+]
+SeedOption = Annotated[int, typer.Option(min=0, metavar="N", help="The seed of the inputs that are random.")]
+ThreadsOption = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="How many threads to use; by default one for each core.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+CheckFiniteOption = Annotated[
+    bool, typer.Option("--check-finite", help="Stop at the first node that gives a NaN or an infinity.")
+]
+AllowInfOption = Annotated[bool, typer.Option("--allow-inf", help="With --check-finite, stop only at a NaN.")]

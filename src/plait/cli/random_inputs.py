@@ -1,13 +1,37 @@
 """Seeded values for the inputs that the user did not give, and the free sizes that they need."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import plait
-from plait.cli.terminal import quoted
+from plait.cli.terminal import quoted, type_text
+
+
+class Inputs(NamedTuple):
+    values: dict[str, Any]
+    #: Those of them that are random, the sizes by label, and the labels for which nothing gave a size.
+    made: dict[str, Any]
+    sizes: dict[str, int]
+    unset: list[str]
+
+    def notes(self) -> list[tuple[str, str]]:
+        notes = [("random", f"{quoted(name)} {type_text(array)}") for name, array in self.made.items()]
+        unset = f"{', '.join(map(quoted, self.unset))} taken as 1; choose with --set LABEL=SIZE"
+        return [*notes, ("unset", unset)] if self.unset else notes
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"random": list(self.made), "sizes": self.sizes, "unset": self.unset}
+
+
+def completed(model: plait.Model, given: Mapping[str, Any], sizes: dict[str, int], seed: int = 0) -> Inputs:
+    missing = [name for name in model.inputs if name not in given]
+    unset = [label for label in free_labels(model, missing) if label not in sizes]
+    sizes = sizes | dict.fromkeys(unset, 1)
+    made = random_inputs(model, missing, sizes, seed)
+    return Inputs({**given, **made}, made, sizes, unset)
 
 
 def free_labels(model: plait.Model, names: Iterable[str]) -> list[str]:
@@ -19,7 +43,10 @@ def free_labels(model: plait.Model, names: Iterable[str]) -> list[str]:
 def chosen_sizes(model: plait.Model, settings: Iterable[str], given: Mapping[str, Any]) -> dict[str, int]:
     """The sizes, by label, that `--set` and the shapes of the given inputs decide."""
     labels = free_labels(model, model.inputs)
-    chosen = dict(_setting(text, labels) for text in settings)
+    chosen = parsed_settings(settings)
+    for label in (label for label in chosen if label not in labels):
+        choice = f"Its labels are {', '.join(map(quoted, labels))}" if labels else "It has no free sizes"
+        raise plait.ArgumentError(f"the model has no size {quoted(label)}.\n  {choice}.")
     found: dict[str, int] = {}
     for name, label, size in _sizes_of(model, given):
         if chosen.get(label, size) != size:
@@ -30,19 +57,20 @@ def chosen_sizes(model: plait.Model, settings: Iterable[str], given: Mapping[str
     return found | chosen
 
 
-def random_inputs(model: plait.Model, names: Iterable[str], sizes: Mapping[str, int]) -> dict[str, Any]:
-    generator = np.random.default_rng(0)
+def random_inputs(model: plait.Model, names: Iterable[str], sizes: Mapping[str, int], seed: int = 0) -> dict[str, Any]:
+    generator = np.random.default_rng(seed)
     return {name: _random(name, model.inputs[name], sizes, generator) for name in names}
 
 
-def _setting(text: str, labels: list[str]) -> tuple[str, int]:
+def parsed_settings(settings: Iterable[str]) -> dict[str, int]:
+    return dict(map(_setting, settings))
+
+
+def _setting(text: str) -> tuple[str, int]:
     label, equals, digits = text.rpartition("=")
     # No size needs more than the 19 digits of an int64, and `int` refuses a very long number.
     if not (equals and digits.isdecimal() and len(digits) <= 19):
         raise plait.ArgumentError(f"--set needs LABEL=SIZE, such as batch=1, but got {quoted(text)}.")
-    if label not in labels:
-        choice = f"Its labels are {', '.join(map(quoted, labels))}" if labels else "It has no free sizes"
-        raise plait.ArgumentError(f"the model has no size {quoted(label)}.\n  {choice}.")
     return label, int(digits)
 
 
@@ -58,6 +86,8 @@ def _sizes_of(model: plait.Model, given: Mapping[str, Any]) -> Iterator[tuple[st
 def _random(name: str, port: Any, sizes: Mapping[str, int], generator: "np.random.Generator") -> NDArray[Any]:
     if port.shape is None:
         raise plait.ArgumentError(f"the model gives no shape for input {quoted(name)}, so pass it with -i.")
+    if port.dtype.kind in "OTU":
+        raise plait.ArgumentError(f"input {quoted(name)} holds strings, so pass it with -i.")
     shape = [size if isinstance(size, int) else sizes[str(size)] for size in port.shape]
     try:
         if port.dtype.kind in "biu":

@@ -1,12 +1,31 @@
 """Plain text for the user. Names come from files, so nothing printed may control the terminal."""
 
+import json
+import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TextIO
+
+from plait.diagnostics import ASSEMBLY, LLVM_IR
+from plait.inspection.text import printable, table
+
+#: What each further -v adds: the times of passes, each rewrite, LLVM IR, and assembly.
+LEVELS = (logging.INFO, logging.DEBUG, LLVM_IR, ASSEMBLY)
 
 
 def say(line: str) -> None:
     _write(line, sys.stdout)
+
+
+def say_lines(text: str) -> None:
+    for line in text.split("\n"):
+        say(line)
+
+
+def say_json(data: object) -> None:
+    """JSON escapes every character but printable ASCII."""
+    print(json.dumps(data, indent=2, allow_nan=False), flush=True)
 
 
 def complain(message: str) -> None:
@@ -15,14 +34,26 @@ def complain(message: str) -> None:
 
 
 def say_table(rows: Sequence[Sequence[str]]) -> None:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        say("  ".join(map(str.ljust, row, widths)).rstrip())
+    for line in table(rows):
+        say(line)
 
 
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+@contextmanager
+def logging_at(verbosity: int) -> Iterator[None]:
+    logger, handler = logging.getLogger("plait"), _Complaining()
+    before = logger.level
+    logger.setLevel(LEVELS[min(verbosity, len(LEVELS)) - 1])
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before)
+
+
+class _Complaining(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        complain(f"{record.name}: {record.getMessage()}".expandtabs())
 
 
 def quoted(name: object) -> str:

@@ -1,26 +1,28 @@
-"""The time of each kernel, beside the work that it does."""
+"""The time of each kernel."""
 
+import math
+import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from plait.backends.cpu.executable import Executable, Prepared, build
+from plait.backends.cpu.executable import Executable, build
 from plait.backends.cpu.image import Image, Options
-from plait.ir import sizes
 from plait.ir.dtypes import Array
-from plait.ir.graph import Graph, Node, TensorType, with_sizes
-from plait.ops.composite import cost_of
+from plait.ir.graph import Graph, Node
+from plait.ir.sizes import Symbol
 
 
-class KernelProfile(NamedTuple):
-    node: Node
-    #: The types of its operands and then its result, with sizes as numbers.
-    types: tuple[TensorType, ...]
+class Timings(NamedTuple):
+    """Means over the middle half of the runs. Unlike medians, they add up."""
+
     seconds: float
-    operations: int
-    #: The size of its operands and result, though a gather reads only part of its table.
-    nbytes: int
+    #: The fused graph, and the seconds and launches in a run of each of its kernels that ran, in their order.
+    graph: Graph
+    kernels: dict[Node, tuple[float, int]]
+    sizes: dict[Symbol, int]
+    outputs: list[Array]
 
 
 class TimedExecutable(Executable):
@@ -29,21 +31,23 @@ class TimedExecutable(Executable):
     def _find_image(self, graph: Graph, constants: Mapping[int, Array], options: Options) -> Image:
         return build(graph, constants, options, timed=True)
 
-    def profile(self, prepared: Prepared, inputs: Sequence[Array], runs: int) -> list[KernelProfile]:
-        """The median times of the kernels that ran, in their order. Nothing else may run this meanwhile."""
-        self.run(prepared, inputs)
+    def profile(self, inputs: Sequence[Array], runs: int) -> Timings:
+        """Nothing else may run this meanwhile."""
+        prepared, image = self.prepare([x.shape for x in inputs]), self._image
+        outputs = self.run(prepared, inputs)
         (state,) = self._idle
-        readings = []
-        for _ in range(runs + 1):
-            readings.append([state.words[word] for word in self._image.timers.values()])
+        words = np.array([(word, word + 1) for word in image.timers.values()], np.intp).reshape(-1, 2)
+        readings, seconds = [state.words[words]], []
+        for _ in range(runs):
+            started = time.perf_counter()
             self.run(prepared, inputs)
-        values = self._symbol_values(state)
-        profiles = []
-        for node, nanoseconds in zip(self._image.timers, np.median(np.diff(readings, axis=0), axis=0), strict=True):
-            if nanoseconds:
-                types = with_sizes((*node.attrs["body"].input_types, *node.types), values)
-                operations = sizes.substitute(cost_of(node.attrs["body"]), values)
-                nbytes = sizes.total(type.nbytes for type in types)
-                assert isinstance(operations, int) and isinstance(nbytes, int)
-                profiles.append(KernelProfile(node, types, nanoseconds / 1e9, operations, nbytes))
-        return profiles
+            seconds.append(time.perf_counter() - started)
+            readings.append(state.words[words])
+        middle = np.argsort(seconds)[runs // 4 : runs - runs // 4]
+        means = zip(image.timers, np.diff(readings, axis=0)[middle].mean(axis=0).tolist(), strict=True)
+        # A kernel can be quicker than the clock's tick.
+        kernels = {node: (max(nanoseconds, 1) / 1e9, math.ceil(count)) for node, (nanoseconds, count) in means if count}
+        assert image.timed_graph is not None
+        return Timings(
+            float(np.take(seconds, middle).mean()), image.timed_graph, kernels, self._symbol_values(state), outputs
+        )

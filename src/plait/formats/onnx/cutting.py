@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from numbers import Integral
 
 from plait.errors import ArgumentError
+from plait.formats.onnx.importer import every_graph
 from plait.formats.onnx.source import Declaration, SourceGraph, SourceNode
 from plait.ir.graph import quoted
 from plait.ops.checks import GREATEST_SIZE
@@ -29,7 +30,7 @@ def cut(source: SourceGraph, inputs: Sequence[Declaration], outputs: Sequence[De
     for node in reversed(source.nodes):
         if not needed.isdisjoint(node.outputs):
             nodes.append(replace(node, outputs=tuple("" if name in given else name for name in node.outputs)))
-            needed |= _used(node) - given
+            needed |= used_by(node) - given
     return replace(
         source,
         inputs=(*inputs, *(item for item in source.inputs if item.name in needed)),
@@ -39,17 +40,35 @@ def cut(source: SourceGraph, inputs: Sequence[Declaration], outputs: Sequence[De
     )
 
 
+def with_branch(source: SourceGraph, node: SourceNode, branch: SourceGraph) -> SourceGraph:
+    """The graph with a branch's nodes in the place of its If, unless a name in the branch is taken outside it."""
+    inside = set().union(*map(_defined, every_graph(branch)))
+    beside = (
+        g for other in source.nodes if other is not node for g in other.attrs.values() if isinstance(g, SourceGraph)
+    )
+    if not inside.isdisjoint(_defined(source).union(*(_defined(inner) for g in beside for inner in every_graph(g)))):
+        return source
+    copies = (
+        replace(node, op_type="Identity", inputs=(item.name,), outputs=(name,), attrs={})
+        for item, name in zip(branch.outputs, node.outputs, strict=False)
+        if name
+    )
+    position = source.nodes.index(node)
+    nodes = (*source.nodes[:position], *branch.nodes, *copies, *source.nodes[position + 1 :])
+    return replace(source, initializers={**source.initializers, **branch.initializers}, nodes=nodes)
+
+
 def _defined(graph: SourceGraph) -> set[str]:
     made = (name for node in graph.nodes for name in node.outputs if name)
     return {*(item.name for item in graph.inputs), *graph.initializers, *made}
 
 
-def _used(node: SourceNode) -> set[str]:
+def used_by(node: SourceNode) -> set[str]:
     """The node's inputs, and what its subgraphs take from outside."""
     names = set(filter(None, node.inputs))
     for graph in node.attrs.values():
         if isinstance(graph, SourceGraph):
-            names |= {item.name for item in graph.outputs}.union(*map(_used, graph.nodes)) - _defined(graph)
+            names |= {item.name for item in graph.outputs}.union(*map(used_by, graph.nodes)) - _defined(graph)
     return names
 
 
@@ -97,7 +116,7 @@ def computable(source: SourceGraph, given: Collection[str]) -> SourceGraph:
     """The nodes and outputs that need no inputs but those `given`."""
     missing, nodes = {item.name for item in source.inputs if item.name not in given}, []
     for node in source.nodes:
-        if missing.isdisjoint(_used(node)):
+        if missing.isdisjoint(used_by(node)):
             nodes.append(node)
         else:
             missing.update(node.outputs)

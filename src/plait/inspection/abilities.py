@@ -1,0 +1,40 @@
+"""What can be done with a model. Each answer comes from trying it, and is None or else what stops it."""
+
+from collections.abc import Callable
+
+from plait import ops
+from plait.api.model import Model
+from plait.errors import DTypeError, Error
+from plait.ir import dtypes
+from plait.ops.tracing import Trace
+from plait.transforms import TRANSFORMS
+
+
+def obstacle(attempt: Callable[[], object]) -> str | None:
+    try:
+        attempt()
+    except Error as error:
+        return " ".join(str(error).split())
+    return None
+
+
+def differentiate(model: Model) -> None:
+    """Builds the reverse derivative of all float outputs by all float inputs and weights."""
+    graph = model._variants.for_all_inputs().graph
+    varied = [dtypes.is_float(type.dtype) for type in graph.input_types]
+    floats = [dtypes.is_float(type.dtype) for type in graph.output_types]
+    if not any(varied) or not any(floats):
+        raise DTypeError(f"the model has no {'outputs' if any(varied) else 'inputs or weights'} that are floats.")
+    with Trace(nested=False) as trace:
+        outputs, linear = TRANSFORMS.linearize(graph, [trace.input(type) for type in graph.input_types], varied)
+        tangents = linear.graph.input_types[: sum(varied)]
+        ones = [
+            ops.full(y.shape, 1, y.dtype) if is_float else None for y, is_float in zip(outputs, floats, strict=True)
+        ]
+        TRANSFORMS.pull(linear.graph, [*tangents, *linear.captured], ones)
+
+
+def export(model: Model) -> None:
+    from plait.api.saving import message_of  # Importing onnx is slow, so only this pays for it.
+
+    message_of(model._variants, list(model.outputs), model.variables(), model._metadata)

@@ -1,0 +1,177 @@
+"""`plait.debug.compare`: the first node at which a compiled model departs from a reference."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plait import settings
+from plait.api.compiled import compiler
+from plait.api.model import Model
+from plait.errors import ArgumentError, UnsupportedError
+from plait.formats.onnx.source import Declaration
+from plait.inspection.differences import Difference, measure
+from plait.inspection.probing import Probe
+from plait.inspection.subjects import as_model
+from plait.inspection.text import counted, printable, shortened, table
+from plait.ir import dtypes
+from plait.ir.dtypes import Array
+from plait.ir.graph import quoted
+from plait.ops.primitive import Accuracy
+
+INTERPRETER, ONNXRUNTIME = "interpreter", "onnxruntime"
+# A whole model may differ by this many times the tolerance of one node.
+_SLACK = 10
+_ROWS_SHOWN, _LONGEST_NAME = 10, 60
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """What `compare` returns. It prints as a report."""
+
+    #: Each tensor, as its node makes it from the reference's operands.
+    tensors: list[Difference]
+    #: The outputs of the whole model, compiled as usual.
+    outputs: list[Difference]
+    #: The first tensor that departs, or None if all agree.
+    first: Difference | None
+    #: How many of the model's tensors the reference does not have.
+    unmatched: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "first": self.first and self.first.to_dict(),
+            "unmatched": self.unmatched,
+            "outputs": [item.to_dict() for item in self.outputs],
+            "tensors": [item.to_dict() for item in self.tensors],
+        }
+
+    def __repr__(self) -> str:
+        return f"Comparison({f'departs at {quoted(self.first.node)}' if self.first else 'agrees'})"
+
+    def __str__(self) -> str:
+        departing = [item for item in self.tensors if item.departs]
+        nearest = sorted((item for item in self.tensors if item.error), key=lambda d: -d.error / (d.tolerance or 1))
+        title = "departing node" if departing else "node nearest to its tolerance"
+        random = sum(item.accuracy == Accuracy.RANDOM.value for item in self.tensors)
+        counts = {"random": random, "departing": len(departing), "more not in the reference": self.unmatched}
+        notes = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
+        return "\n".join(
+            [
+                *_table(title, {item.node: item for item in (departing or nearest)[:_ROWS_SHOWN]}),
+                *_table("output of the whole model", {item.tensor: item for item in self.outputs}),
+                f"Compared {counted(len(self.tensors), 'tensor')}{notes}.",
+                *self._verdict(),
+            ]
+        )
+
+    def _verdict(self) -> Iterator[str]:
+        if (first := self.first) is None:
+            yield "No node departs."
+            return
+        if first not in self.tensors:
+            yield "Each node agrees by itself, so the cause is in fusing or rewriting them, or in errors that add up."
+        yield f"The first to depart is node {quoted(first.node)} ({printable(first.op)}),"
+        yield f"  in tensor {quoted(first.tensor)}: {first.detail}."
+
+
+def _table(title: str, items: Mapping[str, Difference]) -> list[str]:
+    rows = [[title, "operator", "class", "error", "tolerance", ""]]
+    for name, item in items.items():
+        figures = f"{item.error:.2g}", f"{item.tolerance:.2g}"
+        rows.append([shortened(name, _LONGEST_NAME), item.op, item.accuracy, *figures, "departs" * item.departs])
+    return [*table(rows, right=(3, 4)), ""] if items else []
+
+
+def compare(
+    model: Any,
+    inputs: Mapping[str, Any],
+    against: Any = INTERPRETER,
+    *,
+    tolerance: float | None = None,
+    threads: int | None = None,
+) -> Comparison:
+    """Compiles a Model, or anything that `plait.load` takes, and holds each of its tensors to a reference.
+
+    `against` is "interpreter", "onnxruntime", a dict of arrays by tensor name, or a second model, whose tensors are
+    matched by name. `tolerance` replaces that of the operators that round.
+    """
+    model, compile = as_model(model), compiler(threads, winograd=True)
+    tolerance = None if tolerance is None else settings.amount("tolerance", tolerance)
+    if against == ONNXRUNTIME and model._variants.file is None:
+        with tempfile.TemporaryDirectory() as folder:
+            model.save(path := Path(folder, "model.onnx"))
+            return compare(path, inputs, against, tolerance=tolerance, threads=threads)
+    probe = Probe(model, inputs)
+    reference = {name: x for name, x in _reference(model, probe, against).items() if name in probe.makers}
+    if not reference:
+        raise ArgumentError(f"the reference has no tensor of the model's, such as {quoted(list(probe.makers)[-1])}.")
+
+    def judged(name: str, got: Array, accuracy: Accuracy, slack: int) -> Difference:
+        node, op = probe.makers[name]
+        return Difference(name, node, op, *measure(got, reference[name], accuracy, tolerance, slack))
+
+    tensors = [judged(name, *found, 1) for name, found in probe.apart(reference, compile).items()]
+    results, accuracies = model.compile(threads=threads).run(inputs), probe.accuracies()
+    outputs = [judged(name, got, accuracies[name], _SLACK) for name, got in results.items() if name in reference]
+    first = next((item for item in tensors if item.departs), None)
+    if first is None and (wrong := next((item for item in outputs if item.departs), None)):
+        names = [item.tensor for item in tensors]
+        first = _bisected(
+            wrong, names, probe, lambda name: judged(name, probe.together(name, compile), accuracies[name], _SLACK)
+        )
+    return Comparison(tensors, outputs, first, len(probe.makers) - len(reference))
+
+
+def _bisected(wrong: Difference, names: Sequence[str], probe: Probe, judge: Callable[[str], Difference]) -> Difference:
+    """A tensor that departs when the model is cut there, though those that lead to it do not."""
+    ancestors = probe.ancestors(names)
+    position = names.index(wrong.tensor)
+    suspects = ancestors[position]
+    while others := [i for i in range(position) if suspects >> i & 1]:
+        middle = min(others, key=lambda i: abs(2 * (ancestors[i] & suspects).bit_count() - suspects.bit_count()))
+        if (found := judge(names[middle])).departs:
+            wrong, position, suspects = found, middle, suspects & ancestors[middle]
+        else:
+            suspects &= ~ancestors[middle]
+    return wrong
+
+
+def _reference(model: Model, probe: Probe, against: Any) -> Mapping[str, Array]:
+    if isinstance(against, Mapping):
+        arrays = {name: np.asarray(value) for name, value in against.items() if name in probe.makers}
+        return {name: x.astype(dtypes.as_dtype(x.dtype), copy=False) for name, x in arrays.items()}
+    if against == INTERPRETER:
+        return probe.interpreted()
+    if against == ONNXRUNTIME:
+        return _from_onnxruntime(model, probe)
+    other = as_model(against)
+    return Probe(other, {name: x for name, x in probe.inputs.items() if name in other.inputs}).interpreted()
+
+
+def _from_onnxruntime(model: Model, probe: Probe) -> dict[str, Array]:
+    try:
+        import onnxruntime
+    except ImportError:
+        raise UnsupportedError("comparing with onnxruntime needs that package: pip install onnxruntime.") from None
+    from plait.formats.onnx.export import restating, saving  # Importing onnx is slow, so only this pays for it.
+
+    file = model._variants.file
+    assert file is not None
+    exposed = replace(probe.source, outputs=tuple(Declaration(name, None, None) for name in probe.makers))
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Otherwise its products of bytes saturate on some processors.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    with tempfile.TemporaryDirectory() as folder:
+        saving.save(restating.restate(exposed, file.arrays(), model._metadata), path := Path(folder, "model.onnx"))
+        try:
+            session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            return dict(zip(probe.makers, session.run(list(probe.makers), probe.inputs), strict=True))
+        except Exception as error:  # Its errors share no base class.
+            raise UnsupportedError(f"onnxruntime cannot run the model: {printable(str(error).strip())}") from None

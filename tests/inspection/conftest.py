@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def quick_limits(monkeypatch):
+    """No test depends on how fast memory is."""
+    monkeypatch.setattr("plait.backends.cpu.limits._SHAPE_READ", (64, 64))
