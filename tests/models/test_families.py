@@ -1,6 +1,7 @@
 """Every family against the recorded answers of `transformers`."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -58,6 +59,12 @@ def test_dropout_acts_in_training_alone(setting, tmp_path):
     model = models.load(write(tmp_path, "phi3", **{setting: 0.5}))
     assert_as_recorded(model(IDS), "phi3")
     assert not np.allclose(model(IDS), model.train()(IDS), atol=0.01)
+
+
+@pytest.mark.parametrize("case", ["dynamic", "phi3", "gpt2", "resnet"])
+def test_a_model_pickles(case, tmp_path):
+    model = pickle.loads(pickle.dumps(models.load(write(tmp_path, case))))
+    assert_as_recorded(model(*inputs(case).values()), case)
 
 
 def test_a_classifier_names_its_labels():

@@ -73,13 +73,19 @@ def test_a_seed_repeats_a_sample(generator):
     assert first == again != other
 
 
-def test_new_weights_are_seen(tmp_path):
+def test_new_weights_and_adapters_are_seen(tmp_path):
     model = models.load(write(tmp_path, "linear"))
     generator = models.Generator(model, threads=1)
     before = generator.feed(TEXT)
     model.lm_head.weight *= 2
     generator.reset()
     assert_allclose(generator.feed(TEXT), 2 * before, atol=1e-4)
+    plait.nn.lora(model, "*.v_proj", rank=2)
+    model.layers[0].self_attn.v_proj.lora.B += 1
+    generator.reset()
+    adapted = generator.feed(TEXT)
+    assert_allclose(adapted, model.eval()(IDS[:1])[0, -1], atol=1e-4)
+    assert not np.allclose(adapted, 2 * before, atol=0.01)
 
 
 @pytest.mark.parametrize(

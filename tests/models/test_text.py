@@ -1,7 +1,11 @@
 """Tokenizers, chat templates, and `plait generate`."""
 
 import json
+import runpy
+import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 from small_models import CONFIGS
 
@@ -142,3 +146,16 @@ def test_the_command_refuses(command, arguments, message):
     status, out, errors = command(*arguments)
     assert (status, out) == (1, "")
     assert message in errors
+
+
+def test_the_lora_example_trains_and_saves_only_adapters(folder, monkeypatch, capsys):
+    config = CONFIGS["linear"] | {"vocab_size": 258, "eos_token_id": END, "max_position_embeddings": 128}
+    plait.random.seed(0)
+    nn.save_weights(build(config), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(sys, "argv", ["lora.py", str(folder), "--steps", "3", "-o", str(folder / "out.safetensors")])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "lora.py"), run_name="__main__")
+    assert "After: 0 of 20" in capsys.readouterr().out
+    adapters = nn.read_weights(folder / "out.safetensors")
+    assert set(adapters) == {f"layers.0.self_attn.{x}_proj.lora.{y}" for x in "qv" for y in "AB"}
+    assert all(map(np.any, adapters.values()))

@@ -20,7 +20,7 @@ _MOST_TOKENS_A_PASS = 512
 class Generator:
     """A language model's compiled code, with the keys and values of one text of up to `context` tokens.
 
-    It compiles twice, for prompts and for single tokens. It sees new values of the weights, but not new layers.
+    It compiles twice, for prompts and for single tokens. It follows changes of the weights and their adapters.
     """
 
     def __init__(self, model: plait.nn.Module, *, context: int | None = None, threads: int | None = None) -> None:

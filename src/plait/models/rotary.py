@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,7 +24,8 @@ class Rotary:
 
     def __init__(self, config: Config, head_size: int, *, share: float = 1.0) -> None:
         shared = {name: config.number(name) for name in _SHARED if name in config}
-        own = Config(shared | config.group("rope_parameters") | config.group("rope_scaling"), "rope_scaling.")
+        prefix = "rope_scaling." if "rope_scaling" in config else "rope_parameters."
+        own = Config(shared | config.group("rope_parameters") | config.group("rope_scaling"), prefix)
         self._size = int(head_size * own.number("partial_rotary_factor", share))
         if self._size % 2 or not 0 < self._size <= head_size:
             raise plait.FormatError(f"config.json asks to rotate {self._size} of a head's {head_size} elements.")
@@ -33,7 +35,7 @@ class Rotary:
         self._frequencies: NDArray[Any] = self._theta ** -(np.arange(0, self._size, 2) / self._size)
         self._amplitude = 1.0
         #: What divides the frequencies, for a text that can become so long.
-        self._slowing: Callable[[Tensor], Any] = lambda extent: 1
+        self._slowing: Callable[[Tensor], Tensor] = plait.ones_like
         scalings = {
             "default": lambda _: None,
             "linear": self._linear,
@@ -64,10 +66,8 @@ class Rotary:
         self._frequencies /= config.number("factor")
 
     def _dynamic(self, config: Config) -> None:
-        """The base grows with a text that is longer than those of training."""
         factor, trained = config.number("factor"), self.context_length
-        exponents = plait.linspace(0, 1, self._size // 2)
-        self._slowing = lambda extent: (1 + factor * plait.maximum(extent - trained, 0) / trained) ** exponents
+        self._slowing = partial(_growing_base, factor, trained, self._size // 2)
         self.context_length = int(factor * trained)
 
     def _llama3(self, config: Config) -> None:
@@ -89,8 +89,17 @@ class Rotary:
         self.context_length = max(self.context_length, int(factor * self._original))
 
     def _longrope(self, config: Config) -> None:
-        """Each pair has one factor for texts within the original length, and one for longer ones."""
         short, long = (config.numbers(name, self._size // 2) for name in ("short_factor", "long_factor"))
-        self._slowing = lambda extent: plait.where(extent > self._original, long, short)
+        self._slowing = partial(_by_length, short, long, self._original)
         factor = max(config.number("factor", self.context_length / self._original), 1)
         self._amplitude = config.number("attention_factor", math.sqrt(1 + math.log(factor, self._original)))
+
+
+def _growing_base(factor: float, trained: int, pairs: int, extent: Tensor) -> Tensor:
+    """The base grows with a text that is longer than those of training."""
+    return (1 + factor * plait.maximum(extent - trained, 0) / trained) ** plait.linspace(0, 1, pairs)
+
+
+def _by_length(short: list[float], long: list[float], original: float, extent: Tensor) -> Tensor:
+    """Each pair has one factor for texts within the original length, and one for longer ones."""
+    return plait.where(extent > original, long, short)
