@@ -148,6 +148,13 @@ def specialize(
     return Specialization(traced, call, changing, compile, provisional)
 
 
+def _give_own_memory(variable: Variable) -> None:
+    """Others may hold its tensor. Copying one variable at a time lets each old one go before the next is made."""
+    buffer = aligned_array(type := variable._tensor.type)
+    buffer[...] = variable._tensor.compute()
+    variable._tensor, variable._buffer = Tensor(type, buffer), buffer
+
+
 class Specialization:
     """Variables that the function only reads are compiled in, unless they have been seen to change."""
 
@@ -166,10 +173,10 @@ class Specialization:
         }
         self._count = len(traced.results.tensors)
         inputs = {variable: position for position, variable in enumerate(self._live, first)}
-        #: The variables that are updated, by the position of their output. Those that the call makes are not.
-        self._updated = {i: variable for i, variable in enumerate(self._written, self._count) if variable in inputs}
-        updates = tuple((position, inputs[variable]) for position, variable in self._updated.items())
-        self._executable = compile(traced.graph, constants, updates)
+        #: The variables that are updated in place: all that are written, apart from those that the call makes.
+        self._updated = {variable: i for i, variable in enumerate(self._written, self._count) if variable in inputs}
+        self._updates = tuple((output, inputs[variable]) for variable, output in self._updated.items())
+        self._executable = compile(traced.graph, constants, self._updates)
         self._fixed_types = [type if type.static_shape is not None else None for type in traced.graph.output_types]
         self._rebuild = traced.results.without_tensors()
         self.is_symbolic = any(type.static_shape is None for type in self._signature.types)
@@ -206,6 +213,9 @@ class Specialization:
 
     def run(self, prepared: executable.Prepared, inputs: list[Array]) -> Any:
         if self._live:
+            for variable in self._updated:
+                if variable._buffer is None:
+                    _give_own_memory(variable)
             inputs = inputs + [ready(v._tensor) if v._buffer is None else v._buffer for v in self._live]
         if self._written:
             return self._results(self._update(prepared, inputs))
@@ -219,14 +229,10 @@ class Specialization:
         return outputs[0] if self._rebuild is None else self._rebuild(outputs)
 
     def _update(self, prepared: executable.Prepared, inputs: list[Array]) -> list[Array]:
-        """Runs and assigns. A variable whose tensor has been seen gets new memory, and any other keeps its own."""
-        into = {
-            position: aligned_array(variable._tensor.type) if variable._buffer is None else variable._buffer
-            for position, variable in self._updated.items()
-        }
+        into = {output: inputs[input] for output, input in self._updates}
         arrays = self._executable.run(prepared, inputs, into)
         for variable, array in zip(self._written, arrays[self._count :], strict=True):
-            if variable._buffer is not array:
+            if variable not in self._updated:
                 variable._tensor, variable._buffer = Tensor(type_of(array), array), array
         # Its own assignments give it no reason to look at its frozen variables again.
         if advance_epoch() == self.epoch + 1:

@@ -13,7 +13,7 @@ from plait.ir.sizes import Expr, Shape, Size
 from plait.ops.axes import AlongAxes, Axes, as_integer, normalize_axes, one_or_many, touched
 from plait.ops.checks import common_size, conform, require_at_most, require_equal
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import Example, Primitive, Site, Sparse, example
+from plait.ops.primitive import REGISTRY, Example, Primitive, Site, Sparse, example
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply
 
@@ -53,7 +53,12 @@ class Transpose(Primitive):
         return x.transpose(order)
 
     def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
-        return [permute_dims(cotangent, inverse(site.attrs["order"]))]
+        order, made = inverse(site.attrs["order"]), cotangent._value and cotangent._value.node
+        if order == (1, 0) and made and made.op is REGISTRY["matmul"] and cotangent._trace is not None:
+            # The gradient of `x @ w.T` is then made as `w` lies, rather than turned round afterwards.
+            a, b = map(cotangent._trace.tensor, made.operands)
+            return [b.mT @ a.mT]
+        return [permute_dims(cotangent, order)]
 
     def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
         return [permute_dims(site.operands[0], (0, *(axis + 1 for axis in site.attrs["order"])))]

@@ -163,7 +163,8 @@ class Optimizer(Module):
         def make() -> None:
             clock = Variable(0)
             for p, name, shape in lacking:
-                made = clock if name == "step" else Variable(np.full(shape, fills[name], working_type(p)))
+                # A broadcast takes no memory, which the first update would only replace.
+                made = clock if name == "step" else Variable(plait.full(shape, fills[name], dtype=working_type(p)))
                 self._states.setdefault(p, {})[name] = made
 
         if lacking:

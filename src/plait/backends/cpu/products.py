@@ -11,7 +11,7 @@ from plait.kernel.target import Target
 from plait.lowering.contraction import contract, words
 from plait.ops import Slide, Tensor
 from plait.ops.convolution import windows_of
-from plait.ops.shapes import BROADCAST
+from plait.ops.shapes import BROADCAST, TRANSPOSE
 from plait.passes.engine import Call, producer
 
 
@@ -21,6 +21,8 @@ class Products:
 
     def lower_matmul(self, call: Call) -> Tensor:
         a, b = call.operands
+        if self._is_better_turned(a, b):
+            return self._contract(ops.widened(b.mT), ops.widened(a.mT), 0).mT.astype(a.dtype)
         if (repeated := producer(b, BROADCAST)) and not any(repeated.attrs["axes"][-2:]):
             (b,) = repeated.operands
         if not ((right := as_bytes(b, [-2], dtypes.int8)) and (left := as_bytes(a, [-1], dtypes.uint8))):
@@ -31,6 +33,14 @@ class Products:
         if right.offset is not None:
             result = result + ops.sum(left.codes.astype(a.dtype), -1, keepdims=True) * right.offset
         return result
+
+    def _is_better_turned(self, a: Tensor, b: Tensor) -> bool:
+        """Whether `(b.T @ a.T).T` moves far less data, as for a small batch and weights that change in every run."""
+        if a.ndim != 2 or not dtypes.is_float(a.dtype) or not producer(b, TRANSPOSE) or ops.known(b) is not None:
+            return False
+        (rows, depth), columns = a.shape, b.shape[1]
+        fills_vectors = isinstance(rows, int) and rows % self._target.lanes == 0
+        return fills_vectors and bool(sizes.at_most(2 * rows * (depth + columns), depth * columns))
 
     def lower_conv(self, call: Call) -> Tensor:
         """The transposes around it cancel with those of the next convolution."""
