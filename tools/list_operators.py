@@ -1,6 +1,7 @@
 """Writes docs/operators.md from the table of ONNX converters: python tools/list_operators.py"""
 
 import inspect
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,13 +13,47 @@ INTRODUCTION = """\
 
 `python tools/list_operators.py` writes this page from the table of converters.
 
-Each of these {count} operators is converted to plait's primitives, which run, differentiate and are saved by
-their own rules. So are `Constant`, a model's own functions, and any other operator that the standard defines
-by one function body made of these. [onnx.md](onnx.md) gives the limits.
+Each of these {count} operators is converted to plait's primitives. So are `Constant`, a model's own functions, and
+any other operator that the standard defines by one function body made of these. [onnx.md](onnx.md) gives the limits.
+
+| column | meaning |
+|---|---|
+| runs | as native code, or as Python in the middle of a run |
+| differentiates | whether derivatives pass from its inputs of floats to its outputs. "No" is a derivative of zero |
+| exports | "as loaded" is only as the file's own node; "yes" is as primitives too, as in a saved derivative |
 
 An operator is accepted from the first opset listed. At each later one listed, another converter takes over. An
 attribute that is not listed, or that the model's opset lacks, is refused and never ignored.
 """
+
+
+# The node sweep fails if a case calls Python, or has a derivative, where these two deny it.
+IN_PYTHON = dict.fromkeys(
+    ("ImageDecoder", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"), "Python"
+) | dict.fromkeys(("Cast", "CastLike", "CastMap", "Unique"), "native; Python for strings")
+WITHOUT_DERIVATIVE = frozenset(
+    re.findall(
+        r"\w+",
+        """
+        And ArgMax ArgMin Bernoulli Binarizer BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CastMap
+        CategoryMapper Ceil ConstantOfShape ConvInteger DequantizePacked DictVectorizer Equal EyeLike Floor Greater
+        GreaterOrEqual Hardmax ImageDecoder IsInf IsNaN LabelEncoder Less LessOrEqual MatMulInteger MelWeightMatrix
+        Multinomial NonMaxSuppression NonZero Not OneHotEncoder OptionalHasElement Or Pack QuantizeLinear RandomNormal
+        RandomNormalLike RandomUniform RandomUniformLike RegexFullMatch Round SequenceEmpty SequenceLength Shape Sign
+        Size StringConcat StringNormalizer StringSplit TfIdfVectorizer TreeEnsemble TreeEnsembleClassifier
+        TreeEnsembleRegressor Unpack Xor ZipMap
+        """,
+    )
+)
+_LIMITED = {"Loop": "in reverse, if the turns are counted", "SVMClassifier": "in reverse, without probabilities"}
+
+
+def differentiates(name: str) -> str:
+    return "no" if name in WITHOUT_DERIVATIVE or name.startswith("QLinear") else _LIMITED.get(name, "yes")
+
+
+def exports(name: str) -> str:
+    return "as loaded" if IN_PYTHON.get(name) == "Python" or name in ("CastMap", "DictVectorizer", "ZipMap") else "yes"
 
 
 def attributes(converters: Iterable[Converter]) -> list[str]:
@@ -29,10 +64,12 @@ def attributes(converters: Iterable[Converter]) -> list[str]:
 def page() -> str:
     lines = [INTRODUCTION.format(count=len(table()))]
     for domain in sorted({domain for domain, _ in table()}):
-        lines += [f"## {domain or 'ai.onnx'}", "", "| operator | opsets | attributes |", "|---|---|---|"]
+        lines += [f"## {domain or 'ai.onnx'}", ""]
+        lines += ["| operator | opsets | runs | differentiates | exports | attributes |", "|---" * 6 + "|"]
         for name in sorted(name for own, name in table() if own == domain):
             versions = table()[domain, name]
-            cells = (name, ", ".join(map(str, sorted(versions))), ", ".join(attributes(versions.values())))
+            abilities = (IN_PYTHON.get(name, "native"), differentiates(name), exports(name))
+            cells = (name, ", ".join(map(str, sorted(versions))), *abilities, ", ".join(attributes(versions.values())))
             lines.append(f"| {' | '.join(cells)} |")
         lines.append("")
     return "\n".join(lines)

@@ -26,6 +26,7 @@ Each case gets one verdict, and the last two make the command exit non-zero:
 
 import argparse
 import re
+import runpy
 import sys
 import tempfile
 import warnings
@@ -56,6 +57,8 @@ from plait.ops.origins import current_origin
 PATHS = ("backend", "interpret", "checked", "export", "primitives", "derivative")
 VERDICTS = ("pass", "rounding", "disputed", "random", "skipped", "masked", "unsupported", "wrong", "crash")
 STEP = 1e-7
+#: What docs/operators.md says of each operator.
+PAGE = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "list_operators.py"))
 
 
 def has_only_tensors(model: plait.Model) -> bool:
@@ -174,7 +177,11 @@ def compare_derivatives(case: TestCase, proto: onnx.ModelProto) -> tuple[str, st
         if not abs(exact - estimate) <= 1e-4 * abs(estimate) + 1e-6:
             hides = np.isnan(exact) and any(node.op_type == "Where" for node in proto.graph.node)
             return "masked" if hides else "wrong", f"a slope of {exact} instead of {estimate}"
-    return "pass" if any(exact for exact, _ in slopes) else "skipped", ""
+    if not any(exact for exact, _ in slopes):
+        return "skipped", ""
+    if len(proto.graph.node) == 1 and PAGE["differentiates"](proto.graph.node[0].op_type) == "no":
+        return "wrong", "a derivative, which docs/operators.md denies"
+    return "pass", ""
 
 
 def both_slopes(model: plait.Model, inputs: list[np.ndarray], position: int) -> tuple[float, float] | None:
@@ -225,7 +232,9 @@ def noting_python(case: TestCase, operators: Counter[str]) -> Iterator[None]:
         yield
     if nodes:
         inside = (node for graph in every_graph(read(case.model).graph) for node in graph.nodes)
-        operators[" and ".join(sorted({node.op_type for node in inside if node.name in nodes}))] += 1
+        called = {node.op_type for node in inside if node.name in nodes}
+        assert called <= PAGE["IN_PYTHON"].keys(), f"docs/operators.md does not say that {called} run as Python"
+        operators[" and ".join(sorted(called))] += 1
 
 
 def main() -> int:

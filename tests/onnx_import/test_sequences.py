@@ -101,6 +101,13 @@ def test_an_optional_input_may_be_left_out(path):
         assert (y.tolist(), same) == ([1, 2], None)
 
 
+def test_an_output_that_is_falsely_declared_as_a_tensor():
+    text = "g (float[] x) => (float[] y) { y = SequenceConstruct(x) }"
+    with pytest.raises(plait.Error, match=r"declared as a tensor of float32, but is sequence"):
+        plait.load(from_text(text)).interpret({"x": floats(1)})
+    assert plait.load(from_text(text.replace("[] x", "[1] x"))).interpret({"x": floats(1)})["y"] == [floats(1)]
+
+
 def test_a_map_goes_in_and_out(path):
     proto = from_text("g (map(string, float) m) => (y) { y = Identity(m) }")
     assert run(path, proto, {"m": {"a": 1, "b": 2.5}}) == [{"a": 1, "b": 2.5}]

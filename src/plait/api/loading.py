@@ -18,7 +18,7 @@ from plait.api.tracing import Spec
 from plait.api.variants import File, Variant, Variants
 from plait.cache import store
 from plait.cache.keys import file_digest, file_stamp, key_of
-from plait.errors import ArgumentError, DTypeError, Error, ShapeError
+from plait.errors import ArgumentError, DTypeError, Error, FormatError, ShapeError
 from plait.formats.onnx.cutting import cut, labels_in, pinned, redeclared, require_inputs, require_pins, require_tensors
 from plait.formats.onnx.element_types import carrier
 from plait.formats.onnx.importer import (
@@ -36,7 +36,7 @@ from plait.formats.onnx.parameters import parameters_in
 from plait.formats.onnx.source import Declaration, Initializer, Metadata, SourceGraph
 from plait.formats.onnx.values import Form, tensor_type
 from plait.ir.dtypes import Array
-from plait.ir.graph import TensorType, calls_python
+from plait.ir.graph import TensorType, calls_python, quoted
 from plait.ir.sizes import Size, Symbol
 from plait.state.variable import Parameter, Variable
 
@@ -206,8 +206,10 @@ def _model(loaded: _Loaded) -> Model:
         stored = [item for item in stored if item in used]
     weights = {name: parameters[item] for name, item in _by_unique_name(stored).items()}
     ports = [*inputs.values(), *outputs.values()]
-    if all(port.dtype is not None and is_plain(port) for port in ports) and not may_make_strings(source):
-        variants = Variants(loaded.inputs, general, partial(_build, file, list(inputs)), file)
+    # Strings that stay inside need their table only if Python reads them.
+    reads_strings = may_make_strings(source) and (general is None or calls_python(general.graph))
+    if all(port.dtype is not None and is_plain(port) for port in ports) and not reads_strings:
+        variants = Variants(loaded.inputs, general, partial(_build_plain, file, list(inputs)), file)
     else:
         variants = Boundary(loaded.inputs, general, partial(_build, file), file)
     return Model(
@@ -217,6 +219,14 @@ def _model(loaded: _Loaded) -> Model:
 
 def _build(file: File, forms: Sequence[Form], types: Sequence[TensorType], values: Mapping[str, Array]) -> Variant:
     return _variant(file, import_graph(file.graph, forms, types, values))
+
+
+def _build_plain(file: File, names: Sequence[str], types: Sequence[TensorType], values: Mapping[str, Array]) -> Variant:
+    variant = _build(file, names, types, values)
+    for item, port in zip(file.graph.outputs, map(port_of, variant.decoding.forms), strict=True):
+        if not is_plain(port):
+            raise FormatError(f"output {quoted(item.name)} is declared as a tensor of {item.dtype}, but is {port}.")
+    return variant
 
 
 def _variant(file: File, imported: Imported) -> Variant:
