@@ -35,6 +35,7 @@ from plait.state.variable import Parameter, Variable
 
 if _typing.TYPE_CHECKING:
     from plait import backend, data, debug, fft, linalg, models, nn, onnxruntime, optim, random, testing
+    from plait.api.exporting import export
     from plait.api.quantization.quantize import quantize
     from plait.api.streams.stream import Stream, stream
     from plait.training import fit
@@ -42,19 +43,23 @@ if _typing.TYPE_CHECKING:
     bfloat16: _dtypes.DType
 
 __all__ = [
-    "ArgumentError", "DTypeError", "Error", "FormatError", "MissingFileError", "Model", "OutOfMemoryError",
-    "OutOfRangeError", "Parameter", "ShapeError", "Tensor", "TracingError", "UnsupportedError", "Variable", "bfloat16",
-    "callback", "checkpoint", "cond", "custom_jvp", "custom_vjp", "debug", "digamma", "elementwise", "fft", "grad",
-    "hessian", "hvp", "jacfwd", "jacrev", "jit", "jvp", "lgamma", "linalg", "linearize", "load", "nn", "random", "scan",
-    "spec", "stop_gradient", "testing", "trace", "typed", "value_and_grad", "vjp", "vmap", "while_loop",
+    "ArgumentError", "DTypeError", "DivergenceError", "Error", "FormatError", "MissingFileError", "Model",
+    "OutOfMemoryError", "OutOfRangeError", "Parameter", "ShapeError", "Stream", "Tensor", "TracingError",
+    "UnsupportedError", "Variable", "bfloat16", "callback", "checkpoint", "cond", "custom_jvp", "custom_vjp", "data",
+    "debug", "digamma", "elementwise", "export", "fft", "fit", "grad", "hessian", "hvp", "jacfwd", "jacrev", "jit",
+    "jvp", "lgamma", "linalg", "linearize", "load", "models", "nn", "optim", "quantize", "random", "register_operator",
+    "scan", "spec", "stop_gradient", "stream", "testing", "trace", "typed", "value_and_grad", "vjp", "vmap",
+    "while_loop",
 ]  # fmt: skip
-__all__ += ["DivergenceError", "data", "fit"]
-__all__ += ["Stream", "register_operator", "stream"]
-__all__ += ["models", "optim", "quantize"]
 __all__ += _array.__all__
 _SUBMODULES = ("backend", "data", "debug", "fft", "linalg", "models", "nn", "onnxruntime", "optim", "random", "testing")
-_LATE = {"Stream": "api.streams.stream", "fit": "training", "stream": "api.streams.stream"}
-_LATE |= {"quantize": "api.quantization.quantize"}
+_LATE = {
+    "Stream": "api.streams.stream",
+    "export": "api.exporting",
+    "fit": "training",
+    "quantize": "api.quantization.quantize",
+    "stream": "api.streams.stream",
+}
 
 
 def __getattr__(name: str) -> _typing.Any:

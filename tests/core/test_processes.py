@@ -162,7 +162,7 @@ def test_code_needs_only_the_c_library(target, tmp_path):
         module = Module(target)
         Driver(module, Plan(lower(record(everything, types), {{}}, target), frame.RESERVED), 2)
         support = Module(target)
-        pool.write(support)
+        pool.Pool(support, lambda words: words, grows=True)
         runtime._write_reserve(support)
         for path, part in zip(sys.argv[1:], (module, support)):
             with open(path, "wb") as file:

@@ -112,6 +112,14 @@ class CompiledBehindBoundary(CompiledModel):
         return variants.run(arrays, attempt)
 
 
+def thread_count(threads: int | None) -> int:
+    from plait.backends.cpu.pool import MOST_THREADS, available_threads
+
+    if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= MOST_THREADS):
+        raise ArgumentError(f"threads must be a whole number from 1 to {MOST_THREADS}, but got {threads!r}.")
+    return int(threads or available_threads())
+
+
 def compiler(threads: int | None, *, winograd: bool, checked: bool = False) -> Compiler:
     """The compiler for this machine."""
     # Importing LLVM is slow, so only a compilation pays for it.
@@ -123,9 +131,6 @@ def compiler(threads: int | None, *, winograd: bool, checked: bool = False) -> C
 
 def compiler_options(threads: int | None, *, winograd: bool = True) -> Options:
     from plait.backends.cpu.image import Options
-    from plait.backends.cpu.pool import MOST_THREADS, available_threads
     from plait.kernel.target import host
 
-    if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= MOST_THREADS):
-        raise ArgumentError(f"threads must be a whole number from 1 to {MOST_THREADS}, but got {threads!r}.")
-    return Options(host(), int(threads or available_threads()), bool(winograd))
+    return Options(host(), thread_count(threads), bool(winograd))

@@ -103,7 +103,8 @@ class _Cache:
         found = self.remembered.get(key)
         if found is None or not found[0].serves(call, same_sizes=True):
             # Fixed sizes first, then the oldest, so that a later compilation never changes how a call rounds.
-            candidates = sorted(list(self._specializations)[::-1], key=lambda special: special.is_symbolic)
+            oldest_first = reversed(self._specializations.copy())
+            candidates = sorted(oldest_first, key=lambda special: special.is_symbolic)
             special = next((s for s in candidates if s.serves(call)), None) or self._specialize(call)
             found = special, special.prepare(call)
         try:

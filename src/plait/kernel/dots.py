@@ -26,6 +26,10 @@ def add_byte_products(unsigned: Value, signed: Value, total: Value) -> Value:
     if has_byte_dots(target):
         octets = (x.viewed(Type("i", 8)) for x in (a, b))
         return function.call_external("llvm.aarch64.neon.usdot.v4i32.v16i8", total.type, total, *octets)
+    if "dotprod" in target.features:
+        # It multiplies only like signs, so 128 is taken from the unsigned bytes and made up for by itself.
+        shift = a.like(0x80808080)
+        return _signed_dot(total - _signed_dot(total.like(0), shift, b), a ^ shift, b)
     wide_a, wide_b = a.viewed(U16), b.viewed(_I16)
     for x, y in (((wide_a & 255).viewed(_I16), (wide_b << 8) >> 8), ((wide_a >> 8).viewed(_I16), wide_b >> 8)):
         if target.is_x86 and (bits != 256 or "avx2" in target.features):
@@ -34,3 +38,9 @@ def add_byte_products(unsigned: Value, signed: Value, total: Value) -> Value:
             products = (x * y).to(I32)
             total = total + products.shuffle(range(0, x.lanes, 2)) + products.shuffle(range(1, x.lanes, 2))
     return total
+
+
+def _signed_dot(total: Value, a: Value, b: Value) -> Value:
+    function, operands = total.function, [total, *(x.viewed(Type("i", 8)) for x in (a, b))]
+    callee = function.module.declare("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, [x.type for x in operands])
+    return function.pure(total.type, f"call {total.type} {callee}({', '.join(map(str, operands))})", *operands)

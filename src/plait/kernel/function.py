@@ -8,14 +8,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from plait.kernel.target import Target
-from plait.kernel.values import I64, PTR, Operand, Type, Value, literal
+from plait.kernel.values import I64, PTR, U8, Operand, Type, Value, literal
 
 
 class Module:
-    """A unit of compilation. Its names are all made here: no text from a model reaches it."""
+    """A unit of compilation. Its names are all made here: no text from a model reaches it.
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    Of the functions that it exports, only those whose names start with `public` can be seen from outside.
+    """
+
+    def __init__(self, target: Target, public: str = "") -> None:
+        self.target, self._public = target, public
         self._globals: dict[Hashable, str] = {}
         self._parts: list[str] = []
         self._numbers = itertools.count()
@@ -39,6 +42,22 @@ class Module:
         items = ", ".join(f"{element} {number}" for number in numbers)
         return self.once((element, items), lambda: self._data(f"constant [{len(numbers)} x {element}] [{items}]"))
 
+    def text(self, content: bytes) -> str:
+        """Constant bytes, followed by a zero. They are written as numbers, so they can hold anything."""
+        return self.table(U8, [*content, 0])
+
+    def section(self, name: str) -> str:
+        """Constant bytes in a section of their own, which is filled in once the object file has been made."""
+        return self._data(
+            f'constant [64 x i8] zeroinitializer, section "{name}", align 64', "private externally_initialized"
+        )
+
+    def machine_function(self, code: bytes) -> str:
+        """A function that is given as machine code, for an instruction that LLVM offers only as inline assembly."""
+        name, content = f"@raw{next(self._numbers)}", ", ".join(f"i8 {byte}" for byte in code)
+        head = f"define internal void {name}(i64, ptr) naked noinline nounwind"
+        return self._add(name, f"{head} prologue [{len(code)} x i8] [{content}] {{\nret void\n}}")
+
     def zeros(self, size: int) -> str:
         """At least `size` bytes that nothing writes to."""
         size = 1 << (max(size, 1024) - 1).bit_length()
@@ -48,9 +67,9 @@ class Module:
         """Writable bytes that start as zeros, aligned to a cache line."""
         return self._data(f"global [{size} x i8] zeroinitializer, align 128")
 
-    def _data(self, definition: str) -> str:
+    def _data(self, definition: str, linkage: str = "internal") -> str:
         name = f"@data{next(self._numbers)}"
-        return self._add(name, f"{name} = internal {definition}")
+        return self._add(name, f"{name} = {linkage} {definition}")
 
     def _add(self, name: str, text: str) -> str:
         self._parts.append(text)
@@ -58,15 +77,28 @@ class Module:
 
     @contextmanager
     def function(
-        self, name: str, parameters: Sequence[Type], result: Type | None = None, *, export: bool = False
+        self,
+        name: str,
+        parameters: Sequence[Type],
+        result: Type | None = None,
+        *,
+        export: bool = False,
+        target: Target | None = None,
     ) -> Iterator[Function]:
-        """Defines a function. Unless it is exported, a number is added to make its name unique."""
+        """Defines a function. Unless it is exported, a number is added to make its name unique.
+
+        With `target`, it uses only that one's instructions.
+        """
         function = Function(self, f"@{name}" if export else f"@{name}{next(self._numbers)}", parameters)
+        if export:
+            self._globals[name] = function.name
         yield function
-        linkage = "" if export else "internal "
+        linkage = "" if export and name.startswith(self._public) else "internal "
+        features = ",".join(f"+{feature}" for feature in sorted(target.features)) if target else ""
+        own = f' "target-cpu"="{target.cpu}" "target-features"="{features}"' if target else ""
         head = f"define {linkage}{result or 'void'} {function.name}({', '.join(map(str, function.parameters))})"
         end = "ret void" if result is None else "unreachable"
-        self._parts.append("\n".join([f"{head} nounwind {{", *function.lines(), end, "}"]))
+        self._parts.append("\n".join([f"{head} nounwind{own} {{", *function.lines(), end, "}"]))
 
 
 @dataclass

@@ -27,6 +27,10 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def is_linux(self) -> bool:
+        return "linux" in self.triple
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if "avx512vl" in self.features else 32 if "avx" in self.features else 16
 
@@ -49,9 +53,22 @@ class Target:
 
 
 _SSE2 = frozenset({"sse", "sse2", "cmov", "64bit"})
-_AVX2 = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2"}
+_SSE4 = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16"}
+_AVX2 = _SSE4 | {"avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
 _AVX512 = _AVX2 | {"avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512cd"}
-_X86_LEVELS = {"x86-64": _SSE2, "x86-64-v3": _AVX2, "x86-64-v4": _AVX512}
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+#: The instruction sets that have names. Within each family, later ones are better.
+STANDARD = {
+    "x86-64": Target(_X86, "x86-64", _SSE2),
+    "x86-64-v2": Target(_X86, "x86-64-v2", _SSE4),
+    "x86-64-v3": Target(_X86, "x86-64-v3", _AVX2),
+    "x86-64-v3+vnni": Target(_X86, "x86-64-v3", _AVX2 | {"avxvnni"}),
+    "x86-64-v4": Target(_X86, "x86-64-v4", _AVX512),
+    "x86-64-v4+vnni": Target(_X86, "x86-64-v4", _AVX512 | {"avx512vnni"}),
+    "aarch64": Target(_ARM, "generic", frozenset({"neon"})),
+    "aarch64+dotprod": Target(_ARM, "generic", frozenset({"neon", "dotprod"})),
+    "aarch64+i8mm": Target(_ARM, "generic", frozenset({"neon", "dotprod", "i8mm"})),
+}
 
 
 @cache
@@ -67,12 +84,20 @@ def host() -> Target:
     return replace(target, level1=_cache_size(1) or target.level1, level2=_cache_size(2) or target.level2)
 
 
-def runnable() -> dict[str, Target]:
-    """By name, the host and each standard instruction set that it can run too."""
+def standard_on_host() -> dict[str, Target]:
+    """By name, each standard instruction set that this machine runs, with its cache sizes."""
     machine = host()
-    levels = _X86_LEVELS.items() if machine.is_x86 else ()
-    older = {name: replace(machine, cpu=name, features=needed) for name, needed in levels if needed <= machine.features}
-    return {"host": machine, **older}
+    return {
+        name: replace(machine, cpu=level.cpu, features=level.features)
+        for name, level in STANDARD.items()
+        if level.is_x86 == machine.is_x86 and level.features <= machine.features
+    }
+
+
+def runnable() -> dict[str, Target]:
+    """The host, and one of the sets that it can run too for each width of vector."""
+    widths = ("x86-64", "x86-64-v3", "x86-64-v4")
+    return {"host": host(), **{name: level for name, level in standard_on_host().items() if name in widths}}
 
 
 def _cache_size(level: int) -> int | None:

@@ -42,26 +42,29 @@ def lower(graph: Graph, constants: Mapping[int, Array], target: Target, *, winog
         return join_kernels(fuse(simple, Device(target.lanes, reads_in_place)))
 
 
+def plan_of(graph: Graph, constants: Mapping[int, Array], options: Options, *, checked: bool = False) -> Plan:
+    """With `checked`, graphs are verified and no two values share memory."""
+    lowered = lower(graph, constants, options.target, winograd=options.winograd)
+    if options.updates:
+        lowered = in_place(lowered, options.updates)
+    if checked:
+        verify(graph)
+        verify(lowered)
+    with timed_pass("planning"):
+        return Plan(lowered, frame.RESERVED, lambda n: options.threads * kernels.scratch_bytes(n), share=not checked)
+
+
 def build(
     graph: Graph, constants: Mapping[int, Array], options: Options, *, checked: bool = False, timed: bool = False
 ) -> Image:
-    """With `checked`, graphs are verified and no two values share memory."""
     started = time.perf_counter()
     with _progress() as stage:
         stage[0] = "simplifying the graph"
-        lowered = lower(graph, constants, options.target, winograd=options.winograd)
-        if options.updates:
-            lowered = in_place(lowered, options.updates)
-        if checked:
-            verify(graph)
-            verify(lowered)
-        with timed_pass("planning"):
-            plan = Plan(
-                lowered, frame.RESERVED, lambda node: options.threads * kernels.scratch_bytes(node), share=not checked
-            )
+        lowered = (plan := plan_of(graph, constants, options, checked=checked)).graph
         stage[0] = "writing kernels"
         with timed_pass("writing kernels"):
             driver = Driver(module := Module(options.target), plan, options.threads, separate=checked, timed=timed)
+            driver.write_run_arrays()
         stage[0] = f"making machine code for {driver.kernel_count} kernels"
         with timed_pass("making machine code"):
             code = jit.machine_code(module)
@@ -77,7 +80,7 @@ def build(
         for word, x in plan.constants.items()
         if x.flags.c_contiguous and _bytes_of(x) in usable
     }
-    storage, stored = _gathered({word: array for word, array in plan.constants.items() if word not in borrowed})
+    storage, stored = gathered({word: array for word, array in plan.constants.items() if word not in borrowed})
     outputs = list(zip(plan.outputs, lowered.output_types, strict=True))
     return Image(
         code, plan.words, plan.given, plan.symbols, outputs, plan.provided, storage, stored, borrowed,
@@ -89,7 +92,7 @@ def _bytes_of(array: Array) -> tuple[int, int]:
     return array.ctypes.data, array.nbytes
 
 
-def _gathered(constants: Mapping[int, Array]) -> tuple[Array, dict[int, tuple[int, int]]]:
+def gathered(constants: Mapping[int, Array]) -> tuple[Array, dict[int, tuple[int, int]]]:
     """The constants in one allocation, in order of use, so that fetching ahead runs on into the next."""
     storage = aligned_bytes(sum(padded(array.nbytes) for array in constants.values()))
     places, start = {}, 0

@@ -37,7 +37,9 @@ def as_bytes(x: Tensor, summed: Sequence[int], dtype: DType) -> Bytes | None:
         order = turned.attrs["order"]
         if (inner := as_bytes(turned.operands[0], [order[axis] - x.ndim for axis in summed], dtype)) is None:
             return None
-        offset = inner.offset if inner.offset is None or not inner.offset.ndim else ops.permute_dims(inner.offset, order)
+        offset = (
+            inner.offset if inner.offset is None or not inner.offset.ndim else ops.permute_dims(inner.offset, order)
+        )
         return Bytes(ops.permute_dims(inner.codes, order), offset)
     offset = None
     if difference := producer(x, ops.subtract):

@@ -26,7 +26,7 @@ from plait.ops.loops import SCAN, WHILE
 _STEPS_PER_FUNCTION = 64
 # Handing work to a spinning thread and waiting for it costs about this much.
 _CYCLES_PER_THREAD = 4000
-_ALIGNMENT = 64
+ALIGNMENT = 64
 # Where a tuple keeps its items, and an ndarray its address. Python's and NumPy's C interfaces fix both.
 _TUPLE_ITEMS, _NDARRAY_DATA = tuple.__basicsize__, object.__basicsize__
 
@@ -38,7 +38,7 @@ class _Launch(NamedTuple):
     can_fail: bool
 
 
-class _Saturating(Arithmetic):
+class Saturating(Arithmetic):
     """A size that would overflow sticks at the greatest integer, and so fails to allocate."""
 
     def _add(self, a: Value, b: Value) -> Value:
@@ -48,13 +48,23 @@ class _Saturating(Arithmetic):
         return self.function.call_external("llvm.smul.fix.sat.i64", I64, a, b, self.function.constant(I32, 0))
 
 
+def laid_out(arithmetic: Saturating, slots: Iterable[Iterable[Size]]) -> tuple[list[Value], Value]:
+    """The offset of each slot in its block, and the size of the block."""
+    offsets, total = [], arithmetic.function.index(0)
+    for slot in slots:
+        size = minimum(reduce(maximum, map(arithmetic.value, slot), arithmetic.function.index(0)), GREATEST_SIZE)
+        offsets.append((total + (ALIGNMENT - 1)) & -ALIGNMENT)
+        total = offsets[-1] + size
+    return offsets, total
+
+
 class _Part:
     """One of the functions that a run calls in turn. They share nothing but the frame."""
 
     def __init__(self, function: Function, plan: Plan) -> None:
         self.function, (self.frame,) = function, function.parameters
         self._plan = plan
-        self.exact, self.saturating = Arithmetic(function, self._fetch), _Saturating(function, self._fetch)
+        self.exact, self.saturating = Arithmetic(function, self._fetch), Saturating(function, self._fetch)
 
     def _fetch(self, symbol: Symbol) -> Value:
         # A symbol's word is written once, before its first use.
@@ -86,17 +96,20 @@ class Driver:
         self.failures: list[Node | None] = [None]
         self.python_steps: list[PythonStep] = []
         self.blocks: list[int] = []
+        #: For each block, the sizes of the values that share each of its slots.
+        self.block_needs: list[list[dict[Size, None]]] = []
         self.timers: dict[Node, int] | None = {} if timed else None
         with module.function(RUN, [PTR], I32, export=True) as function:
             part = _Part(function, plan)
             self._call(part, plan.stages)
             function.return_(function.constant(I32, 0))
-        with module.function(RUN_ARRAYS, [PTR], I32, export=True) as function:
+
+    def write_run_arrays(self) -> None:
+        """Fills the frame from a tuple of ndarrays, which is much quicker than doing so in Python."""
+        with self._module.function(RUN_ARRAYS, [PTR], I32, export=True) as function:
             self._run_arrays(function)
 
     def _run_arrays(self, function: Function) -> None:
-        """Fills the frame from a tuple of ndarrays, which is much quicker than doing so in Python."""
-
         def data(item: Value | int) -> Value:
             array = memory.load(PTR, function.parameters[0].offset(_TUPLE_ITEMS).offset(item, 8))
             return memory.load(PTR, array.offset(_NDARRAY_DATA))
@@ -154,13 +167,12 @@ class Driver:
 
     def _lay_out(self, part: _Part, needs: dict[int, dict[Size, None]]) -> None:
         self.blocks.append(self._plan.new_words(runtime.BLOCK_WORDS))
-        offsets, total = [], part.function.index(0)
-        for slot in needs.values():
-            size = minimum(reduce(maximum, map(part.saturating.value, slot), part.function.index(0)), GREATEST_SIZE)
-            offsets.append((total + (_ALIGNMENT - 1)) & -_ALIGNMENT)
-            total = offsets[-1] + size
+        self.block_needs.append(list(needs.values()))
+        offsets, total = laid_out(part.saturating, needs.values())
         frame.write(total, part.frame, frame.CULPRIT)
-        block = part.function.call_external(runtime.RESERVE, PTR, frame.word(part.frame, self.blocks[-1]), total)
+        block = part.function.call_external(
+            runtime.RESERVE, PTR, part.frame, frame.word(part.frame, self.blocks[-1]), total
+        )
         self._fail_if(part, block.eq(0), None)
         for word, offset in zip(needs, offsets, strict=True):
             frame.write(block.offset(offset), part.frame, word)

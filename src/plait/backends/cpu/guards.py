@@ -54,8 +54,8 @@ def guarded_blocks(side: Side) -> Iterator[None]:
         del _local.blocks
 
 
-@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)  # type: ignore[untyped-decorator]
-def _reserve(block: int, size: int) -> int | None:
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)  # type: ignore[untyped-decorator]
+def _reserve(frame: int, block: int, size: int) -> int | None:
     try:
         _local.blocks.append(guarded_bytes(size, _local.side))
     except (MemoryError, OSError, OverflowError):

@@ -1,4 +1,4 @@
-"""The thread pool: one a process, written in the kernel language so that a run never returns to Python.
+"""The thread pool, written in the kernel language so that a run never returns to Python.
 
 A launch gives each thread one stretch of the tasks, the same stretch each time, so that a thread tends to
 find its rows in its own cache. A thread that runs out takes from the others. The caller works too, and never
@@ -8,7 +8,7 @@ on its own thread.
 
 import math
 import os
-import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,20 +16,20 @@ from plait.kernel import memory
 from plait.kernel.function import Function, Module, Variable
 from plait.kernel.values import I32, I64, PTR, Value, maximum, minimum
 
-LAUNCH, RESET = "plait_launch", "plait_pool_reset"
+LAUNCH = "plait_launch"
 MOST_THREADS = 256
 # Longer than the gap between two kernels or two calls in a loop; short enough to cost an idle process nothing.
 _SPIN_NANOSECONDS = 500_000
 _SPINS_PER_LOOK = 64
 # A thread claims about this share of its stretch at a time.
 _CLAIMS_PER_STRETCH = 16
-_CLOCK_MONOTONIC = 6 if sys.platform == "darwin" else 1
 
 # Byte offsets in the pool's state. What different threads write lies 128 bytes apart, for prefetchers pair lines.
 _BUSY, _STARTED, _SLEEPERS, _MUTEX, _WAKE, _SEATS = 0, 8, 128, 256, 384, 512
 _SEAT_BYTES = 256
 # Byte offsets in a thread's seat: the offer made to it, then its stretch of tasks.
 _STATE, _KERNEL, _FRAME, _TABLE, _THREADS, _CLAIM, _NEXT, _END = 0, 8, 16, 24, 32, 40, 128, 136
+_NUMBER, _HANDLE = 48, 56
 _IDLE, _OFFERED, _WORKING = 0, 1, 2
 
 
@@ -49,137 +49,152 @@ def available_threads() -> int:
     return min(count, MOST_THREADS)
 
 
-def write(module: Module) -> None:
-    _Pool(module).write()
+def state_bytes(threads: int) -> int:
+    return _SEATS + threads * _SEAT_BYTES
 
 
-class _Pool:
-    def __init__(self, module: Module) -> None:
-        self._module = module
-        self._size = _SEATS + MOST_THREADS * _SEAT_BYTES
-        self._state = module.storage(self._size)
+def _seat(state: Value, thread: Value) -> Value:
+    return state.offset(_SEATS).offset(thread, _SEAT_BYTES)
 
-    def write(self) -> None:
-        with self._module.function("work", [I64]) as work:
-            self._work(work)
-        with self._module.function("worker", [PTR], PTR) as worker:
-            self._worker(worker, work.name)
-        with self._module.function(LAUNCH, [PTR, PTR, PTR, I64, I64], export=True) as launch:
-            self._launch(launch, work.name, worker.name)
-        with self._module.function(RESET, [], export=True) as reset:
-            self._reset(reset)
 
-    def _field(self, function: Function, offset: int) -> Value:
-        return function.address_of(self._state).offset(offset)
+class Pool:
+    """Defines `LAUNCH` in a module. From a run's frame, `locate` finds the state of its pool.
 
-    def _seat(self, thread: Value) -> Value:
-        return self._field(thread.function, _SEATS).offset(thread, _SEAT_BYTES)
+    A pool that `grows` starts workers as launches ask for them; any other has only those that `start` gives it.
+    """
 
-    def _reset(self, function: Function) -> None:
-        """Forgets all workers. A forked child has none."""
-        zero, null = function.constant(I32, 0), function.constant(PTR, 0)
-        function.call_external("memset", PTR, self._field(function, 0), zero, function.index(self._size))
-        function.call_external("pthread_mutex_init", I32, self._field(function, _MUTEX), null)
-        function.call_external("pthread_cond_init", I32, self._field(function, _WAKE), null)
+    def __init__(self, module: Module, locate: Callable[[Value], Value], *, grows: bool) -> None:
+        self._locate, self._grows = locate, grows
+        with module.function("work", [PTR, I64]) as work:
+            _work(work)
+        with module.function("worker", [PTR], PTR) as worker:
+            _worker(worker, work.name)
+        self._work, self._worker = work.name, worker.name
+        with module.function(LAUNCH, [PTR, PTR, PTR, I64, I64], export=True) as launch:
+            self._launch(launch)
 
-    def _work(self, function: Function) -> None:
-        """Does the tasks of one thread's stretch, then what is left of the others'."""
-        (thread,) = function.parameters
-        seat = self._seat(thread)
-        kernel, frame, table = (memory.load(PTR, seat.offset(field)) for field in (_KERNEL, _FRAME, _TABLE))
-        threads, claim = (memory.load(I64, seat.offset(field)) for field in (_THREADS, _CLAIM))
-        with function.loop(0, threads) as turn:
-            other = self._seat((thread + turn).rest(threads))
-            end = memory.load(I64, other.offset(_END))
-            with function.forever() as leave_if:
-                leave_if(memory.atomic_load(I64, other.offset(_NEXT)) >= end)
-                first = memory.atomic_add(other.offset(_NEXT), claim)
-                leave_if(first >= end)
-                function.run(kernel.name, frame, table, first, minimum(first + claim, end), thread)
-
-    def _worker(self, function: Function, work: str) -> None:
-        thread = function.effect(I64, f"ptrtoint {function.parameters[0]} to i64")
-        state = self._seat(thread).offset(_STATE)
-        with function.forever():
-            since = now(function)
-            with function.forever() as leave_if:
-                leave_if(_spin_until(state, _OFFERED))
-                with function.when(now(function) - since > _SPIN_NANOSECONDS):
-                    self._sleep(function, state)
-                    # The caller may have withdrawn its offer by now, but more are likely to follow.
-                    leave_if(function.index(0).eq(0))
-            with function.when(memory.atomic_replace(state, function.index(_OFFERED), function.index(_WORKING))):
-                function.run(work, thread)
-                memory.atomic_store(function.index(_IDLE), state, "release")
-
-    def _sleep(self, function: Function, state: Value) -> None:
-        mutex, sleepers = self._field(function, _MUTEX), self._field(function, _SLEEPERS)
-        function.call_external("pthread_mutex_lock", I32, mutex)
-        # Counting itself first means that either it sees the offer, or the caller sees a sleeper.
-        memory.atomic_add(sleepers, function.index(1))
-        with function.when(memory.atomic_load(I64, state).ne(_OFFERED)):
-            function.call_external("pthread_cond_wait", I32, self._field(function, _WAKE), mutex)
-        memory.atomic_add(sleepers, function.index(-1))
-        function.call_external("pthread_mutex_unlock", I32, mutex)
-
-    def _launch(self, function: Function, work: str, worker: str) -> None:
+    def _launch(self, function: Function) -> None:
         """`launch(kernel, frame, table, tasks, threads)` returns when all tasks are done."""
         kernel, frame, table, tasks, wanted = function.parameters
-        zero, busy = function.index(0), self._field(function, _BUSY)
+        zero, state = function.index(0), self._locate(frame)
         with (
             function.when((wanted > 1) & (tasks > 1)),
-            function.when(memory.atomic_replace(busy, zero, function.index(1))),
+            function.when(memory.atomic_replace(state.offset(_BUSY), zero, function.index(1))),
         ):
-            threads = self._start_workers(function, worker, minimum(wanted, tasks))
+            if self._grows:
+                self.start(state, minimum(wanted, tasks))
+            threads = minimum(minimum(wanted, tasks), memory.load(I64, state.offset(_STARTED)) + 1)
             claim = maximum(tasks.quotient(threads * _CLAIMS_PER_STRETCH), 1)
             with function.loop(0, threads) as thread:
                 first, end = (((thread + side) * tasks).quotient(threads) for side in (0, 1))
-                fields = {
-                    _KERNEL: kernel,
-                    _FRAME: frame,
-                    _TABLE: table,
-                    _THREADS: threads,
-                    _CLAIM: claim,
-                    _NEXT: first,
-                    _END: end,
-                }
-                for field, value in fields.items():
-                    memory.store(value, self._seat(thread).offset(field))
+                fields = {_KERNEL: kernel, _FRAME: frame, _TABLE: table, _THREADS: threads, _CLAIM: claim}
+                for field, value in {**fields, _NEXT: first, _END: end}.items():
+                    memory.store(value, _seat(state, thread).offset(field))
+            _offer(state, threads)
+            function.run(self._work, state, zero)
             with function.loop(1, threads) as thread:
-                memory.atomic_store(function.index(_OFFERED), self._seat(thread).offset(_STATE))
-            with function.when(memory.atomic_load(I64, self._field(function, _SLEEPERS)) > 0):
-                function.call_external("pthread_mutex_lock", I32, self._field(function, _MUTEX))
-                function.call_external("pthread_mutex_unlock", I32, self._field(function, _MUTEX))
-                function.call_external("pthread_cond_broadcast", I32, self._field(function, _WAKE))
-            function.run(work, zero)
-            with function.loop(1, threads) as thread:
-                state = self._seat(thread).offset(_STATE)
-                memory.atomic_replace(state, function.index(_OFFERED), function.index(_IDLE))
+                offer = _seat(state, thread).offset(_STATE)
+                memory.atomic_replace(offer, function.index(_OFFERED), function.index(_IDLE))
                 with function.forever() as leave_if:
-                    leave_if(_spin_until(state, _IDLE))
+                    leave_if(_spin_until(offer, _IDLE))
                     # With more threads than cores, the worker may be waiting for this very core.
                     function.call_external("sched_yield", I32)
-            memory.atomic_store(zero, busy, "release")
+            memory.atomic_store(zero, state.offset(_BUSY), "release")
             function.return_()
         function.run(kernel.name, frame, table, zero, tasks, zero)
 
-    def _start_workers(self, function: Function, worker: str, wanted: Value) -> Value:
-        """Returns how many threads there are to use, the caller included."""
-        started, handle = self._field(function, _STARTED), function.stack(64)
+    def start(self, state: Value, threads: Value) -> None:
+        """Starts workers until there are so many threads, the caller included, or the system refuses."""
+        function = state.function
         with function.forever() as leave_if:
-            number = memory.load(I64, started) + 1
-            leave_if(number >= wanted)
-            argument = function.effect(PTR, f"inttoptr {number} to ptr")
-            start = (handle, function.constant(PTR, 0), function.address_of(worker), argument)
+            number = memory.load(I64, state.offset(_STARTED)) + 1
+            leave_if(number >= threads)
+            seat = _seat(state, number)
+            memory.store(number, seat.offset(_NUMBER))
+            start = (seat.offset(_HANDLE), function.constant(PTR, 0), function.address_of(self._worker), seat)
             leave_if(function.call_external("pthread_create", I32, *start).ne(0))
-            memory.store(number, started)
-        return minimum(wanted, memory.load(I64, started) + 1)
+            memory.store(number, state.offset(_STARTED))
+
+
+def reset(state: Value, threads: int) -> None:
+    """Makes a pool without workers, which is what a forked child has."""
+    function = state.function
+    function.call_external("memset", PTR, state, function.constant(I32, 0), function.index(state_bytes(threads)))
+    function.call_external("pthread_mutex_init", I32, state.offset(_MUTEX), function.constant(PTR, 0))
+    function.call_external("pthread_cond_init", I32, state.offset(_WAKE), function.constant(PTR, 0))
+
+
+def stop(state: Value) -> None:
+    """Ends the workers of a pool that no run holds. An offer without a kernel tells each to go."""
+    function = state.function
+    threads, null = memory.load(I64, state.offset(_STARTED)) + 1, function.constant(PTR, 0)
+    with function.loop(1, threads) as thread:
+        memory.store(null, _seat(state, thread).offset(_KERNEL))
+    _offer(state, threads)
+    with function.loop(1, threads) as thread:
+        function.call_external("pthread_join", I32, memory.load(PTR, _seat(state, thread).offset(_HANDLE)), null)
+
+
+def _offer(state: Value, threads: Value) -> None:
+    function = state.function
+    with function.loop(1, threads) as thread:
+        memory.atomic_store(function.index(_OFFERED), _seat(state, thread).offset(_STATE))
+    with function.when(memory.atomic_load(I64, state.offset(_SLEEPERS)) > 0):
+        function.call_external("pthread_mutex_lock", I32, state.offset(_MUTEX))
+        function.call_external("pthread_mutex_unlock", I32, state.offset(_MUTEX))
+        function.call_external("pthread_cond_broadcast", I32, state.offset(_WAKE))
+
+
+def _work(function: Function) -> None:
+    """Does the tasks of one thread's stretch, then what is left of the others'."""
+    state, thread = function.parameters
+    seat = _seat(state, thread)
+    kernel, frame, table = (memory.load(PTR, seat.offset(field)) for field in (_KERNEL, _FRAME, _TABLE))
+    threads, claim = (memory.load(I64, seat.offset(field)) for field in (_THREADS, _CLAIM))
+    with function.loop(0, threads) as turn:
+        other = _seat(state, (thread + turn).rest(threads))
+        end = memory.load(I64, other.offset(_END))
+        with function.forever() as leave_if:
+            leave_if(memory.atomic_load(I64, other.offset(_NEXT)) >= end)
+            first = memory.atomic_add(other.offset(_NEXT), claim)
+            leave_if(first >= end)
+            function.run(kernel.name, frame, table, first, minimum(first + claim, end), thread)
+
+
+def _worker(function: Function, work: str) -> None:
+    (seat,) = function.parameters
+    thread, offer = memory.load(I64, seat.offset(_NUMBER)), seat.offset(_STATE)
+    state = seat.offset(-thread, _SEAT_BYTES).offset(-_SEATS)
+    with function.forever():
+        since = now(function)
+        with function.forever() as leave_if:
+            leave_if(_spin_until(offer, _OFFERED))
+            with function.when(now(function) - since > _SPIN_NANOSECONDS):
+                _sleep(state, offer)
+                # The caller may have withdrawn its offer by now, but more are likely to follow.
+                leave_if(function.index(0).eq(0))
+        with function.when(memory.atomic_replace(offer, function.index(_OFFERED), function.index(_WORKING))):
+            with function.when(memory.load(PTR, seat.offset(_KERNEL)).eq(0)):
+                function.return_(function.constant(PTR, 0))
+            function.run(work, state, thread)
+            memory.atomic_store(function.index(_IDLE), offer, "release")
+
+
+def _sleep(state: Value, offer: Value) -> None:
+    function, mutex, sleepers = state.function, state.offset(_MUTEX), state.offset(_SLEEPERS)
+    function.call_external("pthread_mutex_lock", I32, mutex)
+    # Counting itself first means that either it sees the offer, or the caller sees a sleeper.
+    memory.atomic_add(sleepers, function.index(1))
+    with function.when(memory.atomic_load(I64, offer).ne(_OFFERED)):
+        function.call_external("pthread_cond_wait", I32, state.offset(_WAKE), mutex)
+    memory.atomic_add(sleepers, function.index(-1))
+    function.call_external("pthread_mutex_unlock", I32, mutex)
 
 
 def now(function: Function) -> Value:
     """The monotonic clock, in nanoseconds."""
-    time = function.stack(16)
-    function.call_external("clock_gettime", I32, function.constant(I32, _CLOCK_MONOTONIC), time)
+    time, monotonic = function.stack(16), 1 if function.target.is_linux else 6
+    function.call_external("clock_gettime", I32, function.constant(I32, monotonic), time)
     return memory.load(I64, time) * 1_000_000_000 + memory.load(I64, time.offset(8))
 
 

@@ -1,8 +1,7 @@
-"""The native support of all plans in a process: the thread pool, and the growth of arenas."""
+"""The native support of all plans in a process: one thread pool, and the growth of arenas."""
 
 import ctypes
 import os
-import sys
 from functools import cache
 
 from plait.backends.cpu import pool
@@ -11,9 +10,9 @@ from plait.cache.keys import key_of
 from plait.kernel import jit, memory
 from plait.kernel.function import Module
 from plait.kernel.target import host
-from plait.kernel.values import I32, I64, PTR, select
+from plait.kernel.values import I32, I64, PTR, Value, select
 
-RESERVE = "plait_reserve"
+RESERVE, _RESET = "plait_reserve", "plait_pool_reset"
 #: A block of the arena is described by two words of the frame: its address and its size.
 BLOCK_WORDS = 2
 _HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
@@ -23,29 +22,33 @@ libc.free.argtypes, libc.free.restype = [ctypes.c_void_p], None
 
 
 def _write_reserve(module: Module) -> None:
-    """`reserve(block, size)` makes a block at least that large and returns its address, or null.
+    """`reserve(frame, block, size)` makes a block at least that large and returns its address, or null.
 
     It is called on entering a stage, when nothing in the block is alive, so no value ever moves.
     """
-    with module.function(RESERVE, [PTR, I64], PTR, export=True) as function:
-        block, size = function.parameters
-        null = function.constant(PTR, 0)
-        with function.when(size >= memory.load(I64, block.offset(8))):
-            function.run_external("free", memory.load(PTR, block))
+    with module.function(RESERVE, [PTR, PTR, I64], PTR, export=True) as function:
+        function.return_(from_heap(*function.parameters[1:]))
+
+
+def from_heap(block: Value, size: Value) -> Value:
+    function = block.function
+    null = function.constant(PTR, 0)
+    with function.when(size >= memory.load(I64, block.offset(8))):
+        function.run_external("free", memory.load(PTR, block))
+        memory.store(null, block)
+        memory.store(function.index(0), block.offset(8))
+        # The margin saves a sequence that grows a little at a time from allocating in every run.
+        capacity, huge = size + (size >> 3) + 64, size >= _HUGE_PAGE
+        alignment = select(huge, function.index(_HUGE_PAGE), 64)
+        with function.when(function.call_external("posix_memalign", I32, block, alignment, capacity).ne(0)):
             memory.store(null, block)
-            memory.store(function.index(0), block.offset(8))
-            # The margin saves a sequence that grows a little at a time from allocating in every run.
-            capacity, huge = size + (size >> 3) + 64, size >= _HUGE_PAGE
-            alignment = select(huge, function.index(_HUGE_PAGE), 64)
-            with function.when(function.call_external("posix_memalign", I32, block, alignment, capacity).ne(0)):
-                memory.store(null, block)
-                function.return_(null)
-            memory.store(capacity, block.offset(8))
-            if sys.platform == "linux":
-                with function.when(huge):
-                    advice = function.constant(I32, _MADV_HUGEPAGE)
-                    function.call_external("madvise", I32, memory.load(PTR, block), capacity, advice)
-        function.return_(memory.load(PTR, block))
+            function.return_(null)
+        memory.store(capacity, block.offset(8))
+        if function.target.is_linux:
+            with function.when(huge):
+                advice = function.constant(I32, _MADV_HUGEPAGE)
+                function.call_external("madvise", I32, memory.load(PTR, block), capacity, advice)
+    return memory.load(PTR, block)
 
 
 def _code() -> bytes:
@@ -53,7 +56,10 @@ def _code() -> bytes:
     code: bytes | None = store.get(key)
     if code is None:
         module = Module(host())
-        pool.write(module)
+        state = module.storage(pool.state_bytes(pool.MOST_THREADS))
+        pool.Pool(module, lambda frame: frame.function.address_of(state), grows=True)
+        with module.function(_RESET, [], export=True) as function:
+            pool.reset(function.address_of(state), pool.MOST_THREADS)
         _write_reserve(module)
         store.put(key, code := jit.machine_code(module))
     return code
@@ -61,10 +67,10 @@ def _code() -> bytes:
 
 @cache
 def _library() -> jit.Library:
-    library = jit.Library(_code(), [pool.LAUNCH, pool.RESET, RESERVE], {})
+    library = jit.Library(_code(), [pool.LAUNCH, _RESET, RESERVE], {})
     # Workers run this code until the process ends, so not even the interpreter's shutdown may free it.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
-    reset = ctypes.CFUNCTYPE(None)(library.addresses[pool.RESET])
+    reset = ctypes.CFUNCTYPE(None)(library.addresses[_RESET])
     reset()
     os.register_at_fork(after_in_child=reset)
     return library

@@ -39,7 +39,13 @@ def tile_of_width(columns: int, dtype: DType, target: Target, *, of_bytes: bool 
     # A product needs a register of its own, and bytes are first widened into twice as many.
     if of_bytes:
         return Tile(
-            min(_height(target.registers - 3 * vectors - 4, vectors), 6 if target.is_x86 else 2), vectors, lanes, 1
+            min(
+                _height(target.registers - 3 * vectors - 4, vectors),
+                6 if target.is_x86 or "dotprod" in target.features else 2,
+            ),
+            vectors,
+            lanes,
+            1,
         )
     return Tile(_height(target.registers - vectors - 2, vectors), vectors, lanes, 1)
 

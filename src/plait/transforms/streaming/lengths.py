@@ -79,7 +79,7 @@ def _clamps(graph: Graph, total: Symbol) -> Iterator[tuple[Node, Maximum, bool]]
             is_table = total not in sizes.symbols_in([length])
             if is_table or total not in sizes.symbols_in([far_in(size, total)]):
                 for atom in _maxima(start, size):
-                    if atom.symbols == {total} and atom not in _maxima(length):
+                    if atom.symbols == {total} and (atom in _maxima(size) or atom not in _maxima(length)):
                         yield node, atom, is_table
 
 
