@@ -104,19 +104,25 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def report_speed(folder: Path, widths: list[int], threads: int, runs: int, peer: LlamaCpp | None) -> None:
-    speed, memory = [], []
+    measured, limits = {}, [in_new_process(bandwidth, threads)]
     for bits in widths:
         in_new_process(measure, folder, bits, threads, 1)  # It fills the cache of compiled code.
-        limit, own = in_new_process(bandwidth, threads), in_new_process(measure, folder, bits, threads, runs)
+        measured[bits] = in_new_process(measure, folder, bits, threads, runs)
+        limits.append(in_new_process(bandwidth, threads))
+    speed, memory = [], []
+    for bits, own in measured.items():
         theirs = peer.speeds(bits, PROMPT, DECODED, runs) if peer else (math.nan, math.nan)
         rates = (f"{rate:.0f}" for rate in (own.prompt, theirs[0], own.decode, theirs[1]))
-        share = f"{own.decode * own.weights / limit:.0%} of {limit / 1e9:.1f} GB/s"
+        share = f"{own.decode * own.weights / max(limits):.0%}"
         speed.append([WEIGHTS[bits], *rates, f"{own.decode / theirs[1]:.2f}", share])
         sizes = (f"{size / 1e6:.0f}" for size in (own.weights, own.cache, own.interpreter, own.peak))
         excess = (own.peak - own.cache - own.interpreter) / own.weights
         memory.append([WEIGHTS[bits], *sizes, f"{excess:.2f}", f"{own.start:.1f}"])
+    print(f"Memory gave {min(limits) / 1e9:.1f} to {max(limits) / 1e9:.1f} GB/s; the most is taken as its limit.")
+    if peer:
+        print(f"llama.cpp is built with {peer.features()}.")
     print(f"Tokens a second on {threads} threads, for a prompt of {PROMPT} and for {DECODED} single tokens.\n")
-    print(table(["weights", "prompt", "llama.cpp", "decode", "llama.cpp", "decode ratio", "memory's limit"], speed))
+    print(table(["weights", "prompt", "llama.cpp", "decode", "llama.cpp", "decode ratio", "share of the limit"], speed))
     print("\nMB, with the compiled code in the disk cache. The last column is seconds from `load` to two tokens.\n")
     print(table(["weights", "their size", "cache", "interpreter", "peak", "rest / weights", "start"], memory))
 

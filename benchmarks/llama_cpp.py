@@ -21,6 +21,11 @@ class LlamaCpp:
         self._programs, self._folder, self._threads = programs, folder, threads
         self._find("llama-bench")
 
+    def features(self) -> str:
+        """The instruction sets that it was built for, on which its speed depends."""
+        report = "".join(self._run("llama-completion", "-m", self.file(4), "-p", "a", "-n", 1, "-no-cnv"))
+        return ", ".join(re.findall(r"(\w+) = 1", re.findall(r"CPU : (.*)", report)[0]))
+
     def speeds(self, bits: int, prompt: int, decoded: int, runs: int) -> tuple[float, float]:
         """The median tokens a second over a prompt, and then over single tokens from an empty cache."""
         arguments = ["-m", self.file(bits), "-t", self._threads, "-p", prompt, "-n", decoded, "-r", runs, "-o", "json"]
@@ -51,7 +56,7 @@ class LlamaCpp:
 
     def _run(self, program: str, *arguments: object) -> tuple[str, str]:
         command = [self._find(program), *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise BenchmarkError(f"{program} failed:\n{done.stderr[-2000:]}")
         return done.stdout, done.stderr
