@@ -51,17 +51,17 @@ def test_what_does_not_fit_in_bytes_is_done_in_full():
     check(lambda a, b: a.astype("int32") @ b, arrays[0], codes("int32", 9, 20) * 3, frozen=[1])
 
 
-@pytest.mark.parametrize("frozen", [(), (1, 3)])
+@pytest.mark.parametrize("frozen", [(), (1, 3), (1, 2, 3)])
 @pytest.mark.parametrize("types", [("uint8", "int8"), ("int8", "uint8")])
-@pytest.mark.parametrize("channels", [3, 70])
-def test_convolution_with_padding_and_zero_points(channels, types, frozen):
+@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (70, 1), (12, 2)])
+def test_convolution_with_padding_and_zero_points(channels, groups, types, frozen):
     def convolved(x, w, x_zero, w_zero):
         x, w = (a.astype("int32") - zero.astype("int32") for a, zero in ((x, x_zero), (w, w_zero)))
-        return ops.conv(x, w, [ops.Slide(1, 1, 1, 1), ops.Slide(2, 1, 2, 0)])
+        return ops.conv(x, w, [ops.Slide(1, 1, 1, 1), ops.Slide(2, 1, 2, 0)], groups)
 
     arrays = [
         codes(types[0], 2, channels, 5, 9),
-        codes(types[1], 20, channels, 3, 3),
+        codes(types[1], 20, channels // groups, 3, 3),
         codes(types[0], seed=1),
         codes(types[1], 20, 1, 1, 1),
     ]

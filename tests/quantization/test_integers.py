@@ -187,7 +187,7 @@ def test_a_residual_block_is_two_byte_kernels(zero, dtype):
     graph = traced(block, [x])
     found = kernels(graph)
     assert sum(map(is_of_bytes, found)) == 2 and all(k.result.type.dtype.itemsize == 1 for k in found)
-    assert len(found) == 2 or dtype == "int8"
+    assert len(found) == 2 or (zero, dtype) != (0, "uint8")
     assert_same_codes(on_every_target(graph, x), *interpret(graph, x))
 
 

@@ -38,8 +38,9 @@ def choices_for(layer: Layer, method: str) -> list[Choice]:
         if choice not in ("static", "dynamic"):
             return layer.weight is not None
         if method == "auto" and layer.node.op is CONV:
-            # Grouped convolutions gain nothing from integers, and no others need a range for each input.
-            return layer.takes_codes and choice == "static" and layer.node.attrs["groups"] == 1
+            # Depthwise convolutions gain nothing from integers, and the others seldom need a range for each input.
+            is_depthwise = layer.node.attrs["groups"] > 1 and layer.node.operands[1].type.shape[1] == 1
+            return layer.takes_codes and choice == "static" and not is_depthwise
         return layer.takes_codes and (choice == "static" or layer.kind is Kind.PRODUCT)
 
     return list(filter(suits, METHODS[method]))

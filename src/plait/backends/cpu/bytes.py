@@ -11,7 +11,7 @@ from plait.ir.dtypes import Array, DType
 from plait.ops import Tensor
 from plait.ops.elementwise import CAST
 from plait.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE
-from plait.passes.engine import producer
+from plait.passes.engine import producer, uniform_value
 
 
 class Bytes(NamedTuple):
@@ -52,8 +52,10 @@ def as_bytes(x: Tensor, summed: Sequence[int], dtype: DType) -> Bytes | None:
     if cast is None or (codes := cast.operands[0]).dtype not in (dtypes.int8, dtypes.uint8):
         return None
     if moved := int(dtypes.limits(codes.dtype)[0] - dtypes.limits(dtype)[0]):
-        return Bytes((x - moved).astype(dtype), ops.asarray(moved, dtypes.int32) if offset is None else offset + moved)
-    return Bytes(codes, offset)
+        # Flipping the top bit moves a byte by 128.
+        codes = codes.astype(dtype) ^ -moved
+        offset = ops.asarray(moved, dtypes.int32) if offset is None else offset + moved
+    return Bytes(codes, None if offset is None or uniform_value(offset) == 0 else offset)
 
 
 def _constant_as_bytes(x: Tensor, array: Array, summed: tuple[int, ...], dtype: DType) -> Bytes | None:

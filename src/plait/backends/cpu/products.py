@@ -12,7 +12,7 @@ from plait.lowering.contraction import contract, words
 from plait.ops import Slide, Tensor
 from plait.ops.convolution import windows_of
 from plait.ops.shapes import BROADCAST, TRANSPOSE
-from plait.passes.engine import Call, producer
+from plait.passes.engine import Call, producer, uniform_value
 
 
 class Products:
@@ -46,10 +46,10 @@ class Products:
         """The transposes around it cancel with those of the next convolution."""
         x, kernel = map(ops.widened, call.operands)
         slides, groups = call.attrs["slides"], call.attrs["groups"]
-        if groups == 1 and (exact := self._conv_of_bytes(x, kernel, slides)) is not None:
-            return exact
         if groups > 1 and (kernel.shape[1] == 1 or kernel.shape[0] == groups):
             result = _depthwise(ops.moveaxis(x, 1, -1), kernel, slides, groups)
+        elif (exact := self._conv_of_bytes(x, kernel, slides, groups)) is not None:
+            return exact
         elif groups == 1 and self._use_winograd and (side := square_side(x, kernel, slides)):
             result = winograd(x, kernel, slides, side, self._contract)
         else:
@@ -75,20 +75,35 @@ class Products:
         b = ops.moveaxis(ops.reshape(kernel, (groups, outputs // groups, inputs, *taps)), (2, 1), (-2, -1))
         return ops.reshape(ops.moveaxis(self._contract(a, b, 1, of_bytes=of_bytes), 0, -2), (*places, outputs))
 
-    def _conv_of_bytes(self, x: Tensor, kernel: Tensor, slides: Sequence[Slide]) -> Tensor | None:
+    def _conv_of_bytes(self, x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int) -> Tensor | None:
         summed = range(1 - x.ndim, 0)
         if not ((right := as_bytes(kernel, summed, dtypes.int8)) and (left := as_bytes(x, summed, dtypes.uint8))):
             return None
-        data, weights = (words(ops.moveaxis(side.codes, 1, -1), -1) for side in (left, right))
-        result = ops.moveaxis(self._dense(data, ops.moveaxis(weights, -1, 1), slides, 1, of_bytes=True), -1, 1)
-        # Padding has no offset, so the corrections are convolutions too, but of one channel.
+        codes, (outputs, inputs, *_) = left.codes, kernel.shape
+        if left.offset is not None and (fill := uniform_value(-left.offset)) is not None and 0 <= fill <= 255:
+            # Padded with the code for zero, every window needs the same correction.
+            codes = ops.pad(codes, {axis: ops.Padding(*slide[2:]) for axis, slide in enumerate(slides, 2)}, fill)
+            slides = [slide._replace(low=0, high=0) for slide in slides]
+        places = (codes.shape[0], *codes.shape[2:])
+        data = words(ops.reshape(ops.moveaxis(codes, 1, -1), (*places, groups, inputs)), -1)
+        data = ops.reshape(data, (*places, groups * data.shape[-1]))
+        weights = ops.moveaxis(words(ops.moveaxis(right.codes, 1, -1), -1), -1, 1)
+        result = ops.moveaxis(self._dense(data, weights, slides, groups, of_bytes=True), -1, 1)
         if left.offset is not None:
-            inside = ops.full((1, 1, *x.shape[2:]), 1, x.dtype)
+            # Padding has no offset, so beside it the correction is a convolution too, but of one channel.
+            extents = (
+                n if window.low != 0 or window.high != 0 else window.reach
+                for n, window in zip(codes.shape[2:], windows_of(kernel.shape, slides), strict=True)
+            )
+            inside = ops.full((1, 1, *extents), 1, x.dtype)
             result = result + left.offset * ops.conv(inside, ops.sum(kernel, 1, keepdims=True), slides)
         if right.offset is not None:
-            totals = ops.sum(left.codes.astype(x.dtype), 1, keepdims=True)
-            by_output = ops.reshape(right.offset, (-1, *(1,) * len(slides)))
-            result = result + ops.sum_pool(totals, dict(enumerate(windows_of(kernel.shape, slides), 2))) * by_output
+            totals = ops.sum(ops.reshape(codes, (places[0], groups, inputs, *places[1:])).astype(x.dtype), 2)
+            pooled = ops.sum_pool(totals, dict(enumerate(windows_of(kernel.shape, slides), 2)))
+            if groups > 1:
+                shape = (places[0], groups, outputs // groups, *result.shape[2:])
+                pooled = ops.reshape(ops.broadcast_to(ops.expand_dims(pooled, 2), shape), result.shape)
+            result = result + pooled * ops.reshape(right.offset, (-1, *(1,) * len(slides)))
         return result
 
 
