@@ -12,6 +12,7 @@ from plait.cli.compare import compare
 from plait.cli.generate import generate
 from plait.cli.grad import grad
 from plait.cli.inspect import inspect
+from plait.cli.quantize import quantize
 from plait.cli.run import run
 from plait.cli.stream import stream
 from plait.cli.terminal import complain, logging_at
@@ -29,6 +30,7 @@ app.command()(bench)
 app.command()(inspect)
 app.command()(compare)
 app.command()(grad)
+app.command()(quantize)
 app.command()(stream)
 app.command()(generate)
 
