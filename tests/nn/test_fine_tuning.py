@@ -110,9 +110,11 @@ def test_patterns_match_the_nodes_that_use_a_weight():
 
 
 def test_a_trained_model_is_saved_with_its_own_nodes(tmp_path):
-    model = plait.load(encoder())
-    train(model)
+    original = encoder()
+    original.graph.value_info.append(info("hidden", ["n", "t", 6]))
+    train(model := plait.load(original))
     copy = saved(model, tmp_path)
+    assert copy.graph.value_info == original.graph.value_info
     assert outline(copy) == outline(encoder()) and [(o.domain, o.version) for o in copy.opset_import] == [("", 11)]
     assert not np.allclose(model.parameters()["m1"], noise(4, 6))
     assert_close(run_onnxruntime(copy, {"x": X}), [np.asarray(model(X))])
@@ -218,6 +220,13 @@ def test_compiled_code_follows_the_adapters_of_a_captured_module(make):
     for change in (lambda: None, lambda: train(nn.lora(net, "*")), lambda: nn.merge_lora(net)):
         change()
         assert_allclose(predict(X), net(X), rtol=1e-4, atol=1e-4)
+
+
+def test_a_matrix_that_is_tied_to_an_embedding_is_not_merged():
+    net = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3))
+    net[1].weight = net[0].weight
+    with pytest.raises(plait.ArgumentError, match="'0' shares an adapted matrix"):
+        nn.merge_lora(nn.lora(net, "1"))
 
 
 def test_lora_has_the_gradient_of_the_sum_but_never_forms_it():

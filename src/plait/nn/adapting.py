@@ -9,7 +9,7 @@ from plait.api.model import Model
 from plait.errors import ArgumentError, DTypeError
 from plait.nn import init
 from plait.nn.dense import Linear
-from plait.state.module import Module, matching, set_frozen
+from plait.state.module import Module, held, matching, set_frozen
 from plait.state.variable import Variable
 
 
@@ -47,7 +47,11 @@ def merge_lora(module: Module) -> Module:
     owners = [owner for owner in _owners(module) if owner._adapters]
     if not owners:
         raise ArgumentError(f"the {type(module).__name__} has no adapter to merge.")
-    for matrix, adapter in {x: adapter for owner in owners for x, adapter in owner._adapters.items()}.items():
+    adapters = {matrix: adapter for owner in owners for matrix, adapter in owner._adapters.items()}
+    for name, inner in module.modules().items():
+        if inner not in owners and any(isinstance(x, Variable) and x in adapters for _, x in held(inner)):
+            raise ArgumentError(f"{name!r} shares an adapted matrix but not its adapter, so merging would change it.")
+    for matrix, adapter in adapters.items():
         matrix.value = ops.constant(adapter.merged(matrix).compute())
         # A model that was traced earlier still has the adapter, and must not add it a second time.
         adapter.B.value = init.zeros(adapter.B.shape, dtype=adapter.B.dtype)

@@ -51,6 +51,7 @@ def _metadata(model: onnx.ModelProto, graph: SourceGraph) -> Metadata:
         text(model.graph.doc_string),
         {text(entry.key): text(entry.value) for entry in model.metadata_props},
         {item.name: item.shape for item in (*graph.outputs, *graph.inputs)},
+        {text(info.name): info.SerializeToString() for info in model.graph.value_info},
     )
 
 

@@ -43,6 +43,8 @@ class Metadata:
     properties: Mapping[str, str] = field(default_factory=dict)
     #: The declared shape of each input and output.
     shapes: Mapping[str, tuple[int | str | None, ...] | None] = field(default_factory=dict)
+    #: What it says of each inner tensor, still encoded. This is only written back, for runtimes that fuse by it.
+    hints: Mapping[str, bytes] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True, eq=False)

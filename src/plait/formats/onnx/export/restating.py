@@ -28,6 +28,9 @@ class OpsetError(UnsupportedError):
 def restate(source: SourceGraph, weights: Mapping[Initializer, Array], about: Metadata) -> Message:
     message = Message(opsets_of([source]), about)
     Restater(message, weights, lambda name: name, Names()).fill(message.model.graph, source)
+    inner = {name for node in source.nodes for name in node.outputs} - {item.name for item in source.outputs}
+    hints = (onnx.ValueInfoProto.FromString(hint) for name, hint in about.hints.items() if name in inner)
+    message.model.graph.value_info.extend(hints)
     return message
 
 
