@@ -65,6 +65,7 @@ def files(tmp_path, monkeypatch):
 def cli(capsys, monkeypatch):
     monkeypatch.setattr("plait.cli.bench.LEAST_SECONDS", 0)
     monkeypatch.setattr("plait.backends.cpu.limits._SHAPE_READ", (64, 64))
+    monkeypatch.setattr("plait.backends.cpu.limits._CALLS", 1)
 
     def call(line: str, *more: str) -> Result:
         return Result(main([*line.split(), *more]), *capsys.readouterr())

@@ -3,5 +3,6 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def quick_limits(monkeypatch):
-    """No test depends on how fast memory is."""
+    """No test depends on how fast the machine is."""
     monkeypatch.setattr("plait.backends.cpu.limits._SHAPE_READ", (64, 64))
+    monkeypatch.setattr("plait.backends.cpu.limits._CALLS", 1)

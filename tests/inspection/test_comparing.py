@@ -138,6 +138,8 @@ def test_random_nodes_and_sizes_from_data():
     )
     found = compare(model, {"x": noise(50)}, "onnxruntime")
     assert found.first is None and [item.accuracy for item in found.tensors] == ["random", "exact", "exact", "exact"]
+    few = plait.load(model, outputs=["y"]).interpret({"x": noise(50)})
+    assert [item.accuracy for item in compare(model, {"x": noise(50)}, few).tensors] == ["random"]
 
 
 @pytest.mark.parametrize("against", ["interpreter", "onnxruntime"])

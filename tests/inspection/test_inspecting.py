@@ -122,6 +122,12 @@ def test_it_says_what_stops_a_model():
     assert "floats" in inspect(lambda x: x + 1, np.arange(3)).obstacles["differentiates"]
 
 
+def test_it_tries_to_stream_along_each_free_size():
+    found = inspect(from_text("g (float[B, T] x) => (y) { [spread] y = Softmax <axis = 1> (x) }")).obstacles
+    assert found["streams along B"] is None and 'node "spread"' in found["streams along T"]
+    assert "no free size" in inspect(plait.tanh, noise(3)).obstacles["streams"]
+
+
 def test_a_model_of_strings_and_sequences():
     model = from_text("g (string[n] s, float[n] x) => (a, b) { a = StringConcat (s, s) b = SequenceConstruct (x, x) }")
     found = inspect(model)

@@ -126,6 +126,10 @@ def test_the_command_answers_in_plain_text(command):
     assert command("hello", "--system", "be brief") == (0, "é\\x1b[\n!\n", "")
 
 
+def test_the_command_answers_in_json(command):
+    assert json.loads(command("[", "--raw", "-n", "2", "--json")[1]) == {"text": "\n!", "tokens": [*b"\n!"]}
+
+
 def test_the_command_says_why_it_stopped_early(command):
     assert command("[", "--raw", "-n", "1") == (0, "\n\n", "Stopped after 1 tokens; --max-new-tokens allows more.\n")
     _, out, errors = command("hi", "--setting", "max_position_embeddings=9")

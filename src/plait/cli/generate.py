@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 import plait
-from plait.cli.terminal import complain
+from plait.cli.options import JsonOption
+from plait.cli.terminal import complain, say_json
 from plait.inspection.text import printable
 
 # Compiled code is cached for each size of context, so only a few are used.
@@ -33,6 +34,7 @@ def generate(
         typer.Option("--setting", metavar="NAME=JSON", help="Replaces one in config.json. Repeatable."),
     ] = None,
     threads: Annotated[int | None, typer.Option(help="By default, one for each core.")] = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Answer a prompt with a pretrained language model."""
     model = plait.models.load(source, weights=weights, settings=dict(map(_setting, settings or ())))
@@ -52,10 +54,13 @@ def generate(
     tokens, again = itertools.tee(
         generator.generate(ids, max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     )
-    for text in tokenizer.stream(tokens, after=() if is_chat else ids):
+    pieces = tokenizer.stream(tokens, after=() if is_chat else ids)
+    for text in () if as_json else itertools.chain(pieces, "\n"):
         _show(text)
-    _show("\n")
-    if (count := len(list(again))) == max_new_tokens:
+    made = list(map(int, again))
+    if as_json:
+        say_json({"text": "".join(pieces), "tokens": made})
+    if (count := len(made)) == max_new_tokens:
         complain(f"Stopped after {count} tokens; --max-new-tokens allows more.")
     elif len(ids) + count == context:
         complain(f"Stopped at the end of the model's context, {context} tokens.")

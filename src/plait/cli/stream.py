@@ -1,14 +1,13 @@
 """`plait stream`: an offline model as one that takes a chunk a call."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import plait
-from plait.cli.options import ModelArgument
-from plait.cli.terminal import quoted, say
+from plait.cli.options import JsonOption, ModelArgument
+from plait.cli.terminal import quoted, say, say_json
 
 AxisOption = Annotated[
     list[str], typer.Option("--axis", metavar="AXIS", help="A free size such as T, or INPUT=NUMBER. Repeatable.")
@@ -18,11 +17,7 @@ OutputOption = Annotated[Path, typer.Option("--output", "-o", metavar="FILE.onnx
 
 
 def stream(
-    source: ModelArgument,
-    axis: AxisOption,
-    output: OutputOption,
-    chunk: ChunkOption = 1,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    source: ModelArgument, axis: AxisOption, output: OutputOption, chunk: ChunkOption = 1, as_json: JsonOption = False
 ) -> None:
     """Save a model that runs frame by frame, with explicit state."""
     from plait.api.streams.explicit import explicit_model
@@ -31,11 +26,10 @@ def stream(
     plan = Plan(plait.load(source), _axes(axis), chunk)
     explicit_model(plan).save(output)
     facts = {"chunk": plan.chunk, "delay": plan.delay, "states": len(plan.state_types)}
-    say(
-        json.dumps(facts)
-        if as_json
-        else "{chunk} frames a call, {delay} of look-ahead, {states} states".format(**facts)
-    )
+    if as_json:
+        say_json(facts)
+    else:
+        say("{chunk} frames a call, {delay} of look-ahead, {states} states".format(**facts))
 
 
 def _axes(given: list[str]) -> str | dict[str, int]:

@@ -1,16 +1,29 @@
 """What can be done with a model. Each answer comes from trying it, and is None or else what stops it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from plait import ops
 from plait.api.model import Model
+from plait.api.streams.plan import Plan
 from plait.errors import DTypeError, Error
 from plait.ir import dtypes
 from plait.ops.tracing import Trace
 from plait.transforms import TRANSFORMS
 
 
-def obstacle(attempt: Callable[[], object]) -> str | None:
+def obstacles(model: Model, labels: Sequence[str]) -> dict[str, str | None]:
+    """`labels` are the free sizes of its inputs."""
+    attempts: dict[str, Callable[[], object]] = {
+        "differentiates": partial(_differentiate, model),
+        "exports": partial(_export, model),
+    }
+    attempts |= {f"streams along {label}": partial(Plan, model, label, 1) for label in labels}
+    fixed = {} if labels else {"streams": "its inputs have no free size; plait.stream can still try an axis by number."}
+    return {name: _obstacle(attempt) for name, attempt in attempts.items()} | fixed
+
+
+def _obstacle(attempt: Callable[[], object]) -> str | None:
     try:
         attempt()
     except Error as error:
@@ -18,7 +31,7 @@ def obstacle(attempt: Callable[[], object]) -> str | None:
     return None
 
 
-def differentiate(model: Model) -> None:
+def _differentiate(model: Model) -> None:
     """Builds the reverse derivative of all float outputs by all float inputs and weights."""
     graph = model._variants.for_all_inputs().graph
     varied = [dtypes.is_float(type.dtype) for type in graph.input_types]
@@ -34,7 +47,7 @@ def differentiate(model: Model) -> None:
         TRANSFORMS.pull(linear.graph, [*tangents, *linear.captured], ones)
 
 
-def export(model: Model) -> None:
+def _export(model: Model) -> None:
     from plait.api.saving import message_of  # Importing onnx is slow, so only this pays for it.
 
     message_of(model._variants, list(model.outputs), model.variables(), model._metadata)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 from collections import Counter
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from plait import passes
@@ -119,8 +119,7 @@ class Inspection:
         """For each thing that a model may do, None if it does, and otherwise what stops it."""
         if isinstance(model := self._subject.model, Error):
             return {"loads": " ".join(str(model).split())}
-        attempts = {"differentiates": abilities.differentiate, "exports": abilities.export}
-        return {"loads": None} | {name: abilities.obstacle(partial(try_, model)) for name, try_ in attempts.items()}
+        return {"loads": None} | abilities.obstacles(model, [symbol.name for symbol in _symbols(model.inputs)])
 
     @property
     def _parameter_count(self) -> Size:

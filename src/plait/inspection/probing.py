@@ -15,7 +15,7 @@ from plait.errors import UnsupportedError
 from plait.formats.onnx.cutting import with_branch
 from plait.formats.onnx.handles import StringTable
 from plait.formats.onnx.source import Initializer, SourceGraph
-from plait.inspection.accuracy import Drift, drift_after
+from plait.inspection.accuracy import Drift, Drifts
 from plait.inspection.rows import Listing, source_of
 from plait.inspection.surveying import Survey
 from plait.ir.dtypes import Array
@@ -109,13 +109,14 @@ class Probe:
             names[value] += [name] if name in reference else []
         results: dict[str, tuple[Tensor, Drift]] = {}
         given: list[Array] = []
+        drifts = Drifts()
         with Trace(nested=False) as trace:
             made = {value: (trace.input(value.type), Drift.NONE) for value in graph.inputs}
 
             def swap(values: Iterable[Value]) -> None:
                 for value, name in ((v, name) for v in values for name in names[v]):
-                    x, drift = results[name] = made[value]
-                    if _can_stand_for(reference[name], x.type, drift):
+                    x, _ = results[name] = made[value]
+                    if drifts.fits(reference[name].shape, x.type):
                         with np.errstate(all="ignore"):
                             given.append(ready(reference[name].astype(x.dtype, copy=False)))
                         complaint = ops.Complaint("the result", "the reference's shape", (x.type, type_of(given[-1])))
@@ -123,7 +124,7 @@ class Probe:
 
             swap(graph.inputs)
             for node in graph.nodes:
-                drift = drift_after(node, (made[value][1] for value in node.operands))
+                drift = drifts.after(node, (made[value][1] for value in node.operands))
                 with originating(node.origin):
                     found = apply_all(node.op, [made[value][0] for value in node.operands], node.attrs)
                     made |= {value: (x, drift) for value, x in zip(node.results, found, strict=True)}
@@ -135,10 +136,9 @@ class Probe:
     def accuracies(self) -> dict[str, Accuracy]:
         """The loosest class of all the operators that lead to each tensor."""
         found: defaultdict[Node, Drift] = defaultdict(lambda: Drift.NONE)
-        is_size_random = False
+        drifts = Drifts()
         for node in self._graph.nodes:
-            found[node] = Drift.RANDOM if is_size_random else drift_after(node, (found[v.node] for v in node.operands))
-            is_size_random |= node.op.binds_sizes and found[node] is Drift.RANDOM
+            found[node] = drifts.after(node, (found[v.node] for v in node.operands))
         return {name: found[value.node].accuracy for name, value in self._values.items()}
 
     def ancestors(self, names: Sequence[str]) -> list[int]:
@@ -165,11 +165,3 @@ def _named_values(graph: Graph, model: Model) -> dict[str, Value]:
     nodes = (n for n in graph.nodes if n.operands and n.op not in (BROADCAST, UNFOLD) and not n.op.binds_sizes)
     values = {listing.names[value]: value for node in nodes for value in node.results}
     return values | dict(zip(model.outputs, graph.outputs, strict=True))
-
-
-def _can_stand_for(array: Array, type: TensorType, drift: Drift) -> bool:
-    """A size that comes from data is checked in the run, unless it was drawn at random."""
-    sizes = zip(array.shape, type.shape, strict=False)
-    return array.ndim == type.ndim and all(
-        a == b if isinstance(b, int) else drift is not Drift.RANDOM for a, b in sizes
-    )

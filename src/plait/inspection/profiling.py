@@ -77,24 +77,24 @@ class Profile:
     def to_trace(self) -> dict[str, Any]:
         """The kernels end to end, in the JSON of trace events that Perfetto opens."""
 
-        def event(name: str, start: float, seconds: float, details: dict[str, Any]) -> dict[str, Any]:
-            # In whole nanoseconds, so that rounding cannot make neighbours overlap.
-            begin, end = round(start * 1e9), round((start + seconds) * 1e9)
+        def event(name: str, start: int, length: int, details: dict[str, Any]) -> dict[str, Any]:
             return {
                 "name": name,
                 "ph": "X",
                 "pid": 1,
                 "tid": 1,
-                "ts": begin / 1e3,
-                "dur": (end - begin) / 1e3,
+                "ts": start / 1e3,
+                "dur": length / 1e3,
                 "args": details,
             }
 
-        events, start = [event("run", 0, max(self.seconds, self.kernel_seconds), {"threads": self.threads})], 0.0
+        events, clock = [], 0
         for kernel in self.kernels:
-            details = kernel._asdict() | {"covers": ", ".join(kernel.covers)}
-            events.append(event(f"{kernel.op}: {first_of(kernel.covers)}", start, kernel.seconds, details))
-            start += kernel.seconds
+            details, nanoseconds = kernel._asdict() | {"covers": ", ".join(kernel.covers)}, round(kernel.seconds * 1e9)
+            events.append(event(f"{kernel.op}: {first_of(kernel.covers)}", clock, nanoseconds, details))
+            # A small gap, so that rounding cannot make neighbours overlap.
+            clock += nanoseconds + 2
+        events.insert(0, event("run", 0, max(round(self.seconds * 1e9), clock), {"threads": self.threads}))
         return {"traceEvents": events, "displayTimeUnit": "ns"}
 
     def __repr__(self) -> str:

@@ -14,6 +14,7 @@ from plait.ir import sizes
 from plait.ir.graph import Graph, Node, TensorType, Value, subgraphs, with_sizes
 from plait.ir.sizes import Size, Symbol
 from plait.lowering.fusion import ALIASES, Fused
+from plait.lowering.indexing import VIEWS
 from plait.ops.nesting import HoldsGraphs
 from plait.ops.sources import CONSTANT
 
@@ -135,7 +136,7 @@ class Listing:
     def _covers(self, node: Node) -> tuple[str, ...]:
         """Equal views are shared, so one that came with some node's arithmetic may now serve another's."""
         inner = [part for part in primitives_in(node) if part.operands]
-        own = (source_of(part) for part in inner if _computes(part) or source_of(part) not in self._computing)
+        own = (source_of(part) for part in inner if part.op not in VIEWS or source_of(part) not in self._computing)
         return tuple(dict.fromkeys(own)) or (source_of(node),)
 
 

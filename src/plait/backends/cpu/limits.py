@@ -3,7 +3,8 @@
 import ctypes
 import timeit
 from collections.abc import Callable
-from functools import cache, reduce
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache, partial, reduce
 
 import numpy as np
 
@@ -19,18 +20,22 @@ from plait.ops.tracing import record
 
 # Enough independent sums to hide the latency of a multiply-add, for about a millisecond.
 _CHAINS, _TURNS = 12, 200_000
+_CALLS = 30
 # 256 MiB, which is more than a cache holds.
 _SHAPE_READ = (1 << 13, 1 << 13)
 
 
 @cache
 def measured(threads: int) -> tuple[float, float]:
-    """The float32 operations a second on registers, as `threads` times one core's, and bytes a second from memory."""
+    """The float32 operations a second on registers, and bytes a second from memory."""
     peak, operations = peak_loop()
     data = np.ones(_SHAPE_READ, np.float32)
     total = Executable(record(lambda x: ops.sum(x, 1), [type_of(data)]), {}, Options(host(), threads))
     prepared = total.prepare([data.shape])
-    computing = min(timeit.repeat(peak, number=1, repeat=50))
+    # All at once, since two threads may share one core's arithmetic.
+    with ThreadPoolExecutor(threads) as pool:
+        busy = [partial(timeit.timeit, peak, number=_CALLS)] * threads
+        computing = min(timeit.repeat(lambda: wait(list(map(pool.submit, busy))), number=1, repeat=8)) / _CALLS
     reading = min(timeit.repeat(lambda: total.run(prepared, [data]), number=1, repeat=5))
     return threads * operations / computing, data.nbytes / reading
 
