@@ -309,7 +309,7 @@ const tables = {
   Kernels: timed && {
     items: [...kernels],
     columns: [
-      words("Covers", "minmax(0, 1.9fr)", (kernel) => kernel.covers.at(-1), "name"),
+      words("Covers", "minmax(0, 2.3fr)", (kernel) => kernel.covers[0], "name"),
       { ...operator, title: "Work" },
       rate("GFLOP/s", "66px", "operations"),
       rate("GB/s", "44px", "traffic"),
@@ -391,7 +391,7 @@ function describe(item) {
   const isKernel = !item.from, inKernels = isKernel ? [] : related(kernelsOf, item);
   const amounts = ({ operations, traffic }, seconds) => {
     const spell = (figure, unit) => (seconds ? quantity(figure / seconds, `${unit}/s`) : quantity(figure, unit));
-    return [spell(operations, "FLOP"), spell(traffic, "B")].filter(Boolean).join(", ");
+    return [spell(operations, "FLOP"), spell(traffic, "B")].filter((text) => text && text !== "?").join(", ");
   };
   const only = isKernel ? item : inKernels.length === 1 && inKernels[0];
   return [

@@ -3,14 +3,16 @@
 import ctypes
 import timeit
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache, partial, reduce
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, reduce
+from statistics import median
 
 import numpy as np
 
 from plait import ops
 from plait.backends.cpu.executable import Executable
 from plait.backends.cpu.image import Options
+from plait.backends.cpu.pool import available_threads
 from plait.ir.graph import type_of
 from plait.kernel import jit
 from plait.kernel.function import Module, Variable
@@ -20,7 +22,7 @@ from plait.ops.tracing import record
 
 # Enough independent sums to hide the latency of a multiply-add, for about a millisecond.
 _CHAINS, _TURNS = 12, 200_000
-_CALLS = 30
+_CALLS = 150
 # 256 MiB, which is more than a cache holds.
 _SHAPE_READ = (1 << 13, 1 << 13)
 
@@ -33,11 +35,10 @@ def measured(threads: int) -> tuple[float, float]:
     total = Executable(record(lambda x: ops.sum(x, 1), [type_of(data)]), {}, Options(host(), threads))
     prepared = total.prepare([data.shape])
     # All at once, since two threads may share one core's arithmetic.
-    with ThreadPoolExecutor(threads) as pool:
-        busy = [partial(timeit.timeit, peak, number=_CALLS)] * threads
-        computing = min(timeit.repeat(lambda: wait(list(map(pool.submit, busy))), number=1, repeat=8)) / _CALLS
+    with ThreadPoolExecutor(cores := min(threads, available_threads())) as pool:
+        computing = list(pool.map(lambda _: median(timeit.repeat(peak, number=1, repeat=_CALLS)), range(cores)))
     reading = min(timeit.repeat(lambda: total.run(prepared, [data]), number=1, repeat=5))
-    return threads * operations / computing, data.nbytes / reading
+    return sum(operations / seconds for seconds in computing), data.nbytes / reading
 
 
 def peak_loop() -> tuple[Callable[[], object], int]:
