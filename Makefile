@@ -6,7 +6,7 @@ VENV := .venv
 # The peers and PyTorch are large, so they stay out of the environment for everyday work.
 BENCH_VENV := .venv-bench
 
-.PHONY: demo test lint bench agreement
+.PHONY: demo test lint bench agreement zoo
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -27,6 +27,10 @@ bench: $(BENCH_VENV)/bench.stamp
 
 agreement: $(BENCH_VENV)/bench.stamp
 	@$(BENCH_VENV)/bin/python -m benchmarks.agreement $(ARGS)
+
+zoo: $(BENCH_VENV)/bench.stamp
+	@$(BENCH_VENV)/bin/python -m pip install --quiet --editable ".[zoo]"
+	@$(BENCH_VENV)/bin/python -m benchmarks.zoo $(ARGS)
 
 $(VENV)/demo.stamp: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/python -m pip install --quiet --editable ".[demo]"

@@ -1,6 +1,5 @@
 from collections.abc import Sequence
 
-import numpy as np
 import onnx
 import pytest
 from onnx import helper
@@ -35,13 +34,13 @@ def test_an_operator_runs_with_attributes_optional_inputs_and_several_outputs(pa
     assert_close(run(path, *model), [2 * x + 3, x.sum(1) + floats(1, 2)])
 
 
-def test_it_differentiates_and_saves_as_standard_onnx(tmp_path):
+def test_a_saved_model_keeps_the_node_and_a_saved_gradient_is_standard(tmp_path):
     plait.register_operator("my.domain", "Mine")(lambda x: x * x)
     proto, feeds = own_node(floats(1, 3))
-    model = plait.load(proto)
-    assert np.asarray(plait.grad(lambda x: plait.sum(model(x)))(feeds["x0"])).tolist() == [2, 6]
-    model.save(tmp_path / "saved.onnx")
-    assert run_onnxruntime(onnx.load(tmp_path / "saved.onnx"), feeds)[0].tolist() == [1, 9]
+    (model := plait.load(proto)).save(tmp_path / "saved.onnx")
+    assert [node.op_type for node in onnx.load(tmp_path / "saved.onnx").graph.node] == ["Mine"]
+    plait.trace(plait.grad(lambda x: plait.sum(model(x))), **model.inputs).save(tmp_path / "gradient.onnx")
+    assert run_onnxruntime(onnx.load(tmp_path / "gradient.onnx"), feeds)[0].tolist() == [2, 6]
 
 
 def test_each_version_has_its_own_meaning():

@@ -40,14 +40,14 @@ def _implied(part: SourceGraph, name: str, known: Mapping[str, Shape]) -> dict[s
     stated = [item.shape is not None and not item.containers for item in part.outputs]
     allowed: list[Shape] = []
     preferred: list[Shape] = []
-    refusals: dict[str, tuple[Error, list[int]]] = {}
+    refusals: dict[int, Error] = {}
     for rank in _RANKS:
         shape: Shape = tuple(Symbol(Declaration(name, None, (None,) * rank).label(axis)) for axis in range(rank))
         types = [TensorType(carrier(item.dtype), known.get(item.name, shape)) for item in inputs]
         try:
             imported = import_graph(part, forms, types, {})
         except (ShapeError, ArgumentError, OutOfRangeError) as error:
-            refusals.setdefault(str(error).splitlines()[0], (error, []))[1].append(rank)
+            refusals[rank] = error
             continue
         except Error:
             return {}  # Only particular inputs can tell.
@@ -59,7 +59,7 @@ def _implied(part: SourceGraph, name: str, known: Mapping[str, Shape]) -> dict[s
         if len(preferred) > 1:
             return {}
     if not allowed:
-        raise _conflict(name, list(refusals.values()))
+        raise _conflict(name, refusals)
     choices = preferred or allowed
     return {name: choices[0]} if len(choices) == 1 and len(choices[0]) < _RANKS[-1] else {}
 
@@ -75,8 +75,12 @@ def _as_stated(shape: Shape, outputs: Sequence[tuple[Declaration, Shape]]) -> Sh
     return tuple(numbers.get(size, size) for size in shape)
 
 
-def _conflict(name: str, refusals: Sequence[tuple[Error, list[int]]]) -> Error:
-    if len(refusals) == 1:
-        return refusals[0][0]
-    lines = (f"With rank {' or '.join(map(str, ranks))}: {error}" for error, ranks in refusals)
+def _conflict(name: str, refusals: Mapping[int, Error]) -> Error:
+    """Each node that objects, with the least rank that gets that far. A single node has all its objections told."""
+    by_node: dict[str, int] = {}
+    by_need: dict[str, int] = {}
+    for rank, error in refusals.items():
+        by_node.setdefault(str(error).partition(" needs ")[0], rank)
+        by_need.setdefault(str(error).partition("\n")[0], rank)
+    lines = (f"With rank {rank}, {refusals[rank]}" for rank in (by_node if len(by_node) > 1 else by_need).values())
     return ShapeError("\n".join([f"input {quoted(name)} declares no shape, and none suits all its uses.", *lines]))
