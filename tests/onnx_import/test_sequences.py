@@ -51,6 +51,11 @@ def test_chunks_of_a_free_size_need_one_graph(path):
     assert general_graph(same_as_onnxruntime(path, text, *feeds))
 
 
+def test_unbind_as_pytorch_writes_it(path):
+    text = "g (float[N, 3] x) => (seq(float[3]) s) <int64 one = {1}> { s = SplitToSequence<keepdims = 0>(x, one) }"
+    same_as_onnxruntime(path, text, {"x": noise(4, 3)})
+
+
 @pytest.mark.parametrize(("axis", "new"), [(0, 0), (-1, 1)])
 def test_a_loop_that_appends_stays_a_loop(path, axis, new):
     text = STEPS.replace("AXIS", str(axis)).replace("NEW", str(new))

@@ -88,7 +88,8 @@ def construct(*items: AnyTensor) -> Listed:
 @converts("SplitToSequence")
 def split(x: AnyTensor, lengths: Tensor | None = None, *, axis: int = 0, keepdims: int = 1) -> AnySequence:
     axis = ops.normalize_axis("SplitToSequence", axis, codes_of(x))
-    if lengths is None:
+    # The standard ignores keepdims where there is a split, but PyTorch writes `unbind` with a split of 1.
+    if lengths is None or (not keepdims and lengths.ndim == 0 and static_int(lengths, "split") == 1):
         return Sliced(x, axis, ops.asarray(1) if keepdims else None)
     if lengths.ndim == 0:
         step = one_size(lengths, "split")
