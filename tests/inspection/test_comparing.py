@@ -126,6 +126,11 @@ def test_special_values_and_wrong_types(got, want, departs):
     assert bool(compare(model, {"x": got}, {"y": want}).first) == departs
 
 
+def test_a_model_without_tensors_of_numbers_is_refused():
+    with pytest.raises(plait.UnsupportedError, match="only strings or containers"):
+        compare(from_text("g (float[n, 8] x) => (y) { y = SequenceConstruct (x, x) }"), X)
+
+
 def test_integers_are_exact_however_large():
     model = from_text("g (int64[1] x) => (y) { y = ReduceSum (x) }")
     assert compare(model, {"x": [2**60]}, {"y": [2**60 + 1]}).first.accuracy == "exact"

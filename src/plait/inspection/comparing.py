@@ -106,6 +106,8 @@ def compare(
             model.save(path := Path(folder, "model.onnx"))
             return compare(path, inputs, against, tolerance=tolerance, threads=threads)
     probe = Probe(model, inputs)
+    if not probe.makers:
+        raise UnsupportedError("comparing needs tensors of numbers, but the model makes only strings or containers.")
     reference = {name: x for name, x in _reference(model, probe, against).items() if name in probe.makers}
     if not reference:
         raise ArgumentError(f"the reference has no tensor of the model's, such as {quoted(list(probe.makers)[-1])}.")
