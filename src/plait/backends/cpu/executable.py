@@ -59,6 +59,9 @@ class Executable:
         self._run = _Run(self._library.addresses[RUN_ARRAYS])
         self._constants = {word: image.storage[start:end] for word, (start, end) in image.stored.items()}
         self._constants |= {word: constants[position] for word, position in image.borrowed.items()}
+        # A step with much state has many outputs, and their shapes are seldom the ones that vary.
+        provided = (image.outputs[position][1] for position in image.provided)
+        self._provided = [(type, type.static_shape) for type in provided]
         self._all_provided = len(image.provided) == len(image.outputs)
         self._idle: list[_Frame] = []
 
@@ -78,10 +81,8 @@ class Executable:
     def prepare(self, shapes: Sequence[Sequence[int]]) -> Prepared:
         """The shapes must fit the graph's input types."""
         values = {symbol: shapes[position][axis] for symbol, (position, axis) in self._image.given.items()}
-        provided = (self._image.outputs[position][1] for position in self._image.provided)
-        return Prepared(
-            np.array(list(values.values()), np.int64), tuple((shape_of(type, values), type.dtype) for type in provided)
-        )
+        outputs = tuple((fixed or shape_of(type, values), type.dtype) for type, fixed in self._provided)
+        return Prepared(np.array(list(values.values()), np.int64), outputs)
 
     def run(self, prepared: Prepared, inputs: Sequence[Array], into: Mapping[int, Array] | None = None) -> list[Array]:
         """The inputs must be contiguous and aligned, and have the types that were prepared for.
