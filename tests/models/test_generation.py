@@ -1,5 +1,6 @@
 """The cache, the loop that makes tokens, and how they are chosen."""
 
+import itertools
 import logging
 
 import numpy as np
@@ -32,9 +33,9 @@ def test_pieces_of_any_length_give_the_logits_of_the_whole_from_two_compilations
     model = models.load(write(tmp_path, case))
     expected, generator = np.asarray(model(IDS[:1]))[0], models.Generator(model, threads=1)
     caplog.set_level(logging.DEBUG, "plait.jit")
-    for ends in ([4, 5, 6, 9, 10, 20, 21], [15, 16]):
+    for ends in ([4, 5, 6, 9, 10, 20, 21], [1, 15, 16]):
         generator.reset()
-        for start, end in zip([0, *ends], ends, strict=False):
+        for start, end in itertools.pairwise([0, *ends]):
             assert_allclose(generator.feed(TEXT[start:end]), expected[end - 1], atol=1e-4)
     assert sum(record.name == "plait.jit" for record in caplog.records) == 2
 
@@ -51,6 +52,13 @@ def test_the_cache_is_updated_in_place(model, monkeypatch, caplog):
     generator.feed(TEXT[3:4])
     assert buffer is not None and caches[0].layers[1][0]._buffer is buffer
     assert "cannot be made in place" not in caplog.text
+
+
+def test_a_window_slides_over_pages_of_the_cache(model):
+    text = np.random.default_rng(0).integers(40, size=64)
+    expected, generator = np.asarray(model(text[None]))[0], models.Generator(model, context=63, threads=1)
+    for start, end in itertools.pairwise([0, *range(1, 36), 50, *range(60, 64)]):
+        assert_allclose(generator.feed(text[start:end]), expected[end - 1], atol=1e-4)
 
 
 def test_a_long_prompt_goes_in_pieces(model, generator, monkeypatch):

@@ -1,5 +1,6 @@
 """Continues a text, a token at a time."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -8,7 +9,8 @@ from numpy.typing import NDArray
 
 import plait
 from plait import Tensor
-from plait.models.language import Cache, LanguageModel, Span
+from plait.models.causal import PAGE, Cache, Span
+from plait.models.language import LanguageModel
 from plait.models.sampling import Sampler, require_count
 
 # The cache for a model's whole context can be many times as large as its weights.
@@ -32,10 +34,10 @@ class Generator:
             raise plait.ArgumentError(f"the model's context length is {model.context_length}, but got {context}.")
         cache = Cache(*model.cache_sizes, self.context)
 
-        def step(ids: Tensor, text: Tensor) -> Tensor:
-            """`text` is there for its length, since only the size of an argument can vary a slice."""
-            features = model.features(ids[None], Span(ids.shape[0], text.shape[0], cache))
-            return model.lm_head(features[:, -1])[0]
+        def step(ids: Tensor, start: Tensor, pages: Tensor) -> Tensor:
+            """`pages` is there for its length, since only the size of an argument can vary a slice."""
+            span = Span(start + plait.arange(ids.shape[0]), pages.shape[0], cache)
+            return model.lm_head(model.features(ids[None], span)[:, -1])[0]
 
         self._model, self._step = model, plait.jit(step, threads=threads, dynamic=True)
         self._text: list[int] = []
@@ -69,7 +71,8 @@ class Generator:
         ids = self._checked(tokens)
         for start in range(0, len(ids), _MOST_TOKENS_A_PASS):
             piece = ids[start : start + _MOST_TOKENS_A_PASS]
-            logits = self._step(piece, self._places[: len(self._text) + len(piece)])
+            pages = math.ceil((len(self._text) + len(piece)) / PAGE)
+            logits = self._step(piece, np.array(len(self._text)), self._places[: pages * PAGE])
             self._text += piece.tolist()
         return np.asarray(logits)
 

@@ -4,10 +4,11 @@ import re
 from typing import ClassVar
 
 from plait import Tensor, nn
-from plait.models.attention import causal_attention, join_heads, split_heads
+from plait.models.attention import join_heads, split_heads
 from plait.models.base import Weights, activation, widened
+from plait.models.causal import Span
 from plait.models.config import Config
-from plait.models.language import LanguageModel, Span
+from plait.models.language import LanguageModel
 
 
 class Attention(nn.Module):
@@ -21,8 +22,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, span: Span) -> Tensor:
         stacked = split_heads(self.c_attn(x), self.head_size)
         queries, keys, values = (stacked[:, i * self.heads : (i + 1) * self.heads] for i in range(3))
-        keys, values = span.with_earlier(self.layer, keys, values)
-        return self.c_proj(join_heads(causal_attention(queries, keys, values, None, self.dropout)))
+        return self.c_proj(join_heads(span.attend(self.layer, queries, keys, values, None, self.dropout)))
 
 
 class Block(nn.Module):

@@ -1,42 +1,12 @@
-"""What the models that predict the next token have in common, with the cache that lets them go one at a time."""
+"""What the models that predict the next token have in common."""
 
 from typing import Any
-
-import numpy as np
 
 import plait
 from plait import Tensor, nn
 from plait.models.base import Pretrained, Weights
+from plait.models.causal import Span
 from plait.models.config import Config, is_list
-
-
-class Cache:
-    """Each layer's keys and values for one text. Their room is fixed, so compiled code updates them in place."""
-
-    def __init__(self, layers: int, heads: int, head_size: int, capacity: int) -> None:
-        self.capacity = capacity
-        # One real array serves them all until their first update. `plait.zeros` would be written out for each.
-        empty = plait.asarray(np.zeros((1, heads, capacity, head_size), np.float32), copy=False)
-        self.layers = [(plait.Variable(empty), plait.Variable(empty)) for _ in range(layers)]
-
-
-class Span:
-    """The tokens of one pass: the last `count` of a text of `length`. The `cache` holds the others."""
-
-    def __init__(self, count: Any, length: Any, cache: Cache | None = None) -> None:
-        self._length, self._cache = length, cache
-        self.positions = plait.arange(length - count, length)
-        #: How long the text can become.
-        self.extent = length if cache is None else cache.capacity
-
-    def with_earlier(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The keys and values of the whole text, given those of the span."""
-        if self._cache is None:
-            return keys, values
-        all_keys, all_values = self._cache.layers[layer]
-        all_keys.value = all_keys.at[:, :, self.positions].set(keys)
-        all_values.value = all_values.at[:, :, self.positions].set(values)
-        return all_keys[:, :, : self._length], all_values[:, :, : self._length]
 
 
 class LanguageModel(Pretrained):
@@ -60,7 +30,7 @@ class LanguageModel(Pretrained):
 
     def forward(self, ids: Any) -> Tensor:
         ids = token_ids(ids)
-        return self.lm_head(self.features(ids, Span(ids.shape[1], ids.shape[1])))
+        return self.lm_head(self.features(ids, Span(plait.arange(ids.shape[1]), ids.shape[1])))
 
     def features(self, ids: Tensor, span: Span) -> Tensor:
         """What `lm_head` makes logits of."""

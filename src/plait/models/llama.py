@@ -7,10 +7,11 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from plait import Tensor, nn
-from plait.models.attention import causal_attention, join_heads, split_heads
+from plait.models.attention import join_heads, split_heads
 from plait.models.base import Weights, activation, widened
+from plait.models.causal import Span
 from plait.models.config import Config, is_list
-from plait.models.language import LanguageModel, Span
+from plait.models.language import LanguageModel
 from plait.models.rotary import Rotary, Rotation
 
 
@@ -28,8 +29,8 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, span: Span, rotate: Rotation) -> Tensor:
         queries, keys, values = (split_heads(f(x), self.head_size) for f in (self.q_proj, self.k_proj, self.v_proj))
-        keys, values = span.with_earlier(self.layer, rotate(keys), values)
-        return self.o_proj(join_heads(causal_attention(rotate(queries), keys, values, self.window, self.dropout)))
+        mixed = span.attend(self.layer, rotate(queries), rotate(keys), values, self.window, self.dropout)
+        return self.o_proj(join_heads(mixed))
 
 
 class GatedMLP(nn.Module):

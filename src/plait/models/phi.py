@@ -4,8 +4,9 @@ from typing import ClassVar
 
 from plait import Tensor, nn
 from plait.models.base import activation, widened
+from plait.models.causal import Span
 from plait.models.config import Config
-from plait.models.language import LanguageModel, Span
+from plait.models.language import LanguageModel
 from plait.models.llama import Attention
 from plait.models.rotary import Rotary, Rotation
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 import plait
 from plait import Tensor
+from plait.models.causal import Span
 from plait.models.config import Config
-from plait.models.language import Span
 
 Rotation: TypeAlias = Callable[[Tensor], Tensor]
 _ORIGINAL = "original_max_position_embeddings"
