@@ -81,9 +81,12 @@ def resnet50() -> Case:
         return {"x": np.ascontiguousarray(((pixels - IMAGENET_MEAN) / IMAGENET_DEVIATION).transpose(2, 0, 1)[None])}
 
     def score(exact: Runner, small: Runner) -> str:
-        a, b = np.array([[run(x)[0][0] for run in (exact, small)] for x in (crop() for _ in range(TEST_CROPS))]).swapaxes(0, 1)
+        a, b = np.array(
+            [[run(x)[0][0] for run in (exact, small)] for x in (crop() for _ in range(TEST_CROPS))]
+        ).swapaxes(0, 1)
         kept, sure = a.argmax(1) == b.argmax(1), 1 / np.exp(a - a.max(1, keepdims=True)).sum(1) >= CONFIDENT
-        return f"top class kept on {kept[sure].mean():.1%} of {sure.sum()} confident crops, {kept.mean():.1%} of all {len(kept)}"
+        confident = f"{kept[sure].mean():.1%} of {sure.sum()} confident crops"
+        return f"top class kept on {confident}, and on {kept.mean():.1%} of all {len(kept)}"
 
     return Case(RESNET50.path(), [crop() for _ in range(SAMPLES)], score, _inputs_of("resnet50"))
 
@@ -109,7 +112,7 @@ def _inputs_of(race: str) -> Inputs:
 
 
 #: With the budget for each.
-CASES = {"minilm": (minilm, 0.1), "resnet50": (resnet50, 0.05), "digits": (digits, 0.05)}
+CASES = {"minilm": (minilm, 0.1), "resnet50": (resnet50, 0.015), "digits": (digits, 0.05)}
 
 
 def quantized_path(name: str, method: str) -> Path:
@@ -161,7 +164,9 @@ def main() -> None:
     cases = {name: CASES[name][0]() for name in options.names}
     if options.only != "speed":
         rows = [
-            accuracy(name, case, options.max_error or CASES[name][1], options.method, options.calibration, options.threads)
+            accuracy(
+                name, case, options.max_error or CASES[name][1], options.method, options.calibration, options.threads
+            )
             for name, case in cases.items()
         ]
         header = ["model", "layers", "on other data", "budget", "error", "file size", "search s"]

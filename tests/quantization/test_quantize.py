@@ -61,9 +61,10 @@ def perceptron(outlier=0):
 @cache
 def residual_network():
     first, inner, head = weights(16, 3, 3, 3), weights(16, 16, 3, 3), weights(256, 10)
+    bias = weights(16)
 
     def forward(x):
-        x = nn.max_pool2d(nn.relu(nn.conv2d(x, first, padding=1)), 2)
+        x = nn.max_pool2d(nn.relu(nn.conv2d(x, first, bias, padding=1)), 2)
         return plait.reshape(nn.relu(nn.conv2d(x, inner, padding=1) + x), (-1, 256)) @ head
 
     return plait.trace(forward, x=plait.spec("float32", "N", 3, 8, 8))
@@ -126,10 +127,25 @@ def test_a_residual_network_stays_in_codes(tmp_path):
     saved(small, tmp_path, PICTURES)
     nodes = onnx.load(tmp_path / "small.onnx").graph.node
     makers = {name: node.op_type for node in nodes for name in node.output}
-    assert {makers[name] for node in nodes if node.op_type in ("Conv", "MaxPool") for name in node.input} == {
-        "DequantizeLinear"
-    }
+    operands = [list(map(makers.get, node.input)) for node in nodes if node.op_type in ("Conv", "MaxPool")]
+    codes = "DequantizeLinear"
+    assert operands == [[codes, codes, None], [codes], [codes, codes]]
     np.testing.assert_array_equal(*(m.run(PICTURES)["output"] for m in (small, pickle.loads(pickle.dumps(small)))))
+
+
+def test_a_bias_too_large_for_integer_sums_is_added_apart(tmp_path):
+    kernel = plait.Parameter(noise(2, 3, 3, 3) * np.float32([1, 1e-12])[:, None, None, None])
+    model = plait.trace(lambda x: nn.conv2d(x, kernel, np.float32([3, 5])), x=plait.spec("float32", "N", 3, 8, 8))
+    assert saved(quantize(model, PICTURES)[0], tmp_path, PICTURES)["Add"] == 1
+
+
+def test_a_shared_weight_is_stored_once(tmp_path):
+    shared = weights(40, 40)
+    model = plait.trace(lambda x: plait.tanh(x @ shared) @ shared, x=plait.spec("float32", "N", 40))
+    small, report = quantize(model, ROWS)
+    small.save(tmp_path / "small.onnx")
+    stored = [x for x in onnx.load(tmp_path / "small.onnx").graph.initializer if len(x.dims) == 2]
+    assert choices(report) == ["static"] * 2 and len(stored) == 1
 
 
 def test_dynamic_convolutions(tmp_path):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from plait.formats.onnx.element_types import element_code
+from plait.formats.onnx.export.biases import with_biases
 from plait.formats.onnx.export.carriers import carrier
 from plait.formats.onnx.export.steps import Body, Step, Wire, pruned
 from plait.ir import dtypes, sizes
@@ -143,4 +144,4 @@ class Writer:
         for wire, type in zip(results, types, strict=True):
             outputs[wire if wire in free else self.step("Identity", [wire], [wire.dtype])[0]] = type
             free.discard(wire)
-        return pruned(inputs, self._steps, outputs)
+        return pruned(inputs, with_biases(self._steps, outputs), outputs)
