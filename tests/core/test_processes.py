@@ -122,14 +122,9 @@ ALLOWED = re.compile(
     r"plait_(launch|reserve)|mem(cpy|move|set)|(sin|cos|sincos|pow|fmod|floor|ceil|trunc|rint)f?"
     r"|getentropy|free|posix_memalign|madvise|clock_gettime|sched_yield|pthread_\w+"
 )
-TARGETS = [
-    "Target('x86_64-unknown-linux-gnu', 'x86-64', _X86_LEVELS['x86-64'])",
-    "Target('x86_64-unknown-linux-gnu', 'x86-64-v4', _X86_LEVELS['x86-64-v4'])",
-    "Target('aarch64-unknown-linux-gnu', 'generic', frozenset({'neon'}))",
-]
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=["sse2", "avx512", "aarch64"])
+@pytest.mark.parametrize("target", ["x86-64", "x86-64-v4", "aarch64"])
 def test_code_needs_only_the_c_library(target, tmp_path):
     """Helpers from the compiler's own library, such as `__truncsfbf2`, are there only by luck."""
     script = f"""
@@ -141,7 +136,7 @@ def test_code_needs_only_the_c_library(target, tmp_path):
         from plait.ir.sizes import Symbol
         from plait.kernel import jit
         from plait.kernel.function import Module
-        from plait.kernel.target import _X86_LEVELS, Target
+        from plait.kernel.target import STANDARD
         from plait.lowering.planning import Plan
         from plait.lowering.scalar_code import CODE
         from plait.ops.elementwise import WHERE
@@ -157,7 +152,7 @@ def test_code_needs_only_the_c_library(target, tmp_path):
             x = tensors[-2]
             yield from (ops.softmax(x @ x.mT), *ops.nonzero(x), ops.take_along_axis(x, tensors[2]))
 
-        target, shape = {target}, (Symbol("m"), Symbol("n"))
+        target, shape = STANDARD[{target!r}], (Symbol("m"), Symbol("n"))
         types = [TensorType(dtypes.as_dtype(name), shape) for name in names]
         module = Module(target)
         Driver(module, Plan(lower(record(everything, types), {{}}, target), frame.RESERVED), 2)
