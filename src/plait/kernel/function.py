@@ -18,7 +18,7 @@ class Module:
     """
 
     def __init__(self, target: Target, public: str = "") -> None:
-        self.target, self._public = target, public
+        self.target, self.public = target, public
         self._globals: dict[Hashable, str] = {}
         self._parts: list[str] = []
         self._numbers = itertools.count()
@@ -93,7 +93,7 @@ class Module:
         if export:
             self._globals[name] = function.name
         yield function
-        linkage = "" if export and name.startswith(self._public) else "internal "
+        linkage = "" if export and name.startswith(self.public) else "internal "
         features = ",".join(f"+{feature}" for feature in sorted(target.features)) if target else ""
         own = f' "target-cpu"="{target.cpu}" "target-features"="{features}"' if target else ""
         head = f"define {linkage}{result or 'void'} {function.name}({', '.join(map(str, function.parameters))})"

@@ -14,12 +14,14 @@ from plait.ops.checks import retype
 from plait.ops.tracing import instantiate
 from plait.ops.walking import inline
 
+_STATE, _NEXT_STATE = "stream_state_{}", "stream_next_state_{}"
+
 
 def explicit_model(plan: Plan) -> Model:
     """It takes one chunk a call, and drops the frames that lie outside the signal itself."""
     graph, count = plan.offline.step(1).graph, len(plan.state_types)
-    inputs = [*plan.ports, "stream_padding", *(f"stream_state_{i}" for i in range(count))]
-    outputs = [*plan.outputs, "stream_finished", *(f"stream_next_state_{i}" for i in range(count))]
+    inputs = [*plan.ports, "stream_padding", *map(_STATE.format, range(count))]
+    outputs = [*plan.outputs, "stream_finished", *map(_NEXT_STATE.format, range(count))]
     for name in ("outputs", *inputs[len(plan.ports) :], *outputs[len(plan.outputs) :]):
         if name in plan.ports or (name in plan.outputs and name != "outputs"):
             raise UnsupportedError(f"the streaming model needs the name {quoted(name)}, which the model uses.")
@@ -38,3 +40,14 @@ def explicit_model(plan: Plan) -> Model:
         return [*frames, reduce(ops.bitwise_and, complete, state[0] > state[1]), *state]
 
     return trace(step, outputs=outputs, **dict(zip(inputs, graph.input_types, strict=False)))
+
+
+def steady_states(model: Model) -> tuple[tuple[int, int], ...]:
+    """If the model is a stream's, the positions of the output and the input of each state that keeps its size."""
+    inputs, outputs = list(model.inputs), list(model.outputs)
+    pairs = ((_NEXT_STATE.format(i), _STATE.format(i)) for i in range(len(inputs)))
+    return tuple(
+        (outputs.index(new), inputs.index(old))
+        for new, old in pairs
+        if old in model.inputs and model.outputs.get(new) == model.inputs[old]
+    )

@@ -12,7 +12,7 @@ _HEADER = Template("""\
 /* The model "$name", compiled by plait for $target. Link with -lm$pthread.
  *
  * Tensors are dense and row-major, and aligned to their element. Different contexts may run at once;
- * one context serves one thread at a time. */
+ * one context serves one thread at a time, in the process that made it. */
 #ifndef ${NAME}_H
 #define ${NAME}_H
 
@@ -51,14 +51,15 @@ void ${name}_destroy(${name}_context *context);
 
 /* `sizes` holds the free sizes, and may be NULL if there are none. Each of `outputs` points to room for that
  * output, which overlaps nothing else unless it says so above. The exception is an output whose shape depends
- * on data: the run sets its pointer, to memory that is good until the next run. */
+ * on data: the run sets its pointer, to memory that is good until the next run begins. */
 int ${name}_run(${name}_context *context, const int64_t *sizes, const void *const *inputs, void **outputs);
 
 /* Why the last run failed, and where in the model. */
 const char *${name}_message(const ${name}_context *context);
+/* NULL for a number that is no status. */
 const char *${name}_status_text(int status);
 
-/* The arena that a run needs, or -1 if that depends on data. */
+/* An arena that is enough for any run with these sizes, or -1 if that depends on data. */
 int64_t ${name}_arena_bytes(const int64_t *sizes);
 /* How much of the caller's arena the last run took, or had asked for when it ran out. */
 int64_t ${name}_arena_used(const ${name}_context *context);
@@ -107,7 +108,7 @@ def header(plan: Plan, options: Options, interface: Interface, *, embed: bool) -
         target=f"{options.target.triple} with {' '.join(sorted(options.target.features))}",
         pthread=" -pthread" if options.threads > 1 else "",
         threads=options.threads,
-        weights="unused: the weights are embedded" if embed else "the file of weights, which is mapped; required",
+        weights="must be NULL: the weights are embedded" if embed else "the file of weights, which is mapped; required",
         positions="\n".join(positions),
         statuses=",\n".join(f"    {prefix}_{s.name} = {s.value} /* {text} */" for s, text in MEANINGS.items()),
         types=",\n".join(f"    {prefix}_{name.upper()} = {number}" for name, number in ELEMENT_TYPES.items()),

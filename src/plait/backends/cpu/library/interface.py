@@ -1,6 +1,6 @@
 """What the header and the code of a library must agree on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -9,8 +9,8 @@ ELEMENT_TYPES = {
     "float32": 1, "uint8": 2, "int8": 3, "uint16": 4, "int16": 5, "int32": 6, "int64": 7,
     "bool": 9, "float16": 10, "float64": 11, "uint32": 12, "uint64": 13, "bfloat16": 16,
 }  # fmt: skip
-#: The byte offsets of the fields of the options.
-THREADS, WEIGHTS_PATH, ARENA, ARENA_BYTES = 0, 8, 16, 24
+#: The byte offsets of the fields of the options, and their end.
+THREADS, WEIGHTS_PATH, ARENA, ARENA_BYTES, OPTIONS_BYTES = 0, 8, 16, 24, 32
 
 
 class Status(IntEnum):
@@ -39,11 +39,3 @@ class Interface(NamedTuple):
     name: str
     inputs: Sequence[str]
     outputs: Sequence[str]
-
-
-class Weights(NamedTuple):
-    #: By its word in the frame, where each constant starts.
-    offsets: Mapping[int, int]
-    nbytes: int
-    #: The 64 bytes with which their file begins, or None if they are embedded.
-    mark: bytes | None

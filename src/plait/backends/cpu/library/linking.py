@@ -1,0 +1,60 @@
+"""Makes a static or a shared library of an object file, with the system's tools."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from plait.backends.cpu.image import Options
+from plait.backends.cpu.library.elf import Pieces
+from plait.errors import ArgumentError, UnsupportedError
+from plait.ir.graph import quoted
+from plait.kernel.target import Target, host
+
+_KINDS = (".o", ".a", ".so")
+
+
+class Linker:
+    """For the kind of file that `path` names. Making one finds a missing tool before any time is spent compiling."""
+
+    def __init__(self, path: Path, options: Options) -> None:
+        if path.suffix not in _KINDS:
+            raise ArgumentError(f"a library's path ends in {', '.join(_KINDS)}, but got {quoted(path.name)}.")
+        self._command: list[str] = []
+        if path.suffix == ".a":
+            self._command = [*_program("AR", "ar", "ar", options.target), "rcsD", "out"]
+        elif path.suffix == ".so":
+            flags = ["-shared", "-s", "-Wl,-z,defs", "-Xlinker", f"-soname={path.name}", "-o", "out"]
+            libraries = ["-Wl,--no-as-needed", "-lm", *["-pthread"] * (options.threads > 1)]
+            self._command = [*_program("CC", "cc", "gcc", options.target), *flags, *libraries]
+
+    def linked(self, pieces: Pieces, name: str) -> Pieces:
+        if not self._command:
+            return pieces
+        with tempfile.TemporaryDirectory() as folder:
+            with Path(folder, f"{name}.o").open("wb") as file:
+                file.writelines(pieces)
+            command, result = [*self._command, f"{name}.o"], Path(folder, "out")
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+            if done.returncode or not result.exists():
+                raise UnsupportedError(f"{quoted(command[0])} could not link the library:\n{done.stderr.strip()}")
+            return [result.read_bytes()]
+
+
+def _program(variable: str, native: str, cross: str, target: Target) -> list[str]:
+    """The command that the environment `variable` gives, or else the usual tool for this machine or another."""
+    family, is_native = target.triple.split("-")[0], host().is_linux and host().is_x86 == target.is_x86
+    try:
+        given = shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise ArgumentError(f"the environment variable {variable} is not a command: {error}.") from None
+    program, *arguments = given or [native if is_native else f"{family}-linux-gnu-{cross}"]
+    if not (found := shutil.which(program)):
+        package = "gcc" if is_native else f"gcc-{family.replace('_', '-')}-linux-gnu"
+        raise UnsupportedError(
+            f"linking the library needs the program {quoted(program)}. Install it (on Debian, the package\n"
+            f"  {package}), name another in {variable}, or export a .o file, which needs no tools."
+        )
+    return [os.path.abspath(found), *arguments]
