@@ -372,7 +372,9 @@ def test_the_installed_command_sets_the_exit_status():
     assert bad.stderr.startswith('ArgumentError: input "scale" is missing')
 
 
-@pytest.mark.parametrize("arguments", [[], ["--help"], ["run", "--help"], ["bench", "-h"], ["inspect", "-h"]])
+@pytest.mark.parametrize(
+    "arguments", [[], ["--help"], ["run", "--help"], ["bench", "-h"], ["export", "-h"], ["inspect", "-h"]]
+)
 def test_help_is_plain_and_imports_no_heavy_library(arguments):
     script = (
         "import sys; from plait.cli import main; status = main();"

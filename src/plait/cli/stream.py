@@ -23,7 +23,7 @@ def stream(
     from plait.api.streams.explicit import explicit_model
     from plait.api.streams.plan import Plan
 
-    plan = Plan(plait.load(source), _axes(axis), chunk)
+    plan = Plan(plait.load(source), parsed_axes(axis), chunk)
     explicit_model(plan).save(output)
     facts = {"chunk": plan.chunk, "delay": plan.delay, "states": len(plan.state_types)}
     if as_json:
@@ -32,7 +32,7 @@ def stream(
         say("{chunk} frames a call, {delay} of look-ahead, {states} states".format(**facts))
 
 
-def _axes(given: list[str]) -> str | dict[str, int]:
+def parsed_axes(given: list[str]) -> str | dict[str, int]:
     if len(given) == 1 and "=" not in given[0]:
         return given[0]
     axes = {}

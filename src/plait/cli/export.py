@@ -1,0 +1,65 @@
+"""`plait export`: a model as a C library."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import plait
+from plait.cli.options import JsonOption, ModelArgument, SettingsOption
+from plait.cli.random_inputs import parsed_settings
+from plait.cli.stream import parsed_axes
+from plait.cli.terminal import quoted, say_json, say_table
+from plait.kernel.target import STANDARD
+
+OutputOption = Annotated[
+    Path, typer.Option("--output", "-o", metavar="FILE", help="An object (.o), a static (.a) or shared library (.so).")
+]
+TargetOption = Annotated[
+    str | None,
+    typer.Option(metavar="CPU", help=f"One of {', '.join(STANDARD)}; by default the best that this machine runs."),
+]
+NameOption = Annotated[
+    str | None, typer.Option("--name", metavar="NAME", help="The start of every C name; by default the file's.")
+]
+MostThreadsOption = Annotated[int, typer.Option(min=1, metavar="N", help="The most threads that a context may use.")]
+WeightsFileOption = Annotated[bool, typer.Option("--weights-file", help="Put the weights in NAME.weights.")]
+AxisOption = Annotated[
+    list[str] | None,
+    typer.Option("--axis", metavar="AXIS", help="Export a stream along a free size, or INPUT=NUMBER. Repeatable."),
+]
+ChunkOption = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="The input frames that one call of a stream takes; by default 1.")
+]
+
+
+def export(
+    source: ModelArgument,
+    output: OutputOption,
+    target: TargetOption = None,
+    name: NameOption = None,
+    threads: MostThreadsOption = 1,
+    weights_file: WeightsFileOption = False,
+    settings: SettingsOption = None,
+    axis: AxisOption = None,
+    chunk: ChunkOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Compile a model into a C library, with a header."""
+    from plait.api.streams.explicit import explicit_model
+    from plait.api.streams.plan import Plan
+
+    if chunk and not axis:
+        raise plait.ArgumentError("--chunk is for a stream, so it needs --axis.")
+    model, stream = plait.load(source, sizes=parsed_settings(settings or [])), None
+    if axis:
+        plan = Plan(model, parsed_axes(axis), chunk or 1)
+        model, stream = explicit_model(plan), {"chunk": plan.chunk, "delay": plan.delay}
+    paths = plait.export(model, output, target=target, name=name, threads=threads, embed_weights=not weights_file)
+    files = dict(zip(("library", "header", "weights"), paths, strict=False))
+    if as_json:
+        facts = {kind: {"file": str(path), "bytes": path.stat().st_size} for kind, path in files.items()}
+        say_json({**facts, "stream": stream} if stream else facts)
+        return
+    rows = [(kind, f"{quoted(path)}, {path.stat().st_size:,} bytes") for kind, path in files.items()]
+    say_table([*rows, ("stream", "{chunk} frames a call, {delay} of look-ahead".format(**stream))] if stream else rows)
