@@ -12,6 +12,23 @@ from plait.kernel.target import host
 from plait.ops.interpreter import interpret
 from plait.ops.tracing import record
 
+#: The types with which an operator of each kind is tried.
+DTYPES = {"b": ["bool"], "i": ["int8", "int64"], "u": ["uint32"], "f": ["float32", "float64", "float16", "bfloat16"]}
+
+
+def operands(example, dtype, seed=0):
+    random = np.random.default_rng(seed)
+    arrays = []
+    for sample in example.operands:
+        wanted = dtypes.as_dtype(sample.dtype or dtype)
+        numbers = random.uniform(sample.low, sample.high, sample.shape)
+        if wanted == dtypes.bool_:
+            numbers = numbers > (sample.low + sample.high) / 2
+        elif dtypes.is_integer(wanted):
+            numbers = np.floor(numbers).astype(np.int64)
+        arrays.append(np.array(numbers).astype(wanted))
+    return arrays
+
 
 def symbolic_types(arrays):
     """A symbol for each distinct size but 1."""

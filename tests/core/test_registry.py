@@ -4,7 +4,7 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-from compiling import assert_same, run_compiled, traced
+from compiling import DTYPES, assert_same, operands, run_compiled, traced
 
 import plait
 from plait import ops
@@ -20,27 +20,12 @@ from plait.ops.loops import WHILE
 from plait.ops.primitive import REGISTRY, Accuracy
 from plait.testing import check_grads
 
-DTYPES = {"b": ["bool"], "i": ["int8", "int64"], "u": ["uint32"], "f": ["float32", "float64", "float16", "bfloat16"]}
 EXAMPLES = [(op, number) for op in REGISTRY.values() for number in range(len(op.examples()))]
 every_example = pytest.mark.parametrize(("op", "number"), EXAMPLES, ids=lambda item: str(item))
 
 
 def main_dtype(op):
     return "float32" if "f" in op.kinds else "int32"
-
-
-def operands(example, dtype, seed=0):
-    random = np.random.default_rng(seed)
-    arrays = []
-    for sample in example.operands:
-        wanted = dtypes.as_dtype(sample.dtype or dtype)
-        numbers = random.uniform(sample.low, sample.high, sample.shape)
-        if wanted == dtypes.bool_:
-            numbers = numbers > (sample.low + sample.high) / 2
-        elif dtypes.is_integer(wanted):
-            numbers = np.floor(numbers).astype(np.int64)
-        arrays.append(np.array(numbers).astype(wanted))
-    return arrays
 
 
 def operators_in(graph):
