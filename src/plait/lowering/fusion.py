@@ -140,8 +140,9 @@ class _Fusion:
             # Only a kernel without an anchor unrolls it.
             return len(reads) == 1 and all(not read.repeats and not read.kernel.anchored for read in reads)
         if isinstance(node.op, Elementwise) or node.op is TAKE:
-            # A gather is as cheap to repeat as any load, but not to repeat in several kernels.
-            is_load = node.op is TAKE and not self._decodes(owner(node.operands[0]).node)
+            # A gather or the widening of a constant is as cheap to repeat as any load.
+            source = owner(node.operands[0]).node
+            is_load = not self._decodes(source) if node.op is TAKE else node.op is CAST and source.op is CONSTANT
             return (len(reads) == 1 or self._decodes(node)) and all(
                 (is_load or not read.repeats) and max(read.kernel.weight, len(read.route)) < MOST_NODES
                 for read in reads

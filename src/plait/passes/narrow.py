@@ -28,7 +28,7 @@ def narrow_weights(graph: Graph, stored: Mapping[Value, Array]) -> set[Value]:
         if node.op in _WEIGHT_OPERAND:
             weight = node.operands[_WEIGHT_OPERAND[node.op]]
             if weight in sources and dtypes.is_float(weight.type.dtype) and _is_narrow(weight, sources[weight]):
-                found.update(value for value in sources[weight] if _is_code(value, weight))
+                found.update(value for value in sources[weight] if _is_large(value, weight))
         elif node.operands and _decodes(node) and all(value in sources for value in node.operands):
             sources.update(dict.fromkeys(node.results, frozenset().union(*map(sources.__getitem__, node.operands))))
     return found
@@ -45,6 +45,6 @@ def _is_narrow(weight: Value, sources: frozenset[Value]) -> bool:
     return sum(int(value.type.nbytes) for value in sources) <= _MOST_BYTES_EACH * count
 
 
-def _is_code(value: Value, weight: Value) -> bool:
-    """Whether a source holds at least a bit for each element, as scales and offsets do not."""
-    return value.type.dtype.itemsize <= 2 and 8 * value.type.nbytes >= weight.type.size
+def _is_large(value: Value, weight: Value) -> bool:
+    """Whether a source is narrow, and holds codes or the scales of small blocks rather than a few numbers a row."""
+    return value.type.dtype.itemsize <= 2 and 64 * value.type.size >= weight.type.size

@@ -14,6 +14,9 @@ from plait.ops.convolution import windows_of
 from plait.ops.shapes import BROADCAST, TRANSPOSE
 from plait.passes.engine import Call, producer, uniform_value
 
+# Each of them reads the other operand again. Packing it costs about as much as reading it this often.
+_FEW_ROWS = 4
+
 
 class Products:
     def __init__(self, target: Target, use_winograd: bool) -> None:
@@ -59,8 +62,10 @@ class Products:
     def _contract(self, a: Tensor, b: Tensor, batch: int, *, of_bytes: bool = False) -> Tensor:
         depth = b.shape[batch:-1]
         rows = a.shape[batch : a.ndim - len(depth)]
-        # A single column would fill one lane of each vector, and a single row would not repay packing in each run.
-        if not of_bytes and (b.shape[-1] == 1 or (sizes.product(rows) == 1 and ops.known(b) is None)):
+        # A single column would fill one lane of each vector, and a few rows would not repay packing in each run.
+        if not of_bytes and (
+            b.shape[-1] == 1 or (sizes.at_most(sizes.product(rows), _FEW_ROWS) and ops.known(b) is None)
+        ):
             columns = ops.expand_dims(ops.moveaxis(b, -1, batch), range(batch, batch + len(rows)))
             return ops.sum(ops.expand_dims(a, batch + len(rows)) * columns, range(-len(depth), 0))
         tile = choose_tile(b.shape[-1], a.dtype, self._target, of_bytes=of_bytes)
