@@ -17,6 +17,7 @@ from plait.api.vmap import vmap
 from plait.array import *  # noqa: F403
 from plait.errors import (
     ArgumentError,
+    DeviceError,
     DivergenceError,
     DTypeError,
     Error,
@@ -43,8 +44,8 @@ if _typing.TYPE_CHECKING:
     bfloat16: _dtypes.DType
 
 __all__ = [
-    "ArgumentError", "DTypeError", "DivergenceError", "Error", "FormatError", "MissingFileError", "Model",
-    "OutOfMemoryError", "OutOfRangeError", "Parameter", "ShapeError", "Stream", "Tensor", "TracingError",
+    "ArgumentError", "DTypeError", "DeviceError", "DivergenceError", "Error", "FormatError", "MissingFileError",
+    "Model", "OutOfMemoryError", "OutOfRangeError", "Parameter", "ShapeError", "Stream", "Tensor", "TracingError",
     "UnsupportedError", "Variable", "bfloat16", "callback", "checkpoint", "cond", "custom_jvp", "custom_vjp", "data",
     "debug", "digamma", "elementwise", "export", "fft", "fit", "grad", "hessian", "hvp", "jacfwd", "jacrev", "jit",
     "jvp", "lgamma", "linalg", "linearize", "load", "models", "nn", "optim", "quantize", "random", "register_operator",

@@ -47,3 +47,7 @@ class NotFiniteError(Error, FloatingPointError):
 
 class OutOfMemoryError(Error, MemoryError):
     """A run needs more memory than the system gives."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A GPU or its driver is missing, or has failed."""

@@ -52,7 +52,7 @@ REWRITES = [
     ("reshape_before_broadcasting", lambda x: ops.reshape(spread(x, 2, 6), (2, 3, 2)), [(1, 6)], "reshape broadcast"),
     ("sink_transpose", lambda x, y: (x.mT + y.mT)[1:].mT, [(2, 3), (2, 3)], "add slice"),
     ("sink_transpose_through_reshape", lambda x: ops.reshape(x.mT, (2, 3, 5)), [(5, 6)], "reshape transpose"),
-    ("lower_matmul", ops.matmul, [(3, 5), (5, 1)], "reshape broadcast multiply sum"),
+    ("lower_matmul", ops.matmul, [(3, 5), (5, 1)], "reshape reshape broadcast multiply sum reshape"),
     ("lower_conv", lambda x, w: ops.conv(x, w, SAME), [(2, 3, 5, 5), (7, 3, 3, 3)], None),
     ("lower_fold", lambda x: fold(x, 0, ops.Window(3), 6), [(4, 3)], "spread sum reshape"),
     (

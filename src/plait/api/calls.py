@@ -3,10 +3,10 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, cast
 
-import numpy as np
 import optree
 
 from plait import ops
+from plait.api.devices import Host
 from plait.api.trees import is_tensor_like
 from plait.errors import DTypeError
 from plait.ir import dtypes
@@ -21,7 +21,7 @@ _LEAST, _GREATEST = dtypes.limits(dtypes.int64)
 class Call:
     """Arrays, Python numbers, and the `family`: everything else about the arguments, sizes apart."""
 
-    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], device: Host) -> None:
         # The structure ignores the order of a dict's keys, but a function may not.
         orders: list[tuple[Hashable, ...]] = []
 
@@ -39,7 +39,7 @@ class Call:
                 self.numbers.append(leaf)
                 described.append(type(leaf))
             elif _is_array(leaf):
-                self.arrays.append(ready(leaf))
+                self.arrays.append(device.ready(leaf))
                 described.append((self.arrays[-1].dtype, self.arrays[-1].ndim))
             else:
                 described.append(_static(leaf))
@@ -62,14 +62,6 @@ class Summary(NamedTuple):
     family: tuple[Hashable, ...]
     shapes: list[tuple[int, ...]]
     numbers: list[float]
-
-
-def ready(value: Any) -> Array:
-    """An array that native code can read: `value` itself, if it is one."""
-    array = value.compute() if isinstance(value, Tensor) else np.asarray(value)
-    if array.dtype not in dtypes.NATIVE or not (flags := array.flags).c_contiguous or not flags.aligned:
-        return np.require(array, dtypes.as_dtype(array.dtype), ["C_CONTIGUOUS", "ALIGNED"])
-    return array
 
 
 def _is_number(leaf: Any) -> bool:

@@ -4,30 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from numbers import Integral
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from plait.api.boundary import Boundary, enter
+from plait.api.devices import Compiler
 from plait.api.inputs import Port, as_inputs
 from plait.api.variants import Variant, Variants
-from plait.errors import ArgumentError, ShapeError
+from plait.errors import ShapeError
 from plait.ir.dtypes import Array
-from plait.ir.graph import Graph
 from plait.ir.locks import fork_safe_lock
 from plait.ops import Tensor
 from plait.state.variable import Variable
 
 if TYPE_CHECKING:
     from plait.backends.cpu.executable import Executable, Prepared
-    from plait.backends.cpu.image import Options
-
-
-class Compiler(Protocol):
-    def __call__(
-        self, graph: Graph, constants: Mapping[int, Array], updates: tuple[tuple[int, int], ...] = ()
-    ) -> Executable:
-        """Code in which the inputs at the positions in `constants` are frozen. See `Options` for `updates`."""
 
 
 _MOST_REMEMBERED_SHAPES = 256
@@ -110,27 +101,3 @@ class CompiledBehindBoundary(CompiledModel):
             return variant, self._run_variant(variant, arrays, key)
 
         return variants.run(arrays, attempt)
-
-
-def thread_count(threads: int | None) -> int:
-    from plait.backends.cpu.pool import MOST_THREADS, available_threads
-
-    if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= MOST_THREADS):
-        raise ArgumentError(f"threads must be a whole number from 1 to {MOST_THREADS}, but got {threads!r}.")
-    return int(threads or available_threads())
-
-
-def compiler(threads: int | None, *, winograd: bool, checked: bool = False) -> Compiler:
-    """The compiler for this machine."""
-    # Importing LLVM is slow, so only a compilation pays for it.
-    from plait.backends.cpu.executable import CheckedExecutable, Executable
-
-    kind, options = CheckedExecutable if checked else Executable, compiler_options(threads, winograd=winograd)
-    return lambda graph, constants, updates=(): kind(graph, constants, options._replace(updates=updates))
-
-
-def compiler_options(threads: int | None, *, winograd: bool = True) -> Options:
-    from plait.backends.cpu.image import Options
-    from plait.kernel.target import host
-
-    return Options(host(), thread_count(threads), bool(winograd))

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from plait.api.boundary import Boundary
-from plait.api.compiled import thread_count
+from plait.api.devices import thread_count
 from plait.api.inputs import describe, is_plain
 from plait.api.model import Model
 from plait.api.streams.explicit import steady_states

@@ -12,7 +12,7 @@ import numpy as np
 
 from plait.api.annotations import checked
 from plait.api.calls import Call
-from plait.api.compiled import Compiler, compiler
+from plait.api.devices import Compiler, Host, device_named
 from plait.api.model import Model
 from plait.api.specialization import Specialization, specialize
 from plait.api.trees import with_tensors
@@ -31,19 +31,25 @@ _log = logging.getLogger("plait.jit")
 
 
 def jit(
-    function: Callable[..., Any], *, threads: int | None = None, winograd: bool = True, dynamic: bool = False
+    function: Callable[..., Any],
+    *,
+    threads: int | None = None,
+    winograd: bool = True,
+    dynamic: bool = False,
+    device: str = "cpu",
 ) -> Callable[..., Any]:
     """`function` as native code, compiled on the first call. Inside another transform it is simply called.
 
     It takes and returns nested containers of tensors, arrays and numbers. A size or a Python number that
     changes between calls becomes a variable of the code, unless the function needs its value to trace.
     With `dynamic`, every size is one from the first call.
-    Any other argument is compiled in. `threads` and `winograd` are as for `Model.compile`.
+    Any other argument is compiled in. `threads`, `winograd` and `device` are as for `Model.compile`.
     """
     owner = getattr(function, "__self__", function)
     if isinstance(owner, Module) and not isinstance(owner, Model):
-        return _watching(owner, function, threads=threads, winograd=winograd, dynamic=dynamic)
-    cache = _Cache(function, functools.partial(compiler, threads, winograd=winograd), dynamic)
+        return _watching(owner, function, threads=threads, winograd=winograd, dynamic=dynamic, device=device)
+    place = device_named(device)
+    cache = _Cache(function, place, functools.partial(place.compiler, threads, winograd=winograd), dynamic)
     remembered = cache.remembered
 
     @functools.wraps(function, updated=())
@@ -72,8 +78,8 @@ def jit(
                         pass
                 # Arrays that have to be converted must not come this way again.
                 is_native = all(array.dtype in dtypes.NATIVE for array in arrays)
-                return cache.call(Call(args, kwargs), tuple(key) if is_native else None)
-        return cache.call(Call(args, kwargs), None)
+                return cache.call(Call(args, kwargs, place), tuple(key) if is_native else None)
+        return cache.call(Call(args, kwargs, place), None)
 
     return wrapper
 
@@ -90,8 +96,10 @@ def _watching(module: Module, function: Callable[..., Any], **options: Any) -> C
 
 
 class _Cache:
-    def __init__(self, function: Callable[..., Any], compiler: Callable[[], Compiler], dynamic: bool) -> None:
-        self._function, self._compiler, self._dynamic = function, compiler, dynamic
+    def __init__(
+        self, function: Callable[..., Any], device: Host, compiler: Callable[[], Compiler], dynamic: bool
+    ) -> None:
+        self._function, self._device, self._compiler, self._dynamic = function, device, compiler, dynamic
         self._name = getattr(function, "__qualname__", type(function).__name__)
         self._specializations: deque[Specialization] = deque(maxlen=MOST_SPECIALIZATIONS)
         self.remembered: dict[Hashable, tuple[Specialization, Any]] = {}
@@ -129,7 +137,9 @@ class _Cache:
             nearest = next(iter(relatives or earlier), None)
             _log.debug("tracing %s: %s", self._name, nearest.why_not(call) if nearest else "it is the first call")
         function = checked(self._function)
-        special = specialize(function, call, relatives, earlier, self._compiler(), exact=exact, dynamic=self._dynamic)
+        special = specialize(
+            function, call, relatives, earlier, self._device, self._compiler(), exact=exact, dynamic=self._dynamic
+        )
         if len(earlier) == MOST_SPECIALIZATIONS:
             self.remembered.clear()
         self._specializations.appendleft(special)

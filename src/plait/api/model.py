@@ -11,8 +11,9 @@ import numpy as np
 from plait import ops
 from plait.api.adapters import Adapter, multiplied
 from plait.api.boundary import Boundary, enter
-from plait.api.compiled import CompiledBehindBoundary, CompiledModel, compiler, compiling
+from plait.api.compiled import CompiledBehindBoundary, CompiledModel, compiling
 from plait.api.containers import port_of
+from plait.api.devices import device_named
 from plait.api.inputs import (
     Container,
     Port,
@@ -95,16 +96,19 @@ class Model(Module):
             for key, factor in adapters[matrix].parameters().items() if matrix in adapters else ():
                 self._weights[f"{name}.lora.{key}"], self._users[factor] = factor, users.get(matrix, ())
 
-    def compile(self, *, threads: int | None = None, winograd: bool = True, checked: bool = False) -> CompiledModel:
+    def compile(
+        self, *, threads: int | None = None, winograd: bool = True, checked: bool = False, device: str = "cpu"
+    ) -> CompiledModel:
         """Native code with the weights as they are now, for inputs of any free size.
 
         `threads` defaults to the cores that the process may use. `winograd=False` computes every 3x3
         convolution directly, which rounds less. `checked` is for hunting faults in the compiler:
-        it is slow, and puts guard pages around every buffer.
+        it is slow, and puts guard pages around every buffer. `device` may be "cuda".
         """
+        compiler = device_named(device).compiler(threads, winograd=winograd, checked=checked, to_host=True)
         weights = {weight: weight.value for weight in self._weights.values()}
         return (CompiledBehindBoundary if isinstance(self._variants, Boundary) else CompiledModel)(
-            self.inputs, self.outputs, self._variants, weights, compiler(threads, winograd=winograd, checked=checked)
+            self.inputs, self.outputs, self._variants, weights, compiler
         )
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait.api.calls import Call, ready
-from plait.api.compiled import Compiler
+from plait.api.calls import Call
+from plait.api.devices import Compiler, Host
 from plait.api.signature import Condition, Signature
 from plait.api.trees import Tree
-from plait.cache.entries import aligned_array
 from plait.ir import assumptions, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType, calls_python, type_of, with_sizes
@@ -114,6 +113,7 @@ def specialize(
     call: Call,
     relatives: Sequence[Specialization],
     earlier: Sequence[Specialization],
+    device: Host,
     compile: Compiler,
     *,
     exact: bool,
@@ -145,25 +145,18 @@ def specialize(
     changing = {variable for other in earlier for variable in other.changing()}
     # The first call that makes variables may be setting up state, which the next one would find in place.
     provisional = traced.made_variables and not any(other.provisional for other in relatives)
-    return Specialization(traced, call, changing, compile, provisional)
-
-
-def _give_own_memory(variable: Variable) -> None:
-    """Others may hold its tensor. Copying one variable at a time lets each old one go before the next is made."""
-    buffer = aligned_array(type := variable._tensor.type)
-    buffer[...] = variable._tensor.compute()
-    variable._tensor, variable._buffer = Tensor(type, buffer), buffer
+    return Specialization(traced, call, changing, device, compile, provisional)
 
 
 class Specialization:
     """Variables that the function only reads are compiled in, unless they have been seen to change."""
 
     def __init__(
-        self, traced: _Traced, call: Call, changing: Set[Variable], compile: Compiler, provisional: bool
+        self, traced: _Traced, call: Call, changing: Set[Variable], device: Host, compile: Compiler, provisional: bool
     ) -> None:
         self.call, self.provisional, self.epoch = call.summary(), provisional, epoch[0]
         self._signature, self._free, self._written = traced.signature, traced.free, traced.written
-        self._settings = traced.settings
+        self._settings, self._device, self._tensor = traced.settings, device, device.tensor
         changing = changing | set(traced.written)
         self._live = [variable for variable in traced.read if variable in changing]
         self._frozen = {variable: variable.value for variable in traced.read if variable not in changing}
@@ -213,19 +206,25 @@ class Specialization:
 
     def run(self, prepared: executable.Prepared, inputs: list[Array]) -> Any:
         if self._live:
-            for variable in self._updated:
-                if variable._buffer is None:
-                    _give_own_memory(variable)
-            inputs = inputs + [ready(v._tensor) if v._buffer is None else v._buffer for v in self._live]
+            inputs = inputs + [v._buffer if self._device.holds(v._buffer) else self._fetched(v) for v in self._live]
         if self._written:
             return self._results(self._update(prepared, inputs))
         arrays = self._executable.run(prepared, inputs)
         if self._rebuild is None:
-            return Tensor(self._fixed_types[0] or type_of(arrays[0]), arrays[0])
+            return self._tensor(self._fixed_types[0] or type_of(arrays[0]), arrays[0])
         return self._results(arrays)
 
+    def _fetched(self, variable: Variable) -> Any:
+        """Others may hold a variable's tensor, so one that is updated first gets memory of its own."""
+        tensor = variable._shared()
+        if variable not in self._updated:
+            return self._device.kept(tensor)
+        buffer = self._device.copy(tensor)
+        variable._tensor, variable._buffer = self._tensor(tensor.type, buffer), buffer
+        return buffer
+
     def _results(self, arrays: Sequence[Array]) -> Any:
-        outputs = [Tensor(type or type_of(x), x) for type, x in zip(self._fixed_types, arrays, strict=False)]
+        outputs = [self._tensor(type or type_of(x), x) for type, x in zip(self._fixed_types, arrays, strict=False)]
         return outputs[0] if self._rebuild is None else self._rebuild(outputs)
 
     def _update(self, prepared: executable.Prepared, inputs: list[Array]) -> list[Array]:
@@ -233,7 +232,7 @@ class Specialization:
         arrays = self._executable.run(prepared, inputs, into)
         for variable, array in zip(self._written, arrays[self._count :], strict=True):
             if variable not in self._updated:
-                variable._tensor, variable._buffer = Tensor(type_of(array), array), array
+                variable._tensor, variable._buffer = self._tensor(type_of(array), array), array
         # Its own assignments give it no reason to look at its frozen variables again.
         if advance_epoch() == self.epoch + 1:
             self.epoch += 1

@@ -17,7 +17,7 @@ from plait.state.variable import Scope, Variable
 def is_tensor_like(leaf: Any) -> bool:
     if isinstance(leaf, Tensor | Variable | np.ndarray | np.generic | bool | int | float | Expr):
         return not isinstance(leaf, str | bytes)
-    return hasattr(leaf, "__array__") and not isinstance(leaf, type)
+    return (hasattr(leaf, "__array__") or hasattr(leaf, "__dlpack__")) and not isinstance(leaf, type)
 
 
 class Tree:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from plait import settings
-from plait.api.compiled import compiler
+from plait.api.devices import HOST
 from plait.api.model import Model
 from plait.errors import ArgumentError, UnsupportedError
 from plait.formats.onnx.source import Declaration
@@ -99,7 +99,7 @@ def compare(
     `against` is "interpreter", "onnxruntime", a dict of arrays by tensor name, or a second model, whose tensors are
     matched by name. `tolerance` replaces that of the operators that round.
     """
-    model, compile = as_model(model), compiler(threads, winograd=True)
+    model, compile = as_model(model), HOST.compiler(threads, winograd=True)
     tolerance = None if tolerance is None else settings.amount("tolerance", tolerance)
     if against == ONNXRUNTIME and model._variants.file is None:
         with tempfile.TemporaryDirectory() as folder:

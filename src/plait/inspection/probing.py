@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait import ops
-from plait.api.calls import ready
-from plait.api.compiled import Compiler
+from plait.api.devices import HOST, Compiler
 from plait.api.inputs import as_inputs, describe, is_plain
 from plait.api.model import Model
 from plait.errors import UnsupportedError
@@ -118,7 +117,7 @@ class Probe:
                     x, _ = results[name] = made[value]
                     if drifts.fits(reference[name].shape, x.type):
                         with np.errstate(all="ignore"):
-                            given.append(ready(reference[name].astype(x.dtype, copy=False)))
+                            given.append(HOST.ready(reference[name].astype(x.dtype, copy=False)))
                         complaint = ops.Complaint("the result", "the reference's shape", (x.type, type_of(given[-1])))
                         made[value] = ops.conform(trace.input(type_of(given[-1])), x.shape, complaint), Drift.NONE
 

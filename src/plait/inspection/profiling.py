@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plait import settings
 from plait.api.boundary import Boundary, enter
-from plait.api.compiled import compiler_options
+from plait.api.devices import compiler_options
 from plait.api.inputs import as_inputs
 from plait.api.model import Model
 from plait.api.variants import Variant, Variants

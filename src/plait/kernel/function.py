@@ -67,6 +67,11 @@ class Module:
         """Writable bytes that start as zeros, aligned to a cache line."""
         return self._data(f"global [{size} x i8] zeroinitializer, align 128")
 
+    def shared(self, size: int) -> str:
+        """Bytes of which each block of threads on a GPU has its own."""
+        name = self._data(f"addrspace(3) global [{size} x i8] undef, align 16")
+        return f"addrspacecast (ptr addrspace(3) {name} to ptr)"
+
     def _data(self, definition: str, linkage: str = "internal") -> str:
         name = f"@data{next(self._numbers)}"
         return self._add(name, f"{name} = {linkage} {definition}")
@@ -94,6 +99,7 @@ class Module:
             self._globals[name] = function.name
         yield function
         linkage = "" if export and name.startswith(self.public) else "internal "
+        linkage += "ptx_kernel " * (export and self.target.is_gpu)
         features = ",".join(f"+{feature}" for feature in sorted(target.features)) if target else ""
         own = f' "target-cpu"="{target.cpu}" "target-features"="{features}"' if target else ""
         head = f"define {linkage}{result or 'void'} {function.name}({', '.join(map(str, function.parameters))})"
@@ -136,6 +142,10 @@ class Function:
         self.parameters = [Value(self, type, f"%v{next(self._numbers)}", 0) for type in parameters]
         self._stack: list[str] = []
         self._scopes = [_Scope()]
+
+    def new_parameter(self, type: Type) -> Value:
+        self.parameters.append(Value(self, type, f"%v{next(self._numbers)}", 0))
+        return self.parameters[-1]
 
     def lines(self) -> list[str]:
         return [*self._stack, *self._scopes[0].lines]

@@ -66,6 +66,13 @@ def assembly(module: Module) -> str:
         return str(machine.emit_assembly(parsed))
 
 
+def ptx(module: Module) -> str:
+    """A module for a GPU, as the text that NVIDIA's driver compiles."""
+    _log.log(LLVM_IR, "LLVM IR:\n%s", module)
+    _log.log(ASSEMBLY, "PTX:\n%s", text := assembly(module))
+    return text
+
+
 class Library:
     """Linked machine code. Whatever holds one of its addresses must hold the library too."""
 

@@ -41,6 +41,8 @@ _FORMATS = {
 }
 # Pi / 2 in four parts. The first three have 33 bits, so their products with up to 2**20 turns are exact.
 _QUARTER_TURN = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32)
+# Beyond this, the count of quarter turns no longer fits the fraction of a float64.
+_GREATEST_WHOLE_ANGLE = 2.0**50
 _GREATEST_REDUCED_ANGLE = 1e6
 
 
@@ -174,6 +176,8 @@ def _sine(x: Value, quarters_ahead: int, name: str) -> Value:
     cosine = multiply_add(_polynomial(square, coefficients.COS_64), square, 1)
     size = select((quarters & 1).ne(0), cosine, sine)
     result = Variable(select((quarters & 2).ne(0), -size, size))
+    if not x.function.target.has_libm:
+        return select(abs(wide) < _GREATEST_WHOLE_ANGLE, result.get(), math.nan).to(x.type)
     huge = abs(wide) > _GREATEST_REDUCED_ANGLE
     with x.function.when(fold_lanes(huge, operator.or_)):
         exact = x.function.call_external(f"llvm.{name}.{wide.type.suffix}", wide.type, wide)
@@ -194,13 +198,30 @@ def atan2(y: Value, x: Value) -> Value:
 
 
 def pow(base: Value, exponent: Value) -> Value:
-    """1 ulp. In float64 it calls the C library, one element at a time."""
+    """1 ulp. In float64 it calls the C library, one element at a time, or without one is good to 2e-13."""
     base, exponent = unify(base, exponent)
-    if base.type.bits == 64:
+    if base.type.bits == 64 and base.function.target.has_libm:
         return intrinsic("pow", base, exponent)
-    size = select(abs(base).eq(1), 1, exp(exponent.to(F64) * log(abs(base).to(F64))).to(F32))
+    size = select(abs(base).eq(1), 1, exp(exponent.to(F64) * log(abs(base).to(F64))).to(base.type))
     whole = intrinsic("trunc", exponent).eq(exponent)
     odd = whole & intrinsic("trunc", exponent * 0.5).ne(exponent * 0.5)
     undefined = (base < 0) & (base > -math.inf) & ~whole
     signed = select(odd, intrinsic("copysign", size, base), size)
     return select(exponent.eq(0), 1, select(undefined, math.nan, signed))
+
+
+def fmod(a: Value, b: Value) -> Value:
+    """Exact. Without the C library it is long division, in which no subtraction rounds."""
+    if a.function.target.has_libm:
+        return a.rest(b)
+    size, least = abs(a), abs(b)
+    is_defined = (size < math.inf) & (least > 0)
+    rest, step = Variable(select(is_defined, size, 0)), Variable(select(is_defined, least, 1))
+    with a.function.forever() as leave_if:
+        leave_if(step.get() + step.get() > rest.get())
+        step.set(step.get() + step.get())
+    with a.function.forever() as leave_if:
+        leave_if(~(rest.get() >= least) | ~is_defined)
+        rest.set(select(rest.get() >= step.get(), rest.get() - step.get(), rest.get()))
+        step.set(step.get() * 0.5)
+    return select(is_defined, intrinsic("copysign", rest.get(), a), math.nan)

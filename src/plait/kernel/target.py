@@ -16,6 +16,8 @@ class Target:
     #: Cache sizes in bytes, for one core. The defaults are small enough for any processor of the last decade.
     level1: int = 32 << 10
     level2: int = 512 << 10
+    #: Whether code may call the C library's maths, as that for a GPU, real or simulated, may not.
+    has_libm: bool = True
 
     @property
     def description(self) -> str:
@@ -25,6 +27,10 @@ class Target:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.triple.startswith("nvptx")
 
     @property
     def is_linux(self) -> bool:
@@ -69,6 +75,11 @@ STANDARD = {
     "aarch64+dotprod": Target(_ARM, "generic", frozenset({"neon", "dotprod"})),
     "aarch64+i8mm": Target(_ARM, "generic", frozenset({"neon", "dotprod", "i8mm"})),
 }
+
+
+def gpu(name: str) -> Target:
+    """An NVIDIA architecture, such as "sm_80". Later ones run its PTX too."""
+    return Target("nvptx64-nvidia-cuda", name, frozenset({"ptx78"}), has_libm=False)
 
 
 @cache

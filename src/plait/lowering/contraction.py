@@ -91,13 +91,13 @@ def dimensions(node: Node) -> Dimensions:
     )
 
 
-def contract(a: Tensor, b: Tensor, batch: int, panel_width: int, *, of_bytes: bool = False) -> Tensor:
+def contract(a: Tensor, b: Tensor, batch: int, panel_width: Size, *, of_bytes: bool = False) -> Tensor:
     """[*batch, *rows, *depth] by [*batch, *depth, columns].
 
     Packing `b` is ordinary graph: it folds away if `b` is constant, and is one kernel otherwise.
     """
     columns = b.shape[-1]
-    panels = sizes.ceil_divide(columns, panel_width)
+    panels = 1 if panel_width == columns else sizes.ceil_divide(columns, panel_width)
     padded = ops.pad(b, {b.ndim - 1: ops.Padding(0, panels * panel_width - columns)})
     packed = ops.moveaxis(ops.reshape(padded, (*b.shape[:-1], panels, panel_width)), -2, batch)
     return apply(CONTRACT, a, packed, batch=batch, depth=b.ndim - batch - 1, columns=columns, of_bytes=of_bytes)

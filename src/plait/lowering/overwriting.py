@@ -2,7 +2,7 @@
 
 from plait.ir.graph import INPUT, Node, Value
 from plait.lowering.fusion import FUSED, owner
-from plait.lowering.indexing import VIEWS, any_index, flatten
+from plait.lowering.indexing import VIEWS, any_index
 from plait.lowering.mixing import MIX
 from plait.lowering.scalars import Load, Program
 from plait.ops.elementwise import Elementwise
@@ -30,8 +30,7 @@ def _read_elsewhere(program: Program) -> set[int]:
     """The buffers that a kernel reads at another place than it writes to, or after it has begun to write."""
     body, last = program.body, program.output.node
     if last.op is PUT:
-        x, *later = last.operands
-        result, offset = program.at(x, program.space), flatten(program.space, x.type.shape)
+        (result, offset), later = program.first_operand(), last.operands[1:]
         scalars = program.walk(program.at(value, any_index(value.type.shape)) for value in later)
         found = {scalar.buffer for scalar in scalars if isinstance(scalar, Load)}
     else:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from plait.ir import sizes
 from plait.ir.dtypes import Array
-from plait.ir.graph import Graph, Node, Value, bare_symbols, subgraphs
+from plait.ir.graph import Graph, Node, TensorType, Value, bare_symbols, subgraphs
 from plait.ir.sizes import Size, Symbol, typical
 from plait.lowering.fusion import ALIASES, owner
 from plait.lowering.overwriting import overwritable
@@ -50,6 +50,15 @@ class Step(NamedTuple):
     bodies: list[Body]
     #: Memory for the step alone: a kernel's scratch, or a second buffer for each value that a loop carries.
     spares: list[int]
+
+    def sliced(self) -> list[tuple[int, int, TensorType]]:
+        """For each operand and result of a scan that a turn sees one slice of: its word, the slice's, and its type."""
+        (body,), graph, carried = self.bodies, self.node.attrs["body"], len(self.spares)
+        mapped = slice(carried, carried + self.node.attrs["mapped"])
+        return [
+            *zip(self.operands[mapped], body.inputs[mapped], graph.input_types[mapped], strict=True),
+            *zip(self.results[carried:], body.outputs[carried:], graph.output_types[carried:], strict=True),
+        ]
 
 
 @dataclass

@@ -103,7 +103,7 @@ CODE: dict[Operator, Callable[..., Value]] = {
     ops.multiply: operator.mul,
     ops.divide: operator.truediv,
     ops.truncate_divide: _truncate_divide,
-    ops.fmod: lambda a, b: a.rest(b if b.type.kind == "f" else _harmless(b)),
+    ops.fmod: lambda a, b: maths.fmod(a, b) if b.type.kind == "f" else a.rest(_harmless(b)),
     ops.pow: _pow,
     ops.maximum: values.maximum,
     ops.minimum: values.minimum,

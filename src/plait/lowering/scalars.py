@@ -170,6 +170,16 @@ class Program:
             index, self.output.type.shape
         )
 
+    def first_operand(self) -> tuple[Scalar, Size]:
+        """Like `result`, for the operand that a scatter starts from."""
+        operand = self.output.node.operands[0]
+        return self.at(operand, self.space), flatten(self.space, operand.type.shape)
+
+    @staticmethod
+    def copied_from(scalar: Scalar, offset: Size) -> int | None:
+        """The buffer of which storing `scalar` at `offset` would make a plain copy."""
+        return scalar.buffer if isinstance(scalar, Load) and scalar.offset == offset and not scalar.guards else None
+
     def at(self, value: Value, index: Index, guards: Guards = ()) -> Scalar:
         """One element of `value`. Where a guard is negative the index may be wild, and nothing is read."""
         key = (value, self._own_index.get(value, index), guards)

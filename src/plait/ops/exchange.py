@@ -1,6 +1,7 @@
 """What the Array API standard asks of tensors that pass between libraries: a version, a device and DLPack."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from plait.errors import ArgumentError, UnsupportedError
 from plait.ir.dtypes import Array
@@ -14,6 +15,19 @@ DLPACK_DEVICE = (1, 0)
 
 class ExchangeError(UnsupportedError, BufferError):
     """Memory cannot pass through DLPack. The protocol demands a `BufferError`."""
+
+
+class Resident(NamedTuple):
+    """A tensor's elements on a device."""
+
+    buffer: Any
+    #: As DLPack names it.
+    place: tuple[int, int]
+    #: Whether the tensor was made there, rather than copied there.
+    is_home: bool
+    fetch: Callable[[], Array]
+    #: Given whether to copy.
+    capsule: Callable[[bool], Any]
 
 
 def require_device(operation: str, device: object) -> None:

@@ -113,16 +113,19 @@ class Operand:
         self,
         /,
         *,
-        stream: None = None,
+        stream: int | None = None,
         max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        array = self._as_tensor().compute()
-        return capsule(array, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
+        tensor, place = self._as_tensor(), self.__dlpack_device__()
+        if tensor._resident and place != DLPACK_DEVICE and dl_device in (None, place):
+            return tensor._resident.capsule(bool(copy))
+        return capsule(tensor.compute(), stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return DLPACK_DEVICE
+        resident = self._as_tensor()._resident
+        return resident.place if resident and resident.is_home else DLPACK_DEVICE
 
     def __int__(self) -> int:
         return int(self.item())

@@ -11,6 +11,7 @@ from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Attrs, Operator, Origin, TensorType, Value
 from plait.ir.sizes import Shape, Size
+from plait.ops.exchange import Resident
 from plait.ops.interpreter import evaluate, noting_slowness, resolved
 from plait.ops.operand import Operand
 from plait.ops.origins import complain, current_origin, originating
@@ -59,6 +60,7 @@ class Tensor(Operand):
     _value: Value | None = None
     _array: Array | None = None
     _thunk: tuple[Thunk, int] | None = None
+    _resident: Resident | None = None
 
     def __init__(self, type: TensorType, array: Array | None = None) -> None:
         self.type = type

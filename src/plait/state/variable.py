@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from plait import ops
 from plait.errors import DTypeError
-from plait.ir.dtypes import Array, DType
+from plait.ir.dtypes import DType
 from plait.ir.sizes import Expr, Shape, Size
 from plait.ops import Tensor
 from plait.ops.operand import Operand
@@ -81,7 +81,7 @@ class Variable(Holder, Operand):
     """
 
     #: The memory of the tensor, while nothing else can see it. Compiled code may then update it in place.
-    _buffer: Array | None = None
+    _buffer: Any = None
 
     def __init__(self, value: TensorLike) -> None:
         self._tensor = ops.asarray(value)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-from plait.api.compiled import compiler
+from plait.api.devices import HOST
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph
 
 
 def runner(graph: Graph, weights: Sequence[Array], threads: int | None) -> Callable[[Sequence[Array]], list[Array]]:
     """Runs `graph`, whose last inputs are frozen at `weights`, on arrays that are known to fit the others."""
-    executable = compiler(threads, winograd=True)(graph, dict(enumerate(weights, len(graph.inputs) - len(weights))))
+    executable = HOST.compiler(threads, winograd=True)(
+        graph, dict(enumerate(weights, len(graph.inputs) - len(weights)))
+    )
     return lambda arrays: executable.run(executable.prepare([array.shape for array in arrays]), arrays)

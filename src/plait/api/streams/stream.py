@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from plait.api.compiled import compiler
+from plait.api.devices import HOST
 from plait.api.inputs import as_input, in_order
 from plait.api.model import Model
 from plait.api.streams import progress
@@ -49,7 +49,7 @@ class Stream:
         graph, first = plan.step.graph, len(plan.ports) + 2
         carried = zip(plan.state_types, graph.output_types[len(plan.outputs) :], strict=True)
         self._plan, self._updates = plan, [i for i, (old, new) in enumerate(carried) if old == new]
-        self._executable = compiler(threads, winograd=True)(
+        self._executable = HOST.compiler(threads, winograd=True)(
             graph,
             {i: weight.compute() for i, weight in enumerate(plan.weights, first + len(plan.state_types))},
             tuple((len(plan.outputs) + i, first + i) for i in self._updates),

@@ -194,19 +194,10 @@ class Driver:
                         frame.write(size, part.frame, self._plan.symbols[symbol])
 
     def _scan(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
-        (body,), attrs, carried = step.bodies, step.node.attrs, len(step.spares)
-        graph, length, mapped = (
-            attrs["body"],
-            part.exact.value(attrs["length"]),
-            slice(carried, carried + attrs["mapped"]),
-        )
-        sliced = [
-            *zip(step.operands[mapped], body.inputs[mapped], graph.input_types[mapped], strict=True),
-            *zip(step.results[carried:], body.outputs[carried:], graph.output_types[carried:], strict=True),
-        ]
+        attrs, length = step.node.attrs, part.exact.value(step.node.attrs["length"])
         with self._carrying(part, step) as take_turn, part.function.loop(0, length) as turn:
             position = length - 1 - turn if attrs["reverse"] else turn
-            for whole, word, type in sliced:
+            for whole, word, type in step.sliced():
                 frame.write(part.address(whole).offset(position * part.exact.value(type.nbytes)), part.frame, word)
             take_turn()
 

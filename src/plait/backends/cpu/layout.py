@@ -1,79 +1,16 @@
 """The rewrites that bring a graph to the forms for which the CPU has kernels."""
 
-from plait import ops
 from plait.backends.cpu.products import Products
-from plait.ir import sizes
-from plait.ir.sizes import typical
 from plait.kernel.target import Target
-from plait.lowering.spread import SPREAD
-from plait.ops import Tensor
-from plait.ops.axes import touched
+from plait.lowering import sums
 from plait.ops.convolution import CONV
 from plait.ops.linear import MATMUL
-from plait.ops.reductions import Reduce
-from plait.ops.shapes import RESHAPE
-from plait.ops.slicing import SLICE
-from plait.ops.windows import FOLD
-from plait.passes.engine import Call, Rules, producer
-
-# A reduction with fewer results than this cannot be shared well among threads.
-_FEW_RESULTS = 1024
-_LONG_REDUCTION = 1024
+from plait.passes.engine import Rules
 
 
 def layout_rules(target: Target, *, use_winograd: bool = True) -> Rules:
     rules, products = Rules(), Products(target, use_winograd)
     rules.on(MATMUL)(products.lower_matmul)
     rules.on(CONV)(products.lower_conv)
-    rules.on(FOLD)(lower_fold)
-    rules.on(SLICE, optional=True)(cut_before_folding)
-    rules.on(where=lambda op: isinstance(op, Reduce), optional=True)(reduce_in_two_steps)
+    rules.extend(sums.RULES)
     return rules
-
-
-def _as_sum_of_taps(x: Tensor) -> tuple[Tensor, list[int]]:
-    """If `x` is a lowered fold, its terms and which of their axes are those of `x`. Else `x` and all its axes."""
-    squeezed = producer(x, RESHAPE)
-    summed = squeezed and producer(squeezed.operands[0], ops.sum)
-    if summed:
-        (terms,), kept = summed.operands, [axis for axis, entry in enumerate(summed.attrs["axes"]) if entry is None]
-        uncut = terms
-        while cut := producer(uncut, SLICE):
-            (uncut,) = cut.operands
-        if producer(uncut, SPREAD) and x.shape == tuple(terms.shape[axis] for axis in kept):
-            return terms, kept
-    return x, list(range(x.ndim))
-
-
-def lower_fold(call: Call) -> Tensor:
-    """Folds along several axes become one sum, so that nothing is stored between them."""
-    (x,), axis = call.operands, call.attrs["axis"]
-    terms, kept = _as_sum_of_taps(x)
-    if kept[axis + 1] != kept[axis] + 1:
-        terms, kept = x, list(range(x.ndim))
-    spread = ops.apply(SPREAD, terms, **{**call.attrs, "axis": kept[axis]})
-    return ops.sum(spread, [i for i in range(terms.ndim) if i not in kept or i == kept[axis + 1]])
-
-
-def cut_before_folding(call: Call) -> Tensor | None:
-    """What would fall in the padding is then neither added up nor copied."""
-    (x,), axes = call.operands, call.attrs["axes"]
-    terms, kept = _as_sum_of_taps(x)
-    if terms is x:
-        return None
-    needed = ops.cut(terms, {kept[axis]: axes[axis] for axis in touched(axes)})
-    return ops.sum(needed, [axis for axis in range(terms.ndim) if axis not in kept])
-
-
-def reduce_in_two_steps(call: Call) -> Tensor | None:
-    """Keeping the first reduced axis for a second step gives threads something to divide."""
-    assert isinstance(call.op, Reduce)
-    (x,), axes = call.operands, touched(call.attrs["axes"])
-    first, *rest = axes
-    if not rest or typical(sizes.product(x.shape[axis] for axis in axes)) < _LONG_REDUCTION:
-        return None
-    before = sizes.product(x.shape[:first])
-    across_rows = axes[-1] < x.ndim - 1 and x.shape[-1] != 1
-    if not (across_rows or before == 1) or typical(before) >= _FEW_RESULTS:
-        return None
-    return call.op(call.op(ops.widened(x), rest, keepdims=True), first, keepdims=True).astype(x.dtype)

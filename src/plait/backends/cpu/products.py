@@ -1,6 +1,7 @@
-"""Matrix products and convolutions as contractions. Convolutions take their channels last."""
+"""Matrix products and convolutions as the contractions that suit a CPU."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from plait import ops
 from plait.backends.cpu.bytes import as_bytes
@@ -9,9 +10,10 @@ from plait.backends.cpu.winograd import square_side, winograd
 from plait.ir import dtypes, sizes
 from plait.kernel.target import Target
 from plait.lowering.contraction import contract, words
+from plait.lowering.products import as_sums, dense, depthwise, is_depthwise, row_count, shared
 from plait.ops import Slide, Tensor
 from plait.ops.convolution import windows_of
-from plait.ops.shapes import BROADCAST, TRANSPOSE
+from plait.ops.shapes import TRANSPOSE
 from plait.passes.engine import Call, producer, uniform_value
 
 # Each of them reads the other operand again. Packing it costs about as much as reading it this often.
@@ -26,8 +28,7 @@ class Products:
         a, b = call.operands
         if self._is_better_turned(a, b):
             return self._contract(ops.widened(b.mT), ops.widened(a.mT), 0).mT.astype(a.dtype)
-        if (repeated := producer(b, BROADCAST)) and not any(repeated.attrs["axes"][-2:]):
-            (b,) = repeated.operands
+        b = shared(b)
         if not ((right := as_bytes(b, [-2], dtypes.int8)) and (left := as_bytes(a, [-1], dtypes.uint8))):
             return self._contract(ops.widened(a), ops.widened(b), a.ndim - 2).astype(a.dtype)
         result = self._contract(words(left.codes, -1), words(right.codes, -2), a.ndim - 2, of_bytes=True)
@@ -49,36 +50,23 @@ class Products:
         """The transposes around it cancel with those of the next convolution."""
         x, kernel = map(ops.widened, call.operands)
         slides, groups = call.attrs["slides"], call.attrs["groups"]
-        if groups > 1 and (kernel.shape[1] == 1 or kernel.shape[0] == groups):
-            result = _depthwise(ops.moveaxis(x, 1, -1), kernel, slides, groups)
+        if is_depthwise(kernel, groups):
+            result = depthwise(ops.moveaxis(x, 1, -1), kernel, slides, groups)
         elif (exact := self._conv_of_bytes(x, kernel, slides, groups)) is not None:
             return exact
         elif groups == 1 and self._use_winograd and (side := square_side(x, kernel, slides)):
             result = winograd(x, kernel, slides, side, self._contract)
         else:
-            result = self._dense(ops.moveaxis(x, 1, -1), kernel, slides, groups)
+            result = dense(ops.moveaxis(x, 1, -1), kernel, slides, groups, self._contract)
         return ops.moveaxis(result, -1, 1).astype(call.operands[0].dtype)
 
     def _contract(self, a: Tensor, b: Tensor, batch: int, *, of_bytes: bool = False) -> Tensor:
-        depth = b.shape[batch:-1]
-        rows = a.shape[batch : a.ndim - len(depth)]
         # A single column would fill one lane of each vector, and a few rows would not repay packing in each run.
-        if not of_bytes and (
-            b.shape[-1] == 1 or (sizes.at_most(sizes.product(rows), _FEW_ROWS) and ops.known(b) is None)
-        ):
-            columns = ops.expand_dims(ops.moveaxis(b, -1, batch), range(batch, batch + len(rows)))
-            return ops.sum(ops.expand_dims(a, batch + len(rows)) * columns, range(-len(depth), 0))
+        is_thin = b.shape[-1] == 1 or (sizes.at_most(row_count(a, b, batch), _FEW_ROWS) and ops.known(b) is None)
+        if is_thin and not of_bytes:
+            return as_sums(a, b, batch)
         tile = choose_tile(b.shape[-1], a.dtype, self._target, of_bytes=of_bytes)
         return contract(a, b, batch, tile.columns, of_bytes=of_bytes)
-
-    def _dense(
-        self, x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int, *, of_bytes: bool = False
-    ) -> Tensor:
-        (outputs, inputs, *taps), windows = kernel.shape, _windows(x, kernel, slides)
-        places = windows.shape[: len(taps) + 1]
-        a = ops.moveaxis(ops.reshape(windows, (*places, *taps, groups, inputs)), -2, 0)
-        b = ops.moveaxis(ops.reshape(kernel, (groups, outputs // groups, inputs, *taps)), (2, 1), (-2, -1))
-        return ops.reshape(ops.moveaxis(self._contract(a, b, 1, of_bytes=of_bytes), 0, -2), (*places, outputs))
 
     def _conv_of_bytes(self, x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int) -> Tensor | None:
         summed = range(1 - x.ndim, 0)
@@ -93,7 +81,7 @@ class Products:
         data = words(ops.reshape(ops.moveaxis(codes, 1, -1), (*places, groups, inputs)), -1)
         data = ops.reshape(data, (*places, groups * data.shape[-1]))
         weights = ops.moveaxis(words(ops.moveaxis(right.codes, 1, -1), -1), -1, 1)
-        result = ops.moveaxis(self._dense(data, weights, slides, groups, of_bytes=True), -1, 1)
+        result = ops.moveaxis(dense(data, weights, slides, groups, partial(self._contract, of_bytes=True)), -1, 1)
         if left.offset is not None:
             # Padding has no offset, so beside it the correction is a convolution too, but of one channel.
             extents = (
@@ -110,18 +98,3 @@ class Products:
                 pooled = ops.reshape(ops.broadcast_to(ops.expand_dims(pooled, 2), shape), result.shape)
             result = result + pooled * ops.reshape(right.offset, (-1, *(1,) * len(slides)))
         return result
-
-
-def _windows(x: Tensor, kernel: Tensor, slides: Sequence[Slide]) -> Tensor:
-    """[batch, *places, *taps, channel], which stays a view."""
-    windows = ops.unfold(x, dict(enumerate(windows_of(kernel.shape, slides), 1)))
-    return ops.moveaxis(windows, x.ndim - 1, -1)
-
-
-def _depthwise(x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int) -> Tensor:
-    """Where each group has one input or one output there is no tile to fill: vectors run across the groups."""
-    windows, (outputs, inputs, *_) = _windows(x, kernel, slides), kernel.shape
-    outer = (*windows.shape[:-1], inputs)
-    grouped = ops.expand_dims(ops.reshape(windows, (*windows.shape[:-1], groups, inputs)).mT, -1)
-    repeated = ops.reshape(ops.broadcast_to(grouped, (*outer, groups, outputs // groups)), (*outer, outputs))
-    return ops.sum(repeated * ops.moveaxis(kernel, (1, 0), (-2, -1)), range(x.ndim - 1, len(outer)))

@@ -10,7 +10,7 @@ from plait.ir.sizes import Size, Symbol, typical
 from plait.kernel import memory
 from plait.kernel.values import Value, transposed
 from plait.lowering.evaluation import Operands, Point
-from plait.lowering.indexing import Index, any_index, extent, flatten, loops_of, place_in, stride
+from plait.lowering.indexing import Index, any_index, extent, loops_of, place_in, stride
 from plait.lowering.nests import Nest
 from plait.lowering.scalar_code import from_memory, memory_type, to_memory
 from plait.lowering.scalars import Load, Mixed, Program, Scalar
@@ -22,10 +22,9 @@ def write(kernel: Kernel, program: Program) -> None:
 
 def write_operand(kernel: Kernel, program: Program) -> None:
     """Brings the first operand of the last node into the result, for another kernel to change there."""
-    operand = program.output.node.operands[0]
-    scalar, offset = program.at(operand, program.space), flatten(program.space, operand.type.shape)
-    if isinstance(scalar, Load) and scalar.offset == offset and not scalar.guards:
-        with kernel.function.when(kernel.buffers[scalar.buffer].eq(kernel.buffers[-1])):
+    scalar, offset = program.first_operand()
+    if (buffer := program.copied_from(scalar, offset)) is not None:
+        with kernel.function.when(kernel.buffers[buffer].eq(kernel.buffers[-1])):
             kernel.function.return_()
     _Pointwise(kernel, program, program.space, scalar, offset).write()
 

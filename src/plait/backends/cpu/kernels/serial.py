@@ -5,8 +5,8 @@ from collections.abc import Callable
 from plait.backends.cpu.kernels.kernel import Kernel
 from plait.ir.graph import Node, Operator
 from plait.kernel import memory
-from plait.kernel.function import Variable
-from plait.kernel.values import I32, I64, U8, select
+from plait.kernel.values import I32, I64, select
+from plait.lowering.lines import compact
 from plait.ops.entropy import ENTROPY
 from plait.ops.gathering import CHECK_INDEX, COMPACT
 
@@ -22,13 +22,7 @@ def _check_index(kernel: Kernel, node: Node) -> None:
 
 
 def _compact(kernel: Kernel, node: Node) -> None:
-    function, (mask, result) = kernel.function, kernel.buffers
-    count, found = kernel.arithmetic.value(node.attrs["count"]), Variable(function.index(0))
-    with function.loop(0, kernel.arithmetic.value(node.operands[0].type.size)) as position:
-        # Writing every position and keeping only some leaves the processor no branch to guess.
-        with function.when(found.get() < count):
-            memory.store(position, result.offset(found.get(), 8))
-        found.set(found.get() + memory.load(U8, mask.offset(position)).ne(0).to(I64))
+    compact(kernel.arithmetic, node, *kernel.buffers)
 
 
 def _entropy(kernel: Kernel, node: Node) -> None:

@@ -1,0 +1,96 @@
+"""Where compiled code runs, and how tensors get there and back."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from functools import cache
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from plait.cache.entries import aligned_array
+from plait.errors import ArgumentError
+from plait.ir import dtypes
+from plait.ir.dtypes import Array
+from plait.ir.graph import Graph, TensorType
+from plait.ops import Tensor
+
+if TYPE_CHECKING:
+    from plait.backends.cpu.executable import Executable
+    from plait.backends.cpu.image import Options
+
+
+class Compiler(Protocol):
+    def __call__(
+        self, graph: Graph, constants: Mapping[int, Array], updates: tuple[tuple[int, int], ...] = ()
+    ) -> Executable:
+        """Code in which the inputs at the positions in `constants` are frozen. See `Options` for `updates`."""
+
+
+class Host:
+    """The CPU. A buffer is what its code reads and writes: here an ndarray."""
+
+    def compiler(
+        self, threads: int | None, *, winograd: bool, checked: bool = False, to_host: bool = False
+    ) -> Compiler:
+        """With `to_host`, the code returns ndarrays whatever the device."""
+        # Importing LLVM is slow, so only a compilation pays for it.
+        from plait.backends.cpu.executable import CheckedExecutable, Executable
+
+        kind, options = CheckedExecutable if checked else Executable, compiler_options(threads, winograd=winograd)
+        return lambda graph, constants, updates=(): kind(graph, constants, options._replace(updates=updates))
+
+    def ready(self, value: Any) -> Array:
+        """An argument as something that code can read: `value` itself, if it is one."""
+        array = value.compute() if isinstance(value, Tensor) else np.asarray(value)
+        if array.dtype not in dtypes.NATIVE or not (flags := array.flags).c_contiguous or not flags.aligned:
+            return np.require(array, dtypes.as_dtype(array.dtype), ["C_CONTIGUOUS", "ALIGNED"])
+        return array
+
+    def kept(self, tensor: Tensor) -> Array:
+        """Like `ready`, for a tensor that many calls will read."""
+        return self.ready(tensor)
+
+    def holds(self, buffer: object) -> bool:
+        return type(buffer) is np.ndarray
+
+    def copy(self, tensor: Tensor) -> Array:
+        buffer = aligned_array(tensor.type)
+        buffer[...] = tensor.compute()
+        return buffer
+
+    def tensor(self, type: TensorType, buffer: Array) -> Tensor:
+        return Tensor(type, buffer)
+
+
+HOST = Host()
+
+
+def device_named(name: str) -> Host:
+    if not isinstance(name, str) or not re.fullmatch(r"cpu|cuda(:([0-9]+|simulated))?", name):
+        raise ArgumentError(f'device must be "cpu", "cuda", "cuda:N" or "cuda:simulated", but got {name!r}.')
+    return HOST if name == "cpu" else _gpu(name.partition(":")[2].lstrip("0"))
+
+
+@cache
+def _gpu(which: str) -> Host:
+    from plait.api.gpus import OnGpu
+
+    return OnGpu(which)
+
+
+def compiler_options(threads: int | None, *, winograd: bool = True) -> Options:
+    from plait.backends.cpu.image import Options
+    from plait.kernel.target import host
+
+    return Options(host(), thread_count(threads), bool(winograd))
+
+
+def thread_count(threads: int | None) -> int:
+    from plait.backends.cpu.pool import MOST_THREADS, available_threads
+
+    if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= MOST_THREADS):
+        raise ArgumentError(f"threads must be a whole number from 1 to {MOST_THREADS}, but got {threads!r}.")
+    return int(threads or available_threads())

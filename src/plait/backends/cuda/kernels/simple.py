@@ -1,0 +1,75 @@
+"""Kernels whose threads share nothing: each takes one element, or one line."""
+
+from collections.abc import Callable
+
+from plait.backends.cuda.kernels.kernel import STATUS, Kernel
+from plait.ir.graph import Node
+from plait.ir.sizes import Size, Symbol
+from plait.kernel import memory
+from plait.kernel.values import I64, select
+from plait.lowering import lines
+from plait.lowering.evaluation import Operands, Point
+from plait.lowering.indexing import Index, any_index, loops_of, place_in
+from plait.lowering.nests import Nest
+from plait.lowering.scalars import Program, Scalar
+
+
+def _store_each(kernel: Kernel, program: Program, index: Index, scalar: Scalar, offset: Size) -> None:
+    with kernel.points(Nest(loops_of(index), [offset, *program.expressions(scalar)])) as at:
+        point = Point(kernel.operands(program), at)
+        point.store(point.value(scalar), kernel[-1], offset, scalar.dtype)
+
+
+def pointwise(kernel: Kernel, program: Program) -> None:
+    _store_each(kernel, program, program.space, *program.result())
+
+
+def piece(kernel: Kernel, program: Program, piece: int) -> None:
+    concat = program.output.node
+    index = any_index(concat.operands[piece].type.shape)
+    _store_each(kernel, program, index, program.at(concat.operands[piece], index), place_in(concat, piece, index))
+
+
+def operand(kernel: Kernel, program: Program) -> None:
+    """Brings the operand of a scatter into the result."""
+    scalar, offset = program.first_operand()
+    if (buffer := program.copied_from(scalar, offset)) is not None:
+        with kernel.function.when(kernel[buffer].eq(kernel[-1])):
+            kernel.function.return_()
+    _store_each(kernel, program, program.space, scalar, offset)
+
+
+def put(kernel: Kernel, program: Program) -> None:
+    """Atomics would spread a line over threads too, but then the result would depend on their order."""
+
+    def write(operands: Operands, found: lines.Lines, at: dict[Symbol, Size]) -> None:
+        with kernel.arithmetic.loop(0, found.length) as step:
+            lines.put(operands, found, at | found.along(step))
+
+    by_line(kernel, program, write)
+
+
+def by_line(
+    kernel: Kernel, program: Program, write: Callable[[Operands, lines.Lines, dict[Symbol, Size]], None]
+) -> None:
+    found = lines.lines_of(program)
+    with kernel.points(Nest(found.across, found.expressions)) as at:
+        write(kernel.operands(program), found, at)
+
+
+def check_index(kernel: Kernel, node: Node) -> None:
+    loop, arithmetic = Symbol("i", node.result.type.size), kernel.arithmetic
+    with kernel.points(Nest([loop], [loop])) as at:
+        index, length = (
+            memory.load(I64, arithmetic.address(kernel[0], at[loop], 8)),
+            arithmetic.value(node.attrs["length"]),
+        )
+        with kernel.function.when((index < -length) | (index >= length)):
+            memory.store(index.like(1), kernel.argument(STATUS))
+            memory.store(index, kernel.argument(STATUS).offset(8))
+        memory.store(select(index < 0, index + length, index), arithmetic.address(kernel[1], at[loop], 8))
+
+
+def compact(kernel: Kernel, node: Node) -> None:
+    with kernel.points(Nest([], [])):
+        lines.compact(kernel.arithmetic, node, kernel[0], kernel[1])

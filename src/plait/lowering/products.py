@@ -1,0 +1,60 @@
+"""How every device takes products apart. Convolutions take their channels last."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from plait import ops
+from plait.ir import sizes
+from plait.ir.sizes import Size
+from plait.ops import Slide, Tensor
+from plait.ops.convolution import windows_of
+from plait.ops.shapes import BROADCAST
+from plait.passes.engine import producer
+
+#: [*batch, *rows, *depth] by [*batch, *depth, columns], given the number of batch axes.
+Contractor: TypeAlias = Callable[[Tensor, Tensor, int], Tensor]
+
+
+def shared(b: Tensor) -> Tensor:
+    """The right operand of a product, without the batch axes along which it only repeats."""
+    repeated = producer(b, BROADCAST)
+    return repeated.operands[0] if repeated and not any(repeated.attrs["axes"][-2:]) else b
+
+
+def row_count(a: Tensor, b: Tensor, batch: int) -> Size:
+    return sizes.product(a.shape[batch : a.ndim - (b.ndim - batch - 1)])
+
+
+def as_sums(a: Tensor, b: Tensor, batch: int) -> Tensor:
+    """A contraction as a plain reduction, for when there are too few rows or columns to fill a tile."""
+    depth = b.ndim - batch - 1
+    rows = a.ndim - depth - batch
+    columns = ops.expand_dims(ops.moveaxis(b, -1, batch), range(batch, batch + rows))
+    return ops.sum(ops.expand_dims(a, batch + rows) * columns, range(-depth, 0))
+
+
+def dense(x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int, contract: Contractor) -> Tensor:
+    (outputs, inputs, *taps), windows = kernel.shape, _windows(x, kernel, slides)
+    places = windows.shape[: len(taps) + 1]
+    a = ops.moveaxis(ops.reshape(windows, (*places, *taps, groups, inputs)), -2, 0)
+    b = ops.moveaxis(ops.reshape(kernel, (groups, outputs // groups, inputs, *taps)), (2, 1), (-2, -1))
+    return ops.reshape(ops.moveaxis(contract(a, b, 1), 0, -2), (*places, outputs))
+
+
+def is_depthwise(kernel: Tensor, groups: int) -> bool:
+    return groups > 1 and (kernel.shape[1] == 1 or kernel.shape[0] == groups)
+
+
+def _windows(x: Tensor, kernel: Tensor, slides: Sequence[Slide]) -> Tensor:
+    """[batch, *places, *taps, channel], which stays a view."""
+    windows = ops.unfold(x, dict(enumerate(windows_of(kernel.shape, slides), 1)))
+    return ops.moveaxis(windows, x.ndim - 1, -1)
+
+
+def depthwise(x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int) -> Tensor:
+    """Where each group has one input or one output there is no tile to fill: vectors run across the groups."""
+    windows, (outputs, inputs, *_) = _windows(x, kernel, slides), kernel.shape
+    outer = (*windows.shape[:-1], inputs)
+    grouped = ops.expand_dims(ops.reshape(windows, (*windows.shape[:-1], groups, inputs)).mT, -1)
+    repeated = ops.reshape(ops.broadcast_to(grouped, (*outer, groups, outputs // groups)), (*outer, outputs))
+    return ops.sum(repeated * ops.moveaxis(kernel, (1, 0), (-2, -1)), range(x.ndim - 1, len(outer)))
