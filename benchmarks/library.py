@@ -4,6 +4,7 @@ python -m benchmarks.library
 """
 
 import ctypes
+import shutil
 import statistics
 import subprocess
 import tempfile
@@ -18,7 +19,8 @@ from benchmarks.cases import RACES, SILERO
 from benchmarks.inputs import Inputs
 from plait.ir.graph import bare_symbols
 
-ROUNDS, CALLS = 60, 100
+# Where its pages happen to lie changes either one's time by a few percent, so both are loaded several times.
+LOADS, ROUNDS, CALLS = 7, 30, 100
 
 
 def pointers(*addresses: int | None) -> Any:
@@ -64,12 +66,16 @@ def main() -> None:
         path, _ = plait.export(model, folder / "libsilero.so")
         whole, apart, alone = (file.stat().st_size for file in (path, weights, code))
         print(f"{whole:,} bytes, of which {whole - apart:,} are not weights; {alone:,} with the weights in a file\n")
-        library, clock = ctypes.CDLL(str(path)), timer(folder)
-        print("| case | library µs | JIT µs | ratio |\n|---|---:|---:|---:|")
+        copies = [ctypes.CDLL(shutil.copy(path, f"{path}.{number}")) for number in range(LOADS)]
+        clock = timer(folder)
+        print("| case | library µs | JIT µs | median ratio | range |\n|---|---:|---:|---:|---:|")
         for name, case in RACES.items():
             if case.source is SILERO:
-                own, jit = race(model, library, clock, case.make_inputs(*case.arguments))
-                print(f"| {name} | {own * 1e6:.2f} | {jit * 1e6:.2f} | {own / jit:.3f} |")
+                feeds = case.make_inputs(*case.arguments)
+                own, jit = 1e6 * np.array([race(model, library, clock, feeds) for library in copies]).T
+                least, middle, most = np.quantile(own / jit, [0, 0.5, 1])
+                times = f"{np.median(own):.1f} | {np.median(jit):.1f}"
+                print(f"| {name} | {times} | {middle:.2f} | {least:.2f} to {most:.2f} |")
 
 
 if __name__ == "__main__":
