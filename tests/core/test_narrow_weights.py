@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from compiling import check, traced
 
+import plait
 from plait import ops
 from plait.backends.cpu.building import lower
 from plait.ir import dtypes
@@ -59,3 +60,13 @@ def test_narrow_weights_are_decoded_by_kernels(format, use):
 @pytest.mark.parametrize("shape", [(64, 16), (3, 77, 50), (70, 5000)])
 def test_sums_of_many_rows(shape, symbolic):
     check(lambda x: ops.exp(ops.mean(x, -1)), RANDOM.standard_normal(shape, np.float32), symbolic=symbolic)
+
+
+def test_a_model_with_free_rows_gets_code_for_a_single_one():
+    codes = plait.Variable(FLOATS.astype(np.float16))
+    model = plait.trace(lambda x: x @ codes.astype("float32").mT, x=plait.spec("float32", "batch", "length", K))
+    fast = model.compile()
+    for length, count in ((3, 1), (1, 2), (5, 2), (1, 2)):
+        inputs = {"x": FLOATS[None, :length]}
+        np.testing.assert_allclose(fast.run(inputs)["output"], model.interpret(inputs)["output"], atol=1e-4)
+        assert len(fast._executables) == count

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -13,7 +14,9 @@ from plait.api.inputs import Port, as_inputs
 from plait.api.variants import Variant, Variants
 from plait.errors import ShapeError
 from plait.ir.dtypes import Array
+from plait.ir.graph import bare_symbols, with_sizes
 from plait.ir.locks import fork_safe_lock
+from plait.ir.sizes import Symbol
 from plait.ops import Tensor
 from plait.state.variable import Variable
 
@@ -41,6 +44,7 @@ class CompiledModel:
         self._variants, self._weights = variants, weights
         self._compile = compile
         self._executables: WeakKeyDictionary[Variant, Executable] = WeakKeyDictionary()
+        self._for_one_row: WeakKeyDictionary[Variant, tuple[Set[Symbol], Variant | None]] = WeakKeyDictionary()
         self._calls: dict[tuple[Any, ...], tuple[Executable, Prepared, Variant]] = {}
         if variants.general:
             self._executable(variants.general)
@@ -58,7 +62,7 @@ class CompiledModel:
         return dict(zip(self.outputs, results, strict=True))
 
     def _run_variant(self, variant: Variant, arrays: Sequence[Array], key: tuple[Any, ...]) -> list[Array]:
-        executable = self._executable(variant)
+        executable = self._executable(self._suited(variant, arrays))
         call = executable.prepare([array.shape for array in arrays])
         results = executable.run(call, arrays)
         if not variant.pinned:
@@ -67,13 +71,33 @@ class CompiledModel:
             self._calls[key] = executable, call, variant
         return results
 
+    def _suited(self, variant: Variant, arrays: Sequence[Array]) -> Variant:
+        """Narrow weights are unpacked in each run, unless the code knows that there is only one row to multiply."""
+        places = bare_symbols(variant.graph.input_types)
+        ones = {symbol for symbol, (position, axis) in places.items() if arrays[position].shape[axis] == 1}
+        if not ones:
+            return variant
+        from plait.passes.narrow import narrow_rows
+
+        with compiling:
+            if variant not in self._for_one_row:
+                self._for_one_row[variant] = narrow_rows(variant.graph, self._constants(variant)), None
+            rows, single = self._for_one_row[variant]
+            if not rows or not rows <= ones:
+                return variant
+            single = single or replace(variant, graph=with_sizes(variant.graph, dict.fromkeys(rows, 1)))
+            self._for_one_row[variant] = rows, single
+        return single
+
+    def _constants(self, variant: Variant) -> dict[int, Array]:
+        first = len(variant.graph.inputs) - len(variant.weights)
+        return {i: self._weights.get(weight, weight.value).compute() for i, weight in enumerate(variant.weights, first)}
+
     def _executable(self, variant: Variant) -> Executable:
         if variant not in self._executables:
-            first = len(variant.graph.inputs) - len(variant.weights)
-            constants = {first + i: self._weights.get(w, w.value).compute() for i, w in enumerate(variant.weights)}
             with compiling:
                 if variant not in self._executables:
-                    self._executables[variant] = self._compile(variant.graph, constants)
+                    self._executables[variant] = self._compile(variant.graph, self._constants(variant))
         return self._executables[variant]
 
     def _is_current(self) -> bool:

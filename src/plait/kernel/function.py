@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from plait.kernel.target import Target
 from plait.kernel.values import I64, PTR, U8, Operand, Type, Value, literal
+
+_GLOBAL = re.compile(r"@[\w.]+")
+
+
+def _declaration(name: str, result: Type | None, parameters: Sequence[Type]) -> str:
+    return f"declare {result or 'void'} {name}({', '.join(map(str, parameters))})"
 
 
 class Module:
@@ -20,11 +27,33 @@ class Module:
     def __init__(self, target: Target, public: str = "") -> None:
         self.target, self.public = target, public
         self._globals: dict[Hashable, str] = {}
-        self._parts: list[str] = []
+        #: The text of everything, by name, and for each function that is defined, a declaration too.
+        self._parts: dict[str, str] = {}
+        self._declarations: dict[str, str] = {}
         self._numbers = itertools.count()
 
     def __str__(self) -> str:
-        return "\n".join([f'target triple = "{self.target.triple}"', *self._parts, ""])
+        return self._joined(self._parts.values())
+
+    def _joined(self, parts: Iterable[str]) -> str:
+        return "\n".join([f'target triple = "{self.target.triple}"', *parts, ""])
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self._parts.values()))
+
+    def split(self, count: int) -> list[str]:
+        """The text of modules of about equal size that link into this one. Each has its own copy of any data."""
+        shares: list[dict[str, str]] = [{} for _ in range(count)]
+        sizes = [0] * count
+        for name in sorted(self._declarations, key=lambda name: -len(self._parts[name])):
+            least = sizes.index(min(sizes))
+            shares[least][name] = self._parts[name].replace("define internal ", "define ", 1)
+            sizes[least] += len(self._parts[name])
+        for share in shares:
+            used = dict.fromkeys(name for text in share.values() for name in _GLOBAL.findall(text))
+            share |= {name: self._declarations.get(name) or self._parts[name] for name in used if name not in share}
+        return [self._joined(share.values()) for share in shares]
 
     def once(self, key: Hashable, define: Callable[[], str]) -> str:
         """The name of what `define` makes, which it is asked to do only the first time that `key` is seen."""
@@ -34,8 +63,7 @@ class Module:
 
     def declare(self, name: str, result: Type | None, parameters: Sequence[Type]) -> str:
         """A function that is defined elsewhere."""
-        text = f"declare {result or 'void'} @{name}({', '.join(map(str, parameters))})"
-        return self.once(name, lambda: self._add(f"@{name}", text))
+        return self.once(name, lambda: self._add(f"@{name}", _declaration(f"@{name}", result, parameters)))
 
     def table(self, element: Type, numbers: Sequence[int]) -> str:
         """A constant array."""
@@ -77,7 +105,7 @@ class Module:
         return self._add(name, f"{name} = {linkage} {definition}")
 
     def _add(self, name: str, text: str) -> str:
-        self._parts.append(text)
+        self._parts[name] = text
         return name
 
     @contextmanager
@@ -104,7 +132,8 @@ class Module:
         own = f' "target-cpu"="{target.cpu}" "target-features"="{features}"' if target else ""
         head = f"define {linkage}{result or 'void'} {function.name}({', '.join(map(str, function.parameters))})"
         end = "ret void" if result is None else "unreachable"
-        self._parts.append("\n".join([f"{head} nounwind{own} {{", *function.lines(), end, "}"]))
+        self._add(function.name, "\n".join([f"{head} nounwind{own} {{", *function.lines(), end, "}"]))
+        self._declarations[function.name] = _declaration(function.name, result, parameters)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """From a module to machine code, and from machine code to something that Python can call."""
 
+import ctypes
 import logging
 import os
 import threading
@@ -16,13 +17,16 @@ from plait.kernel.function import Module
 from plait.kernel.target import Target, host
 
 _log = logging.getLogger("plait.llvm")
+# About a tenth of a second of LLVM's time. Each thread also takes memory, so there are few.
+_LEAST_TEXT_A_THREAD, _MOST_THREADS = 100_000, 8
 # A child forked while another thread is inside LLVM would wait for ever on LLVM's own lock.
 lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 @cache
-def _machine(target: Target) -> Any:
+def _machine(target: Target, number: int = 0) -> Any:
+    """Threads that make code at once each need a machine of their own, by `number`."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     # The name of a processor implies features that a virtual machine may have switched off.
@@ -34,9 +38,8 @@ def _machine(target: Target) -> Any:
 
 
 @contextmanager
-def _optimised(module: Module) -> Iterator[tuple[Any, Any]]:
-    with lock, llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
-        machine = _machine(module.target)
+def _optimised(text: str, machine: Any) -> Iterator[Any]:
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
         parsed.data_layout = str(machine.target_data)
         # Broken code would otherwise compile in silence.
         parsed.verify()
@@ -49,20 +52,47 @@ def _optimised(module: Module) -> Iterator[tuple[Any, Any]]:
             passes.add_instruction_combine_pass()
             passes.add_simplify_cfg_pass()
             passes.run(parsed, builder)
-        yield machine, parsed
+        yield parsed
 
 
-def machine_code(module: Module) -> bytes:
-    """The module as an object file."""
+def _object(text: str, machine: Any) -> bytes:
+    """LLVM lets threads work in separate contexts, but llvmlite locks each call. The long one goes round that."""
+    library = llvm.ffi.lib
+    emit = getattr(library.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
+    with _optimised(text, machine) as parsed, llvm.ffi.OutputString() as error:
+        if emit is None:
+            return bytes(machine.emit_object(parsed))
+        if not (buffer := emit(machine, parsed, 1, error)):
+            raise RuntimeError(str(error))
+    try:
+        return ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
+def object_files(module: Module, threads: int) -> list[bytes]:
+    """The module as objects that link together. A large one is shared among threads, and must have no state."""
     _log.log(LLVM_IR, "LLVM IR:\n%s", module)
     if _log.isEnabledFor(ASSEMBLY):
         _log.log(ASSEMBLY, "assembly:\n%s", assembly(module))
-    with _optimised(module) as (machine, parsed):
-        return bytes(machine.emit_object(parsed))
+    count = min(threads, module.size // _LEAST_TEXT_A_THREAD, _MOST_THREADS)
+    with lock:
+        if count < 2:
+            return [_object(str(module), _machine(module.target))]
+        from concurrent.futures import ThreadPoolExecutor  # A start from the cache does without it.
+
+        with ThreadPoolExecutor(count) as pool:
+            return list(pool.map(_object, module.split(count), [_machine(module.target, i) for i in range(count)]))
+
+
+def machine_code(module: Module) -> bytes:
+    """The module as one object file."""
+    (code,) = object_files(module, 1)
+    return code
 
 
 def assembly(module: Module) -> str:
-    with _optimised(module) as (machine, parsed):
+    with lock, _optimised(str(module), machine := _machine(module.target)) as parsed:
         return str(machine.emit_assembly(parsed))
 
 
@@ -76,8 +106,10 @@ def ptx(module: Module) -> str:
 class Library:
     """Linked machine code. Whatever holds one of its addresses must hold the library too."""
 
-    def __init__(self, code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    def __init__(self, code: bytes | Sequence[bytes], exports: Sequence[str], imports: Mapping[str, int]) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for part in [code] if isinstance(code, bytes) else code:
+            builder.add_object_img(part)
         for name, address in imports.items():
             builder.import_symbol(name, address)
         for name in exports:

@@ -23,7 +23,7 @@ from plait.ops.origins import current_origin
 from plait.ops.shapes import BROADCAST, RESHAPE
 from plait.ops.sources import CONSTANT
 from plait.ops.tracing import Trace, replay
-from plait.passes.narrow import narrow_weights
+from plait.passes.narrow import narrow_weights, stored_values
 
 _log = logging.getLogger("plait.rewrite")
 
@@ -120,11 +120,13 @@ class _Rulebook:
 
 
 def _rebuild(graph: Graph, book: _Rulebook, constants: Mapping[int, Array]) -> Graph:
-    frozen = {graph.inputs[position]: ops.constant(array).compute() for position, array in constants.items()}
-    stored = frozen | {node.result: node.attrs["payload"].array for node in graph.nodes if node.op is CONSTANT}
+    frozen = {position: ops.constant(array).compute() for position, array in constants.items()}
+    stored = stored_values(graph, frozen)
     with _Rewriter(book, {Payload(stored[value]) for value in narrow_weights(graph, stored)}) as rewriter:
         rewriter.folder.allow_for(stored.values())
-        inputs = [ops.constant(frozen[v]) if v in frozen else rewriter.input(v.type) for v in graph.inputs]
+        inputs = [
+            ops.constant(frozen[i]) if i in frozen else rewriter.input(t) for i, t in enumerate(graph.input_types)
+        ]
         return rewriter.finish(replay(graph, inputs))
 
 

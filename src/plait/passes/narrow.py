@@ -1,15 +1,17 @@
 """Finds the weights that are stored in few bits. Folding would widen them, so kernels decode them instead."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
-from plait.ir import dtypes
+from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Node, Value
+from plait.ir.sizes import Symbol
 from plait.ops.composite import Composite
 from plait.ops.elementwise import Elementwise
 from plait.ops.gathering import TAKE
 from plait.ops.linear import MATMUL
 from plait.ops.primitive import Primitive
+from plait.ops.sources import CONSTANT
 
 # A smaller one stays in the cache whatever its width.
 _FEWEST_ELEMENTS = 1 << 14
@@ -20,18 +22,32 @@ _WEIGHT_OPERAND = {MATMUL: 1, TAKE: 0}
 
 def narrow_weights(graph: Graph, stored: Mapping[Value, Array]) -> set[Value]:
     """Those of the `stored` values that are decoded into the floats of a matrix product or a table."""
+    return {value for _, sources in _narrow_uses(graph, stored) for value in sources}
+
+
+def stored_values(graph: Graph, constants: Mapping[int, Array]) -> dict[Value, Array]:
+    """The frozen inputs, at the positions in `constants`, and the graph's own constants."""
+    frozen = {graph.inputs[position]: array for position, array in constants.items()}
+    return frozen | {node.result: node.attrs["payload"].array for node in graph.nodes if node.op is CONSTANT}
+
+
+def narrow_rows(graph: Graph, constants: Mapping[int, Array]) -> frozenset[Symbol]:
+    """The free sizes that count the rows of products with narrow weights."""
+    products = (node for node, _ in _narrow_uses(graph, stored_values(graph, constants)) if node.op is MATMUL)
+    return sizes.symbols_in(size for node in products for size in node.operands[0].type.shape[:-1])
+
+
+def _narrow_uses(graph: Graph, stored: Mapping[Value, Array]) -> Iterator[tuple[Node, list[Value]]]:
     if all(array.itemsize > 2 for array in stored.values()):
-        return set()
+        return
     sources = {value: frozenset([value]) for value in stored}
-    found: set[Value] = set()
     for node in graph.nodes:
         if node.op in _WEIGHT_OPERAND:
             weight = node.operands[_WEIGHT_OPERAND[node.op]]
             if weight in sources and dtypes.is_float(weight.type.dtype) and _is_narrow(weight, sources[weight]):
-                found.update(value for value in sources[weight] if _is_large(value, weight))
+                yield node, [value for value in sources[weight] if _is_large(value, weight)]
         elif node.operands and _decodes(node) and all(value in sources for value in node.operands):
             sources.update(dict.fromkeys(node.results, frozenset().union(*map(sources.__getitem__, node.operands))))
-    return found
 
 
 def _decodes(node: Node) -> bool:

@@ -67,7 +67,7 @@ def build(
             driver.write_run_arrays()
         stage[0] = f"making machine code for {driver.kernel_count} kernels"
         with timed_pass("making machine code"):
-            code = jit.machine_code(module)
+            code = jit.object_files(module, options.threads)
     _log.info("compiled %d kernels in %.2f s", driver.kernel_count, time.perf_counter() - started)
 
     usable = {

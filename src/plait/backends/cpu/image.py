@@ -31,7 +31,8 @@ class PythonStep(NamedTuple):
 
 
 class Image(NamedTuple):
-    code: bytes
+    #: Object files.
+    code: Sequence[bytes]
     words: int
     #: The input and axis from which each of the symbols that a caller fills in is read.
     given: Mapping[Symbol, tuple[int, int]]
