@@ -36,6 +36,7 @@ from plait.formats.onnx.parameters import parameters_in
 from plait.formats.onnx.source import Declaration, Initializer, Metadata, SourceGraph
 from plait.formats.onnx.values import Form, tensor_type
 from plait.ir.dtypes import Array
+from plait.ir.garbage import collecting_rarely
 from plait.ir.graph import TensorType, calls_python, quoted
 from plait.ir.sizes import Size, Symbol
 from plait.state.variable import Parameter, Variable
@@ -88,6 +89,7 @@ class _Loaded(NamedTuple):
     learnt: Mapping[Initializer, Sequence[str]]
 
 
+@collecting_rarely()
 def _import(
     source: Any,
     starts: Sequence[str],

@@ -16,6 +16,7 @@ from plait.backends.cpu.layout import layout_rules
 from plait.cache.entries import aligned_bytes, padded
 from plait.diagnostics import timed_pass
 from plait.ir.dtypes import Array
+from plait.ir.garbage import collecting_rarely
 from plait.ir.graph import Graph
 from plait.ir.verifier import verify
 from plait.kernel import jit
@@ -54,6 +55,7 @@ def plan_of(graph: Graph, constants: Mapping[int, Array], options: Options, *, c
         return Plan(lowered, frame.RESERVED, lambda n: options.threads * kernels.scratch_bytes(n), share=not checked)
 
 
+@collecting_rarely()
 def build(
     graph: Graph, constants: Mapping[int, Array], options: Options, *, checked: bool = False, timed: bool = False
 ) -> Image:
