@@ -111,6 +111,15 @@ class _Pointwise:
             if sizes.symbols_in([offset]).isdisjoint(lookups)
         ]
 
+    def _steady(self, loop: Symbol) -> list[Load]:
+        """The loads that do not change along a loop."""
+        varying = {loop, *self._operands.program.lookups}
+        return [
+            load
+            for load in self._loads
+            if sizes.symbols_in(map(self._nest.restated, load.expressions)).isdisjoint(varying)
+        ]
+
     def _store(self, at: dict[Symbol, Size], vector: Vector, given: dict[Scalar, Value] | None = None) -> None:
         point = Point(self._operands, at, vector.lanes, given)
         point.store(point.value(self._result), self._kernel.buffers[-1], self._offset, self._result.dtype)
@@ -135,8 +144,11 @@ class _Pointwise:
             }
             vector = kernel.vector(across, width, extent(grid.column))
             first, last = kernel.chunk(down, width, height)
+            # What is the same all down a square, such as the scale of a block of codes, may be a gather too.
+            top = Point(self._operands, grid.at(patch, first, vector.position), vector.lanes)
+            steady: dict[Scalar, Value] = {load: top.value(load) for load in self._steady(grid.row)}
             with arithmetic.loop(0, last - first) as row:
-                given: dict[Scalar, Value] = {}
+                given = dict(steady)
                 for load, square in squares.items():
                     place = arithmetic.address(square, row * width, load.dtype.itemsize)
                     given[load] = from_memory(memory.load(memory_type(load.dtype).times(width), place), load.dtype)
