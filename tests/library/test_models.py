@@ -1,5 +1,6 @@
 """Each kind of model gives in C what it gives in the JIT."""
 
+import ctypes
 import functools
 
 import numpy as np
@@ -14,6 +15,7 @@ from benchmarks import BenchmarkError
 from benchmarks.cases import MINILM, SILERO
 from benchmarks.inputs import tokens, voice
 from plait import nn
+from plait.backends.cpu.library.interface import Status
 from plait.kernel.target import standard_on_host
 
 # Another instruction set adds up in another order, in each of a network's layers.
@@ -113,6 +115,44 @@ def test_stream_with_its_state(tmp_path, machine, in_place):
     frames = np.frombuffer(succeed(program, input=signal[0].T.tobytes()), np.float32).reshape(1, -1, 5)
     want = np.concatenate([stream.push({"x": signal})["output"], stream.flush()["output"]], 2)
     assert_same([frames.mT], [want], roundings=ROUNDINGS)
+
+
+@on_each_machine
+def test_stream_whose_state_grows(tmp_path, machine):
+    def attend(x):
+        time = plait.arange(x.shape[0])
+        return nn.softmax(plait.where(time[:, None] >= time, x @ x.mT, -np.inf), -1) @ x
+
+    step = plait.stream(plait.trace(attend, x=plait.spec("float32", "T", 4)), "T", chunk=2).model
+    given = {
+        name: np.zeros([n if isinstance(n, int) else 0 for n in type.shape], type.dtype)
+        for name, type in step.inputs.items()
+    }
+    feeds = []
+    for frames in noise(3, 2, 4):
+        feeds.append(given := given | {"x": frames})
+        results = step.run(given).items()
+        given = given | {name.replace("_next", ""): x for name, x in results if name.startswith("stream_next")}
+    assert sum(x.size for x in feeds[-1].values()) > sum(x.size for x in feeds[1].values())
+    assert_matches(machine.runner(tmp_path, step), step, *feeds)
+
+
+def test_a_failed_step_leaves_the_state_that_it_would_update_in_place(tmp_path):
+    model = plait.trace(lambda ids: plait.cumulative_sum(plait.asarray(weight(5))[ids]), ids=plait.spec("int64", "T"))
+    step = plait.stream(model, "T").model
+    library, context = ctypes.CDLL(NATIVE.export(step, tmp_path / "libmodel.so")[0]), ctypes.c_void_p()
+    ids, padding, *state = (np.zeros(type.shape, type.dtype) for type in step.inputs.values())
+    inputs = np.array([x.ctypes.data for x in (ids, padding, *state)])
+    outputs = np.array([0, (finished := np.zeros((), bool)).ctypes.data, *inputs[2:]])
+    assert library.model_create(ctypes.byref(context), None) == Status.OK
+    history = []
+    for ids[0], status in ((3, Status.OK), (5, Status.BAD_INDEX), (1, Status.OK)):
+        assert library.model_run(context, None, inputs.ctypes, outputs.ctypes) == status
+        history.append([x.tolist() for x in state])
+    total = ctypes.c_float.from_address(int(outputs[0])).value
+    library.model_destroy(context)
+    assert history[0] == history[1] != history[2]
+    assert (total, finished) == (weight(5)[3] + weight(5)[1], False)
 
 
 def fetched(source):
