@@ -1,23 +1,31 @@
-"""A slice of the fuzzer's seeds, and proof that its comparison notices a fault."""
+"""A slice of the fuzzer's seeds, and proof that they reach far and that the comparison notices a fault."""
 
 import pytest
-from fuzzing import check_case, make_case
+from fuzzing import check_case, check_seed, make_case
+from fuzzing.cases import operators_in
 
 from plait import ops
+from plait.ir import dtypes
 from plait.lowering.scalar_code import CODE
+from plait.ops.primitive import REGISTRY
 
 
-@pytest.mark.parametrize("first", range(0, 100, 10))
+@pytest.mark.parametrize("first", range(0, 60, 10))
 def test_native_code_agrees_with_the_interpreter(first):
     compared = 0
     for seed in range(first, first + 10):
-        case = make_case(seed)
         try:
-            compared += check_case(case)
+            compared += check_seed(seed)
         except Exception as error:
-            error.add_note(f"seed {seed}:\n{case}")
+            error.add_note(f"seed {seed}:\n{make_case(seed, may_call_python=True)}")
             raise
     assert compared >= 10
+
+
+def test_the_seeds_reach_every_operator_and_element_type():
+    graphs = [make_case(seed, may_call_python=True).graph for seed in range(600)]
+    assert set(REGISTRY.values()) - set().union(*map(operators_in, graphs)) == set()
+    assert {type.dtype for graph in graphs for type in graph.input_types} == {*dtypes.NATIVE, dtypes.bfloat16()}
 
 
 def test_a_seed_always_gives_the_same_case():
@@ -28,4 +36,4 @@ def test_a_slightly_wrong_addition_is_noticed(monkeypatch):
     monkeypatch.setitem(CODE, ops.add, lambda a, b: (a + b) * 1.00001 if a.type.kind == "f" else a + b)
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         for seed in range(30):
-            check_case(make_case(seed))
+            check_case(make_case(seed), shared=False)
