@@ -84,7 +84,14 @@ class Conv(Primitive):
             )
         ]
         if site.marked[0]:
-            return [CONV_TRANSPOSE(cotangent, kernel, slides=tuple(slides), groups=groups), None]
+            # Where padding alone fills a window, an axis may be empty, which no convolution gives. It gets a spare.
+            spares = [
+                0 if sizes.at_most(1, n) or sizes.at_most(w.low + w.high + 1, w.reach) else 1
+                for w, n in zip(windows_of(kernel.shape, site.attrs["slides"]), x.shape[2:], strict=True)
+            ]
+            slides = [slide._replace(high=slide.high - spare) for slide, spare in zip(slides, spares, strict=True)]
+            whole = CONV_TRANSPOSE(cotangent, kernel, slides=tuple(slides), groups=groups)
+            return [cut(whole, {2 + i: Span(0, x.shape[2 + i]) for i, spare in enumerate(spares) if spare}), None]
         # The kernel's cotangent is a convolution too, in which the batch and the channels change places.
         grouped = reshape(x, (x.shape[0], groups, kernel.shape[1], *x.shape[2:]))
         turned = reshape(moveaxis(grouped, (0, 2), (2, 0)), (kernel.shape[1], groups * x.shape[0], *x.shape[2:]))

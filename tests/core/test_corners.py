@@ -1,0 +1,21 @@
+"""Small graphs at the corners of what is allowed, each of which needs care somewhere in the compiler."""
+
+import numpy as np
+import pytest
+from compiling import run_compiled, traced
+
+import plait
+from plait import ops
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("length", [0, 1, 4])
+def test_gradient_of_a_convolution_whose_padding_fills_a_window(length, stride, symbolic):
+    def gradient(x):
+        kernel = ops.full((1, 1, 2), 1, "float32")
+        return plait.grad(lambda x: ops.sum(ops.conv(x[None, None], kernel, [ops.Slide(stride, 1, 2, 2)])))(x)
+
+    x = np.ones(length, np.float32)
+    (got,) = run_compiled(traced(gradient, [x], symbolic=symbolic), [x])
+    assert got.tolist() == [2 / stride] * length
