@@ -222,6 +222,20 @@ def test_compiled_code_follows_the_adapters_of_a_captured_module(make):
         assert_allclose(predict(X), net(X), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "make", [lambda dtype: plait.load(encoder()).astype(dtype), lambda dtype: nn.Linear(4, 2, dtype=dtype)]
+)
+def test_adapters_of_narrow_weights_keep_small_steps(make, dtype):
+    net, x = nn.lora(make(dtype).freeze(), "*"), plait.asarray(X, dtype=dtype)
+    before = {name: np.array(factor) for name, factor in net.trainable_parameters().items()}
+    gradients = plait.grad(lambda net: plait.sum(net(x)))(net)
+    plait.optim.SGD(1e-6).update(net, {name: plait.ones_like(gradient) for name, gradient in gradients.items()})
+    for name, factor in net.trainable_parameters().items():
+        assert_allclose(before[name] - np.asarray(factor), 1e-6, rtol=0.1)
+    assert net(x).dtype == x.dtype == nn.merge_lora(net)(x).dtype
+
+
 def test_a_matrix_that_is_tied_to_an_embedding_is_not_merged():
     net = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3))
     net[1].weight = net[0].weight

@@ -15,7 +15,7 @@ from plait.state.variable import Parameter, Variable
 
 
 class Adapter(Module):
-    """Adds `scale * B @ A` to a matrix [outputs, inputs], which may be kept `transposed`."""
+    """Adds `scale * B @ A` to a matrix [outputs, inputs], which may be kept `transposed`, and be narrower."""
 
     def __init__(self, a: Tensor, b: Tensor, scale: float, transposed: bool) -> None:
         self.scale, self.transposed = scale, transposed
@@ -29,8 +29,7 @@ class Adapter(Module):
         return (a.T * self.scale, b.T) if self.transposed else (b, a * self.scale)
 
     def merged(self, matrix: Variable) -> Tensor:
-        change = ops.matmul(*self.factors(ops.widened(self.A.value), ops.widened(self.B.value)))
-        return (change + matrix.value).astype(matrix.dtype)
+        return _plus(matrix.value, ops.matmul(*self.factors(self.A.value, self.B.value)))
 
 
 def multiplied(graph: Graph) -> dict[Value, bool]:
@@ -65,7 +64,7 @@ def adapted(graph: Graph, adapters: Mapping[int, Adapter]) -> Graph:
         for position, adapter in adapters.items():
             matrix = inputs[position].whole
             left, right = adapter.factors(*(trace.input(x._tensor.type) for x in (adapter.A, adapter.B)))
-            inputs[position] = _Sum(matrix + left @ right, (matrix, left, right))
+            inputs[position] = _Sum(_plus(matrix, left @ right), (matrix, left, right))
         return trace.finish([result.whole for result in walk(graph, inputs, _step, lambda item: item.whole)])
 
 
@@ -75,11 +74,15 @@ def _step(node: Node, attrs: Attrs, operands: Sequence[_Sum]) -> list[_Sum]:
         return [_Sum(operands[0].whole.T, (matrix.T, right.T, left.T))]
     if node.op is MATMUL and operands[1].parts:
         x, (matrix, left, right) = operands[0].whole, operands[1].parts
-        return [_Sum(x @ matrix + (x @ left) @ right)]
+        return [_Sum(_plus(x @ matrix, (x @ left) @ right))]
     if node.op is MATMUL and operands[0].parts:
         x, (matrix, left, right) = operands[1].whole, operands[0].parts
-        return [_Sum(matrix @ x + left @ (right @ x))]
+        return [_Sum(_plus(matrix @ x, left @ (right @ x)))]
     return list(map(_Sum, ops.apply_all(node.op, [item.whole for item in operands], attrs)))
+
+
+def _plus(x: Tensor, change: Tensor) -> Tensor:
+    return (x + change).astype(x.dtype)
 
 
 def _turns(node: Node) -> bool:

@@ -7,6 +7,7 @@ from plait import ops
 from plait.api.adapters import Adapter
 from plait.api.model import Model
 from plait.errors import ArgumentError, DTypeError
+from plait.ir import dtypes
 from plait.nn import init
 from plait.nn.dense import Linear
 from plait.state.module import Module, held, matching, set_frozen
@@ -77,5 +78,6 @@ def _matrices(owner: Linear | Model) -> dict[Variable, bool]:
 
 def _adapter(matrix: Variable, rank: int, scale: float, transposed: bool) -> Adapter:
     outputs, inputs = map(int, matrix.shape[::-1] if transposed else matrix.shape)
-    a, b = init.by_fan((rank, inputs), inputs, matrix.dtype), init.zeros((outputs, rank), dtype=matrix.dtype)
+    dtype = dtypes.working(matrix.dtype)  # 16 bits would round small steps away.
+    a, b = init.by_fan((rank, inputs), inputs, dtype), init.zeros((outputs, rank), dtype=dtype)
     return Adapter(a, b, scale, transposed)

@@ -41,7 +41,7 @@ class Linear(Module):
 
     def forward(self, input: TensorLike) -> Tensor:
         result, lora = linear(input, self.weight, self.bias), setting(self, "lora")
-        return result if lora is None else result + lora(input)
+        return result if lora is None else (result + lora(input)).astype(result.dtype)
 
     @property
     def _adapters(self) -> Mapping[Variable, Adapter]:
