@@ -81,3 +81,24 @@ def test_jit_follows_modes_and_freezing(captured):
     assert list(run()) == ["heads.main.0.weight"]
     net.unfreeze().train()
     assert len(run()) == 3 and traces == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda net: net.body.__setitem__(0, nn.Linear(3, 400)),
+        lambda net: net.body.__setitem__(1, nn.relu),
+        lambda net: net.body.append(nn.Tanh()),
+        lambda net: setattr(net.body[0], "bias", None),
+        lambda net: setattr(net.heads["main"][0], "bias", plait.Parameter([1.0, 2.0])),
+    ],
+)
+def test_jit_follows_a_replaced_layer_of_a_captured_module(change, compilations):
+    net = Net().eval()
+    predict = plait.jit(lambda x: net(x), threads=1)
+    before = np.asarray(predict(X))
+    Net()  # Another module's layers do not count.
+    assert np.array_equal(predict(X), before) and compilations() == 1
+    change(net)
+    assert not np.allclose(predict(X), before)
+    assert_allclose(predict(X), net(X), rtol=1e-4, atol=1e-5)

@@ -194,7 +194,7 @@ class Specialization:
             if any(variable._tensor is not value for variable, value in self._frozen.items()):
                 return "a variable that was compiled in has changed"
             if any(getattr(owner, name) != value for owner, name, value in self._settings):
-                return "a module's mode, frozen parameters or adapters have changed"
+                return "a module's mode, layers or frozen parameters have changed"
             self.epoch = now
         return "the last call made new variables" if self.provisional else ""
 

@@ -29,7 +29,18 @@ class Module:
         raise UnsupportedError(f"{type(self).__name__} has no forward method.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        setting(self, "_parts")  # So that `jit` notices a replaced layer, even in a module that is no argument.
         return self.forward(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        was_part = _is_part(vars(self).get(name))
+        super().__setattr__(name, value)
+        if was_part or _is_part(value):
+            advance_epoch()
+
+    @property
+    def _parts(self) -> dict[str, Any]:
+        return {name: item for name, item in vars(self).items() if _is_part(item)}
 
     def __repr__(self) -> str:
         return heading(self)
@@ -98,6 +109,10 @@ class Module:
 
     def _members(self) -> Mapping[str, Any]:
         return vars(self)
+
+
+def _is_part(item: object) -> bool:
+    return callable(item) or isinstance(item, Variable)
 
 
 @contextmanager
