@@ -1,6 +1,5 @@
 """Compiled models from the user's side: inputs, errors, compilations, state and threads."""
 
-import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -42,12 +41,6 @@ def assert_dense(model, x, weight=WEIGHT):
 @pytest.fixture(scope="module")
 def compiled():
     return dense().compile(threads=2)
-
-
-@pytest.fixture
-def compilations(caplog):
-    caplog.set_level(logging.INFO, "plait.compile")
-    return lambda: sum(record.name == "plait.compile" for record in caplog.records)
 
 
 @pytest.mark.parametrize("index", [5, -6, 2**63 - 1, -(2**63)])

@@ -46,11 +46,15 @@ def test_shorter_batches_compile_once_more(compilations):
     assert compilations() == 2
 
 
-def test_a_terminal_gets_a_bar(monkeypatch):
+@pytest.mark.parametrize("patience", [0.001, 1000])
+def test_a_terminal_gets_a_bar(monkeypatch, patience):
+    """Whether or not compiling takes so long that it shows its own progress."""
+
     class Terminal(io.StringIO):
         def isatty(self):
             return True
 
+    monkeypatch.setattr("plait.backends.cpu.building._SECONDS_BEFORE_PROGRESS", patience)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     fit(nn.Linear(1, 1), squares, optim.SGD(), ONE, progress=False)
