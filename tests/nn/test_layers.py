@@ -243,3 +243,9 @@ def test_initialisers(draw, deviation, is_uniform):
 def test_errors(call, message):
     with pytest.raises(plait.Error, match=message):
         np.asarray(call())
+
+
+@pytest.mark.parametrize("label", [-1, -4, 3])
+def test_a_label_that_is_no_class_is_reported_as_it_came(run, label):
+    with pytest.raises(plait.OutOfRangeError, match=f"as its label,\n  but got {label} and a class count of 3"):
+        np.asarray(run(nn.cross_entropy)(LOGS, np.array([0, label])))

@@ -164,8 +164,7 @@ def _of_labels(
     complaint = ops.Complaint(loss.name, "one label for each row of scores", (loss.x.type, labels.type))
     labels, classes = ops.conform(labels.astype(dtypes.int64), logs.shape[:-1], complaint), logs.shape[-1]
     counted = labels != ignored
-    # A negative label is an error, where a negative index would count from the end.
-    labels = ops.checked(ops.where(counted, ops.where(labels < 0, labels - classes, labels), 0), classes)
+    labels = ops.checked(ops.where(counted, labels, 0), classes, labels=True)
     # A comparison, unlike a gather, has a derivative that fuses with that of the softmax.
     chosen = labels[..., None] == ops.iota(classes)
     logs = _by_class(loss, logs, weight)

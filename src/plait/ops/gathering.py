@@ -24,22 +24,25 @@ from plait.ops.tracing import apply, current_trace, known
 
 
 class CheckIndex(Primitive):
-    """Counts negative indices from the end, and stops the run at one that is outside `length`."""
+    """Stops the run at an index that is outside `length`. A negative one counts from the end, unless it is a label."""
 
     aligned = True
 
-    def infer(self, indices: TensorType, *, length: Size) -> TensorType:
+    def infer(self, indices: TensorType, *, length: Size, labels: bool) -> TensorType:
         assert indices.dtype == dtypes.int64
         return indices
 
-    def reference(self, indices: Array, *, length: int) -> Array:
-        outside = (indices < -length) | (indices >= length)
+    def reference(self, indices: Array, *, length: int, labels: bool) -> Array:
+        outside = (indices < least_index(length, labels)) | (indices >= length)
         if outside.any():
-            raise bad_index(int(indices[outside].flat[0]), length).error()
+            raise bad_index(int(indices[outside].flat[0]), length, labels).error()
         return np.where(indices < 0, indices + length, indices)
 
     def examples(self) -> Sequence[Example]:
-        return [example(lambda indices: checked(indices, 7), Sample((3, 21), -7, 7, "int64"))]
+        return [
+            example(lambda indices: checked(indices, 7), Sample((3, 21), -7, 7, "int64")),
+            example(lambda labels: checked(labels, 7, labels=True), Sample((21,), 0, 7, "int64")),
+        ]
 
 
 class Take(Primitive):
@@ -92,17 +95,23 @@ class Compact(Primitive):
 CHECK_INDEX, TAKE, COMPACT = CheckIndex("check_index"), Take("take"), Compact("compact")
 
 
-def bad_index(index: Size, length: Size) -> Complaint:
+def least_index(length: Size, labels: bool) -> Size:
+    return 0 if labels else -length
+
+
+def bad_index(index: Size, length: Size, labels: bool = False) -> Complaint:
+    if labels:
+        return Complaint("the loss", "a class as its label", (index, ("a class count of", length)), OutOfRangeError)
     return Complaint("gather", "an index within its axis", (index, ("a length of", length)), OutOfRangeError)
 
 
-def checked(indices: Tensor, length: Size) -> Tensor:
+def checked(indices: Tensor, length: Size, *, labels: bool = False) -> Tensor:
     """A user's indices, as int64 from 0 up to `length`."""
     if not dtypes.is_integer(indices.dtype):
         raise complain("gather", "integer indices", indices.type, kind=DTypeError)
     if indices.dtype == dtypes.uint64:
         indices = minimum(indices, dtypes.limits(dtypes.int64)[1])
-    return apply(CHECK_INDEX, astype(indices, dtypes.int64), length=length)
+    return apply(CHECK_INDEX, astype(indices, dtypes.int64), length=length, labels=labels)
 
 
 def pick(x: Tensor, indices: Tensor, axis: int) -> Tensor:

@@ -132,7 +132,7 @@ class Executable:
         if node.op is CHECK:
             complaint = node.attrs["complaint"]
         else:
-            complaint = bad_size(culprit) if node.op is BIND_SIZE else bad_index(culprit, node.attrs["length"])
+            complaint = bad_size(culprit) if node.op is BIND_SIZE else bad_index(culprit, **node.attrs)
         error: Error = with_sizes(complaint, self._symbol_values(state)).error(node.origin)
         return error
 

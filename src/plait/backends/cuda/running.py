@@ -96,7 +96,7 @@ class Frame:
             if STATUS in arguments and (status := self._device.read(self._status.address, [2], dtypes.int64))[0]:
                 self._device.upload(self._status.address, np.zeros(2, np.int64))
                 check = step.node.attrs["body"].outputs[0].node
-                self._fail(check, bad_index(int(status[1]), check.attrs["length"]))
+                self._fail(check, bad_index(int(status[1]), **check.attrs))
 
     def _loop(self, step: Step) -> None:
         """Each carried value goes to and fro between its result and its spare."""

@@ -8,15 +8,15 @@ from plait.kernel import memory
 from plait.kernel.values import I32, I64, select
 from plait.lowering.lines import compact
 from plait.ops.entropy import ENTROPY
-from plait.ops.gathering import CHECK_INDEX, COMPACT
+from plait.ops.gathering import CHECK_INDEX, COMPACT, least_index
 
 
 def _check_index(kernel: Kernel, node: Node) -> None:
     function, (source, result) = kernel.function, kernel.buffers
-    length = kernel.arithmetic.value(node.attrs["length"])
+    least, length = map(kernel.arithmetic.value, (least_index(**node.attrs), node.attrs["length"]))
     with function.loop(0, kernel.arithmetic.value(node.result.type.size)) as position:
         index = memory.load(I64, source.offset(position, 8))
-        with function.when((index < -length) | (index >= length)):
+        with function.when((index < least) | (index >= length)):
             kernel.fail(index)
         memory.store(select(index < 0, index + length, index), result.offset(position, 8))
 

@@ -12,6 +12,7 @@ from plait.lowering.evaluation import Operands, Point
 from plait.lowering.indexing import Index, any_index, loops_of, place_in
 from plait.lowering.nests import Nest
 from plait.lowering.scalars import Program, Scalar
+from plait.ops.gathering import least_index
 
 
 def _store_each(kernel: Kernel, program: Program, index: Index, scalar: Scalar, offset: Size) -> None:
@@ -60,11 +61,9 @@ def by_line(
 def check_index(kernel: Kernel, node: Node) -> None:
     loop, arithmetic = Symbol("i", node.result.type.size), kernel.arithmetic
     with kernel.points(Nest([loop], [loop])) as at:
-        index, length = (
-            memory.load(I64, arithmetic.address(kernel[0], at[loop], 8)),
-            arithmetic.value(node.attrs["length"]),
-        )
-        with kernel.function.when((index < -length) | (index >= length)):
+        index = memory.load(I64, arithmetic.address(kernel[0], at[loop], 8))
+        least, length = map(arithmetic.value, (least_index(**node.attrs), node.attrs["length"]))
+        with kernel.function.when((index < least) | (index >= length)):
             memory.store(index.like(1), kernel.argument(STATUS))
             memory.store(index, kernel.argument(STATUS).offset(8))
         memory.store(select(index < 0, index + length, index), arithmetic.address(kernel[1], at[loop], 8))

@@ -14,6 +14,8 @@ _REDUCTIONS = {"set": "none", "add": "add", "multiply": "mul", "maximum": "max",
 @writes("check_index")
 def check_index(w: Writer, node: Node, indices: Wire) -> Wire:
     """Gather counts negative indices from the end, and refuses those outside the axis, just as plait does."""
+    if node.attrs["labels"]:
+        indices = w.where(w.op("Less", indices, 0), w.scalar(node.attrs["length"]), indices)
     return w.plain("Gather", iota(w, node.attrs["length"]), indices)
 
 
