@@ -214,14 +214,14 @@ def test_the_explicit_model_runs_in_onnxruntime(names, tmp_path):
     ],
 )
 def test_what_needs_the_whole_signal_is_refused(function, reason):
-    with pytest.raises(plait.UnsupportedError, match=rf"test_operators.py:\d+ cannot stream:\s.*{reason}"):
+    with pytest.raises(plait.UnsupportedError, match=rf"^\w+ at \S*test_operators.py:\d+ cannot stream:\s.*{reason}"):
         plait.stream(traced(function, 1, C, "T"), "T")
 
 
 def test_a_bidirectional_layer_is_refused_by_name():
     body = '[both] y = RNN<hidden_size=3, direction="bidirectional">(x, w, r)'
     model = onnx_model("(float[T,B,4] x) => (float[?,?,?,?] y)", body, w=noise(1, 2, 3, C), r=noise(2, 2, 3, 3))
-    with pytest.raises(plait.UnsupportedError, match=r'node "both" cannot stream:\s+it runs backwards'):
+    with pytest.raises(plait.UnsupportedError, match=r'^scan in node "both" cannot stream:\s+it runs backwards'):
         plait.stream(model, "T")
 
 

@@ -18,7 +18,7 @@ from plait.ir.graph import TensorType, bare_symbols, quoted, type_of, with_sizes
 from plait.ir.sizes import Size, Symbol
 from plait.ops import Tensor
 from plait.ops.axes import replaced
-from plait.transforms.streaming import Offline, Streamed
+from plait.transforms.streaming.offline import Offline, Streamed
 from plait.transforms.streaming.signals import Time
 
 Axis: TypeAlias = str | Mapping[str, int]

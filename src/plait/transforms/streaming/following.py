@@ -19,7 +19,6 @@ from plait.ops.gathering import TAKE
 from plait.ops.linear import MATMUL
 from plait.ops.loops import SCAN
 from plait.ops.ordered import CUMULATIVE_SUM
-from plait.ops.origins import originating
 from plait.ops.primitive import Primitive
 from plait.ops.reductions import Reduce
 from plait.ops.slicing import CONCAT, PAD, SLICE
@@ -29,7 +28,7 @@ from plait.ops.windows import FOLD, UNFOLD
 from plait.transforms.streaming import attention, recurrences, windows
 from plait.transforms.streaming.framewise import framewise, is_framewise, mentions, timed_axes
 from plait.transforms.streaming.probing import Probe
-from plait.transforms.streaming.signals import Frames, Signal, Time, derived, fixed, refusal
+from plait.transforms.streaming.signals import Frames, Signal, Time, derived, fixed, refusal, streaming
 from plait.transforms.streaming.step import Step
 
 _RULES: dict[Operator, Callable[..., Signal]] = {
@@ -62,7 +61,7 @@ class Follower:
 
     def leave(self, value: Value) -> tuple[Tensor, Time | None]:
         """The step's output for one of the graph's."""
-        with originating(value.node.origin):
+        with streaming(value.node):
             if not (signal := self._settled(value)).times:
                 return signal.read(), None
             if signal.time.outer != 1:
@@ -115,7 +114,7 @@ class Follower:
             return [attention.over_keys(step, node, *operands)]
         if op in _RULES:
             return [_RULES[op](step, node, *operands)]
-        raise refusal("it reduces over all of time" if isinstance(op, Reduce) else f"a {op} needs the whole signal")
+        raise refusal("it reduces over all of time" if isinstance(op, Reduce) else "it needs the whole signal")
 
     def _kept(self, node: Node, signal: Signal) -> Signal:
         """What costs arithmetic is stored. Views, and what follows from positions, are made again for each reader."""
@@ -129,7 +128,7 @@ class Follower:
 
         @cache
         def read(keys: Frames | None, *frames: Frames) -> Tensor:
-            with originating(node.origin):
+            with streaming(node):
                 return signal.read(*frames)
 
         return replace(signal, read=lambda *frames: read(step.keys, *frames))

@@ -1,16 +1,21 @@
 """What streaming knows about each value: where time runs in it, how fast, and how late its frames come."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple
 
 from plait import ops
 from plait.errors import UnsupportedError
+from plait.ir.graph import Node
 from plait.ir.sizes import Size
 from plait.ops import Tensor
 from plait.ops.axes import replaced
-from plait.ops.origins import current_origin
+from plait.ops.origins import current_origin, originating
+
+_operator = ContextVar("operator", default="the operator")
 
 
 class Frames(NamedTuple):
@@ -109,5 +114,16 @@ def whole_number(size: Size, what: str) -> int:
     return size
 
 
+@contextmanager
+def streaming(node: Node) -> Iterator[None]:
+    """Attributes to `node` what is built inside, and what is refused."""
+    token = _operator.set(node.op.name)
+    try:
+        with originating(node.origin):
+            yield
+    finally:
+        _operator.reset(token)
+
+
 def refusal(reason: str) -> UnsupportedError:
-    return UnsupportedError(f"the operator {current_origin()} cannot stream:\n  {reason}.")
+    return UnsupportedError(f"{_operator.get()} {current_origin()} cannot stream:\n  {reason}.")
