@@ -118,7 +118,7 @@ def test_it_says_what_stops_a_model():
     assert not any(inspect(layers()).obstacles.values())
     obstacles = inspect(lambda x: plait.callback(np.sin, x, x), noise(3)).obstacles
     assert "needs a derivative" in obstacles["differentiates"] and __file__ in obstacles["differentiates"]
-    assert "callback" in obstacles["exports"]
+    assert "callback" in obstacles["exports to ONNX"] and "runs as Python" in obstacles["exports to C"]
     assert "floats" in inspect(lambda x: x + 1, np.arange(3)).obstacles["differentiates"]
 
 

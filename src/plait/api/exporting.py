@@ -41,7 +41,7 @@ def export(
     of their own. Returns the paths of the library, the header and any such file.
     """
     model = model.model if isinstance(model, Stream) else model
-    variant = _exportable(model)
+    variant = exportable(model)
     options = Options(_target(target), thread_count(threads), bool(winograd), steady_states(model))
     with destination(path, "library") as path:
         linker, interface = Linker(path, options), Interface(_name(path, name), list(model.inputs), list(model.outputs))
@@ -62,7 +62,7 @@ def export(
     return list(files)
 
 
-def _exportable(model: Model) -> Variant:
+def exportable(model: Model) -> Variant:
     if not isinstance(model, Model):
         raise ArgumentError(
             f"only a Model or a Stream is exported, but got {model!r}. For a function, use plait.trace."

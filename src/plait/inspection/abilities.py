@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from plait import ops
+from plait.api.exporting import exportable
 from plait.api.model import Model
 from plait.api.streams.plan import Plan
 from plait.errors import DTypeError, Error
@@ -16,7 +17,8 @@ def obstacles(model: Model, labels: Sequence[str]) -> dict[str, str | None]:
     """`labels` are the free sizes of its inputs."""
     attempts: dict[str, Callable[[], object]] = {
         "differentiates": partial(_differentiate, model),
-        "exports": partial(_export, model),
+        "exports to ONNX": partial(_export, model),
+        "exports to C": partial(exportable, model),
     }
     attempts |= {f"streams along {label}": partial(Plan, model, label, 1) for label in labels}
     fixed = {} if labels else {"streams": "its inputs have no free size; plait.stream can still try an axis by number."}
