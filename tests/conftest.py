@@ -21,3 +21,9 @@ def compilations(caplog):
     caplog.set_level(logging.INFO, "plait.compile")
     caplog.set_level(logging.DEBUG, "plait.jit")
     return lambda: sum(record.getMessage().startswith("compiled ") for record in caplog.records)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """Initial weights and dropout do not depend on which tests ran before."""
+    plait.random.seed(0)
