@@ -3,6 +3,7 @@
 import pytest
 from fuzzing import check_case, check_seed, make_case
 from fuzzing.cases import operators_in
+from fuzzing.derivatives import check_derivatives
 
 from plait import ops
 from plait.ir import dtypes
@@ -37,3 +38,14 @@ def test_a_slightly_wrong_addition_is_noticed(monkeypatch):
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         for seed in range(30):
             check_case(make_case(seed), shared=False)
+
+
+@pytest.mark.parametrize(
+    ("op", "rule", "wrong"),
+    [(ops.tanh, "_partials", [lambda t, y, x: t * (1 - y)]), (ops.subtract, "_transposed", lambda c, a, b: [c, c])],
+)
+def test_a_wrong_derivative_is_noticed(monkeypatch, op, rule, wrong):
+    monkeypatch.setattr(op, rule, wrong)
+    with pytest.raises(AssertionError, match="the derivative is not|is not the transpose"):
+        for seed in range(200):
+            check_derivatives(make_case(seed), seed)

@@ -93,7 +93,7 @@ def _has_floats(graph):
     return all(any(dtypes.is_float(type.dtype) for type in types) for types in (graph.input_types, graph.output_types))
 
 
-def _direction(x):
+def direction(x):
     """A tangent or cotangent that needs no input, since the shape may depend on data."""
     return (ops.reshape(ops.fmod(ops.iota(x.size) * 5, 13), x.shape) - 6).astype(x.dtype) / 4
 
@@ -109,10 +109,10 @@ def _derivatives(b, graph, inputs):
 
     primals = [inputs[i] for i in varied]
     if WHILE in operators_in(graph) or b.chance(0.2):
-        outputs, found = plait.jvp(function, primals, list(map(_direction, primals)))
+        outputs, found = plait.jvp(function, primals, list(map(direction, primals)))
     else:
         outputs, pull = plait.vjp(function, *primals)
-        found = pull(list(map(_direction, outputs)))
+        found = pull(list(map(direction, outputs)))
     return [*found, *(outputs if b.chance(0.5) else ())]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import plait
 from fuzzing.cases import make_case
 from fuzzing.closeness import assert_close, tolerances
+from fuzzing.derivatives import check_derivatives
 from plait.backends.cpu import guards
 from plait.backends.cpu.executable import CheckedExecutable, Executable
 from plait.ops.interpreter import interpret
@@ -65,4 +66,6 @@ def _run(executable, inputs, updates, side):
 def check_seed(seed):
     """A quarter of the seeds go without the optional rewrites. Sharing memory costs a second compilation."""
     case = make_case(seed, may_call_python=True)
+    if seed % 3 == 0:
+        check_derivatives(case, seed)
     return check_case(case, rewrites=seed % 4 != 3, shared=bool(case.options.updates) or seed % 5 == 0)
