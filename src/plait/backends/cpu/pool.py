@@ -8,7 +8,7 @@ on its own thread.
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from plait.kernel.values import I32, I64, PTR, Value, maximum, minimum
 
 LAUNCH = "plait_launch"
 MOST_THREADS = 256
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # Longer than the gap between two kernels or two calls in a loop; short enough to cost an idle process nothing.
 _SPIN_NANOSECONDS = 500_000
 _SPINS_PER_LOOK = 64
@@ -36,17 +37,24 @@ _IDLE, _OFFERED, _WORKING = 0, 1, 2
 def available_threads() -> int:
     """The cores that this process may use, within its affinity mask and its cgroup's quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    root = Path("/sys/fs/cgroup")
-    sources = [[root / "cpu.max"], [root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us"]]
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            own = Path(line.removeprefix("0::/"))
-            sources += [[root / group / "cpu.max"] for group in (own, *own.parents) if line.startswith("0::/")]
-    for files in sources:
+    for files in _quota_files():
         with suppress(OSError, ValueError):
             quota, period = map(int, " ".join(file.read_text() for file in files).split())
             count = min(count, math.ceil(quota / period)) if quota > 0 else count
     return min(count, MOST_THREADS)
+
+
+def _quota_files() -> Iterator[list[Path]]:
+    """Those of the process's own groups and of all above them, in either version of cgroups."""
+    groups = {Path()}
+    with suppress(OSError, ValueError):
+        for _, controllers, name in (line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()):
+            if not controllers or "cpu" in controllers.split(","):
+                own = Path(name.lstrip("/"))
+                groups.update([own, *own.parents])
+    for group in groups:
+        yield [_CGROUPS / group / "cpu.max"]
+        yield [_CGROUPS / "cpu" / group / f"cpu.cfs_{part}_us" for part in ("quota", "period")]
 
 
 def state_bytes(threads: int) -> int:
