@@ -95,6 +95,59 @@ def test_exit_while_workers_are_running():
     assert output_of(script) == ["300"]
 
 
+ENDLESS = """
+        import plait
+
+        count = plait.jit(lambda end: plait.while_loop(lambda i: i < end, lambda i: i + 1, plait.zeros_like(end)))
+        count(np.array(1))
+"""
+
+
+def test_ctrl_c_ends_a_native_loop():
+    script = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+            count(np.array(2**62))
+        except KeyboardInterrupt:
+            print(int(count(np.array(7))))
+    """
+    assert output_of(ENDLESS + script) == ["7"]
+
+
+def test_exit_while_threads_are_in_native_loops():
+    script = """
+        for _ in range(4):
+            threading.Thread(target=count, args=[np.array(2**62)], daemon=True).start()
+        print(int(count(np.array(7))))
+    """
+    assert output_of(ENDLESS + script) == ["7"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on the address space")
+def test_a_failed_allocation_is_an_error_and_the_code_lives():
+    script = """
+        import plait
+
+        def product(x):
+            return x @ x.T
+
+        # They need the room for an output, for the arena, and for the copy of an output that lies in the arena.
+        steps = [product, lambda x: product(x) @ x, lambda x: product(x[x[:, 0] > 0])]
+        steps = [plait.jit(step, threads=8, dynamic=True) for step in steps]
+        small = np.ones((3, 2), np.float32)
+        wanted = [np.asarray(step(small)).tolist() for step in steps]
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (200 << 20), resource.RLIM_INFINITY))
+        for step, want, count in zip(steps, wanted, (20_000, 20_000, 5000)):
+            try:
+                step(np.ones((count, 2), np.float32))
+            except plait.OutOfMemoryError:
+                print(np.asarray(step(small)).tolist() == want)
+    """
+    assert output_of(script) == ["True"] * 3
+
+
 @pytest.mark.parametrize("start", [-1, 0, 1])
 @pytest.mark.parametrize("inner", [False, True], ids=["input", "arena"])
 def test_the_checking_mode_faults_on_an_overrun(start, inner):

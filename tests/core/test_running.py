@@ -1,5 +1,8 @@
 """Compiled models from the user's side: inputs, errors, compilations, state and threads."""
 
+import gc
+import itertools
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +11,7 @@ import pytest
 from onnx import numpy_helper
 
 import plait
+from plait.api.devices import thread_count
 from plait.api.variants import MOST_VARIANTS
 from plait.ops.primitive import REGISTRY
 from plait.state.module import Module
@@ -199,6 +203,56 @@ def test_eight_threads_at_once(compilations):
     assert compilations() == 1
 
 
+def test_threads_get_the_bits_of_a_single_thread_and_keep_them():
+    text = """(float[n, 64] x) => (float[n, n] y, float[1, 1] total, int64[2, c] places) {
+        h = MatMul(x, w) s = Gemm<transB=1>(h, h) y = Softmax(s)
+        total = ReduceSum(s) r = Relu(x) places = NonZero(r) }"""
+    model, inputs = load(text, w=WEIGHT), [{"x": rows(count)} for count in range(1, 500, 31)]
+    alone, shared = model.compile(threads=1), model.compile(threads=3)
+
+    def bits(results):
+        return [[y.tobytes() for y in result.values()] for result in results]
+
+    wanted = bits(map(alone.run, inputs))
+    with ThreadPoolExecutor(8) as pool:
+        # Nothing is looked at until every run is over.
+        kept = list(pool.map(shared.run, inputs * 8))
+    assert bits(kept) == wanted * 8
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "threads"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 16),
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "1000 100000"}, 1),
+        ("0::/", {"cpu.max": "6400000 100000"}, 16),
+        ("0::/pod/job", {"pod/cpu.max": "300000 100000", "pod/job/cpu.max": "max 100000"}, 3),
+        ("3:cpu,cpuacct:/unseen", {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
+        ("3:cpu,cpuacct:/job", {"cpu/job/cpu.cfs_quota_us": "500000", "cpu/job/cpu.cfs_period_us": "100000"}, 5),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+        ("nonsense", {"cpu.max": ""}, 16),
+    ],
+)
+def test_the_default_of_threads_follows_a_quota(own, files, threads, tmp_path, monkeypatch):
+    for name, text in {**files, "own": own}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr("plait.backends.cpu.pool._CGROUPS", tmp_path)
+    monkeypatch.setattr("plait.backends.cpu.pool._OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
+    assert thread_count(None) == threads
+
+
+def test_a_dropped_model_frees_its_code_and_weights():
+    assert_dense(model := dense(), rows(3))
+    (executable,) = model._compiled[1]._executables.values()
+    parts = [weakref.ref(part) for part in (executable._library, *executable._idle, model.parameters()["w"])]
+    del model, executable
+    gc.collect()
+    assert [part() for part in parts] == [None] * 3
+
+
 @pytest.mark.parametrize("shape", [[2**40, 2**5], [2**32, 2**32], [2**47, 2**47], [2**62, 2], [-1, 2]])
 @pytest.mark.parametrize("last", ["Identity", "Softmax"])
 def test_an_absurd_size_is_an_error(shape, last):
@@ -210,9 +264,9 @@ def test_an_absurd_size_is_an_error(shape, last):
 
 def test_an_absurd_output_is_an_error():
     model = load("(float[n, 0] x) => (float[n, n] y) { t = Transpose(x) y = MatMul(x, t) }")
-    for count in (2**24, 2**32, 2**40):
+    for run, count in itertools.product((model.run, model.compile(checked=True).run), (2**24, 2**32, 2**40)):
         with pytest.raises(plait.OutOfMemoryError):
-            model.run({"x": np.empty((count, 0), np.float32)})
+            run({"x": np.empty((count, 0), np.float32)})
 
 
 def test_a_compiled_run_does_no_arithmetic_in_numpy(monkeypatch):

@@ -229,7 +229,11 @@ class Specialization:
 
     def _update(self, prepared: executable.Prepared, inputs: list[Array]) -> list[Array]:
         into = {output: inputs[input] for output, input in self._updates}
-        arrays = self._executable.run(prepared, inputs, into)
+        try:
+            arrays = self._executable.run(prepared, inputs, into)
+        except KeyboardInterrupt:
+            advance_epoch()  # It may have come just after the updates were made.
+            raise
         for variable, array in zip(self._written, arrays[self._count :], strict=True):
             if variable not in self._updated:
                 variable._tensor, variable._buffer = self._tensor(type_of(array), array), array

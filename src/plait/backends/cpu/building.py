@@ -65,7 +65,8 @@ def build(
         lowered = (plan := plan_of(graph, constants, options, checked=checked)).graph
         stage[0] = "writing kernels"
         with timed_pass("writing kernels"):
-            driver = Driver(module := Module(options.target), plan, options.threads, separate=checked, timed=timed)
+            module = Module(options.target)
+            driver = Driver(module, plan, options.threads, separate=checked, timed=timed, heeds_signals=True)
             driver.write_run_arrays()
         stage[0] = f"making machine code for {driver.kernel_count} kernels"
         with timed_pass("making machine code"):

@@ -1,12 +1,14 @@
-"""The way back into Python from the middle of a run."""
+"""What Python does in the middle of a run."""
 
 import ctypes
 import math
+import sys
+import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
+from plait.backends.cpu import frame
 from plait.backends.cpu.image import PythonStep
 from plait.ir import sizes
 from plait.ir.dtypes import Array
@@ -15,7 +17,7 @@ from plait.ir.sizes import Size, Symbol
 from plait.ops.interpreter import evaluate, resolved
 from plait.ops.origins import originating
 
-_Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64)
+_Words = ctypes.POINTER(ctypes.c_int64)
 
 
 def shape_of(type: TensorType, values: Mapping[Symbol, Size]) -> tuple[int, ...]:
@@ -32,28 +34,20 @@ def array_at(address: int, type: TensorType, values: Mapping[Symbol, Size]) -> A
     return np.frombuffer(memoryview(memory).cast("B"), type.dtype).reshape(shape)
 
 
-class Callbacks:
-    """Does the steps of one plan that run as Python. An exception waits here until native code has returned."""
+def do_step(steps: Sequence[PythonStep], symbols: Mapping[Symbol, int], address: int) -> None:
+    """Does one of the steps of a plan that run as Python, for the frame at `address`."""
+    words = ctypes.cast(address, _Words)
+    step, values = steps[words[frame.CULPRIT]], {symbol: words[word] for symbol, word in symbols.items()}
+    with originating(step.node.origin):
+        operands = [array_at(words[word], type, values) for word, type in step.operands]
+        results = evaluate(step.node.op, operands, resolved(step.node.attrs, values))
+    for (word, type), result in zip(step.results, results, strict=True):
+        array_at(words[word], type, values)[...] = result
 
-    def __init__(self, steps: Sequence[PythonStep], symbols: Mapping[Symbol, int]) -> None:
-        self._steps, self._symbols = steps, symbols
-        #: By the address of the frame in whose run it was raised.
-        self.raised: dict[int, BaseException] = {}
-        self._entry = _Entry(self._call)
-        self.address = int(ctypes.cast(self._entry, ctypes.c_void_p).value or 0)
 
-    def _call(self, frame: int, number: int) -> int:
-        try:
-            self._step(ctypes.cast(frame, ctypes.POINTER(ctypes.c_int64)), self._steps[number])
-        except BaseException as error:
-            self.raised[frame] = error
-            return 1
-        return 0
-
-    def _step(self, words: Any, step: PythonStep) -> None:
-        node, values = step.node, {symbol: words[word] for symbol, word in self._symbols.items()}
-        with originating(node.origin):
-            operands = [array_at(words[word], type, values) for word, type in step.operands]
-            results = evaluate(node.op, operands, resolved(node.attrs, values))
-        for (word, type), result in zip(step.results, results, strict=True):
-            array_at(words[word], type, values)[...] = result
+def run_handlers(address: int) -> None:
+    """Runs the handlers of pending signals. Only the main thread can, so a run on any other does not ask again."""
+    if threading.current_thread() is threading.main_thread():
+        ctypes.pythonapi.PyErr_CheckSignals()
+    else:
+        ctypes.cast(address, _Words)[frame.DUE] = sys.maxsize

@@ -6,8 +6,8 @@ from functools import partial, reduce
 from itertools import islice
 from typing import NamedTuple, TypeAlias
 
-from plait.backends.cpu import frame, kernels, pool, runtime
-from plait.backends.cpu.image import CALL_PYTHON, RUN, RUN_ARRAYS, PythonStep
+from plait.backends.cpu import frame, kernels, pool, reentry, runtime
+from plait.backends.cpu.image import DO_STEP, PYTHON_RAISED, RUN, RUN_ARRAYS, RUN_HANDLERS, PythonStep
 from plait.backends.cpu.kernels.kernel import PARAMETERS, Kernel
 from plait.ir import sizes
 from plait.ir.graph import Node, Operator, all_symbols, bare_symbols, detached, structure
@@ -26,6 +26,8 @@ from plait.ops.loops import SCAN, WHILE
 _STEPS_PER_FUNCTION = 64
 # Handing work to a spinning thread and waiting for it costs about this much.
 _CYCLES_PER_THREAD = 4000
+# A turn of a loop counts for this many cycles besides its kernels', since their estimates can be far too low.
+_CYCLES_PER_TURN = reentry.CYCLES_BETWEEN_LOOKS // 64
 ALIGNMENT = 64
 # Where a tuple keeps its items, and an ndarray its address. Python's and NumPy's C interfaces fix both.
 _TUPLE_ITEMS, _NDARRAY_DATA = tuple.__basicsize__, object.__basicsize__
@@ -77,6 +79,19 @@ class _Part:
         with self.function.when(status.ne(0)):
             self.function.return_(status)
 
+    def call_python(self, entry: str, callee: str) -> None:
+        """The callable is linked as if it were a function, so that the code holds no address."""
+        function = self.function
+        address = function.address_of(function.module.declare(callee, None, []))
+        with function.when(function.call_external(entry, I32, address, self.frame).ne(0)):
+            function.return_(function.constant(I32, PYTHON_RAISED))
+
+    def spend(self, cycles: Size) -> Value:
+        """Returns how many have been spent since the last look at the clock."""
+        spent = frame.read(I64, self.frame, frame.CYCLES) + self.exact.value(cycles)
+        frame.write(spent, self.frame, frame.CYCLES)
+        return spent
+
 
 _Action: TypeAlias = Callable[[_Part], None]
 
@@ -85,12 +100,21 @@ class Driver:
     """Writes a plan into a module.
 
     With `separate`, each slot is a block of its own. With `timed`, each launch adds its time to a word.
+    With `heeds_signals`, a long loop lets Python's signal handlers run, and ends the run if one raises.
     """
 
     def __init__(
-        self, module: Module, plan: Plan, threads: int, *, separate: bool = False, timed: bool = False
+        self,
+        module: Module,
+        plan: Plan,
+        threads: int,
+        *,
+        separate: bool = False,
+        timed: bool = False,
+        heeds_signals: bool = False,
     ) -> None:
         self._module, self._plan, self._threads, self._separate = module, plan, threads, separate
+        self._heeds_signals, self._loop_depth = heeds_signals, 0
         self._launches: dict[Hashable, list[_Launch]] = {}
         # These become the fields of an `Image`.
         self.failures: list[Node | None] = [None]
@@ -115,7 +139,8 @@ class Driver:
             return memory.load(PTR, array.offset(_NDARRAY_DATA))
 
         words, symbols, count = data(0), data(1), len(self._plan.graph.inputs) + len(self._plan.provided)
-        frame.write(function.index(0), words, frame.FAILED)
+        for word in (frame.FAILED, frame.CYCLES, frame.DUE):
+            frame.write(function.index(0), words, word)
         with function.loop(0, count) as i:
             memory.store(data(i + 2), frame.word(words, i + frame.RESERVED))
         for position, symbol in enumerate(self._plan.given):
@@ -218,9 +243,14 @@ class Driver:
             for old, new, result, spare in carried:
                 in_result = part.address(old).eq(part.address(result))
                 frame.write(select(in_result, part.address(spare), part.address(result)), part.frame, new)
+            self._loop_depth += 1
             self._call(part, body.stages)
+            self._loop_depth -= 1
             for old, new, _, _ in carried:
                 frame.write(part.address(new), part.frame, old)
+            if self._heeds_signals:
+                with part.function.when(part.spend(_CYCLES_PER_TURN) > reentry.CYCLES_BETWEEN_LOOKS):
+                    part.call_python(reentry.HEED_SIGNALS, RUN_HANDLERS)
 
         yield take_turn
         for (old, _, result, _), type in zip(carried, step.node.types, strict=False):
@@ -230,11 +260,11 @@ class Driver:
                 )
 
     def _call_python(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
-        failed = part.function.call_external(CALL_PYTHON, I32, part.frame, part.function.index(len(self.python_steps)))
+        frame.write(part.function.index(len(self.python_steps)), part.frame, frame.CULPRIT)
+        part.call_python(reentry.CALL_PYTHON, DO_STEP)
         operands = zip(step.operands, (value.type for value in step.node.operands), strict=True)
         results = zip(step.results, step.node.types, strict=True)
         self.python_steps.append(PythonStep(detached(step.node), list(operands), list(results)))
-        self._fail_if(part, failed.ne(0), step.node)
 
     def _launch(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
         function, body = part.function, step.node.attrs["body"]
@@ -253,6 +283,8 @@ class Driver:
             else:
                 count = minimum(part.exact.value(threads), self._threads)
                 function.run_external(pool.LAUNCH, function.address_of(launch.kernel), *arguments, tasks, count)
+            if self._heeds_signals and self._loop_depth and not sizes.at_most(launch.cycles, _CYCLES_PER_TURN):
+                part.spend(launch.cycles)
             if launch.can_fail:
                 self._fail_if(part, frame.read(I64, part.frame, frame.FAILED).ne(0), body.outputs[0].node)
         if self.timers is not None and started is not None:

@@ -4,12 +4,13 @@ import ctypes
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from plait.backends.cpu import frame, guards, runtime
-from plait.backends.cpu.callbacks import Callbacks, array_at, shape_of
-from plait.backends.cpu.image import CALL_PYTHON, RUN_ARRAYS, Image, Options
+from plait.backends.cpu import frame, guards, reentry, runtime
+from plait.backends.cpu.callbacks import array_at, do_step, run_handlers, shape_of
+from plait.backends.cpu.image import DO_STEP, PYTHON_RAISED, RUN_ARRAYS, RUN_HANDLERS, Image, Options
 from plait.cache import store
 from plait.cache.keys import key_of
 from plait.diagnostics import is_watched
@@ -46,6 +47,10 @@ def _free_blocks(words: Array, blocks: Sequence[int]) -> None:
         runtime.libc.free(int(words[block]))
 
 
+def _no_room(error: Exception) -> OutOfMemoryError:
+    return OutOfMemoryError(f"the outputs do not fit in memory: {error}")
+
+
 class Executable:
     """Native code for one graph, with the inputs at the positions in `constants` frozen.
 
@@ -54,7 +59,7 @@ class Executable:
 
     def __init__(self, graph: Graph, constants: Mapping[int, Array], options: Options) -> None:
         self._image = image = self._find_image(graph, constants, options)
-        self._callbacks = Callbacks(image.python_steps, image.symbols)
+        self._do_step = partial(do_step, image.python_steps, image.symbols)
         self._library = jit.Library(image.code, [RUN_ARRAYS], self._imports())
         self._run = _Run(self._library.addresses[RUN_ARRAYS])
         self._constants = {word: image.storage[start:end] for word, (start, end) in image.stored.items()}
@@ -76,7 +81,7 @@ class Executable:
         return store.remembered(key, lambda: build(graph, constants, options))
 
     def _imports(self) -> dict[str, int]:
-        return {**runtime.symbols(), CALL_PYTHON: self._callbacks.address}
+        return {**runtime.symbols(), DO_STEP: id(self._do_step), RUN_HANDLERS: id(run_handlers)}
 
     def prepare(self, shapes: Sequence[Sequence[int]]) -> Prepared:
         """The shapes must fit the graph's input types."""
@@ -98,7 +103,7 @@ class Executable:
                 for shape, dtype in prepared.outputs:
                     outputs.append(np.empty(shape, dtype))
         except (MemoryError, ValueError) as error:
-            raise OutOfMemoryError(f"the outputs do not fit in memory: {error}") from None
+            raise _no_room(error) from None
         try:
             state = self._idle.pop()
         except IndexError:
@@ -112,23 +117,26 @@ class Executable:
 
     def _results(self, state: _Frame, status: int, outputs: Sequence[Array]) -> list[Array]:
         """Raises what failed, or adds to the provided outputs copies of those that lie in the arena."""
+        if status == PYTHON_RAISED:
+            reentry.raise_again(state.words)
         if status:
             raise self._error(state, status)
         provided, values = dict(zip(self._image.provided, outputs, strict=True)), self._symbol_values(state)
-        return [
-            provided[position] if position in provided else array_at(int(state.words[word]), type, values).copy()
-            for position, (word, type) in enumerate(self._image.outputs)
-        ]
+        try:
+            return [
+                provided[position] if position in provided else array_at(int(state.words[word]), type, values).copy()
+                for position, (word, type) in enumerate(self._image.outputs)
+            ]
+        except (MemoryError, ValueError) as error:
+            raise _no_room(error) from None
 
     def _symbol_values(self, state: _Frame) -> dict[Symbol, int]:
         return {symbol: int(state.words[word]) for symbol, word in self._image.symbols.items()}
 
-    def _error(self, state: _Frame, status: int) -> BaseException:
+    def _error(self, state: _Frame, status: int) -> Error:
         node, culprit = self._image.failures[status - 1], int(state.words[frame.CULPRIT])
         if node is None:
             return OutOfMemoryError(f"the run needs at least {culprit:,} bytes, which the system does not give.")
-        if node.op.calls_python:
-            return self._callbacks.raised.pop(state.words.ctypes.data)
         if node.op is CHECK:
             complaint = node.attrs["complaint"]
         else:
@@ -156,7 +164,10 @@ class CheckedExecutable(Executable):
             with guards.guarded_blocks(side):
                 constants = {word: guards.guarded_copy(array, side) for word, array in self._constants.items()}
                 copies = [guards.guarded_copy(array, side) for array in inputs]
-                outputs = [guards.guarded_like(np.empty(shape, dtype), side) for shape, dtype in prepared.outputs]
+                try:
+                    outputs = [guards.guarded_like(np.empty(shape, dtype), side) for shape, dtype in prepared.outputs]
+                except (MemoryError, OSError, ValueError) as error:
+                    raise _no_room(error) from None
                 state = _Frame(self._image.words, constants)
                 results = self._results(state, self._run((state.words, prepared.symbols, *copies, *outputs)), outputs)
         return [result.copy() for result in results]

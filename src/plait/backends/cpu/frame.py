@@ -5,8 +5,12 @@ from plait.kernel.values import Type, Value
 
 #: A kernel that meets bad data sets FAILED to 1, and CULPRIT to the number at fault.
 FAILED, CULPRIT = 0, 1
+#: The cycles that loops have spent since they read the clock, and the time at which to heed signals next.
+CYCLES, DUE = 2, 3
+#: The type, value and traceback of an exception that waits for native code to return.
+RAISED = 4, 5, 6
 #: The words before those of the plan.
-RESERVED = 2
+RESERVED = 7
 
 
 def word(frame: Value, number: Value | int) -> Value:

@@ -1,10 +1,10 @@
-"""The native support of all plans in a process: one thread pool, and the growth of arenas."""
+"""The native support of all plans in a process: one thread pool, the growth of arenas, and calls of Python."""
 
 import ctypes
 import os
 from functools import cache
 
-from plait.backends.cpu import pool
+from plait.backends.cpu import pool, reentry
 from plait.cache import store
 from plait.cache.keys import key_of
 from plait.kernel import jit, memory
@@ -61,13 +61,14 @@ def _code() -> bytes:
         with module.function(_RESET, [], export=True) as function:
             pool.reset(function.address_of(state), pool.MOST_THREADS)
         _write_reserve(module)
+        reentry.write(module)
         store.put(key, code := jit.machine_code(module))
     return code
 
 
 @cache
 def _library() -> jit.Library:
-    library = jit.Library(_code(), [pool.LAUNCH, _RESET, RESERVE], {})
+    library = jit.Library(_code(), [pool.LAUNCH, _RESET, RESERVE, reentry.CALL_PYTHON, reentry.HEED_SIGNALS], {})
     # Workers run this code until the process ends, so not even the interpreter's shutdown may free it.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
     reset = ctypes.CFUNCTYPE(None)(library.addresses[_RESET])
