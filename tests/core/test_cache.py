@@ -1,10 +1,13 @@
 """The disk cache gives back what was compiled, and costs only time when it cannot."""
 
+import errno
 import logging
 import os
 import pickle
+import signal
 import subprocess
 import sys
+import textwrap
 
 import numpy as np
 import onnx
@@ -13,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import plait
 from plait import ops
-from plait.cache import store
+from plait.cache import entries, store
 from plait.ir import sizes
 from plait.ir.sizes import Symbol
 
@@ -106,7 +109,7 @@ def test_a_damaged_entry_is_a_miss(folder, mapped):
     (path,) = folder.iterdir()
     whole = path.read_bytes()
     flipped = [whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :] for i in (0, 5, 70, len(whole) // 2, len(whole) - 1)]
-    for damaged in (*flipped, b"", whole[:10], whole[:-1], whole + b"x"):
+    for damaged in (*flipped, b"", whole[:10], whole[:-1], whole + b"x", bytes(len(whole))):
         path.write_bytes(damaged)
         assert store.get("key", mapped=mapped) is None
 
@@ -128,6 +131,87 @@ def test_an_unfit_folder_is_done_without(folder, spoil, caplog):
     assert_right(model())
     assert caplog.text.count("cannot keep compiled code") == 1
     assert not list(folder.glob("*"))
+
+
+def writer(script):
+    """A process in which `item` is what belongs under the key "key"."""
+    prelude = "import os, shutil, numpy; from plait.cache import entries, store; item = numpy.arange(100_000)\n"
+    return subprocess.Popen([sys.executable, "-c", prelude + textwrap.dedent(script)])
+
+
+def test_racing_processes_find_an_entry_whole_or_not_at_all(folder):
+    script = """
+        store.MOST_BYTES, hits = 2_000_000, 0
+        while hits < 100:
+            store.put("key", item, mapped=True)
+            store.put(str(os.getpid()), item)
+            if (found := store.get("key", mapped=hits % 2 == 0)) is not None:
+                hits += 1
+                if hits % 20 == 0:
+                    shutil.rmtree(os.environ["PLAIT_CACHE_DIR"], ignore_errors=True)
+                assert (found == item).all()
+    """
+    assert [process.wait(120) for process in [writer(script) for _ in range(4)]] == [0] * 4
+
+
+def test_a_killed_writer_spoils_nothing_and_what_it_leaves_is_trimmed(folder, monkeypatch):
+    store.put("key", "old")
+    script = """
+        entries.write = lambda file, *_, **__: (file.write(item.data), file.flush(), os.kill(os.getpid(), 9))
+        store.put("key", item)
+    """
+    assert writer(script).wait(120) == -signal.SIGKILL
+    assert store.get("key") == "old" and len(os.listdir(folder)) == 2
+    monkeypatch.setattr(store, "MOST_BYTES", 100_000)
+    store.put("key", "new")
+    assert store.get("key") == "new" and os.listdir(folder) == ["key.plait"]
+
+
+def refusing(code):
+    def refuse(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    return refuse
+
+
+def test_a_full_disk_costs_one_warning_and_leaves_nothing(folder, tmp_path, monkeypatch, caplog):
+    model().save(tmp_path / "model.onnx")
+    monkeypatch.setattr(entries, "write", lambda file, *_, **__: (file.write(bytes(99)), refusing(errno.ENOSPC)()))
+    assert_right(plait.load(tmp_path / "model.onnx"))
+    assert caplog.text.count("No space left") == 1 and not os.listdir(folder)
+
+
+def test_a_read_only_home_is_done_without(folder, tmp_path, monkeypatch, caplog):
+    monkeypatch.delenv("PLAIT_CACHE_DIR")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    # Permissions would not stop root.
+    monkeypatch.setattr(os, "mkdir", refusing(errno.EROFS))
+    assert_right(model())
+    assert caplog.text.count("Read-only") == 1 and str(tmp_path) in caplog.text
+
+
+def test_a_read_only_cache_is_still_read(folder, monkeypatch, compilations):
+    assert_right(model())
+    for name in ("open", "utime", "unlink"):
+        monkeypatch.setattr(os, name, refusing(errno.EROFS))
+    assert_right(model())
+    assert compilations() == 1
+    assert_right(model(last=-1))
+    assert len(os.listdir(folder)) == 1
+
+
+def test_entries_are_private_and_no_others_are_trusted(folder, monkeypatch):
+    previous = os.umask(0)
+    try:
+        store.put("key", "item")
+    finally:
+        os.umask(previous)
+    assert [path.stat().st_mode & 0o777 for path in (folder, folder / "key.plait")] == [0o700, 0o600]
+    (folder / "key.plait").chmod(0o666)
+    assert store.get("key") is None
+    monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    assert store.folder() is None
 
 
 def test_sizes_keep_their_normal_form(folder):

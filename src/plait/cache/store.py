@@ -37,11 +37,15 @@ def folder() -> Path | None:
     except OSError as error:
         _do_without(given, error.strerror)
         return None
-    # Entries are code, so whoever can write them can run anything as this user.
-    if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+    if not _is_private(status):
         _do_without(given, "other users can write to it")
         return None
     return Path(given)
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Entries are code, so whoever can write them can run anything as this user."""
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 @cache
@@ -56,7 +60,10 @@ def get(key: str, *, mapped: bool = False) -> Any:
     path = place / (key + _SUFFIX)
     try:
         with path.open("rb") as file:
-            item = entries.read(file, os.fstat(file.fileno()).st_size, mapped=mapped)
+            # The folder may once have been open to others, or have been swapped since it was checked.
+            if not _is_private(status := os.fstat(file.fileno())):
+                return None
+            item = entries.read(file, status.st_size, mapped=mapped)
     except (OSError, entries.DamagedError):
         return None
     with suppress(OSError):
@@ -79,7 +86,8 @@ def put(key: str, item: object, *, mapped: bool = False) -> None:
     finally:
         with suppress(OSError):
             unfinished.unlink()
-    _trim(place)
+    with suppress(OSError):  # The folder may be deleted at any moment.
+        _trim(place)
 
 
 def remembered(
