@@ -2,6 +2,7 @@
 
 import html
 import json
+import sys
 from xml.etree import ElementTree
 
 import numpy as np
@@ -158,6 +159,14 @@ def test_a_function_and_a_tensor_are_drawn():
 def test_a_large_graph_shows_in_jupyter_as_its_page():
     found = inspect(layers(40, 2))
     assert html.escape(found.to_html()) in found._repr_mimebundle_()["text/html"]
+
+
+def test_without_graphviz_a_page_says_what_to_install_and_jupyter_shows_the_table(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pygraphviz", None)
+    found = inspect(layers())
+    with pytest.raises(plait.UnsupportedError, match="pip install 'pygraphviz"):
+        found.to_html()
+    assert str(found) in found._repr_mimebundle_()["text/plain"] and found.to_dot()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from plait.errors import UnsupportedError
 from plait.inspection.costs import Cost
 from plait.inspection.rows import Row
 from plait.inspection.text import printable, shortened
@@ -60,6 +61,8 @@ def _escaped(text: str) -> str:
 
 
 def rendered(source: str, format: str) -> str:
-    import pygraphviz  # Slow to import, and seldom needed.
-
+    try:
+        import pygraphviz
+    except ImportError:
+        raise UnsupportedError("drawing a graph needs Graphviz: pip install 'pygraphviz>=2.0'.") from None
     return str(pygraphviz.AGraph(string=source).draw(format=format, prog="dot").decode())

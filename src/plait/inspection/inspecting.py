@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from plait import passes
 from plait.api.model import Model
 from plait.api.variants import Variant
-from plait.errors import ArgumentError, Error
+from plait.errors import ArgumentError, Error, UnsupportedError
 from plait.formats.onnx.cutting import require_pins
 from plait.formats.onnx.importer import every_graph, is_weight
 from plait.inspection import abilities, drawing
@@ -164,10 +164,13 @@ class Inspection:
         return drawing.connected(self.inputs, self.nodes, self._ends)
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
-        if len(self.nodes) <= _MOST_NODES_PICTURED:
-            return {"image/svg+xml": drawing.rendered(self.to_dot(), "svg")}
-        attributes = 'sandbox="allow-scripts" style="width: 100%; height: 640px; border: 0"'
-        return {"text/html": f'<iframe {attributes} srcdoc="{html.escape(self.to_html())}"></iframe>'}
+        try:
+            if len(self.nodes) <= _MOST_NODES_PICTURED:
+                return {"image/svg+xml": drawing.rendered(self.to_dot(), "svg")}
+            attributes = 'sandbox="allow-scripts" style="width: 100%; height: 640px; border: 0"'
+            return {"text/html": f'<iframe {attributes} srcdoc="{html.escape(self.to_html())}"></iframe>'}
+        except UnsupportedError as error:
+            return {"text/plain": f"{self}\n\nThere is no picture, since {error}"}
 
     def __repr__(self) -> str:
         return f"Inspection({counted(len(self.nodes), 'node')}, {self.stage})"
