@@ -1,6 +1,7 @@
 import json
 import mmap
 import os
+import zipfile
 
 import numpy as np
 import pytest
@@ -167,6 +168,14 @@ def test_bad_files(tmp_path, name, contents, message):
         (tmp_path / name).write_bytes(contents)
     with pytest.raises(plait.Error, match=message):
         nn.read_weights(tmp_path / name)
+
+
+@pytest.mark.parametrize(("descr", "size"), [("<f4", 10**30), ("9" * 5000, 1)], ids=["size", "type"])
+def test_a_bad_header_in_an_npz_file(tmp_path, descr, size):
+    with zipfile.ZipFile(tmp_path / "w.npz", "w") as archive, archive.open("a.npy", "w") as member:
+        np.lib.format.write_array_header_1_0(member, {"descr": descr, "fortran_order": False, "shape": (size,)})
+    with pytest.raises(plait.FormatError, match=r'"a\.npy" is damaged'):
+        nn.read_weights(tmp_path / "w.npz")
 
 
 def test_objects_are_never_unpickled(tmp_path):

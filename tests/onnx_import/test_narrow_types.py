@@ -161,3 +161,9 @@ def test_compiled_weights_stay_as_small_as_in_the_file(name):
     assert_close(model.run({"x": x}).values(), [x @ (weights.astype(np.float32) * scales.repeat(32, 0))], 1e-4)
     (executable,) = model._executables.values()
     assert sum(array.nbytes for array in executable._constants.values()) < 1.1 * proto.ByteSize()
+
+
+def test_a_ragged_input_is_refused():
+    model = plait.load(from_text("g (int4[2] x) => (y) { y = Cast<to = 1>(x) }"))
+    with pytest.raises(plait.DTypeError, match="no array of numbers"):
+        model.interpret({"x": [[1], [1, 2]]})

@@ -192,9 +192,11 @@ def test_version_1_opens(tmp_path):
         (VERSION_1.replace(b'"version": "1"', b'"version": "2"'), "version 2.*Upgrade"),
         (VERSION_1.replace(b"plait.checkpoint", b"other.checkpoint"), "not a checkpoint"),
         (VERSION_1.replace(b"random", b"tandem"), "damaged"),
+        (VERSION_1.replace(b"[[[1, 1]]]", b"[[[1,-1]]]"), "negative"),
+        (VERSION_1.replace(b'[1], "data_offsets": [40, 48]', b'[0], "data_offsets": [40, 40]'), "where the run"),
         (VERSION_1[:-1], "cut short"),
     ],
-    ids=["newer", "foreign", "damaged", "short"],
+    ids=["newer", "foreign", "damaged", "batch", "place", "short"],
 )
 def test_files_that_cannot_be_resumed_are_kept(contents, words, tmp_path):
     (tmp_path / FILE).write_bytes(contents)

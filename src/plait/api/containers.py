@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.api.inputs import Container, Port, Unranked, as_input, require_declared_shapes
+from plait.api.inputs import Container, Port, Unranked, as_input, no_array, require_declared_shapes
 from plait.errors import DTypeError
 from plait.formats.onnx.element_types import STRING, is_coded, is_narrow
 from plait.formats.onnx.values import Coded, Form, Listed, Map, Nothing, Sliced, decoded, encoded, tensor_type, typed
@@ -35,7 +35,7 @@ def _tensor(name: str, port: Port, value: Any) -> Form:
     dtype = port.dtype or _coded_type_of(value)
     if dtype is None or not is_coded(dtype):
         return as_input(name, port, value)
-    array = _as_strings(name, port, value) if dtype == STRING else np.asarray(value, order="C")
+    array = _as_strings(name, port, value) if dtype == STRING else _as_numbers(name, port, value)
     if array.dtype != dtype:
         raise DTypeError(
             f"input {quoted(name)} needs {port}, but got {tensor_type(array.dtype, array.shape)}.\n"
@@ -50,6 +50,13 @@ def _coded_type_of(value: Any) -> DType | None:
     if not isinstance(value, np.ndarray | np.generic):
         return None
     return STRING if value.dtype.kind in "OSTU" else value.dtype if is_narrow(value.dtype) else None
+
+
+def _as_numbers(name: str, port: Port, value: Any) -> Array:
+    try:
+        return np.asarray(value, order="C")
+    except ValueError as error:
+        raise no_array(name, port, error) from None
 
 
 def _as_strings(name: str, port: Port, value: Any) -> Array:

@@ -85,7 +85,7 @@ def as_input(name: str, port: Port, value: Any) -> Array:
         array = np.asarray(value)
         have = dtypes.as_dtype(array.dtype)
     except (ValueError, DTypeError) as error:
-        raise DTypeError(f"input {quoted(name)} needs {port}, but got no array of numbers: {error}") from None
+        raise no_array(name, port, error) from None
     want = port.dtype or have
     # Python has no way to say that the 1 in [1, 2] is meant as a float.
     if hasattr(value, "dtype") or not (array.size == 0 or (dtypes.is_integer(have) and dtypes.is_float(want))):
@@ -97,6 +97,10 @@ def as_input(name: str, port: Port, value: Any) -> Array:
                 raise DTypeError(f"input {quoted(name)} needs {port}, but got {extreme}, which does not fit.")
     with np.errstate(over="ignore"):
         return np.require(array, want, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
+
+
+def no_array(name: str, port: Port, reason: Exception) -> DTypeError:
+    return DTypeError(f"input {quoted(name)} needs {port}, but got no array of numbers: {reason}")
 
 
 def require_same_kind(name: str, port: Port, given: TensorType) -> None:

@@ -1,8 +1,11 @@
 """Checkpoints. docs/training.md describes the file, and every release must read every earlier version of it."""
 
 import json
+import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,7 +18,7 @@ from plait.formats.files import remove_leftovers
 from plait.optim import Optimizer
 from plait.optim.misfits import kind_of, misfits
 from plait.state.module import Module
-from plait.training.history import History
+from plait.training.history import History, Table, length
 
 FILE, FORMAT, VERSION = "checkpoint.safetensors", "plait.checkpoint", 1
 Arrays: TypeAlias = dict[str, NDArray[Any]]
@@ -109,7 +112,7 @@ def read(folder: Path) -> Checkpoint | None:
     if not (path := folder / FILE).exists():
         return None
     arrays, metadata = weights.read(path)
-    if metadata.get("format") != FORMAT or not (version := metadata.get("version", "")).isdecimal():
+    if metadata.get("format") != FORMAT or not re.fullmatch("[0-9]{1,9}", version := metadata.get("version", "")):
         raise plait.FormatError(f"{str(path)!r} is not a checkpoint of plait's.")
     if int(version) > VERSION:
         raise plait.UnsupportedError(
@@ -117,7 +120,7 @@ def read(folder: Path) -> Checkpoint | None:
         )
     try:
         return _parsed(arrays, metadata)
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise plait.FormatError(f"the checkpoint {str(path)!r} is damaged: {type(error).__name__}: {error}") from None
 
 
@@ -137,9 +140,18 @@ def _parsed(arrays: Arrays, metadata: Mapping[str, str]) -> Checkpoint:
         )
         for rank in json.loads(metadata["ranks"])
     ]
-    if not ranks or "size" not in tables[0] or (tables[1] and "step" not in tables[1]):
+    if not ranks or not _tells_the_place(*tables):
         raise ValueError("it does not say where the run had got to.")
+    if not all(0 <= size <= sys.maxsize for rank in ranks for shapes in rank.shapes for size in chain(*shapes)):
+        raise ValueError("a batch has a negative or overflowing size.")
     return Checkpoint(State(under("model."), under("optimizer."), metadata["optimizer"]), History(*tables), ranks)
+
+
+def _tells_the_place(steps: Table, epochs: Table) -> bool:
+    if "size" not in steps or (epochs and "step" not in epochs):
+        return False
+    is_even = all(len(column) == length(table) for table in (steps, epochs) for column in table.values())
+    return is_even and all(0 <= end <= length(steps) for end in epochs.get("step", ()))
 
 
 def _entries(state: State) -> Arrays:

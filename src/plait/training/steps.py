@@ -82,7 +82,7 @@ class Steps:
         if wanted != [batch.shapes]:
             with undone(self._net, self._opt):
                 for shapes in wanted:
-                    self._run(batch._replace(arrays=list(map(np.resize, batch.arrays, shapes))))
+                    self._run(_resized(batch, shapes))
 
     def _learning(self, net: Module, opt: Optimizer, size: Tensor, *batch: Any) -> Any:
         self._was_traced = True
@@ -118,6 +118,13 @@ class Steps:
 
     def _flat_type(self) -> Any:
         return np.result_type(*{working_type(p) for p in self._net.trainable_parameters().values()})
+
+
+def _resized(batch: Batch, shapes: Sequence[Sequence[int]]) -> Batch:
+    try:
+        return batch._replace(arrays=list(map(np.resize, batch.arrays, shapes)))
+    except (MemoryError, OverflowError, ValueError):
+        raise plait.OutOfMemoryError(f"a batch that the checkpoint tells of is too large: {shapes}.") from None
 
 
 def _measures(batch: Batch, values: Mapping[str, Tensor]) -> Measures:

@@ -2,9 +2,7 @@
 
 import json
 import zipfile
-import zlib
 from pathlib import Path
-from tokenize import TokenError
 from typing import BinaryIO
 
 import numpy as np
@@ -15,13 +13,12 @@ from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted
 
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, MemoryError, RuntimeError, TokenError, TypeError, ValueError)
-
 
 def read(path: Path) -> Weights:
     arrays, metadata, place = {}, None, "it"
-    try:
-        with zipfile.ZipFile(path) as archive:
+    with path.open("rb") as file:
+        try:
+            archive = zipfile.ZipFile(file)
             for name in archive.namelist():
                 place = f"its entry {quoted(name)}"
                 with archive.open(name) as member:
@@ -29,8 +26,8 @@ def read(path: Path) -> Weights:
                         metadata = json_object(member.read(), "its text")
                     else:
                         arrays[name.removesuffix(".npy")] = _typed(np.lib.format.read_array(member, allow_pickle=False))
-    except _DAMAGE as error:
-        raise FormatError(f"{place} is damaged, or holds more than numbers: {str(error).rstrip('.')}.") from None
+        except Exception as error:  # Each decompressor has kinds of its own, and NumPy parses a header as Python.
+            raise FormatError(f"{place} is damaged, or holds more than numbers: {str(error).rstrip('.')}.") from None
     return Weights(arrays, as_metadata(metadata))
 
 
