@@ -9,7 +9,8 @@ import plait
 from plait.cli.options import JsonOption, ModelArgument, SettingsOption
 from plait.cli.random_inputs import parsed_settings
 from plait.cli.stream import parsed_axes
-from plait.cli.terminal import quoted, say_json, say_table
+from plait.cli.terminal import say_json, say_table
+from plait.ir.graph import quoted
 from plait.kernel.target import STANDARD
 
 OutputOption = Annotated[

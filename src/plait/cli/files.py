@@ -12,8 +12,8 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 import plait
-from plait.cli.terminal import quoted
 from plait.formats.files import destination, replacing
+from plait.ir.graph import quoted
 
 LONGEST_ZIP_NAME = 0xFFFF
 

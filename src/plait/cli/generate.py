@@ -11,7 +11,7 @@ import typer
 import plait
 from plait.cli.options import JsonOption
 from plait.cli.terminal import complain, say_json
-from plait.inspection.text import printable
+from plait.text import printable
 
 # Compiled code is cached for each size of context, so only a few are used.
 _LEAST_CONTEXT = 1024

@@ -9,7 +9,7 @@ import numpy as np
 
 import plait
 from plait.cli.files import read_npy, read_npz, read_pb
-from plait.cli.terminal import quoted
+from plait.ir.graph import quoted
 
 
 def read_inputs(arguments: Iterable[str], names: Collection[str]) -> dict[str, Any]:

@@ -9,7 +9,8 @@ import typer
 
 import plait
 from plait.cli.options import JsonOption, ModelArgument
-from plait.cli.terminal import quoted, say_json
+from plait.cli.terminal import say_json
+from plait.ir.graph import quoted
 from plait.nn import Module
 
 OfOption = Annotated[

@@ -11,7 +11,8 @@ import typer
 import plait
 from plait.cli.files import read_npz, require_destination
 from plait.cli.options import JsonOption, ModelArgument, ThreadsOption
-from plait.cli.terminal import quoted, say_json, say_lines
+from plait.cli.terminal import say_json, say_lines
+from plait.ir.graph import quoted
 
 SamplesOption = Annotated[
     Path, typer.Option(metavar="FILE.npz", help="An array for each input, with the samples along its first axis.")

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import plait
-from plait.cli.terminal import quoted, type_text
+from plait.cli.terminal import type_text
+from plait.ir.graph import quoted
 
 
 class Inputs(NamedTuple):

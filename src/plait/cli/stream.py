@@ -7,7 +7,8 @@ import typer
 
 import plait
 from plait.cli.options import JsonOption, ModelArgument
-from plait.cli.terminal import quoted, say, say_json
+from plait.cli.terminal import say, say_json
+from plait.ir.graph import quoted
 
 AxisOption = Annotated[
     list[str], typer.Option("--axis", metavar="AXIS", help="A free size such as T, or INPUT=NUMBER. Repeatable.")

@@ -1,4 +1,4 @@
-"""Plain text for the user. Names come from files, so nothing printed may control the terminal."""
+"""What the commands print. All of it passes through `printable`."""
 
 import json
 import logging
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, TextIO
 
 from plait.diagnostics import ASSEMBLY, LLVM_IR
-from plait.inspection.text import printable, table
+from plait.text import printable, table
 
 #: What each further -v adds: the times of passes, each rewrite, LLVM IR, and assembly.
 LEVELS = (logging.INFO, logging.DEBUG, LLVM_IR, ASSEMBLY)
@@ -54,10 +54,6 @@ def logging_at(verbosity: int) -> Iterator[None]:
 class _Complaining(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         complain(f"{record.name}: {record.getMessage()}".expandtabs())
-
-
-def quoted(name: object) -> str:
-    return '"' + printable(str(name)).replace('"', '\\"') + '"'
 
 
 def type_text(value: Any) -> str:

@@ -16,11 +16,12 @@ from plait.formats.onnx.source import Declaration
 from plait.inspection.differences import Difference, measure
 from plait.inspection.probing import Probe
 from plait.inspection.subjects import as_model
-from plait.inspection.text import counted, printable, shortened, table
+from plait.inspection.text import counted, shortened
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted
 from plait.ops.primitive import Accuracy
+from plait.text import printable, table
 
 INTERPRETER, ONNXRUNTIME = "interpreter", "onnxruntime"
 # A whole model may differ by this many times the tolerance of one node.

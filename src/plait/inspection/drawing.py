@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 from plait.errors import UnsupportedError
 from plait.inspection.costs import Cost
 from plait.inspection.rows import Row
-from plait.inspection.text import printable, shortened
+from plait.inspection.text import shortened
+from plait.text import printable
 
 _LONGEST_LABEL = 60
 #: From and to positions in a list of boxes.

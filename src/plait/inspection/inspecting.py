@@ -20,11 +20,12 @@ from plait.inspection.page import page
 from plait.inspection.rows import Listing, Row, cost_to_dict, peak_bytes, sized, type_to_dict
 from plait.inspection.subjects import Subject, subject_of
 from plait.inspection.surveying import Survey
-from plait.inspection.text import counted, first_of, plain, quantity, table
+from plait.inspection.text import counted, first_of, plain, quantity
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType, quoted
 from plait.ir.sizes import Size, Symbol, in_order, symbols_in
+from plait.text import table
 
 if TYPE_CHECKING:
     from plait.inspection.profiling import Profile

@@ -10,8 +10,9 @@ from plait.inspection import drawing, layout
 from plait.inspection.costs import Cost
 from plait.inspection.profiling import Profile
 from plait.inspection.rows import Row
-from plait.inspection.text import plain, printable
+from plait.inspection.text import plain
 from plait.ir import sizes
+from plait.text import printable
 
 # To be ranked and coloured, a formula needs values for its free sizes.
 _ASSUMED_SIZE = 100

@@ -16,11 +16,12 @@ from plait.api.variants import Variant, Variants
 from plait.inspection.costs import operations, tally
 from plait.inspection.rows import Listing, Row, primitives_in, source_of
 from plait.inspection.subjects import as_model, operators_of
-from plait.inspection.text import counted, duration, first_of, printable, quantity, shortened, table
+from plait.inspection.text import counted, duration, first_of, quantity, shortened
 from plait.ir import sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Node
 from plait.ir.sizes import Size, Symbol
+from plait.text import printable, table
 
 if TYPE_CHECKING:
     from plait.backends.cpu.image import Options

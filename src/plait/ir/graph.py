@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from plait.ir import sizes
 from plait.ir.dtypes import Array, DType
 from plait.ir.sizes import Expr, Shape, Size, Symbol
+from plait.text import printable
 
 Attrs: TypeAlias = Mapping[str, Any]
 
@@ -58,9 +59,9 @@ class Origin(NamedTuple):
         return f"in node {quoted(self.name)}"
 
 
-def quoted(name: str) -> str:
+def quoted(name: object) -> str:
     """A user's name for something, made safe to print: it cannot move the cursor or end the quotes."""
-    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name).replace('"', '\\"') + '"'
+    return '"' + printable(str(name)).replace('"', '\\"') + '"'
 
 
 _OPERATORS: dict[str, Operator] = {}

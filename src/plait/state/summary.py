@@ -5,6 +5,8 @@ from __future__ import annotations
 from textwrap import indent, shorten
 from typing import TYPE_CHECKING
 
+from plait import text
+
 if TYPE_CHECKING:
     from plait.state.module import Module
 
@@ -33,5 +35,4 @@ def table(module: Module) -> str:
         counts = (sum(int(x.size) for x in chosen) for chosen in (parameters, trainable.intersection(parameters)))
         total, learnt = (f"{count:,}" for count in counts)
         rows.append((indent(label, "  " * depths[name]), total, learnt))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(f"{a:<{widths[0]}}  {b:>{widths[1]}}  {c:>{widths[2]}}" for a, b, c in rows)
+    return "\n".join(text.table(rows, right=(1, 2)))

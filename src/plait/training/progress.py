@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from typing import Any, TextIO
 
+from plait.text import printable
+
 
 class _Plain(io.TextIOBase):
     """Passes text on to a stream, but says that it is no terminal."""
@@ -65,7 +67,7 @@ class Progress:
 
     def say(self, line: str) -> None:
         if self._shown:
-            print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line), file=sys.stderr, flush=True)
+            print(printable(line), file=sys.stderr, flush=True)
 
     def _title(self, number: int) -> str:
         return f"epoch {number + 1}/{self._epochs}"
