@@ -214,7 +214,7 @@ def test_initialisers(draw, deviation, is_uniform):
     ("call", "message"),
     [
         (lambda: nn.cross_entropy(LOGS, [0, 3]), "a class as its label"),
-        (lambda: plait.jit(nn.cross_entropy)(LOGS, np.array([0, -1])), "an index within its axis"),
+        (lambda: plait.jit(nn.cross_entropy)(LOGS, np.array([0, -1])), "a class as its label"),
         (lambda: plait.jit(nn.Embedding(3, 2))(np.array([3])), "an index within its axis"),
         (lambda: nn.cross_entropy(LOGS, [0]), "one label for each row"),
         (lambda: nn.cross_entropy(LOGS, [0.0, 1.0]), "integer labels, or probabilities"),
