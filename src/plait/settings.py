@@ -1,4 +1,4 @@
-"""Checks of the numbers that configure training. Each returns the number as Python's own type."""
+"""Checks of the numbers that a user gives as settings. Each returns the number as Python's own type."""
 
 import math
 from numbers import Integral, Real

@@ -26,7 +26,6 @@ class _Differentiated:
 
     def __init__(self, operation: str, function: Function, primals: Sequence[Any], has_aux: bool = False) -> None:
         self.operation, self.arguments = operation, Arguments(tuple(primals))
-        self._has_aux = has_aux
         if not self.arguments.tensors and (others := optree.tree_leaves(self.arguments.mirrored([]))):
             need = "tensors, modules, or tuples, lists and dicts of them, to differentiate by"
             raise ops.complain(operation, need, f"a {type(others[0]).__name__}", kind=DTypeError)

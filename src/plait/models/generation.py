@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import plait
-from plait import Tensor
+from plait import Tensor, settings
 from plait.models.causal import PAGE, Cache, Span
 from plait.models.language import LanguageModel
-from plait.models.sampling import Sampler, require_count
+from plait.models.sampling import Sampler
 
 # The cache for a model's whole context can be many times as large as its weights.
 DEFAULT_CONTEXT = 4096
@@ -28,8 +28,9 @@ class Generator:
     def __init__(self, model: plait.nn.Module, *, context: int | None = None, threads: int | None = None) -> None:
         if not isinstance(model, LanguageModel):
             raise plait.ArgumentError(f"generation needs a model of the next token, but got a {type(model).__name__}.")
-        require_count("context", context, least=1)
-        self.context = min(DEFAULT_CONTEXT, model.context_length) if context is None else int(context)
+        self.context = (
+            min(DEFAULT_CONTEXT, model.context_length) if context is None else settings.count("context", context)
+        )
         if self.context > model.context_length:
             raise plait.ArgumentError(f"the model's context length is {model.context_length}, but got {context}.")
         cache = Cache(*model.cache_sizes, self.context)
@@ -59,7 +60,8 @@ class Generator:
         It is greedy unless `temperature`, `top_k` or `top_p` is given. `stop` defaults to the model's `stop_tokens`.
         """
         sample = Sampler(temperature, top_k, top_p, seed)
-        require_count("max_new_tokens", max_new_tokens, least=0)
+        if max_new_tokens is not None:
+            settings.count("max_new_tokens", max_new_tokens, least=0)
         self.reset()
         logits = self.feed(prompt)
         room = self.context - len(self._text)

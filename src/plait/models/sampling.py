@@ -1,13 +1,13 @@
 """Chooses the next token from its logits."""
 
 import math
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import plait
+from plait.settings import amount, count
 
 _NUMBER = (int, float, np.floating)
 
@@ -18,14 +18,11 @@ class Sampler:
     def __init__(self, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None) -> None:
         is_limited = top_k is not None or top_p is not None
         temperature = float(is_limited) if temperature is None else temperature
-        if not (isinstance(temperature, _NUMBER) and 0 <= temperature < math.inf):
-            raise plait.ArgumentError(f"temperature must be a number from 0, but got {temperature!r}.")
         if not (top_p is None or (isinstance(top_p, _NUMBER) and 0 < top_p <= 1)):
             raise plait.ArgumentError(f"top_p must be above 0 and at most 1, but got {top_p!r}.")
-        require_count("top_k", top_k, least=1)
-        require_count("seed", seed, least=0)
-        self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
-        self._random = np.random.default_rng(seed)
+        self._temperature, self._top_p = amount("temperature", temperature), top_p
+        self._top_k = None if top_k is None else count("top_k", top_k)
+        self._random = np.random.default_rng(None if seed is None else count("seed", seed, least=0))
 
     def __call__(self, logits: NDArray[Any]) -> int:
         best = int(logits.argmax())  # It finds a NaN too.
@@ -44,8 +41,3 @@ class Sampler:
             weights[weights < ranked[np.searchsorted(totals, self._top_p * totals[-1])]] = 0
         totals = np.cumsum(weights)
         return int(tokens[np.searchsorted(totals, self._random.random() * totals[-1], side="right")])
-
-
-def require_count(name: str, value: Any, *, least: int) -> None:
-    if not (value is None or (isinstance(value, Integral) and int(value) >= least)):
-        raise plait.ArgumentError(f"{name} must be a whole number from {least}, but got {value!r}.")

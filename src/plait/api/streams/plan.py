@@ -7,6 +7,7 @@ from fractions import Fraction
 from numbers import Integral
 from typing import TypeAlias
 
+from plait import settings
 from plait.api.boundary import Boundary
 from plait.api.inputs import describe
 from plait.api.model import Model
@@ -44,11 +45,10 @@ class Plan:
     def __init__(self, model: Model, axis: Axis, chunk: int = 1) -> None:
         if not isinstance(model, Model):
             raise ArgumentError(f"only a Model streams, from plait.load or plait.trace, but got {model!r}.")
-        if not isinstance(chunk, Integral) or chunk < 1:
-            raise ArgumentError(f"chunk must be a whole number of frames, at least 1, but got {chunk!r}.")
+        chunk = settings.count("chunk", chunk)
         variant, streamed = _along(model, axis)
         self.weights = [weight.value for weight in variant.weights]
-        self.offline = Offline(variant.graph, streamed, [weight.compute() for weight in self.weights], int(chunk))
+        self.offline = Offline(variant.graph, streamed, [weight.compute() for weight in self.weights], chunk)
         self.chunks = Symbol("chunks")
         self.step = step = self.offline.step(self.chunks)
         self.chunk = step.chunk

@@ -4,16 +4,16 @@ import json
 import os
 import re
 from contextlib import suppress
-from numbers import Integral
 from pathlib import Path
 
-from plait.errors import ArgumentError, FormatError
+from plait.errors import FormatError
 from plait.formats.files import replacing
 from plait.formats.onnx.locating import Place
 from plait.formats.weights import safetensors
 from plait.formats.weights.contents import Weights, json_object
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted
+from plait.settings import count
 
 SUFFIX = ".safetensors.index.json"
 _USUAL_BYTES = 5 * 10**9
@@ -37,10 +37,9 @@ def read(index: Place) -> Weights:
 
 def write(index: Path, weights: Weights, most_bytes: int | None) -> None:
     """The shards of each save have new names, so replacing the index switches to all of them at once."""
-    if most_bytes is not None and not (isinstance(most_bytes, Integral) and most_bytes > 0):
-        raise ArgumentError(f"max_shard_bytes must be a whole number above 0, but got {most_bytes!r}.")
+    most_bytes = _USUAL_BYTES if most_bytes is None else count("max_shard_bytes", most_bytes)
     stem, stamp = index.name.removesuffix(SUFFIX), os.urandom(4).hex()
-    parts = _divided(weights.arrays, most_bytes or _USUAL_BYTES)
+    parts = _divided(weights.arrays, most_bytes)
     shards = {f"{stem}-{stamp}-{i:05}-of-{len(parts):05}.safetensors": part for i, part in enumerate(parts, 1)}
     homes = {name: home for home, part in shards.items() for name in part}
     total = sum(array.nbytes for array in weights.arrays.values())
