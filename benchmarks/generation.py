@@ -2,7 +2,6 @@
 
 import math
 import multiprocessing
-import re
 import statistics
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from benchmarks.arguments import make_parser, positive
 from benchmarks.llama_cpp import HOW_TO_GET, TYPES, LlamaCpp
 from benchmarks.report import table
 from benchmarks.timing import best_medians
+from benchmarks.worker import peak_bytes
 from plait.models.folders import find_folder
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -72,11 +72,6 @@ def measure(folder: Path, bits: int, threads: int, runs: int) -> Measurement:
         interpreter,
         peak_bytes(),
     )
-
-
-def peak_bytes() -> int:
-    """Linux's own figure, since `getrusage` inherits that of the parent."""
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
 def bandwidth(threads: int) -> float:

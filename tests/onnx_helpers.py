@@ -24,6 +24,10 @@ def ints(*values):
     return np.array(values, np.int64)
 
 
+def texts(*strings):
+    return np.array(strings, object)
+
+
 def noise(*shape, dtype=np.float32):
     """The same numbers for the same shape."""
     return np.asarray(np.random.default_rng([7, *shape]).standard_normal(shape)).astype(dtype)

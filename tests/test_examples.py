@@ -1,5 +1,6 @@
 """The examples, run as a user runs them, and plait in SciPy's hands."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -79,3 +80,23 @@ def test_jitted_functions_are_scipy_callbacks_as_they_are(method, callbacks):
     result = optimize.minimize(x0=np.array([1.3, 0.7, 0.8]), method=method, **callbacks)
     assert result.success, result.message
     assert_allclose(result.x, 1, atol=1e-2)
+
+
+def test_digits_tells_bars_from_stripes_and_saves_its_network(tmp_path):
+    labels = np.arange(80) % 2
+    pictures = np.random.default_rng(0).integers(0, 64, (80, 28, 28))
+    pictures[labels == 0, 12:16], pictures[labels == 1, :, 12:16] = 255, 255
+    np.savetxt(tmp_path / "digits.csv", np.column_stack([pictures.reshape(80, -1), labels]), "%d", ",")
+    report = run_example(
+        "digits.py", "--data", tmp_path / "digits.csv", "-o", tmp_path / "digits.onnx", folder=tmp_path
+    )
+    assert report.startswith("100.0% of 16 held-out")
+    scores = plait.load(tmp_path / "digits.onnx").interpret({"pictures": pictures[:4, None] / 255})["scores"]
+    assert scores.argmax(1).tolist() == [0, 1, 0, 1]
+
+
+def test_characters_learns_a_refrain(tmp_path):
+    (tmp_path / "text.txt").write_text("one two three. " * 44)
+    report = run_example("characters.py", tmp_path / "text.txt", "--epochs", "40", folder=tmp_path)
+    assert float(re.search(r"costs (\S+) bits", report)[1]) < 0.3
+    assert "one two three. one two three." in report

@@ -7,48 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from small_models import CONFIGS
+from small_models import CONFIGS, END, START, TEMPLATE, write_tokenizer
 
 import plait
 from plait import models, nn
 from plait.cli import main
 from plait.models.loading import build
 
-START, END = 256, 257
-TEMPLATE = """\
-{% for message in messages %}
-    {% if message.role == "tool" %}{{ raise_exception("no tools") }}{% endif %}
-{{ bos_token + message.role[0] + message.content + eos_token }}{% endfor %}
-{% if add_generation_prompt %}{{ bos_token }}a{% endif %}"""
-
-
-def bytewise():
-    """A tokenizer whose ids are the bytes of UTF-8, and which puts START first."""
-    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    hidden = [byte for byte in range(256) if byte not in visible]
-    vocabulary = {chr(byte): byte for byte in visible} | {chr(256 + i): byte for i, byte in enumerate(hidden)}
-    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    flags = {"special": True, "single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
-    text = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
-    start = {"<s>": {"id": "<s>", "ids": [START], "tokens": ["<s>"]}}
-    pair = [*text, {"Sequence": {"id": "B", "type_id": 1}}]
-    return {
-        "version": "1.0",
-        "truncation": {"max_length": 3, "strategy": "LongestFirst", "stride": 0, "direction": "Right"},
-        "added_tokens": [{"id": START, "content": "<s>", **flags}, {"id": END, "content": "</s>", **flags}],
-        "pre_tokenizer": level,
-        "post_processor": {"type": "TemplateProcessing", "single": text, "pair": pair, "special_tokens": start},
-        "decoder": level,
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
-    }
-
 
 @pytest.fixture
 def folder(tmp_path):
-    settings = {"chat_template": TEMPLATE, "bos_token": "<s>", "eos_token": {"content": "</s>"}, "add_bos_token": True}
-    (tmp_path / "tokenizer.json").write_text(json.dumps(bytewise()))
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    return tmp_path
+    return write_tokenizer(tmp_path)
 
 
 def user(content):

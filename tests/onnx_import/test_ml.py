@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from onnx_helpers import Free, assert_close, floats, ints, noise, one_node, run, run_onnxruntime
+from onnx_helpers import Free, assert_close, floats, ints, noise, one_node, run, run_onnxruntime, texts
 
 import plait
 
@@ -26,10 +26,6 @@ def case(op_type, *operands, **options):
 
 def listed(*shape):
     return noise(*shape).ravel().tolist()
-
-
-def texts(*strings):
-    return np.array(strings, object)
 
 
 def forest(prefix, targets, *, trees=5, depth=4, modes=MODES, votes_a_leaf=1, positive=False):

@@ -5,17 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
-from onnx_helpers import PATHS, Free, Stored, agrees, floats, from_text, ints, one_node, run, run_node
+from onnx_helpers import PATHS, Free, Stored, agrees, floats, from_text, ints, one_node, run, run_node, texts
 
 import plait
 import plait.onnxruntime as ort
 from plait.formats.onnx import handles
 
 GREETER = """g (string[N] x) => (y) <string[1] hello = {"hello "}> { y = StringConcat(hello, x) }"""
-
-
-def texts(*strings):
-    return np.array(strings, object)
 
 
 def test_moving_and_comparing_call_no_python(path):
