@@ -9,7 +9,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from plait.kernel import coefficients
+from plait.kernel import angles, coefficients
 from plait.kernel.function import Variable
 from plait.kernel.values import (
     F32,
@@ -41,8 +41,6 @@ _FORMATS = {
 }
 # Pi / 2 in four parts. The first three have 33 bits, so their products with up to 2**20 turns are exact.
 _QUARTER_TURN = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32)
-# Beyond this, the count of quarter turns no longer fits the fraction of a float64.
-_GREATEST_WHOLE_ANGLE = 2.0**50
 _GREATEST_REDUCED_ANGLE = 1e6
 
 
@@ -157,7 +155,7 @@ def erf(x: Value) -> Value:
 
 
 def sin(x: Value) -> Value:
-    """3 ulp. Beyond a million radians it calls the C library, one element at a time."""
+    """3 ulp. Beyond a million radians it calls the C library, one element at a time, or without one, `angles`."""
     return select(x.eq(0), x, _sine(x, 0, "sin"))
 
 
@@ -171,18 +169,27 @@ def _sine(x: Value, quarters_ahead: int, name: str) -> Value:
     n, quarters = _nearest(wide, 2 / math.pi)
     for part in _QUARTER_TURN:
         r = multiply_add(n, -part, r)
-    quarters, square = quarters + quarters_ahead, r * r
-    sine = multiply_add(_polynomial(square, coefficients.SIN_64), square * r, r)
-    cosine = multiply_add(_polynomial(square, coefficients.COS_64), square, 1)
-    size = select((quarters & 1).ne(0), cosine, sine)
-    result = Variable(select((quarters & 2).ne(0), -size, size))
-    if not x.function.target.has_libm:
-        return select(abs(wide) < _GREATEST_WHOLE_ANGLE, result.get(), math.nan).to(x.type)
     huge = abs(wide) > _GREATEST_REDUCED_ANGLE
+    if not x.function.target.has_libm:
+        reduced, count = Variable(r), Variable(quarters)
+        with x.function.when(huge & (abs(wide) < math.inf)):
+            for variable, value in zip((reduced, count), angles.reduced(wide), strict=True):
+                variable.set(value)
+        return _turned_sine(reduced.get(), count.get() + quarters_ahead).to(x.type)
+    result = Variable(_turned_sine(r, quarters + quarters_ahead))
     with x.function.when(fold_lanes(huge, operator.or_)):
         exact = x.function.call_external(f"llvm.{name}.{wide.type.suffix}", wide.type, wide)
         result.set(select(huge, exact, result.get()))
     return result.get().to(x.type)
+
+
+def _turned_sine(r: Value, quarters: Value) -> Value:
+    """The sine of `r`, which is within an eighth of a turn of 0, plus so many quarter turns."""
+    square = r * r
+    sine = multiply_add(_polynomial(square, coefficients.SIN_64), square * r, r)
+    cosine = multiply_add(_polynomial(square, coefficients.COS_64), square, 1)
+    size = select((quarters & 1).ne(0), cosine, sine)
+    return select((quarters & 2).ne(0), -size, size)
 
 
 def atan2(y: Value, x: Value) -> Value:
@@ -198,7 +205,7 @@ def atan2(y: Value, x: Value) -> Value:
 
 
 def pow(base: Value, exponent: Value) -> Value:
-    """1 ulp. In float64 it calls the C library, one element at a time, or without one is good to 2e-13."""
+    """1 ulp. In float64 it calls the C library, one element at a time, or without one is good to 3e-13."""
     base, exponent = unify(base, exponent)
     if base.type.bits == 64 and base.function.target.has_libm:
         return intrinsic("pow", base, exponent)
