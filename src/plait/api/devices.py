@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from functools import cache
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -16,6 +15,8 @@ from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType
 from plait.ops import Tensor
+from plait.ops.exchange import DLPACK_CUDA, DLPACK_SIMULATED
+from plait.ops.residence import on_host
 
 if TYPE_CHECKING:
     from plait.backends.cpu.executable import Executable
@@ -32,6 +33,8 @@ class Compiler(Protocol):
 class Host:
     """The CPU. A buffer is what its code reads and writes: here an ndarray."""
 
+    _reader = "a function compiled for the CPU"
+
     def compiler(
         self, threads: int | None, *, winograd: bool, checked: bool = False, to_host: bool = False
     ) -> Compiler:
@@ -44,7 +47,7 @@ class Host:
 
     def ready(self, value: Any) -> Array:
         """An argument as something that code can read: `value` itself, if it is one."""
-        array = value.compute() if isinstance(value, Tensor) else np.asarray(value)
+        array = value.compute() if isinstance(value, Tensor) else on_host(value, self._reader)
         if array.dtype not in dtypes.NATIVE or not (flags := array.flags).c_contiguous or not flags.aligned:
             return np.require(array, dtypes.as_dtype(array.dtype), ["C_CONTIGUOUS", "ALIGNED"])
         return array
@@ -71,14 +74,12 @@ HOST = Host()
 def device_named(name: str) -> Host:
     if not isinstance(name, str) or not re.fullmatch(r"cpu|cuda(:([0-9]+|simulated))?", name):
         raise ArgumentError(f'device must be "cpu", "cuda", "cuda:N" or "cuda:simulated", but got {name!r}.')
-    return HOST if name == "cpu" else _gpu(name.partition(":")[2].lstrip("0"))
-
-
-@cache
-def _gpu(which: str) -> Host:
+    if name == "cpu":
+        return HOST
     from plait.api.gpus import OnGpu
 
-    return OnGpu(which)
+    which = name.partition(":")[2]
+    return OnGpu((DLPACK_SIMULATED, 0) if which == "simulated" else (DLPACK_CUDA, int(which or 0)))
 
 
 def compiler_options(threads: int | None, *, winograd: bool = True) -> Options:

@@ -4,22 +4,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from plait.api.devices import Compiler, Host
-from plait.backends.cuda import dlpack
 from plait.backends.cuda.device import DeviceArray
-from plait.backends.cuda.driver import Gpu
 from plait.backends.cuda.executable import Executable, Prepared
-from plait.backends.cuda.simulation import Simulation
+from plait.backends.cuda.tensors import borrowed, device_at, resident
 from plait.errors import ArgumentError
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType
 from plait.ops import Tensor
-from plait.ops.exchange import Resident
+from plait.ops.exchange import gpu_of
 from plait.ops.residence import resident_tensor
 
 
 class OnGpu(Host):
-    def __init__(self, which: str) -> None:
-        self._device = Simulation() if which == "simulated" else Gpu(int(which or 0))
+    def __init__(self, place: tuple[int, int]) -> None:
+        self._device = device_at(place)
+        self._reader = f"a function compiled for {self._device.name}"
 
     def compiler(
         self, threads: int | None, *, winograd: bool, checked: bool = False, to_host: bool = False
@@ -34,21 +33,16 @@ class OnGpu(Host):
         return compile
 
     def ready(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return (
-                value._resident.buffer
-                if value._resident and self.holds(value._resident.buffer)
-                else super().ready(value)
-            )
-        if hasattr(value, "__dlpack_device__") and tuple(value.__dlpack_device__()) == self._device.place:
-            return dlpack.from_dlpack(value, self._device)
-        return super().ready(value)
+        if not isinstance(value, Tensor):
+            return borrowed(value, self._device.place) if gpu_of(value) == self._device.place else super().ready(value)
+        buffer = value._resident and value._resident.buffer
+        return buffer if self.holds(buffer) else super().ready(value)
 
     def kept(self, tensor: Tensor) -> Any:
         if not self.holds(buffer := self.ready(tensor)):
             with self._device.current():
                 buffer = self._device.holding(buffer)
-            tensor._resident = self._resident(buffer, is_home=False)
+            tensor._resident = resident(buffer, is_home=False)
         return buffer
 
     def holds(self, buffer: object) -> bool:
@@ -61,16 +55,7 @@ class OnGpu(Host):
             return self._device.holding(buffer)
 
     def tensor(self, type: TensorType, buffer: Any) -> Tensor:
-        return resident_tensor(type, self._resident(buffer, is_home=True))
-
-    def _resident(self, buffer: DeviceArray, *, is_home: bool) -> Resident:
-        return Resident(
-            buffer,
-            self._device.place,
-            is_home,
-            buffer.to_host,
-            lambda copy: dlpack.capsule_of(buffer.copy() if copy else buffer),
-        )
+        return resident_tensor(type, resident(buffer))
 
 
 class _ToHost(Executable):

@@ -11,6 +11,8 @@ from plait.formats.onnx.element_types import is_coded, spelt
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import TensorType, quoted
+from plait.ops.exchange import ExchangeError
+from plait.ops.residence import on_host
 
 
 class Unranked(NamedTuple):
@@ -82,8 +84,10 @@ def as_input(name: str, port: Port, value: Any) -> Array:
     ):
         return value
     try:
-        array = np.asarray(value)
+        array = on_host(value, f"input {quoted(name)}")
         have = dtypes.as_dtype(array.dtype)
+    except ExchangeError:
+        raise
     except (ValueError, DTypeError) as error:
         raise no_array(name, port, error) from None
     want = port.dtype or have

@@ -10,8 +10,10 @@ from plait import ops
 from plait.errors import ArgumentError, DTypeError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
+from plait.ir.graph import TensorType
 from plait.ops import Tensor
-from plait.ops.exchange import ExchangeError, require_device
+from plait.ops.exchange import ExchangeError, gpu_of, name_of, require_device
+from plait.ops.residence import resident_tensor
 from plait.ops.sources import Holder, TensorLike
 
 
@@ -73,8 +75,21 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
         return asarray(x, copy=copy)
     if not hasattr(x, "__dlpack__"):
         raise ops.complain("from_dlpack", "an object with __dlpack__", f"a {type(x).__name__}", kind=DTypeError)
+    if gpu := gpu_of(x):
+        return _from_gpu(x, gpu, to_host=device is not None, copy=copy)
     try:
         array = np.from_dlpack(x)
     except (BufferError, RuntimeError) as error:
         raise ops.complain("from_dlpack", "an array that the CPU can read", error, kind=ExchangeError) from None
     return asarray(array, copy=bool(copy))
+
+
+def _from_gpu(x: Any, gpu: tuple[int, int], *, to_host: bool, copy: bool | None) -> Tensor:
+    from plait.backends.cuda.tensors import borrowed, resident
+
+    if to_host and copy is False:
+        raise ops.complain("from_dlpack", f"a copy to leave {name_of(gpu)}", "copy=False", kind=ExchangeError)
+    array = borrowed(x, gpu)
+    if to_host:
+        return ops.constant(array.to_host())
+    return resident_tensor(TensorType(array.dtype, array.shape), resident(array.copy() if copy else array))

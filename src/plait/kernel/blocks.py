@@ -12,7 +12,7 @@ from plait.kernel.function import Function
 from plait.kernel.values import I32, I64, PTR, Type, Value, select
 
 THREADS = 256
-#: A simulated kernel takes its arguments as 64-bit words, the size of its grid, and whether threads go backwards.
+#: A simulated kernel takes its arguments as 64-bit words, the size of its grid, and whether it goes backwards.
 SIMULATED_PARAMETERS = (PTR, I64, I64)
 
 
@@ -58,7 +58,7 @@ class Block:
 
 
 class SimulatedBlock(Block):
-    """The same on the host. Shared memory starts as NaN, and threads can take either order, so that a race shows."""
+    """The same on the host. So that a race shows, shared memory starts as NaN, and work can go in either order."""
 
     def __init__(self, function: Function) -> None:
         super().__init__(function)
@@ -83,10 +83,15 @@ class SimulatedBlock(Block):
 
     @contextmanager
     def each_of(self, count: Value) -> Iterator[Value]:
-        with self.function.loop(0, self._grid) as block, self.function.loop(block, count, self._grid) as number:
+        with self._in_order(self._grid) as block, self.function.loop(block, count, self._grid) as number:
             yield number
 
     @contextmanager
     def phase(self) -> Iterator[Value]:
-        with self.function.loop(0, THREADS) as turn:
-            yield select(self._backwards.ne(0), THREADS - 1 - turn, turn)
+        with self._in_order(self.function.index(THREADS)) as thread:
+            yield thread
+
+    @contextmanager
+    def _in_order(self, count: Value) -> Iterator[Value]:
+        with self.function.loop(0, count) as turn:
+            yield select(self._backwards.ne(0), count - 1 - turn, turn)

@@ -6,7 +6,7 @@ CACHE_LINE = 64
 
 
 def _alignment(type: Type) -> int:
-    return type.bits // 8
+    return max(type.bits // 8, 1)
 
 
 def load(type: Type, pointer: Value, mask: Value | None = None, *, constant: bool = False) -> Value:
@@ -57,6 +57,11 @@ def atomic_store(value: Value, pointer: Value, ordering: str = "seq_cst") -> Non
 def atomic_add(pointer: Value, amount: Value) -> Value:
     """Returns what was there before."""
     return pointer.function.effect(amount.type, f"atomicrmw add {pointer}, {amount} seq_cst")
+
+
+def atomic_lower(pointer: Value, bound: Value) -> None:
+    """Leaves the lesser of a signed `bound` and what is there. It orders no other access."""
+    pointer.function.effect(bound.type, f"atomicrmw min {pointer}, {bound} monotonic")
 
 
 def atomic_replace(pointer: Value, expected: Value, new: Value) -> Value:

@@ -11,6 +11,8 @@ API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 DEVICE = "cpu"
 #: DLPack's number for the CPU, and which one.
 DLPACK_DEVICE = (1, 0)
+#: Its numbers for NVIDIA's GPUs, and for the devices that it leaves to each library.
+DLPACK_CUDA, DLPACK_SIMULATED = 2, 12
 
 
 class ExchangeError(UnsupportedError, BufferError):
@@ -26,8 +28,8 @@ class Resident(NamedTuple):
     #: Whether the tensor was made there, rather than copied there.
     is_home: bool
     fetch: Callable[[], Array]
-    #: Given whether to copy.
-    capsule: Callable[[bool], Any]
+    #: Given DLPack's `max_version` and `copy`.
+    capsule: Callable[[tuple[int, int] | None, bool | None], Any]
 
 
 def require_device(operation: str, device: object) -> None:
@@ -35,9 +37,23 @@ def require_device(operation: str, device: object) -> None:
         raise complain(operation, f"the device {DEVICE!r}", repr(device), kind=ArgumentError)
 
 
+def gpu_of(x: Any) -> tuple[int, int] | None:
+    """The GPU on which any library's array lies, if it does."""
+    kind, number = x.__dlpack_device__() if hasattr(type(x), "__dlpack_device__") else DLPACK_DEVICE
+    return (int(kind), int(number)) if kind in (DLPACK_CUDA, DLPACK_SIMULATED) else None
+
+
+def name_of(gpu: tuple[int, int]) -> str:
+    return f"cuda:{'simulated' if gpu[0] == DLPACK_SIMULATED else gpu[1]}"
+
+
+def knows_read_only(max_version: tuple[int, int] | None) -> bool:
+    return max_version is not None and max_version[0] >= 1
+
+
 def capsule(array: Array, *, max_version: tuple[int, int] | None, copy: bool | None, **options: Any) -> Any:
     """A read-only array as a DLPack capsule."""
-    can_be_read_only = max_version is not None and max_version[0] >= 1
+    can_be_read_only = knows_read_only(max_version)
     # Some consumers abort at a negative stride.
     if copy or (copy is None and (not can_be_read_only or any(stride < 0 for stride in array.strides))):
         array = array.copy()

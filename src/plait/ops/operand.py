@@ -12,7 +12,7 @@ import numpy as np
 import plait.ops as ops
 from plait.errors import ArgumentError, DTypeError, ShapeError
 from plait.ir.dtypes import Array
-from plait.ops.exchange import API_VERSIONS, DEVICE, DLPACK_DEVICE, capsule, require_device
+from plait.ops.exchange import API_VERSIONS, DEVICE, DLPACK_DEVICE, ExchangeError, capsule, name_of, require_device
 from plait.ops.origins import complain
 
 if TYPE_CHECKING:
@@ -119,8 +119,12 @@ class Operand:
         copy: bool | None = None,
     ) -> Any:
         tensor, place = self._as_tensor(), self.__dlpack_device__()
-        if tensor._resident and place != DLPACK_DEVICE and dl_device in (None, place):
-            return tensor._resident.capsule(bool(copy))
+        if tensor._resident and place != DLPACK_DEVICE:
+            if dl_device in (None, place):
+                # The device has finished with it, so the consumer's `stream` has nothing to wait for.
+                return tensor._resident.capsule(max_version, copy)
+            if copy is False:
+                raise complain("DLPack", f"a copy to leave {name_of(place)}", "copy=False", kind=ExchangeError)
         return capsule(tensor.compute(), stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -103,6 +103,13 @@ class Tensor(Operand):
             array = array.view()
             array.flags.writeable = False
         return array
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy takes its elements along on the host, since a device belongs to one process."""
+        if self._resident is None:
+            return vars(self)
+        self.compute()
+        return vars(self) | {"_resident": None}
 
     def __bool__(self) -> bool:
         return bool(self.item())

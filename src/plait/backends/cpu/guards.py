@@ -17,13 +17,13 @@ Side: TypeAlias = Literal["start", "end"]
 SIDES: tuple[Side, Side] = ("start", "end")
 _PROT_NONE = 0
 # As a float this is NaN, and as an index it is far out: reading it before it is written shows.
-_POISON = 0xFF
+POISON = 0xFF
 
 
 def guarded_bytes(size: int, side: Side) -> Array:
     inner = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
     pages = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
-    pages[:] = _POISON
+    pages[:] = POISON
     for start in (0, inner + mmap.PAGESIZE):
         if libc.mprotect(ctypes.c_void_p(pages.ctypes.data + start), ctypes.c_size_t(mmap.PAGESIZE), _PROT_NONE):
             raise MemoryError("no guard page could be made")

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,7 @@ from plait.errors import OutOfMemoryError
 from plait.ir.dtypes import Array, DType
 from plait.kernel.function import Module
 from plait.kernel.target import Target
+from plait.ops.exchange import name_of
 
 #: Launches a kernel on a grid of so many blocks, with its arguments as 64-bit words. It holds its module.
 Launcher: TypeAlias = Callable[[int, Sequence[int]], None]
@@ -21,10 +23,20 @@ Launcher: TypeAlias = Callable[[int, Sequence[int]], None]
 _MOST_SPARE_BLOCKS = 64
 
 
-class Device(ABC):
-    """All but `current` are called within `current`. Work is done in the order in which it is asked for."""
+@dataclass(eq=False)
+class _Memory:
+    address: int
+    size: int
+    #: Whether another library has seen it. That one's streams may still be using it after it is let go.
+    was_lent: bool = False
 
-    name: str
+
+class Device(ABC):
+    """All but `current` are called within `current`. Work is done in the order in which it is asked for.
+
+    Whoever asks for work on an array holds the array until it has waited, so memory that is let go is idle.
+    """
+
     target: Target
     #: As DLPack has it: the kind of device, and which one.
     place: tuple[int, int]
@@ -32,8 +44,12 @@ class Device(ABC):
     most_blocks: int
 
     def __init__(self) -> None:
-        #: Memory that has been let go, by size and address. Finalisers add to it, so they never call the driver.
-        self._spare: deque[tuple[int, int]] = deque()
+        #: Memory that has been let go, oldest first. Finalisers add to it, so they never call the driver.
+        self._spare: deque[_Memory] = deque()
+
+    @property
+    def name(self) -> str:
+        return name_of(self.place)
 
     def current(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -66,20 +82,27 @@ class Device(ABC):
         if address is None:
             self._reused(0, keep=0)
             if (address := self._allocate(size)) is None:
-                raise OutOfMemoryError(f"the run needs {size:,} bytes more than {self.name} has free.")
-        array = DeviceArray(self, address, tuple(shape), dtype)
-        weakref.finalize(array, self._spare.append, (size, address)).atexit = False
+                raise OutOfMemoryError(f"the run needs another {size:,} bytes, which {self.name} does not have free.")
+        array = DeviceArray(self, address, tuple(shape), dtype, memory := _Memory(address, size))
+        weakref.finalize(array, self._spare.append, memory).atexit = False
         return array
 
     def _reused(self, size: int, keep: int = _MOST_SPARE_BLOCKS) -> int | None:
+        """The address of a spare block of that size. On the way, it frees all but the last `keep` of the others."""
         for left in reversed(range(len(self._spare))):
             try:
                 spare = self._spare.popleft()
-            except IndexError:
+            except IndexError:  # Another thread has taken the rest.
                 break
-            if spare[0] == size:
-                return spare[1]
-            self._spare.append(spare) if left < keep else self._free(spare[1])
+            if spare.was_lent:
+                self.wait()
+                spare.was_lent = False
+            if spare.size == size:
+                return spare.address
+            if left < keep:
+                self._spare.append(spare)
+            else:
+                self._free(spare.address)
         return None
 
     def holding(self, array: Array) -> "DeviceArray":
@@ -110,4 +133,12 @@ class DeviceArray:
             copy = self.device.empty(self.shape, self.dtype)
             if self.nbytes:
                 self.device.copy(copy.address, self.address, self.nbytes)
+                self.device.wait()
         return copy
+
+    def lend(self) -> None:
+        """Readies it for another library, whose streams do not wait for ours, nor ours for them."""
+        if isinstance(self._owner, _Memory):
+            self._owner.was_lent = True
+        with self.device.current():
+            self.device.wait()

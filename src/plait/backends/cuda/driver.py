@@ -1,23 +1,26 @@
 """A real GPU, through NVIDIA's bindings of the driver API. Everything goes to the default stream, in order."""
 
+import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from plait.backends.cuda.device import Device, Launcher
-from plait.errors import DeviceError
+from plait.errors import DeviceError, OutOfMemoryError
 from plait.ir.dtypes import Array
 from plait.kernel import jit
 from plait.kernel.blocks import THREADS
 from plait.kernel.function import Module
 from plait.kernel.target import gpu
+from plait.ops.exchange import DLPACK_CUDA
 
-_DLPACK_CUDA, _DEFAULT_STREAM = 2, 0
-_ARCHITECTURES = (90, 80, 75)
+#: PTX is written for the first of these that a GPU can run.
+ARCHITECTURES = (90, 80, 75)
+_DEFAULT_STREAM = 0
 
 
 class Gpu(Device):
@@ -25,7 +28,7 @@ class Gpu(Device):
 
     def __init__(self, number: int) -> None:
         super().__init__()
-        self.name, self.place = f"cuda:{number}", (_DLPACK_CUDA, number)
+        self.place = (DLPACK_CUDA, number)
         try:
             from cuda.bindings import driver
         except ImportError:
@@ -42,7 +45,7 @@ class Gpu(Device):
             self._require(status, "cuInit")
             count = self._call("cuDeviceGetCount")
         if number >= count:
-            raise DeviceError(f"there is no device {self.name}: NVIDIA's driver finds {count} GPUs.")
+            raise DeviceError(f"there is no device {self.name}: NVIDIA's driver finds {count or 'none'}.")
         handle, names = self._call("cuDeviceGet", number), api.CUdevice_attribute
         major, minor = (
             self._call("cuDeviceGetAttribute", name, handle)
@@ -51,18 +54,21 @@ class Gpu(Device):
                 names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
             )
         )
-        if 10 * major + minor < min(_ARCHITECTURES):
+        if 10 * major + minor < min(ARCHITECTURES):
             raise DeviceError(
                 f"plait needs a GPU of compute capability 7.5 or later, but {self.name} has {major}.{minor}."
             )
-        self.target = gpu(f"sm_{next(n for n in _ARCHITECTURES if n <= 10 * major + minor)}")
+        self.target = gpu(f"sm_{next(n for n in ARCHITECTURES if n <= 10 * major + minor)}")
         # Other libraries in the process use the primary context too, so memory can pass between them.
         self._context = self._call("cuDevicePrimaryCtxRetain", handle)
+        self._process = os.getpid()
+        #: Modules that nothing can launch any more.
         self._unused: list[Any] = []
 
     def _require(self, status: Any, call: str) -> None:
         if status != self._api.CUresult.CUDA_SUCCESS:
-            raise DeviceError(f"NVIDIA's driver answered {status.name} to {call}, for {self.name}.")
+            kind = OutOfMemoryError if status == self._api.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
+            raise kind(f"NVIDIA's driver answered {status.name} to {call}, for {self.name}.")
 
     def _call(self, name: str, *arguments: Any) -> Any:
         status, *results = getattr(self._api, name)(*arguments)
@@ -71,6 +77,11 @@ class Gpu(Device):
 
     @contextmanager
     def current(self) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise DeviceError(
+                f"{self.name} cannot be used in a process that was forked after its parent had used it.\n"
+                '  Start the process with the method "spawn".'
+            )
         self._call("cuCtxPushCurrent", self._context)
         try:
             yield
@@ -78,8 +89,10 @@ class Gpu(Device):
             self._api.cuCtxPopCurrent()
 
     def load(self, module: Module, names: Sequence[str]) -> Mapping[str, Launcher]:
-        while self._unused:
-            self._call("cuModuleUnload", self._unused.pop())
+        # Asking first whether the list is empty would race with other threads.
+        with suppress(IndexError):
+            while True:
+                self._call("cuModuleUnload", self._unused.pop())
         loaded = _Loaded(self._call("cuModuleLoadData", np.frombuffer(jit.ptx(module).encode() + b"\0", np.uint8)))
         weakref.finalize(loaded, self._unused.append, loaded.handle).atexit = False
         functions = {name: self._call("cuModuleGetFunction", loaded.handle, name.encode()) for name in names}

@@ -29,7 +29,7 @@ class Executable:
         self._device, self._image = device, build(graph, constants, device.target, updates, share=not checked)
         names = dict.fromkeys(launch.name for each in self._image.launches.values() for launch in each)
         with device.current():
-            self._launchers = device.load(self._image.module, list(names))
+            self._launchers = device.load(self._image.module, list(names)) if names else {}
             self._constants = {word: device.holding(array) for word, array in self._image.plan.constants.items()}
         self._idle: list[Frame] = []
 
@@ -45,10 +45,12 @@ class Executable:
             frame = self._frame()
             try:
                 given = [x if isinstance(x, DeviceArray) else device.holding(x) for x in inputs]
-                return self._run(frame, prepared, given, into or {})
+                results = self._run(frame, prepared, given, into or {})
             finally:
                 device.wait()
-                self._idle.append(frame)
+        # A run that fails may leave a status behind, or an arena that fills the device, so its frame is dropped.
+        self._idle.append(frame)
+        return results
 
     def _frame(self) -> Frame:
         try:

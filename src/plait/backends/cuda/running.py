@@ -1,13 +1,13 @@
 """Carries out a plan on a device. Sizes, checks, branches and loops are the host's; data stays where it is."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from plait.backends.cuda.building import Image, is_entropy
 from plait.backends.cuda.device import Device, DeviceArray, Launcher
-from plait.backends.cuda.kernels.kernel import STATUS
+from plait.backends.cuda.kernels.kernel import ALL_WELL, STATUS, Argument
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Node, TensorType, bare_symbols, with_sizes
@@ -30,7 +30,7 @@ class Frame:
         self.words = [0] * image.plan.words
         self.symbols: dict[Symbol, Size] = {}
         self._arena: dict[Slot, DeviceArray] = {}
-        self._status = device.holding(np.zeros(2, np.int64))
+        self._status = device.holding(np.array(ALL_WELL))
 
     def number(self, size: Size) -> int:
         return size if isinstance(size, int) else int(sizes.substitute(size, self.symbols))
@@ -44,13 +44,19 @@ class Frame:
                 if (margin := self.number(check.attrs["margin"])) < 0 or (margin and check.attrs["zero"]):
                     self._fail(check, check.attrs["complaint"])
             for slot in stage.slots:
-                size = max(0, *map(self.number, slot.needs))
-                if slot not in self._arena or self._arena[slot].nbytes < size:
-                    self._arena.pop(slot, None)
-                    self._arena[slot] = self._device.empty([size], dtypes.uint8)
-                self.words[slot.word] = self._arena[slot].address
+                self.words[slot.word] = self._room(slot).address
             for step in stage.steps:
                 self._do(step, stage.bound)
+
+    def _room(self, slot: Slot) -> DeviceArray:
+        size = max(0, *map(self.number, slot.needs))
+        if slot in self._arena and self._arena[slot].nbytes < size:
+            # The kernels of a loop's last turn may still be using it.
+            self._device.wait()
+            del self._arena[slot]
+        if slot not in self._arena:
+            self._arena[slot] = self._device.empty([size], dtypes.uint8)
+        return self._arena[slot]
 
     def _fail(self, node: Node, complaint: Complaint) -> None:
         raise with_sizes(complaint, self.symbols).error(node.origin)
@@ -80,23 +86,25 @@ class Frame:
             self._call_python(step)
 
     def _launch(self, step: Step) -> None:
-        buffers = [*step.operands, *step.results]
+        addresses = [self.words[word] for word in (*step.operands, *step.results)]
         for name, arguments, blocks in self._launches[step.node]:
             if (count := self.number(blocks)) > 0:
-                words = [
-                    self.words[buffers[a]]
-                    if isinstance(a, int)
-                    else self._status.address
-                    if isinstance(a, str)
-                    else self.number(a)
-                    for a in arguments
-                ]
+                words = [self._argument(argument, addresses) for argument in arguments]
                 self._launchers[name](min(count, self._device.most_blocks), words)
-            # No later kernel may follow a bad index, so the host has to wait and look.
-            if STATUS in arguments and (status := self._device.read(self._status.address, [2], dtypes.int64))[0]:
-                self._device.upload(self._status.address, np.zeros(2, np.int64))
-                check = step.node.attrs["body"].outputs[0].node
-                self._fail(check, bad_index(int(status[1]), **check.attrs))
+                if STATUS in arguments:
+                    self._require_good_indices(step)
+
+    def _argument(self, argument: Argument, addresses: Sequence[int]) -> int:
+        if isinstance(argument, Symbol):
+            return self.number(argument)
+        return addresses[argument] if isinstance(argument, int) else self._status.address
+
+    def _require_good_indices(self, step: Step) -> None:
+        """No later kernel may follow a bad index, so the host has to wait and look."""
+        if (position := int(self._device.read(self._status.address, (), dtypes.int64))) != ALL_WELL:
+            index = self._device.read(self.words[step.operands[0]] + 8 * position, (), dtypes.int64)
+            check = step.node.attrs["body"].outputs[0].node
+            self._fail(check, bad_index(int(index), **check.attrs))
 
     def _loop(self, step: Step) -> None:
         """Each carried value goes to and fro between its result and its spare."""

@@ -1,7 +1,6 @@
 """A GPU on the host, for testing: the same plan and kernels, with guard pages around its memory."""
 
 import ctypes
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,36 +8,35 @@ from functools import partial
 import numpy as np
 
 from plait.backends.cpu import guards
-from plait.backends.cuda.device import Device, Launcher
-from plait.ir.dtypes import Array
+from plait.backends.cuda.device import Device, DeviceArray, Launcher
+from plait.ir.dtypes import Array, DType
 from plait.kernel import jit
 from plait.kernel.function import Module
 from plait.kernel.target import host
+from plait.ops.exchange import DLPACK_SIMULATED
 
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-_DLPACK_OTHER = 12
 
 
 class Simulation(Device):
-    """The threads of a block go forwards in one launch and backwards in the next."""
-
-    name, place = "cuda:simulated", (_DLPACK_OTHER, 0)
+    place = (DLPACK_SIMULATED, 0)
     # Few, so that blocks have to loop.
     most_blocks = 5
+    #: The order of the blocks of a grid and the threads of a block. Only a race makes a result depend on it.
+    backwards = False
 
     def __init__(self) -> None:
         super().__init__()
         self.target = replace(host(), has_libm=False)
         self._memory: dict[int, Array] = {}
-        self._launches = itertools.count()
 
     def load(self, module: Module, names: Sequence[str]) -> Mapping[str, Launcher]:
-        library = jit.Library(jit.machine_code(module), names, {}) if names else None
-        return {name: partial(self._launch, library, name) for name in names if library}
+        library = jit.Library(jit.machine_code(module), names, {})
+        return {name: partial(self._launch, library, name) for name in names}
 
     def _launch(self, library: jit.Library, name: str, blocks: int, arguments: Sequence[int]) -> None:
         words = np.array(arguments, np.int64)
-        _Kernel(library.addresses[name])(words.ctypes.data, blocks, next(self._launches) % 2)
+        _Kernel(library.addresses[name])(words.ctypes.data, blocks, self.backwards)
 
     def upload(self, address: int, array: Array) -> None:
         ctypes.memmove(address, array.ctypes.data, array.nbytes)
@@ -51,6 +49,12 @@ class Simulation(Device):
 
     def wait(self) -> None:
         """Each launch has finished when it returns."""
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> DeviceArray:
+        """Memory that is used again must not hold an earlier run's right answer."""
+        array = super().empty(shape, dtype)
+        self._memory[array.address].fill(guards.POISON)
+        return array
 
     def _allocate(self, size: int) -> int | None:
         try:

@@ -13,8 +13,8 @@ from plait.lowering.evaluation import Operands
 from plait.lowering.nests import Nest
 from plait.lowering.scalars import Program
 
-#: As an argument, two words in which a kernel that meets bad data leaves a 1, and the number at fault.
-STATUS = "status"
+#: As an argument, a word that a kernel lowers from ALL_WELL to the first position at which its data is bad.
+STATUS, ALL_WELL = "status", (1 << 63) - 1
 Argument = int | Symbol | str
 
 

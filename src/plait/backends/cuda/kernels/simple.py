@@ -64,8 +64,7 @@ def check_index(kernel: Kernel, node: Node) -> None:
         index = memory.load(I64, arithmetic.address(kernel[0], at[loop], 8))
         least, length = map(arithmetic.value, (least_index(**node.attrs), node.attrs["length"]))
         with kernel.function.when((index < least) | (index >= length)):
-            memory.store(index.like(1), kernel.argument(STATUS))
-            memory.store(index, kernel.argument(STATUS).offset(8))
+            memory.atomic_lower(kernel.argument(STATUS), arithmetic.value(at[loop]))
         memory.store(select(index < 0, index + length, index), arithmetic.address(kernel[1], at[loop], 8))
 
 
