@@ -2,11 +2,12 @@
 #   make test ARGS="-k cli"    make bench ARGS="silero --rounds 5"    make demo PYTHON=python3.12
 
 PYTHON ?= python3
+DEVICE ?= cuda
 VENV := .venv
 # The peers and PyTorch are large, so they stay out of the environment for everyday work.
 BENCH_VENV := .venv-bench
 
-.PHONY: demo test lint bench agreement zoo
+.PHONY: demo test lint bench agreement zoo gpu
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -31,6 +32,11 @@ agreement: $(BENCH_VENV)/bench.stamp
 zoo: $(BENCH_VENV)/bench.stamp
 	@$(BENCH_VENV)/bin/python -m pip install --quiet --editable ".[zoo]"
 	@$(BENCH_VENV)/bin/python -m benchmarks.zoo $(ARGS)
+
+gpu: $(BENCH_VENV)/bench.stamp
+	$(BENCH_VENV)/bin/python -m pip install --quiet --editable ".[cuda,dev]"
+	PLAIT_TEST_DEVICE=$(DEVICE) PLAIT_TEST_ALL=1 $(BENCH_VENV)/bin/python -m pytest tests/cuda $(ARGS)
+	$(BENCH_VENV)/bin/python -m benchmarks.gpu --device $(DEVICE)
 
 $(VENV)/demo.stamp: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/python -m pip install --quiet --editable ".[demo]"

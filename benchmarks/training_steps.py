@@ -50,7 +50,7 @@ def _weights(row: str) -> list[NDArray[np.float32]]:
     ]
 
 
-def plait_step(row: str, threads: int) -> Step:
+def plait_step(row: str, threads: int | None, device: str = "cpu") -> Step:
     import plait
 
     if row == "minilm":
@@ -71,11 +71,11 @@ def plait_step(row: str, threads: int) -> Step:
         opt.update(net, grads)
         return value
 
-    compiled = plait.jit(step, threads=threads)
+    compiled = plait.jit(step, threads=threads, device=device)
     return lambda *batch: float(compiled(net, opt, *batch))
 
 
-def torch_step(row: str, threads: int) -> Step:
+def torch_step(row: str, threads: int, device: str = "cpu") -> Step:
     import torch
 
     torch.set_num_threads(threads)
@@ -89,10 +89,10 @@ def torch_step(row: str, threads: int) -> Step:
     else:
         net = _network(row, torch.nn)
         net.load_state_dict(dict(zip(net.state_dict(), map(torch.from_numpy, _weights(row)), strict=True)))
-    opt = torch.optim.AdamW(net.parameters(), RATES[row], fused=True)
+    opt = torch.optim.AdamW(net.to(device).parameters(), RATES[row], fused=True)
 
     def step(*batch: Any) -> float:
-        *inputs, labels = map(torch.from_numpy, batch)
+        *inputs, labels = (torch.from_numpy(x).to(device) for x in batch)
         opt.zero_grad()
         scores = net(*inputs).last_hidden_state[:, 0] if row == "minilm" else net(*inputs)
         loss = torch.nn.functional.cross_entropy(scores, labels)
