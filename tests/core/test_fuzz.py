@@ -46,6 +46,6 @@ def test_a_slightly_wrong_addition_is_noticed(monkeypatch):
 )
 def test_a_wrong_derivative_is_noticed(monkeypatch, op, rule, wrong):
     monkeypatch.setattr(op, rule, wrong)
-    with pytest.raises(AssertionError, match="the derivative is not|is not the transpose"):
+    with pytest.raises(AssertionError, match=r"the derivative is not|is not the transpose"):
         for seed in range(200):
             check_derivatives(make_case(seed), seed)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 import plait
-from fuzzing import families
 from fuzzing.builder import DTYPES, MOST_ELEMENTS, Builder, Unsuitable
 from fuzzing.openings import OPENINGS
+from fuzzing.replacements import add_replacements
 from plait import ops
 from plait.backends.cpu.image import Options
 from plait.ir import dtypes, sizes
@@ -53,7 +53,8 @@ def make_case(seed, *, may_call_python=False):
     target = b.choice(list(runnable().values()))
     # With a small cache, even small products are cut into blocks.
     target = replace(target, level2=b.choice([8 << 10, 64 << 10, 1 << 20]))
-    return Case(graph, constants, Options(target, b.randint(1, 3), updates=updates), arrays)
+    # Winograd's convolution is allowed to spread a NaN.
+    return Case(graph, constants, Options(target, b.randint(1, 3), winograd=not special, updates=updates), arrays)
 
 
 def operators_in(graph):
@@ -85,7 +86,7 @@ def _extended(b, graph):
             return graph, ()
         outputs = _derivatives(b, graph, inputs) if b.chance(0.35) and _has_floats(graph) else outputs
         live = [x for position, x in enumerate(inputs) if position not in b.frozen]
-        updates = _add_updates(b, live, outputs) if b.chance(0.25) else ()
+        updates = add_replacements(b, live, outputs) if b.chance(0.25) else ()
         return b.trace.finish(outputs), updates
 
 
@@ -114,21 +115,6 @@ def _derivatives(b, graph, inputs):
         outputs, pull = plait.vjp(function, *primals)
         found = pull(list(map(direction, outputs)))
     return [*found, *(outputs if b.chance(0.5) else ())]
-
-
-def _add_updates(b, live, outputs):
-    """Appends outputs that replace some of the `live` inputs, and returns the pairs of their positions."""
-
-    def mixed(b, x):
-        y = b.choice([y for y in (*outputs, *live) if y.type == x.type])
-        return b.choice([lambda: y, lambda: ops.maximum(x, y), lambda: x - y, lambda: ops.maximum(x[::-1], y)])()
-
-    b.tensors, updates = [*live], []
-    for position in b.sample(range(len(live)), min(len(live), b.randint(1, 4))):
-        x = live[position]
-        updates.append((len(outputs), position))
-        outputs.append(b.alike(x) if b.chance(0.3) else b.step(x, [mixed, mixed, families.scatter])[0])
-    return tuple(updates)
 
 
 def _strided(b, array):

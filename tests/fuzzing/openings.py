@@ -65,4 +65,10 @@ def quantized_layer(b):
     return b.step(x, [coded])[0]
 
 
-OPENINGS = [few_rows, turned_product, many_sums, narrow_weights, quantized_layer]
+def wide_convolution(b):
+    x = b.input([channels := b.choice([64, 67]), *(b.choice([9, 12, 23]) for _ in "ab")], "float32")
+    slides = [ops.Slide(low=b.choice([0, 1, 1, 2]), high=b.choice([0, 1, 1])) for _ in "ab"]
+    return ops.conv(x[None], b.input([b.choice([64, 70]), channels, 3, 3], "float32", frozen=1), slides)
+
+
+OPENINGS = [wide_convolution, *[few_rows, turned_product, many_sums, narrow_weights, quantized_layer] * 3]
