@@ -112,7 +112,7 @@ def _inputs_of(race: str) -> Inputs:
 
 
 #: With the budget for each.
-CASES = {"minilm": (minilm, 0.1), "resnet50": (resnet50, 0.015), "digits": (digits, 0.05)}
+CASES = {"minilm": (minilm, 0.125), "resnet50": (resnet50, 0.015), "digits": (digits, 0.05)}
 
 
 def quantized_path(name: str, method: str) -> Path:

@@ -37,6 +37,11 @@ def test_it_prints_the_report_and_saves_the_model(capsys):
     assert 0 < np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
 
 
+def test_a_trainable_copy_still_knows_its_weights_by_their_nodes():
+    tunable, _ = plait.quantize(plait.load("model.onnx"), {"x": X, "gain": 1}, method="int8", trainable=True, threads=1)
+    assert list(tunable.trainable_parameters()) == ["w"] and not tunable.freeze("dense*").trainable_parameters()
+
+
 def test_json(capsys):
     assert command({"x": X, "gain": np.arange(12.0)}, "--json", "--method", "int4", "--max-error", "inf") == 0
     report = json.loads(capsys.readouterr().out)

@@ -303,6 +303,7 @@ NAN = np.full((1, 40), np.nan, np.float32)
         ([ROWS, noise(4, 40)], {}, plait.DTypeError, "in sample 1, the inputs must be a dict"),
         ([ROWS, {"y": NAN}], {}, plait.ArgumentError, 'in sample 1, input "x" is missing'),
         ([ROWS, {"x": noise(4, 41)}], {}, plait.ShapeError, r'sample 1 has "x" float32\[4, 41\]'),
+        ([ROWS, {"x": NAN[:0]}], {}, plait.ShapeError, "sample 1 is empty"),
         ([ROWS, ROWS, {"x": NAN}], {}, plait.ArgumentError, 'sample 2 has NaN in input "x"'),
         ([ROWS, {"x": np.full((1, 40), np.inf)}], {}, plait.ArgumentError, "on sample 1, the float model gives NaN"),
         (ROWS, {"max_error": 1e-9}, plait.ArgumentError, r"max_error=1e-09 cannot be met.*error is 0\.00"),

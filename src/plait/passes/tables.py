@@ -17,7 +17,7 @@ from plait.ops.shapes import BROADCAST, RESHAPE
 from plait.ops.sources import CONSTANT
 from plait.passes.engine import Call
 
-# In vector instructions, a lookup costs about this much. It is measured in docs/quantization.md.
+# In vector instructions, a lookup costs about this much. `benchmarks.tables` measures it.
 _LOOKUP_COST = 20
 _SCALING_COST = 4
 

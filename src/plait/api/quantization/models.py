@@ -52,4 +52,5 @@ def _parts(source: Model, function: Callable[..., Sequence[Tensor]]) -> tuple[An
     copies = {weight: type(weight)(ops.constant(np.array(weight.value))) for weight in kept.values()}
     named = {name: copies[weight] for name, weight in source.variables().items() if weight in copies}
     variant = Variant(Graph((*graph.inputs[:count], *kept), graph.nodes, graph.outputs), tuple(copies.values()))
-    return source.inputs, source.outputs, named, variants_of(variant, source.inputs), source._metadata
+    users = {copies[weight]: names for weight, names in source._users.items() if weight in copies}
+    return source.inputs, source.outputs, named, variants_of(variant, source.inputs), source._metadata, users

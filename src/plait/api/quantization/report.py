@@ -12,7 +12,7 @@ class LayerReport:
     operator: str
     #: One of the methods other than "auto", or "float".
     choice: str
-    #: An estimate of the relative L2 error of the outputs, were only this layer quantised.
+    #: An estimate of the outputs' error, were only this layer quantised.
     error: float
     #: Of its weight, with the scales.
     nbytes: int

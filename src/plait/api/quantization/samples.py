@@ -62,6 +62,8 @@ def _checked(number: int, feeds: Any, ports: Mapping[str, Port], general: Varian
     if not general.signature.accepts(types):
         got = describe(dict(zip(ports, types, strict=True)))
         raise ShapeError(f"the model takes {describe(ports)},\n  but sample {number} has {got}.")
+    if (shaped := [array for array in arrays if array.ndim]) and not any(array.size for array in shaped):
+        raise ShapeError(f"samples must hold something to measure an error on, but sample {number} is empty.")
     for name, array in zip(ports, arrays, strict=True):
         if dtypes.is_float(array.dtype) and np.isnan(array).any():
             raise ArgumentError(f"samples must be numbers, but sample {number} has NaN in input {quoted(name)}.")

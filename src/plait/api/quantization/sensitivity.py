@@ -62,7 +62,7 @@ def sensitivities(
         run = runner(derivatives, weights, threads)
         found = [run([own, *_scalars(off), *sample]) for own, sample in zip(keys, cycle(samples))]
         errors = np.sqrt(np.mean(np.square(found, dtype=np.float64), 0))
-    if not (errors > 0).any():
+    if not (errors.any() and np.isfinite(errors).all()):
         run, few = runner(record(outputs, types), weights, threads), samples[:_MOST_SAMPLES_FOR_EACH]
         exact = [run([*_scalars(off), *sample]) for sample in few]
         switched = ([run([*_scalars(on), *sample]) for sample in few] for on in np.eye(count, dtype=np.float32))

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,12 +11,13 @@ from plait.ir import dtypes
 from plait.ir.graph import Node, Value
 from plait.ops import Tensor
 from plait.ops.checks import RETYPE
+from plait.ops.interpreter import interpret
 from plait.ops.linear import MATMUL
 from plait.ops.origins import originating
 from plait.ops.quantization import fake_quantize, integer_matmul, quantize_dynamically, straight_through
 from plait.ops.shapes import RESHAPE, TRANSPOSE
 from plait.ops.slicing import CONCAT
-from plait.ops.tracing import within
+from plait.ops.tracing import Trace
 from plait.ops.windows import MAX_POOL
 from plait.transforms.quantization.encodings import Bytes, Encoded, Format, encode
 from plait.transforms.quantization.layers import Kind, Layer, Survey, Weight, row_indices, unshaped
@@ -90,10 +91,15 @@ class Quantizer:
 
     def stored(self, weight: Weight, format: Format) -> Encoded:
         if (weight, format) not in self._stored:
-            with within(None):
-                lazy = encode(self.survey.fixed[weight.value], weight.axis, format)
-                parts = [ops.constant(np.ascontiguousarray(x)) if isinstance(x, Tensor) else x for x in lazy]
-            self._stored[weight, format] = type(lazy)(*parts)  # type: ignore[arg-type]
+            exact = self.survey.fixed[weight.value]
+            with Trace(nested=False) as trace:
+                encoded = encode(trace.input(exact.type), weight.axis, format)
+                parts = {name: x for name, x in encoded._asdict().items() if isinstance(x, Tensor)}
+                arrays = interpret(trace.finish(parts.values()), exact.compute())
+            constants: dict[str, Any] = dict(
+                zip(parts, map(ops.constant, map(np.ascontiguousarray, arrays)), strict=True)
+            )
+            self._stored[weight, format] = encoded._replace(**constants)
         return self._stored[weight, format]
 
 
