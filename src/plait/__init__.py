@@ -1,20 +1,12 @@
 """plait: a tensor compiler in pure Python."""
 
 import importlib as _importlib
+import os as _os
 import typing as _typing
 
-from plait import array as _array
-from plait.api.annotations import typed
-from plait.api.control import checkpoint, cond, scan, while_loop
-from plait.api.derivatives import grad, hessian, hvp, jacfwd, jacrev, jvp, linearize, stop_gradient, value_and_grad, vjp
-from plait.api.extension import callback, custom_jvp, custom_vjp, elementwise
-from plait.api.jit import jit
 from plait.api.loading import load
 from plait.api.model import Model
 from plait.api.registration import register_operator
-from plait.api.tracing import spec, trace
-from plait.api.vmap import vmap
-from plait.array import *  # noqa: F403
 from plait.errors import (
     ArgumentError,
     DeviceError,
@@ -36,9 +28,28 @@ from plait.state.variable import Parameter, Variable
 
 if _typing.TYPE_CHECKING:
     from plait import backend, data, debug, fft, linalg, models, nn, onnxruntime, optim, random, testing
+    from plait.api.annotations import typed
+    from plait.api.control import checkpoint, cond, scan, while_loop
+    from plait.api.derivatives import (
+        grad,
+        hessian,
+        hvp,
+        jacfwd,
+        jacrev,
+        jvp,
+        linearize,
+        stop_gradient,
+        value_and_grad,
+        vjp,
+    )  # fmt: skip
     from plait.api.exporting import export
+    from plait.api.extension import callback, custom_jvp, custom_vjp, elementwise
+    from plait.api.jit import jit
     from plait.api.quantization.quantize import quantize
     from plait.api.streams.stream import Stream, stream
+    from plait.api.tracing import spec, trace
+    from plait.api.vmap import vmap
+    from plait.array import *  # noqa: F403
     from plait.training import fit
 
     bfloat16: _dtypes.DType
@@ -52,23 +63,42 @@ __all__ = [
     "scan", "spec", "stop_gradient", "stream", "testing", "trace", "typed", "value_and_grad", "vjp", "vmap",
     "while_loop",
 ]  # fmt: skip
-__all__ += _array.__all__
-_SUBMODULES = ("backend", "data", "debug", "fft", "linalg", "models", "nn", "onnxruntime", "optim", "random", "testing")
+#: The array namespace, the submodules and these come on first use, so a process that only runs a model is spared them.
 _LATE = {
-    "Stream": "api.streams.stream",
-    "export": "api.exporting",
-    "fit": "training",
-    "quantize": "api.quantization.quantize",
-    "stream": "api.streams.stream",
+    "api.annotations": "typed",
+    "api.control": "checkpoint cond scan while_loop",
+    "api.derivatives": "grad hessian hvp jacfwd jacrev jvp linearize stop_gradient value_and_grad vjp",
+    "api.exporting": "export",
+    "api.extension": "callback custom_jvp custom_vjp elementwise",
+    "api.jit": "jit",
+    "api.quantization.quantize": "quantize",
+    "api.streams.stream": "Stream stream",
+    "api.tracing": "spec trace",
+    "api.vmap": "vmap",
+    "training": "fit",
 }
+_HOMES = {name: module for module, names in _LATE.items() for name in names.split()}
+_SUBMODULES = ("backend", "data", "debug", "fft", "linalg", "models", "nn", "onnxruntime", "optim", "random", "testing")
+_PARTS = {name.removesuffix(".py") for name in _os.listdir(_os.path.dirname(__file__))}
+_OWN_NAMES = globals().pop("__all__")
+
+
+def _late(name: str) -> _typing.Any:
+    if name == "__all__":
+        return [*_OWN_NAMES, *_importlib.import_module("plait.array").__all__]
+    if name == "bfloat16":
+        return _dtypes.bfloat16()
+    if name in _SUBMODULES:
+        return _importlib.import_module(f"plait.{name}")
+    # `from plait import ops` asks here first, and must not bring in the arrays that are written on it.
+    if name in _HOMES or (name not in _PARTS and name in _late("__all__")):
+        return getattr(_importlib.import_module(f"plait.{_HOMES.get(name, 'array')}"), name)
+    raise AttributeError(f"module 'plait' has no attribute {name!r}")
 
 
 def __getattr__(name: str) -> _typing.Any:
-    """These come on first use, so that a process that only runs a model does not pay for them."""
-    if name == "bfloat16":
-        return _dtypes.bfloat16()
-    if name in _LATE:
-        return getattr(_importlib.import_module(f"plait.{_LATE[name]}"), name)
-    if name in _SUBMODULES:
-        return _importlib.import_module(f"plait.{name}")
-    raise AttributeError(f"module 'plait' has no attribute {name!r}")
+    return globals().setdefault(name, _late(name))
+
+
+def __dir__() -> list[str]:
+    return [*{*_late("__all__"), *_SUBMODULES}]

@@ -220,3 +220,10 @@ def test_sizes_keep_their_normal_form(folder):
     size, n, m = store.get("key")
     assert size == sizes.minimum(n * m, 7) // (m + n)
     assert pickle.loads(pickle.dumps(ops.exp)) is ops.exp
+
+
+def test_importing_plait_brings_in_only_what_running_a_model_needs():
+    script = (
+        "import sys, plait; print(*{'llvmlite', 'onnx', 'optree', 'plait.array', 'plait.passes'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []

@@ -11,8 +11,14 @@ from plait.formats.onnx.element_types import is_coded, spelt
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import TensorType, quoted
+from plait.ir.sizes import Size
 from plait.ops.exchange import ExchangeError
 from plait.ops.residence import on_host
+
+
+class Spec(NamedTuple):
+    dtype: DType
+    shape: tuple[Size | str, ...]
 
 
 class Unranked(NamedTuple):

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 from plait import ops
 from plait.api.boundary import Boundary, usual_forms
 from plait.api.containers import port_of
-from plait.api.inputs import Container, Port, Unranked, is_plain
+from plait.api.inputs import Container, Port, Spec, Unranked, is_plain
 from plait.api.model import Model
 from plait.api.registration import registrations, uses_registered
-from plait.api.tracing import Spec
 from plait.api.variants import File, Variant, Variants
 from plait.cache import store
-from plait.cache.keys import file_digest, file_stamp, key_of
+from plait.cache.keys import file_digest, file_stamp, graph_digest, key_of
 from plait.errors import ArgumentError, DTypeError, Error, FormatError, ShapeError
 from plait.formats.onnx.cutting import cut, labels_in, pinned, redeclared, require_inputs, require_pins, require_tensors
 from plait.formats.onnx.element_types import carrier
@@ -71,6 +70,8 @@ def load(
     def is_whole(loaded: _Loaded) -> bool:
         """Whether the key stands for all that went into the model, and a file can hold all of that."""
         holds_functions = loaded.general is not None and calls_python(loaded.general.graph)
+        if loaded.general:
+            graph_digest(loaded.general.graph)  # It is then kept with the graph, which spares each start the work.
         return loaded.is_self_contained and not holds_functions and file_stamp(path) == stamp
 
     return _model(store.remembered(key, lambda: _import(source, starts, ends, pins, overrides), is_whole, mapped=True))

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from plait import ops
-from plait.api.trees import is_tensor_like
 from plait.errors import ArgumentError, DTypeError
 from plait.formats.onnx.converters import REGISTERED, is_registered
 from plait.formats.onnx.importer import every_graph
@@ -32,6 +31,8 @@ def register_operator(domain: str, name: str, *, since: int = 1) -> Callable[[_F
         raise ArgumentError("Constant holds a model's data, and cannot be registered.")
 
     def register(function: _F) -> _F:
+        from plait.api.trees import is_tensor_like  # Every load imports this module, and that one is slow.
+
         signature = _signature(name, function)
 
         def converter(*inputs: Tensor | None, **attrs: Any) -> list[Tensor]:

@@ -3,29 +3,24 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 from plait import ops
 from plait.api.annotations import checked
-from plait.api.inputs import Port
+from plait.api.inputs import Port, Spec
 from plait.api.model import Model
 from plait.api.outlines import Outlining
 from plait.api.trees import Tree, is_tensor_like
 from plait.api.variants import Variant, Variants
 from plait.errors import ArgumentError, ShapeError, UnsupportedError
 from plait.ir import dtypes
-from plait.ir.dtypes import Array, DType
+from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType, quoted
 from plait.ir.sizes import Expr, Size, Symbol
 from plait.ops import Tensor
 from plait.ops.tracing import instantiate
 from plait.state.module import Module, evaluating
 from plait.state.variable import Scope, Variable
-
-
-class Spec(NamedTuple):
-    dtype: DType
-    shape: tuple[Size | str, ...]
 
 
 def spec(dtype: Any, *shape: Size | str) -> Spec:

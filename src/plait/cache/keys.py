@@ -57,11 +57,18 @@ def file_digest(path: Path) -> str:
 def _own_code() -> str:
     import llvmlite
 
-    files = (
-        os.path.join(folder, name) for folder, _, names in os.walk(_PACKAGE) for name in names if name.endswith(".py")
-    )
+    files = []
+    for folder, inner, names in os.walk(_PACKAGE):
+        inner[:] = (name for name in inner if name != "__pycache__")
+        files += [f"{folder}/{name}" for name in names if name.endswith(".py")]
     stamps = sorted((path, (status := os.stat(path)).st_size, status.st_mtime_ns) for path in files)
     return hashlib.sha256(ascii((stamps, sys.version, np.__version__, llvmlite.__version__)).encode()).hexdigest()
+
+
+def graph_digest(graph: Graph) -> str:
+    if not graph.digest:
+        graph.digest.append(key_of(graph))
+    return graph.digest[0]
 
 
 def key_of(*parts: Any) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from plait.ir import sizes
@@ -152,6 +152,8 @@ class Graph:
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
+    #: The cache's digest of it, once there is one.
+    digest: list[str] = field(default_factory=list, init=False)
 
     @property
     def input_types(self) -> tuple[TensorType, ...]:

@@ -12,7 +12,7 @@ from plait.backends.cpu import frame, guards, reentry, runtime
 from plait.backends.cpu.callbacks import array_at, do_step, run_handlers, shape_of
 from plait.backends.cpu.image import DO_STEP, PYTHON_RAISED, RUN_ARRAYS, RUN_HANDLERS, Image, Options
 from plait.cache import store
-from plait.cache.keys import key_of
+from plait.cache.keys import graph_digest, key_of
 from plait.diagnostics import is_watched
 from plait.errors import Error, OutOfMemoryError
 from plait.ir.dtypes import Array, DType
@@ -77,7 +77,7 @@ class Executable:
         layouts = [
             (position, array, array.flags.c_contiguous and array.flags.aligned) for position, array in constants.items()
         ]
-        key = key_of("plan", graph, layouts, options.target.description, *options[1:])
+        key = key_of("plan", graph_digest(graph), layouts, options.target.description, *options[1:])
         return store.remembered(key, lambda: build(graph, constants, options))
 
     def _imports(self) -> dict[str, int]:
