@@ -95,6 +95,16 @@ def test_exit_while_workers_are_running():
     assert output_of(script) == ["300"]
 
 
+def test_a_thread_compiles_after_the_main_one_has_ended():
+    script = """
+        from plait.kernel import jit
+
+        jit._LEAST_TEXT_A_THREAD = 1
+        threading.Thread(target=lambda: (threading.main_thread().join(), print(square()()))).start()
+    """
+    assert output_of(script) == ["300"]
+
+
 ENDLESS = """
         import plait
 

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -77,12 +77,15 @@ def object_files(module: Module, threads: int) -> list[bytes]:
         _log.log(ASSEMBLY, "assembly:\n%s", assembly(module))
     count = min(threads, module.size // _LEAST_TEXT_A_THREAD, _MOST_THREADS)
     with lock:
-        if count < 2:
-            return [_object(str(module), _machine(module.target))]
-        from concurrent.futures import ThreadPoolExecutor  # A start from the cache does without it.
+        if count > 1:
+            # No pool can be had once the main thread has ended, or when the system gives no more threads.
+            with suppress(RuntimeError):
+                from concurrent.futures import ThreadPoolExecutor  # A start from the cache does without it.
 
-        with ThreadPoolExecutor(count) as pool:
-            return list(pool.map(_object, module.split(count), [_machine(module.target, i) for i in range(count)]))
+                machines = [_machine(module.target, i) for i in range(count)]
+                with ThreadPoolExecutor(count) as pool:
+                    return list(pool.map(_object, module.split(count), machines))
+        return [_object(str(module), _machine(module.target))]
 
 
 def machine_code(module: Module) -> bytes:
