@@ -172,3 +172,15 @@ def test_span_is_python_slicing(step):
                 first, count = (sizes.substitute(size, point) for size in span[:2])
                 assert count >= 0
                 assert [first + k * span.step for k in range(count)] == [*range(length)][slice(*numbers, step)]
+
+
+@pytest.mark.parametrize(
+    "grow",
+    [lambda x: x * x, lambda x: (x + m + j) ** 2, lambda x: x + x // m, lambda x: (x + 1) // Symbol("k")],
+    ids=["degree", "terms", "length", "depth"],
+)
+def test_a_formula_cannot_grow_without_bound(grow):
+    size = n
+    with pytest.raises(plait.UnsupportedError, match="too long a formula"):
+        for _ in range(200):
+            size = grow(size)

@@ -150,6 +150,7 @@ BAD = {
     "at most 1 inputs": lambda: body("y = Neg(x, x)"),
     "its input 0": lambda: body('y = Add("", x)'),
     "at most 1 outputs": lambda: body("z, y = Neg(x)"),
+    "would give 65 axes": lambda: body(f"a = Constant<value_ints = {list(range(64))}>() y = Unsqueeze(x, a)"),
     "exactly one value": lambda: body("y = Constant()"),
 }
 
@@ -194,6 +195,12 @@ def test_a_tiny_file_costs_little_memory():
         assert tracemalloc.get_traced_memory()[1] < 50 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_arithmetic_that_outgrows_a_formula_is_left_to_the_run():
+    squares = " ".join(f"t{i + 1} = Mul(t{i}, t{i})" for i in range(40))
+    model = plait.load(from_text(f"g (float[a, b] x) => (t40) {{ t0 = Shape(x) {squares} }}"))
+    assert model.run({"x": np.zeros((1, 0), np.float32)})["t40"].tolist() == [1, 0]
 
 
 def test_damaged_bytes_never_give_a_raw_error():

@@ -6,12 +6,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from plait.errors import ShapeError
 from plait.ir import sizes
 from plait.ir.dtypes import Array, DType
 from plait.ir.sizes import Expr, Shape, Size, Symbol
 from plait.text import printable
 
 Attrs: TypeAlias = Mapping[str, Any]
+MOST_AXES = 64  # NumPy's limit.
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +99,11 @@ class Operator:
 
     def result_types(self, operands: Iterable[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         types = self.infer(*operands, **attrs)
-        return types if isinstance(types, tuple) else (types,)
+        types = types if isinstance(types, tuple) else (types,)
+        for type in types:
+            if len(type.shape) > MOST_AXES:
+                raise ShapeError(f"{self} would give {type.ndim} axes, but at most {MOST_AXES} are possible.")
+        return types
 
     def __repr__(self) -> str:
         return self.name

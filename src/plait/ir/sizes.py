@@ -16,17 +16,21 @@ import math
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache, reduce
 from types import FrameType
 from typing import Any, TypeAlias, TypeVar
 
+from plait.errors import UnsupportedError
 from plait.ir import assumptions
 from plait.ir.locks import fork_safe_lock
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 _TYPICAL_SIZE = 96
+# A few dozen nodes can double a formula with each step. Arithmetic takes time in proportion to a formula's length
+# when written out, and recurses as deep as it nests.
+_LONGEST, _DEEPEST, _HIGHEST_DEGREE = 100_000, 100, 256
 
 
 def _asked_by_user(depth: int) -> bool:
@@ -110,7 +114,13 @@ class Expr:
         if not _is_size(other):
             return NotImplemented
         product: Terms = {}
-        for (left, a), (right, b) in itertools.product(self.terms.items(), terms_of(other).items()):
+        others = terms_of(other)
+        if isinstance(other, Expr) and (
+            len(self.terms) * len(others) > _LONGEST
+            or max(map(len, self.terms)) + max(map(len, others)) > _HIGHEST_DEGREE
+        ):
+            raise _too_complex()
+        for (left, a), (right, b) in itertools.product(self.terms.items(), others.items()):
             monomial = tuple(sorted(left + right, key=_age)) if left and right else left or right
             product[monomial] = product.get(monomial, 0) + a * b
         return from_terms(product)
@@ -153,13 +163,18 @@ Shape: TypeAlias = tuple[Size, ...]
 class Atom(Expr):
     """A factor that arithmetic cannot take apart. Equal atoms are one object, younger than their parts."""
 
-    __slots__ = ("__weakref__", "age", "never_negative")
+    __slots__ = ("__weakref__", "age", "depth", "length", "never_negative")
     _ages = itertools.count()
 
-    def __init__(self, symbols: frozenset[Symbol], never_negative: bool) -> None:
+    def __init__(self, parts: Collection[Size], never_negative: bool) -> None:
+        inner = [atom for part in parts for monomial in terms_of(part) for atom in monomial]
+        self.length: int = 1 + sum(atom.length for atom in inner)
+        self.depth: int = 1 + max((atom.depth for atom in inner), default=0)
+        if self.length > _LONGEST or self.depth > _DEEPEST:
+            raise _too_complex()
         self._hash = object.__hash__(self)
         self.terms = {(self,): 1}
-        self.symbols = symbols
+        self.symbols = symbols_in(parts)
         self.never_negative = never_negative
         self.age = next(Atom._ages)
 
@@ -170,7 +185,7 @@ class Symbol(Atom):
     __slots__ = ("limit", "name")
 
     def __init__(self, name: str, limit: Size | None = None) -> None:
-        super().__init__(frozenset(), never_negative=True)
+        super().__init__((), never_negative=True)
         self.symbols = frozenset([self])
         self.name, self.limit = name, limit
 
@@ -188,7 +203,7 @@ class Quotient(Atom):
 
     def __init__(self, numerator: Size, divisor: Size) -> None:
         parts = (numerator, divisor)
-        super().__init__(symbols_in(parts), all(map(never_negative, parts)))
+        super().__init__(parts, all(map(never_negative, parts)))
         self.numerator, self.divisor = parts
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -205,7 +220,7 @@ class Maximum(Atom):
     __slots__ = ("choices",)
 
     def __init__(self, choices: frozenset[Size]) -> None:
-        super().__init__(symbols_in(choices), any(map(never_negative, choices)))
+        super().__init__(choices, any(map(never_negative, choices)))
         self.choices = tuple(sorted(choices, key=str))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -227,6 +242,10 @@ def _interned(kind: type[_A], *parts: Any) -> _A:
         if atom is None:
             atom = _atoms[kind, *parts] = kind(*parts)
         return atom
+
+
+def _too_complex() -> UnsupportedError:
+    return UnsupportedError("a size has become too long a formula of the free sizes. Give those fixed values.")
 
 
 def _is_size(value: object) -> bool:

@@ -15,10 +15,9 @@ from plait.formats.onnx.source import Declaration
 from plait.formats.onnx.values import tensor_type
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
-from plait.ir.graph import quoted
+from plait.ir.graph import MOST_AXES, quoted
 from plait.ops.checks import GREATEST_SIZE
 
-_MOST_AXES = 64  # NumPy's limit.
 # Sparse tensors are stored dense. Those of one model may grow by this many bytes, plus this factor.
 _FREE_GROWTH, _GROWTH_FACTOR = 256 << 20, 100
 # Where elements lie if they are not raw bytes. All the narrower types use `int32_data`.
@@ -126,8 +125,8 @@ def _listed(proto: onnx.TensorProto, dtype: DType) -> Array:
 
 def _shape(dims: Iterable[int], owner: str) -> tuple[int, ...]:
     shape = tuple(dims)
-    if len(shape) > _MOST_AXES:
-        raise FormatError(f"{owner} has {len(shape)} axes, but at most {_MOST_AXES} are possible.")
+    if len(shape) > MOST_AXES:
+        raise FormatError(f"{owner} has {len(shape)} axes, but at most {MOST_AXES} are possible.")
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > GREATEST_SIZE:
         raise FormatError(f"{owner} has a negative or overflowing size: {list(shape)}.")
     return shape
