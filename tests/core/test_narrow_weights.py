@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from compiling import check, traced
+from compiling import assert_same, check, traced
 
 import plait
 from plait import ops
@@ -19,7 +19,7 @@ NIBBLES, SCALES = RANDOM.integers(0, 256, (N, K // 32, 16), np.uint8), RANDOM.ra
 def unpacked(codes, scales, interleaved):
     shifts = ops.asarray([0, 4], "uint8")
     nibbles = codes[..., None] >> shifts if interleaved else codes[..., None, :] >> shifts[:, None]
-    return ops.reshape((ops.reshape(nibbles & 15, (N, -1, 32)).astype("float32") - 8) * scales, (N, K))
+    return ops.reshape((ops.reshape(nibbles & 15, (len(codes), -1, 32)).astype("float32") - 8) * scales, (-1, K))
 
 
 FORMATS = {
@@ -70,3 +70,15 @@ def test_a_model_with_free_rows_gets_code_for_a_single_one():
         inputs = {"x": FLOATS[None, :length]}
         np.testing.assert_allclose(fast.run(inputs)["output"], model.interpret(inputs)["output"], atol=1e-4)
         assert len(fast._executables) == count
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_model_keeps_its_narrow_weights_in_the_order_of_the_panels(format):
+    (decode, weights), rows = FORMATS[format], FLOATS[:29]
+    variables = [plait.Variable(np.concatenate([weight, weight[:59]])) for weight in weights]
+    model = plait.trace(lambda x: x @ decode(*(v.value for v in variables)).mT, x=plait.spec("float32", "rows", K))
+    fast = model.compile(checked=True)
+    assert_same(list(fast.run({"x": rows}).values()), list(model.interpret({"x": rows}).values()))
+    (executable,) = fast._executables.values()
+    stored, packed = np.asarray(variables[0]), executable._image.storage.tobytes()
+    assert not executable._image.borrowed and stored.tobytes() not in packed and len(packed) < 2.1 * stored.nbytes

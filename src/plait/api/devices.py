@@ -36,13 +36,14 @@ class Host:
     _reader = "a function compiled for the CPU"
 
     def compiler(
-        self, threads: int | None, *, winograd: bool, checked: bool = False, to_host: bool = False
+        self, threads: int | None, *, winograd: bool, checked: bool = False, for_model: bool = False
     ) -> Compiler:
-        """With `to_host`, the code returns ndarrays whatever the device."""
+        """Code `for_model` returns ndarrays whatever the device, and keeps a packed copy of narrow weights."""
         # Importing LLVM is slow, so only a compilation pays for it.
         from plait.backends.cpu.executable import CheckedExecutable, Executable
 
-        kind, options = CheckedExecutable if checked else Executable, compiler_options(threads, winograd=winograd)
+        kind = CheckedExecutable if checked else Executable
+        options = compiler_options(threads, winograd=winograd, for_model=for_model)
         return lambda graph, constants, updates=(): kind(graph, constants, options._replace(updates=updates))
 
     def ready(self, value: Any) -> Array:
@@ -82,11 +83,11 @@ def device_named(name: str) -> Host:
     return OnGpu((DLPACK_SIMULATED, 0) if which == "simulated" else (DLPACK_CUDA, int(which or 0)))
 
 
-def compiler_options(threads: int | None, *, winograd: bool = True) -> Options:
+def compiler_options(threads: int | None, *, winograd: bool = True, for_model: bool = True) -> Options:
     from plait.backends.cpu.image import Options
     from plait.kernel.target import host
 
-    return Options(host(), thread_count(threads), bool(winograd))
+    return Options(host(), thread_count(threads), bool(winograd), repacks=for_model)
 
 
 def thread_count(threads: int | None) -> int:

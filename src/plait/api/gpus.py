@@ -21,14 +21,14 @@ class OnGpu(Host):
         self._reader = f"a function compiled for {self._device.name}"
 
     def compiler(
-        self, threads: int | None, *, winograd: bool, checked: bool = False, to_host: bool = False
+        self, threads: int | None, *, winograd: bool, checked: bool = False, for_model: bool = False
     ) -> Compiler:
         """No convolution here is Winograd's, so `winograd` changes nothing."""
         if threads is not None:
             raise ArgumentError(f"threads is for the CPU, but the device is {self._device.name}.")
 
         def compile(graph: Graph, constants: Mapping[int, Array], updates: tuple[tuple[int, int], ...] = ()) -> Any:
-            return (_ToHost if to_host else Executable)(graph, constants, self._device, updates, checked=checked)
+            return (_ToHost if for_model else Executable)(graph, constants, self._device, updates, checked=checked)
 
         return compile
 

@@ -105,7 +105,7 @@ class Model(Module):
         convolution directly, which rounds less. `checked` is for hunting faults in the compiler:
         it is slow, and puts guard pages around every buffer. `device` may be "cuda".
         """
-        compiler = device_named(device).compiler(threads, winograd=winograd, checked=checked, to_host=True)
+        compiler = device_named(device).compiler(threads, winograd=winograd, checked=checked, for_model=True)
         weights = {weight: weight.value for weight in self._weights.values()}
         return (CompiledBehindBoundary if isinstance(self._variants, Boundary) else CompiledModel)(
             self.inputs, self.outputs, self._variants, weights, compiler

@@ -13,6 +13,7 @@ from plait.backends.cpu.driver import Driver
 from plait.backends.cpu.image import Image, Options
 from plait.backends.cpu.kernels.depth import reads_in_place
 from plait.backends.cpu.layout import layout_rules
+from plait.backends.cpu.repacking import repacked
 from plait.cache.entries import aligned_bytes, padded
 from plait.diagnostics import timed_pass
 from plait.ir.dtypes import Array
@@ -46,6 +47,8 @@ def lower(graph: Graph, constants: Mapping[int, Array], target: Target, *, winog
 def plan_of(graph: Graph, constants: Mapping[int, Array], options: Options, *, checked: bool = False) -> Plan:
     """With `checked`, graphs are verified and no two values share memory."""
     lowered = lower(graph, constants, options.target, winograd=options.winograd)
+    if options.repacks:
+        lowered = repacked(lowered)
     if options.updates:
         lowered = in_place(lowered, options.updates)
     if checked:

@@ -23,6 +23,8 @@ class Options(NamedTuple):
     winograd: bool = True
     #: Each output that a caller may give the memory of an input, and that input, not counting the frozen ones.
     updates: tuple[tuple[int, int], ...] = ()
+    #: Whether narrow weights may be copied into the order that suits a product of many rows.
+    repacks: bool = False
 
 
 class PythonStep(NamedTuple):
