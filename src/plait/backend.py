@@ -41,6 +41,7 @@ def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
 class _Backend(ModuleType, _standard.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """Only "CPU"."""
         return device.partition(":")[0] == "CPU"
 
     @classmethod
@@ -60,12 +61,17 @@ class _Backend(ModuleType, _standard.Backend):
         return _Prepared(load(model).compile(threads=kwargs.get("threads")))
 
     @classmethod
+    def run_model(cls, model: Any, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
+        """Compiles a model, and runs it once."""
+        return cls.prepare(model, device, **kwargs).run(inputs)
+
+    @classmethod
     def run_node(
         cls, node: Any, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
     ) -> tuple[Any, ...]:
         """Runs one node, in the opset `opset_version`, or else the newest."""
         model = _standard.model_of_node(node, kwargs.get("opset_version"))
-        return cls.prepare(model, device, **kwargs).run(_by_name(list(filter(None, node.input)), inputs))
+        return cls.run_model(model, _by_name(list(filter(None, node.input)), inputs), device, **kwargs)
 
 
 supports_device, is_compatible = _Backend.supports_device, _Backend.is_compatible

@@ -32,6 +32,9 @@ compiling = fork_safe_lock()
 class CompiledModel:
     """What `Model.compile` returns. It may be run from several threads at once."""
 
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+
     def __init__(
         self,
         inputs: Mapping[str, Port],

@@ -48,6 +48,9 @@ class Model(Module):
     `inputs` and `outputs` map names to types, which have a `dtype` and a `shape`.
     """
 
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+
     def __init__(
         self,
         inputs: Mapping[str, Port],

@@ -53,14 +53,17 @@ def inspect(
 class Inspection:
     """What `inspect` returns. It prints as a table, and shows as a picture in Jupyter."""
 
+    inputs: dict[str, Any]
+    outputs: dict[str, Any]
+    nodes: list[Row]
+    cost: Cost
+
     def __init__(self, subject: Subject, sizes: dict[str, int], stage: str) -> None:
         self._subject, self._sizes, self.stage = subject, sizes, stage
         require_pins(sizes, [symbol.name for symbol in _symbols(subject.inputs)])
         values = self._values(subject.inputs)
-        self.inputs: dict[str, Any] = {name: sized(port, values) for name, port in subject.inputs.items()}
-        self.outputs: dict[str, Any] = {name: sized(port, values) for name, port in subject.outputs.items()}
-        self.nodes: list[Row]
-        self.cost: Cost
+        self.inputs = {name: sized(port, values) for name, port in subject.inputs.items()}
+        self.outputs = {name: sized(port, values) for name, port in subject.outputs.items()}
         #: The tensor that each output is, and its type.
         self._ends: dict[str, tuple[str, Any]]
         self._is_whole = True

@@ -24,8 +24,8 @@ def page(title: str, stage: str, headline: Facts, facts: Facts, graph: drawing.D
     data = {
         "title": title,
         "stage": stage,
-        "headline": [*headline, *(profile.headline() if profile else ())],
-        "facts": [*facts, *(profile.facts() if profile else ())],
+        "headline": [*headline, *(profile._headline() if profile else ())],
+        "facts": [*facts, *(profile._facts() if profile else ())],
         "box": [layout.BOX_WIDTH, layout.BOX_HEIGHT],
         "nodes": [_node(row, seconds.get(row.name)) for row in graph.boxes],
         "arrows": graph.arrows,

@@ -117,7 +117,7 @@ class Profile:
                 *self._table(["GFLOP/s", "GB/s", "of", "limit", "kernel", "work", "result", "covers"], kernels, 3),
                 *self._table(["operator", "node", "kernels"], nodes, 0),
                 *self._table(["nodes", "operator"], operators, 1),
-                *table(self.facts()),
+                *table(self._facts()),
             ]
         )
 
@@ -134,7 +134,7 @@ class Profile:
         lines = [[f"{s * 1e3:.3f}", f"{s / self.kernel_seconds:.1%}", *cells] for s, cells in shown]
         return [*table([["ms", "share", *header], *lines], right=range(figures + 2)), ""]
 
-    def headline(self) -> list[tuple[str, str]]:
+    def _headline(self) -> list[tuple[str, str]]:
         speed = sum(kernel.operations for kernel in self.kernels) / self.seconds
         return [
             ("kernels", f"{len(self.kernels):,}"),
@@ -142,7 +142,7 @@ class Profile:
             (f"of {quantity(self.peak_operations, 'FLOP/s')}", f"{speed / self.peak_operations:.0%}"),
         ]
 
-    def facts(self) -> list[tuple[str, str]]:
+    def _facts(self) -> list[tuple[str, str]]:
         inside = f"{self.kernel_seconds / self.seconds:.0%} of it in {counted(len(self.kernels), 'kernel')}"
         limits = (
             f"{quantity(self.peak_operations, 'FLOP/s')} in float32, {quantity(self.peak_bytes, 'B/s')} from memory"

@@ -19,6 +19,7 @@ def relu(input: TensorLike) -> Tensor:
 
 
 def leaky_relu(input: TensorLike, negative_slope: float = 0.01) -> Tensor:
+    """`input` where it is positive, and `negative_slope` times it elsewhere."""
     x = floating(input)
     return ops.where(x > 0, x, x * negative_slope)
 
@@ -36,19 +37,23 @@ def hardtanh(input: TensorLike, min_val: float = -1.0, max_val: float = 1.0) -> 
 
 
 def relu6(input: TensorLike) -> Tensor:
+    """`input`, clipped to lie from 0 to 6."""
     return hardtanh(input, 0, 6)
 
 
 def hardsigmoid(input: TensorLike) -> Tensor:
+    """`relu6(input + 3) / 6`."""
     return relu6(floating(input) + 3) / 6
 
 
 def hardswish(input: TensorLike) -> Tensor:
+    """`input * hardsigmoid(input)`."""
     x = floating(input)
     return x * hardsigmoid(x)
 
 
 def elu(input: TensorLike, alpha: float = 1.0) -> Tensor:
+    """`input` where it is positive, and `alpha * (exp(input) - 1)` elsewhere."""
     x = floating(input)
     # The branch that is not taken must not overflow, or its derivative would be infinity times 0.
     return ops.where(x > 0, x, alpha * ops.expm1(ops.where(x > 0, 0, x)))
@@ -64,10 +69,12 @@ def tanh(input: TensorLike) -> Tensor:
 
 
 def sigmoid(input: TensorLike) -> Tensor:
+    """`1 / (1 + exp(-input))`."""
     return ops.sigmoid(floating(input))
 
 
 def silu(input: TensorLike) -> Tensor:
+    """`input * sigmoid(input)`."""
     x = floating(input)
     return x * ops.sigmoid(x)
 
@@ -78,21 +85,25 @@ def softplus(input: TensorLike, beta: float = 1.0) -> Tensor:
 
 
 def mish(input: TensorLike) -> Tensor:
+    """`input * tanh(softplus(input))`."""
     x = floating(input)
     return x * ops.tanh(ops.softplus(x))
 
 
 def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
+    """`input` times the normal distribution function of it, which `approximate="tanh"` replaces by a formula."""
     if approximate not in ("none", "tanh"):
         raise ops.complain("gelu", 'approximate to be "none" or "tanh"', repr(approximate), kind=ArgumentError)
     return ops.gelu(floating(input), approximate=approximate == "tanh")
 
 
 def softmax(input: TensorLike, dim: int = -1) -> Tensor:
+    """`exp(input)`, scaled to sum to 1 along `dim`."""
     return ops.softmax(floating(input), dim)
 
 
 def log_softmax(input: TensorLike, dim: int = -1) -> Tensor:
+    """`log(softmax(input, dim))`, without overflow."""
     return ops.log_softmax(floating(input), dim)
 
 

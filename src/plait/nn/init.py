@@ -35,15 +35,18 @@ def skipped() -> Iterator[None]:
 
 
 def constant(shape: ShapeLike, val: float, *, dtype: Any = None) -> Tensor:
+    """`val` in every place."""
     element = np.array(val, float_type("an initialiser", dtype))
     return ops.constant(np.broadcast_to(element, _sizes(shape)))
 
 
 def zeros(shape: ShapeLike, *, dtype: Any = None) -> Tensor:
+    """0 in every place."""
     return constant(shape, 0, dtype=dtype)
 
 
 def ones(shape: ShapeLike, *, dtype: Any = None) -> Tensor:
+    """1 in every place."""
     return constant(shape, 1, dtype=dtype)
 
 
@@ -53,6 +56,7 @@ def uniform(shape: ShapeLike, a: float = 0.0, b: float = 1.0, *, dtype: Any = No
 
 
 def normal(shape: ShapeLike, mean: float = 0.0, std: float = 1.0, *, dtype: Any = None) -> Tensor:
+    """Normal, with that mean and standard deviation."""
     return _drawn(np.random.Generator.standard_normal, shape, std, mean, dtype)
 
 
@@ -62,6 +66,7 @@ def xavier_uniform(shape: ShapeLike, gain: float = 1.0, *, dtype: Any = None) ->
 
 
 def xavier_normal(shape: ShapeLike, gain: float = 1.0, *, dtype: Any = None) -> Tensor:
+    """Normal, with the variance of `xavier_uniform`."""
     return normal(shape, std=_xavier_deviation(shape, gain), dtype=dtype)
 
 
@@ -75,6 +80,7 @@ def kaiming_uniform(
 def kaiming_normal(
     shape: ShapeLike, a: float = 0.0, mode: str = "fan_in", nonlinearity: str = "leaky_relu", *, dtype: Any = None
 ) -> Tensor:
+    """Normal, with the variance of `kaiming_uniform`."""
     return normal(shape, std=_kaiming_deviation(shape, a, mode, nonlinearity), dtype=dtype)
 
 

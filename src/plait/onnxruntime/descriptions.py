@@ -14,6 +14,8 @@ _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string", "flo
 
 @dataclass(frozen=True)
 class NodeArg:
+    """An input or an output. A free size in its shape is its label."""
+
     name: str
     #: As in "tensor(float)".
     type: str
@@ -23,6 +25,8 @@ class NodeArg:
 
 @dataclass(frozen=True)
 class ModelMetadata:
+    """What a file says of itself."""
+
     producer_name: str
     graph_name: str
     domain: str

@@ -8,6 +8,8 @@ from plait.ir.graph import quoted
 
 
 class GraphOptimizationLevel(IntEnum):
+    """plait optimises alike at every level."""
+
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
     ORT_ENABLE_EXTENDED = 2
@@ -16,6 +18,8 @@ class GraphOptimizationLevel(IntEnum):
 
 
 class ExecutionMode(IntEnum):
+    """plait runs alike in both."""
+
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
@@ -54,6 +58,8 @@ class SessionOptions:
 
 @dataclass(eq=False)
 class RunOptions:
+    """Settings of a run's log, which are only remembered."""
+
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""

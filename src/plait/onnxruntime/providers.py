@@ -11,14 +11,17 @@ CPU = "CPUExecutionProvider"
 
 
 def get_available_providers() -> list[str]:
+    """Only the CPU's."""
     return [CPU]
 
 
 def get_all_providers() -> list[str]:
+    """Only the CPU's."""
     return [CPU]
 
 
 def get_device() -> str:
+    """Always "CPU"."""
     return "CPU"
 
 

@@ -26,6 +26,7 @@ class Module:
     _users: Mapping[Variable, Sequence[str]] = MappingProxyType({})
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What a call of the module computes."""
         raise UnsupportedError(f"{type(self).__name__} has no forward method.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -90,6 +91,7 @@ class Module:
         return self
 
     def eval(self) -> Self:
+        """`train(False)`."""
         return self.train(False)
 
     def freeze(self, *patterns: str) -> Self:

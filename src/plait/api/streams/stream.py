@@ -45,6 +45,10 @@ class _Repeat(NamedTuple):
 class Stream:
     """One signal's way through a model. It serves one thread at a time; `copy` makes others."""
 
+    #: How many input frames a step takes, and how many past its own an output frame waits for.
+    chunk: int
+    delay: int
+
     def __init__(self, plan: Plan, threads: int | None) -> None:
         graph, first = plan.step.graph, len(plan.ports) + 2
         carried = zip(plan.state_types, graph.output_types[len(plan.outputs) :], strict=True)
@@ -55,7 +59,6 @@ class Stream:
             tuple((len(plan.outputs) + i, first + i) for i in self._updates),
         )
         self._streamed = [(name, i) for i, (name, time) in enumerate(plan.outputs.items()) if time]
-        #: How many input frames a step takes, and how many past its own an output frame waits for.
         self.chunk, self.delay = plan.chunk, plan.delay
         self._adopt(None)
 
