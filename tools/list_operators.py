@@ -27,7 +27,7 @@ attribute that is not listed, or that the model's opset lacks, is refused and ne
 """
 
 
-# The node sweep fails if a case calls Python, or has a derivative, where these two deny it.
+# tests/manual/test_operators.py holds these two to the primitives, for each operator that ONNX has node tests of.
 IN_PYTHON = dict.fromkeys(
     ("ImageDecoder", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"), "Python"
 ) | dict.fromkeys(("Cast", "CastLike", "CastMap", "Unique"), "native; Python for strings")
