@@ -1,0 +1,143 @@
+"""Writes docs/reference.md from the docstrings: python tools/list_names.py
+
+With --pin it also writes the list of names and signatures to which the tests hold plait.
+"""
+
+import enum
+import functools
+import inspect
+import pkgutil
+import sys
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import plait
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGE, PINNED = ROOT / "docs" / "reference.md", ROOT / "tests" / "manual" / "public_names.txt"
+MODULES = ["plait", *sorted(f"plait.{name}" for name in (*plait._SUBMODULES, "nn.init"))]
+#: Classes that users are given, but neither import nor make.
+RESULTS = [
+    "plait.api.compiled:CompiledModel",
+    "plait.api.quantization.report:Report",
+    "plait.inspection.comparing:Comparison",
+    "plait.inspection.inspecting:Inspection",
+    "plait.inspection.profiling:Profile",
+    "plait.training.history:History",
+]
+#: Those that they may import too, for annotations and `isinstance`.
+NEVER_MADE = (plait.Model, plait.Stream, plait.Tensor)
+INTRODUCTION = """\
+# API reference
+
+`python tools/list_names.py` writes this page from the docstrings.
+
+These names and signatures are public, and later releases keep them. So are the attributes that the manual describes.
+Everything else is private, even without an underscore, and that includes every other module. A class lists only the
+members that it does not take from another class on this page.
+"""
+
+
+class Entry(NamedTuple):
+    name: str
+    #: In brackets, or empty for what users do not call.
+    parameters: str
+    doc: str
+    members: tuple["Entry", ...] = ()
+
+
+class _Spelt(str):
+    __repr__ = str.__str__
+
+
+def _parameters(item: Any) -> str:
+    """Without annotations, which name private types, and are spelt differently by each Python."""
+
+    def bare(parameter: inspect.Parameter) -> inspect.Parameter:
+        default = _Spelt(parameter.default.__name__) if inspect.isfunction(parameter.default) else parameter.default
+        return parameter.replace(annotation=parameter.empty, default=default)
+
+    return str(inspect.Signature([bare(p) for p in inspect.signature(item).parameters.values() if p.name != "self"]))
+
+
+def _is_own(item: Any) -> bool:
+    return getattr(item, "__module__", "").startswith("plait")
+
+
+def _doc(item: Any) -> str:
+    """A class may leave it to a private base. Dataclasses and named tuples make up one of their own."""
+    docs = [vars(base).get("__doc__") for base in item.__mro__ if _is_own(base)] if inspect.isclass(item) else []
+    doc = next(filter(None, docs or [item.__doc__]), "")
+    return "" if doc.startswith(f"{getattr(item, '__name__', '')}(") else " ".join(doc.split())
+
+
+def _members(kind: type, public: list[Any]) -> Iterator[Entry]:
+    if issubclass(kind, enum.Enum):
+        yield from (Entry(name, "", "") for name in kind.__members__)
+        return
+    listed = {base for other in kind.__mro__[1:] if any(other is x for x in public) for base in other.__mro__}
+    bases = [base for base in kind.__mro__ if _is_own(base) and base not in listed]
+    for name in sorted({name for base in bases for name in (*vars(base), *inspect.get_annotations(base))}):
+        member = getattr(kind, name, None)
+        if not name.startswith("_"):
+            is_method = inspect.isroutine(member) and not isinstance(member, functools.cached_property)
+            has_doc = is_method or isinstance(member, property | functools.cached_property)
+            yield Entry(name, _parameters(member) if is_method else "", _doc(member) if has_doc else "")
+
+
+def _entry(name: str, item: Any, public: list[Any], *, made: bool = True) -> Entry:
+    if not inspect.isclass(item):
+        return Entry(name, _parameters(item), _doc(item)) if callable(item) else Entry(name, "", "")
+    made = made and item not in NEVER_MADE and not issubclass(item, enum.Enum | Exception)
+    # A setting that is kept under its own name, and a layer that takes one input, go without saying.
+    settings = inspect.signature(item).parameters if made and item is not plait.Variable else ()
+    members = [m for m in _members(item, public) if m.doc or not (m.name in settings or m.parameters == "(input)")]
+    return Entry(name, _parameters(item) if made else "", _doc(item), tuple(members))
+
+
+@functools.cache
+def parts() -> dict[str, list[Entry]]:
+    """The entries of each module, and then those of the results."""
+    modules = {name: pkgutil.resolve_name(name) for name in MODULES}
+    items = {title: {name: getattr(module, name) for name in module.__all__} for title, module in modules.items()}
+    public = [item for part in items.values() for item in part.values()]
+    found = {
+        title: [_entry(name, part[name], public) for name in sorted(part) if not inspect.ismodule(part[name])]
+        for title, part in items.items()
+    }
+    results = [_entry(kind.__name__, kind, public, made=False) for kind in map(pkgutil.resolve_name, RESULTS)]
+    return found | {"results": results}
+
+
+def signatures() -> str:
+    lines = []
+    for title, entries in parts().items():
+        for entry in entries:
+            lines.append(f"{title}.{entry.name}{entry.parameters}\n")
+            lines += [f"{title}.{entry.name}.{member.name}{member.parameters}\n" for member in entry.members]
+    return "".join(lines)
+
+
+def _item(entry: Entry, indent: str = "") -> Iterator[str]:
+    yield f"{indent}- `{entry.name}{entry.parameters}`" + "\\" * bool(entry.doc)
+    inner = f"{indent}  "
+    yield from textwrap.wrap(entry.doc, 120, initial_indent=inner, subsequent_indent=inner, break_on_hyphens=False)
+    for member in entry.members:
+        yield from _item(member, inner)
+
+
+def page() -> str:
+    lines = [INTRODUCTION, ", ".join(f"[{title}](#{title.replace('.', '')})" for title in parts())]
+    for title, entries in parts().items():
+        about = _doc(sys.modules[title]) if title in MODULES else "What calls return. These classes are not imported."
+        lines += ["", f"## {title}", "", textwrap.fill(about, 120), ""]
+        lines += [line for entry in entries for line in _item(entry)]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
+    if sys.argv[1:] == ["--pin"]:
+        PINNED.write_text(signatures(), encoding="utf-8")
