@@ -3,6 +3,7 @@
 import concurrent.futures
 import json
 import logging
+import math
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,8 @@ from onnx_helpers import from_text, noise
 import plait
 from plait import nn
 from plait.backends.cpu import limits
+from plait.backends.cuda import tensors
+from plait.backends.cuda.simulation import Simulation
 from plait.formats.onnx import locating
 
 
@@ -80,6 +83,15 @@ def inspected():
     return {"x": x, "f": lambda x, rows: rows @ x, "loss": lambda x: plait.sum(plait.sqrt(x)), "logging": logging}
 
 
+def quantized():
+    return {"math": math, "loss": lambda net, x: plait.mean(net(x) ** 2), "batches": [noise(2, 3, 8, 8)]}
+
+
+def gpu():
+    tensors.Gpu = lambda number: Simulation()
+    return {}
+
+
 def spectra():
     return {"step": 3, "frames": noise(2, 400), "response": noise(201)}
 
@@ -87,11 +99,13 @@ def spectra():
 _PAGES = {
     "README": pictures,
     "c-library": signal,
+    "cuda": gpu,
     "fine-tuning": sentences,
     "inspecting": inspected,
     "migrating": digits,
     "numerics": spectra,
     "pretrained": chat,
+    "quantization": quantized,
     "streaming": signal,
     "training": training,
 }

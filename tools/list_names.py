@@ -21,7 +21,9 @@ MODULES = ["plait", *sorted(f"plait.{name}" for name in (*plait._SUBMODULES, "nn
 #: Classes that users are given, but neither import nor make.
 RESULTS = [
     "plait.api.compiled:CompiledModel",
+    "plait.api.quantization.models:TrainableModel",
     "plait.api.quantization.report:Report",
+    "plait.api.quantization.report:LayerReport",
     "plait.inspection.comparing:Comparison",
     "plait.inspection.inspecting:Inspection",
     "plait.inspection.profiling:Profile",

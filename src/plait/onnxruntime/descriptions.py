@@ -14,7 +14,7 @@ _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string", "flo
 
 @dataclass(frozen=True)
 class NodeArg:
-    """An input or an output. A free size in its shape is its label."""
+    """An input or an output."""
 
     name: str
     #: As in "tensor(float)".
