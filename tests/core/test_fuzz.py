@@ -1,5 +1,7 @@
 """A slice of the fuzzer's seeds, and proof that they reach far and that the comparison notices a fault."""
 
+import logging
+
 import pytest
 from fuzzing import check_case, check_seed, make_case
 from fuzzing.cases import operators_in
@@ -9,6 +11,7 @@ from plait import ops
 from plait.ir import dtypes
 from plait.lowering.scalar_code import CODE
 from plait.ops.primitive import REGISTRY
+from plait.passes import integers
 
 
 @pytest.mark.parametrize("first", range(0, 60, 10))
@@ -23,8 +26,21 @@ def test_native_code_agrees_with_the_interpreter(first):
     assert compared >= 10
 
 
-def test_the_seeds_reach_every_operator_and_element_type():
-    graphs = [make_case(seed, may_call_python=True).graph for seed in range(600)]
+@pytest.fixture(scope="module")
+def cases():
+    return [make_case(seed, may_call_python=True) for seed in range(800)]
+
+
+def test_the_seeds_reach_every_integer_rewrite(cases, caplog):
+    with caplog.at_level(logging.DEBUG, "plait.rewrite"):
+        for case in cases:
+            integers.keep_integers(case.graph, case.constants)
+    made = {message.split()[0] for message in caplog.messages}
+    assert {"tabulate", *(rule.rewrite.__name__ for rule in integers.RULES)} - made == set()
+
+
+def test_the_seeds_reach_every_operator_and_element_type(cases):
+    graphs = [case.graph for case in cases]
     assert set(REGISTRY.values()) - set().union(*map(operators_in, graphs)) == set()
     assert {type.dtype for graph in graphs for type in graph.input_types} == {*dtypes.NATIVE, dtypes.bfloat16()}
 

@@ -88,10 +88,25 @@ def coded(b, x):
     for _ in range(b.choice([0, 0, 1, 2])):
         (x,) = b.step(x, _MOVES)
     exact = [_long_chain, coding.joined, lambda b, x: x, lambda b, x: ops.max_pool(x, families.windows(b, x))]
-    sums = [_summed, families.summed_windows, *[coding.multiplied, coding.convolved] * 2]
+    sums = [_summed, families.summed_windows, *[coding.multiplied] * 2, *[coding.convolved] * 4]
     is_sum = b.chance(0.6)
     (x,) = b.step(x, sums if is_sum else exact)
     return coding.encoded(x) if (coding.is_exact or not is_sum) and b.chance(0.7) else x
+
+
+@family(3)
+def recoded(b, x):
+    """From codes to codes with constant scalars, which may cancel or become a table."""
+    need(is_exact(x))
+    floats, x = b.choice(FLOATS), x.astype(b.choice(BYTES))
+
+    def parameters(dtype):
+        return b.constant([], floats, _POWERS_OF_TWO + _OTHER_SCALES), b.constant([], dtype, [0, 3, 128])
+
+    y = ops.dequantize(x, *(first := parameters(x.dtype)))
+    y = b.step(y, [_long_chain, _long_chain, families.transpose, families.slices])[0]
+    scale, zero = first if b.chance(0.6) else parameters(b.choice(BYTES))
+    return ops.quantize(y, scale, zero, zero.dtype)
 
 
 @family(2)
