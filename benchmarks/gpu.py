@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import AutoModel
 
 import plait
 from benchmarks.cases import MINILM
 from benchmarks.inputs import tokens
 from benchmarks.timing import best_medians
-from benchmarks.training_steps import batches, plait_step, torch_step
+from benchmarks.training_steps import batches, plait_step, torch_minilm, torch_step
 
 #: plait's call and PyTorch's. Each returns when its device has finished.
 Pair = tuple[Callable[[], Any], Callable[[], Any]]
@@ -49,8 +48,7 @@ def product(devices: Devices, m: int, k: int, n: int) -> Pair:
 def minilm(devices: Devices, batch: int, length: int) -> Pair:
     """From arrays on the host to an array on the host."""
     inputs, compiled = tokens(batch, length), plait.load(MINILM.path()).compile(device=devices.ours)
-    net = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False)
-    net.eval().to(devices.theirs)
+    net = torch_minilm().to(devices.theirs)
 
     @torch.inference_mode()
     def theirs() -> torch.Tensor:

@@ -75,17 +75,21 @@ def plait_step(row: str, threads: int | None, device: str = "cpu") -> Step:
     return lambda *batch: float(compiled(net, opt, *batch))
 
 
+def torch_minilm() -> Any:
+    from transformers import AutoModel, logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    # Like the ONNX file, it has no pooler and no dropout.
+    return AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False).eval()
+
+
 def torch_step(row: str, threads: int, device: str = "cpu") -> Step:
     import torch
 
     torch.set_num_threads(threads)
     if row == "minilm":
-        from transformers import AutoModel, logging
-
-        logging.set_verbosity_error()
-        logging.disable_progress_bar()
-        # Like the ONNX file, it has no pooler and no dropout.
-        net = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False).eval()
+        net = torch_minilm()
     else:
         net = _network(row, torch.nn)
         net.load_state_dict(dict(zip(net.state_dict(), map(torch.from_numpy, _weights(row)), strict=True)))

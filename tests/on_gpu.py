@@ -31,12 +31,18 @@ def device():
     return device_named(DEVICE)._device
 
 
-def each_run(executable, inputs):
-    """The results of a run. A simulation runs twice, with its threads in either order."""
+def in_each_order(call):
+    """What a call gives. A simulation makes it twice, with its threads in either order."""
     for backwards in (False, True) if IS_SIMULATED else (False,):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(device(), "backwards", backwards, raising=False)
-            yield [x.to_host() for x in executable.run(executable.prepare([x.shape for x in inputs]), inputs)]
+            result = call()
+        yield result
+
+
+def each_run(executable, inputs):
+    prepared = executable.prepare([x.shape for x in inputs])
+    return in_each_order(lambda: [x.to_host() for x in executable.run(prepared, inputs)])
 
 
 def check(function, *arrays, symbolic=False, others=(), **tolerance):

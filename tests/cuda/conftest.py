@@ -4,7 +4,7 @@ import pytest
 from on_gpu import IS_SIMULATED, TRIES_ALL, assemble, device, ptxas
 
 import plait
-from plait.backends.cuda import executable
+from plait.backends.cuda import executable, tensors
 from plait.backends.cuda.driver import ARCHITECTURES
 
 
@@ -14,6 +14,11 @@ def the_device_exists():
         device()
     except plait.DeviceError as error:
         pytest.exit(str(error), returncode=pytest.ExitCode.TESTS_FAILED)
+
+
+@pytest.fixture
+def unopened(monkeypatch):
+    monkeypatch.setattr(tensors, "_devices", {})
 
 
 @pytest.fixture(autouse=True)

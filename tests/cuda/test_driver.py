@@ -10,15 +10,9 @@ import pytest
 from c_programs import tool
 
 import plait
-from plait.backends.cuda import tensors
 
 HERE = Path(__file__).parent
 HEADERS = sorted(Path("/usr/local").glob("cuda*/include/cuda.h"))
-
-
-@pytest.fixture
-def unopened(monkeypatch):
-    monkeypatch.setattr(tensors, "_devices", {})
 
 
 def compile_mock(*options):

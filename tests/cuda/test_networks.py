@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from compiling import assert_same
-from on_gpu import DEVICE
+from on_gpu import DEVICE, in_each_order
 
 import plait
 from plait import nn
@@ -27,8 +27,9 @@ def test_an_encoder_layer_and_its_gradient():
         (_, y), grads = plait.value_and_grad(loss, has_aux=True)(layer)
         return [y, *grads.values()]
 
-    got, wanted = plait.jit(forwards_and_back, device=DEVICE)(x), forwards_and_back(plait.asarray(x))
-    assert_same(*([np.asarray(y) for y in ys] for ys in (got, wanted)), roundings=64)
+    compiled, wanted = plait.jit(forwards_and_back, device=DEVICE), forwards_and_back(plait.asarray(x))
+    for got in in_each_order(lambda: compiled(x)):
+        assert_same(*([np.asarray(y) for y in ys] for ys in (got, wanted)), roundings=64)
 
 
 def test_training_the_digit_network():

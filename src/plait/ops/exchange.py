@@ -39,7 +39,10 @@ def require_device(operation: str, device: object) -> None:
 
 def gpu_of(x: Any) -> tuple[int, int] | None:
     """The GPU on which any library's array lies, if it does."""
-    kind, number = x.__dlpack_device__() if hasattr(type(x), "__dlpack_device__") else DLPACK_DEVICE
+    try:
+        kind, number = x.__dlpack_device__()
+    except (AttributeError, BufferError, TypeError):  # It is no array, or lies on several devices.
+        return None
     return (int(kind), int(number)) if kind in (DLPACK_CUDA, DLPACK_SIMULATED) else None
 
 

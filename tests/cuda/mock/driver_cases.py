@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import plait
-from plait.backends.cuda import executable, tensors
+from plait.backends.cuda import executable
 from plait.backends.cuda.driver import Gpu
 from plait.backends.cuda.simulation import Simulation
 from plait.kernel import jit
@@ -62,11 +62,6 @@ def mocked(**settings):
 def no_context_is_left_current():
     yield
     assert MOCK.contexts_on_this_thread() == 0
-
-
-@pytest.fixture
-def unopened(monkeypatch):
-    monkeypatch.setattr(tensors, "_devices", {})
 
 
 def negation(device="cuda"):
