@@ -6,8 +6,9 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from plait import ops
+from plait.api.assembling import declared_port
 from plait.api.inputs import Port
-from plait.api.loading import declared_port, load
+from plait.api.loading import load
 from plait.api.model import Model
 from plait.api.tracing import trace
 from plait.errors import ArgumentError, Error, MissingFileError

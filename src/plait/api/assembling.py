@@ -1,0 +1,140 @@
+"""From the nodes of a file to a Model: its general graph, its ports and its weights."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from plait import ops
+from plait.api.boundary import Boundary, usual_forms
+from plait.api.containers import port_of
+from plait.api.inputs import Container, Port, Unranked, is_plain
+from plait.api.model import Model
+from plait.api.variants import File, Variant, Variants
+from plait.errors import FormatError, ShapeError
+from plait.formats.onnx.element_types import carrier
+from plait.formats.onnx.importer import (
+    Imported,
+    NeedsInputsError,
+    every_graph,
+    import_graph,
+    is_weight,
+    may_make_strings,
+)
+from plait.formats.onnx.inference import with_implied_shapes
+from plait.formats.onnx.parameters import parameters_in
+from plait.formats.onnx.source import Declaration, Initializer, Metadata, SourceGraph
+from plait.formats.onnx.values import Form, tensor_type
+from plait.ir.dtypes import Array
+from plait.ir.graph import TensorType, calls_python, quoted
+from plait.ir.sizes import Size, Symbol
+from plait.state.variable import Parameter, Variable
+
+
+class Loaded(NamedTuple):
+    """A file, and its general graph if it has one: all that a load needs of `onnx` and the converters."""
+
+    source: SourceGraph
+    metadata: Metadata
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+    general: Imported | None
+    #: False if other files, or functions that the user has registered, have gone into it.
+    is_self_contained: bool
+    learnt: Mapping[Initializer, Sequence[str]]
+
+
+def with_general_graph(source: SourceGraph, metadata: Metadata, is_self_contained: bool = True) -> Loaded:
+    labels: dict[str, Symbol] = {}
+    inputs, outputs = (
+        {item.name: declared_port(item, labels) for item in side} for side in (source.inputs, source.outputs)
+    )
+    try:
+        general = _general_graph(source, inputs)
+    except ShapeError:
+        # A label may falsely say that two sizes are equal.
+        general = _general_graph(source, {item.name: declared_port(item, None) for item in source.inputs})
+    return Loaded(source, metadata, inputs, outputs, general, is_self_contained, parameters_in(source))
+
+
+def _general_graph(source: SourceGraph, inputs: Mapping[str, Port]) -> Imported | None:
+    declared = {name: port.shape for name, port in inputs.items() if isinstance(port, TensorType)}
+    shapes = with_implied_shapes(source, declared)
+    types = [
+        TensorType(carrier(port.dtype), shapes[name]) for name, port in inputs.items() if name in shapes and port.dtype
+    ]
+    with suppress(NeedsInputsError):
+        return import_graph(source, usual_forms(inputs), types, {}) if len(types) == len(inputs) else None
+    return None
+
+
+def assembled(loaded: Loaded) -> Model:
+    source, inputs, outputs, general = loaded.source, loaded.inputs, loaded.outputs, None
+    stored = [item for graph in every_graph(source) for item in graph.initializers.values() if is_weight(item)]
+    learnt = loaded.learnt
+    parameters = {item: (Parameter if item in learnt else Variable)(ops.constant(item.array)) for item in stored}
+    file = File(source, parameters)
+    if loaded.general:
+        general, used = _variant(file, loaded.general), set(loaded.general.weights)
+        shapes = (type.shape for type in general.graph.input_types)
+        inputs = {name: tensor_type(port.dtype, next(shapes)) for name, port in inputs.items() if port.dtype}
+        # Only the file can tell that an output which is always there is meant as an optional.
+        found = zip(outputs.items(), map(port_of, general.decoding.forms), strict=True)
+        outputs = {name: stated if isinstance(stated, Container) else port for (name, stated), port in found}
+        stored = [item for item in stored if item in used]
+    weights = {name: parameters[item] for name, item in _by_unique_name(stored).items()}
+    ports = [*inputs.values(), *outputs.values()]
+    # Strings that stay inside need their table only if Python reads them.
+    reads_strings = may_make_strings(source) and (general is None or calls_python(general.graph))
+    if all(port.dtype is not None and is_plain(port) for port in ports) and not reads_strings:
+        variants = Variants(loaded.inputs, general, partial(_build_plain, file, list(inputs)), file)
+    else:
+        variants = Boundary(loaded.inputs, general, partial(_build, file), file)
+    return Model(
+        inputs, outputs, weights, variants, loaded.metadata, {parameters[x]: users for x, users in learnt.items()}
+    )
+
+
+def _build(file: File, forms: Sequence[Form], types: Sequence[TensorType], values: Mapping[str, Array]) -> Variant:
+    return _variant(file, import_graph(file.graph, forms, types, values))
+
+
+def _build_plain(file: File, names: Sequence[str], types: Sequence[TensorType], values: Mapping[str, Array]) -> Variant:
+    variant = _build(file, names, types, values)
+    for item, port in zip(file.graph.outputs, map(port_of, variant.decoding.forms), strict=True):
+        if not is_plain(port):
+            raise FormatError(f"output {quoted(item.name)} is declared as a tensor of {item.dtype}, but is {port}.")
+    return variant
+
+
+def _variant(file: File, imported: Imported) -> Variant:
+    return Variant(imported.graph, tuple(file.weights[item] for item in imported.weights), decoding=imported.decoding)
+
+
+def declared_port(declared: Declaration, labels: dict[str, Symbol] | None) -> Port:
+    """The declared type. Sizes with one label share the symbol in `labels`, if that is given."""
+    if declared.containers:
+        (kind, key), *inner = declared.containers
+        return Container(kind, declared_port(replace(declared, containers=tuple(inner)), labels), key)
+    if declared.shape is None or declared.dtype is None:
+        return Unranked(declared.dtype)
+
+    def size(axis: int, given: int | str | None) -> Size:
+        if isinstance(given, int):
+            return given
+        symbol = Symbol(declared.label(axis))
+        return symbol if given is None or labels is None else labels.setdefault(given, symbol)
+
+    return tensor_type(declared.dtype, tuple(size(axis, given) for axis, given in enumerate(declared.shape)))
+
+
+def _by_unique_name(stored: Sequence[Initializer]) -> dict[str, Initializer]:
+    """Two branches may each have a tensor of one name."""
+    named: dict[str, Initializer] = {}
+    for item in stored:
+        name = item.name
+        while name in named:
+            name += "'"
+        named[name] = item
+    return named
