@@ -14,7 +14,7 @@ from plait.cli.files import require_destination, write_text
 from plait.cli.given_inputs import read_inputs
 from plait.cli.options import InputsOption, JsonOption, ModelArgument, SeedOption, SettingsOption, ThreadsOption
 from plait.cli.random_inputs import chosen_sizes, completed
-from plait.cli.terminal import say, say_json, say_lines
+from plait.cli.terminal import labelled, say, say_json, say_lines
 from plait.inspection.text import duration
 
 # Long enough to outlast a change of clock speed, and enough runs for a median of a slow model.
@@ -46,7 +46,7 @@ def bench(
 
     def report(label: str, text: str) -> None:
         if not as_json:
-            say(f"{label:<10} {text}")
+            say(labelled(label, text))
 
     for note in [*feeds.notes(), ("load", duration(load_seconds))]:
         report(*note)

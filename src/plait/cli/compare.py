@@ -20,7 +20,7 @@ from plait.cli.options import (
 )
 from plait.cli.random_inputs import chosen_sizes, completed
 from plait.cli.run import guarded
-from plait.cli.terminal import say, say_json, say_lines
+from plait.cli.terminal import labelled, say, say_json, say_lines
 
 DEPARTS = 3
 
@@ -59,6 +59,6 @@ def compare(
         say_json(feeds.to_dict() | found.to_dict())
     else:
         for label, text in feeds.notes():
-            say(f"{label:<10} {text}")
+            say(labelled(label, text))
         say_lines("\n" * bool(feeds.made) + str(found))
     return DEPARTS if found.first else 0

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import plait
-from plait.cli.options import JsonOption, ModelArgument
+from plait.cli.options import JsonOption, ModelArgument, OnnxOutputOption
 from plait.cli.terminal import say_json
 from plait.ir.graph import quoted
 from plait.nn import Module
@@ -17,11 +16,10 @@ OfOption = Annotated[
     str | None, typer.Option("--of", metavar="NAME", help="The output or inner tensor whose sum is differentiated.")
 ]
 WrtOption = Annotated[list[str], typer.Option("--wrt", metavar="NAME", help="An input or a weight. Repeatable.")]
-OutputOption = Annotated[Path, typer.Option("--output", "-o", metavar="FILE.onnx", help="Where to save it.")]
 
 
 def grad(
-    source: ModelArgument, wrt: WrtOption, output: OutputOption, of: OfOption = None, as_json: JsonOption = False
+    source: ModelArgument, wrt: WrtOption, output: OnnxOutputOption, of: OfOption = None, as_json: JsonOption = False
 ) -> None:
     """Save the gradient of a model as ONNX."""
     model = plait.load(source, outputs=None if of is None else [of])

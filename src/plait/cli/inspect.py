@@ -10,7 +10,7 @@ from plait.cli.files import require_destination, write_text
 from plait.cli.given_inputs import read_inputs
 from plait.cli.options import InputsOption, JsonOption, ModelArgument, SettingsOption, ThreadsOption
 from plait.cli.random_inputs import chosen_sizes, completed, parsed_settings
-from plait.cli.terminal import complain, say_json, say_lines
+from plait.cli.terminal import complain, labelled, say_json, say_lines
 
 StageOption = Annotated[
     Literal["loaded", "simplified", "fused"],
@@ -75,5 +75,5 @@ def _profiled(
         complain(f"The page has no times, since the model does not run: {error}\n  Choose inputs with -i and --set.")
         return sizes, None
     for label, text in inputs.notes():
-        complain(f"{label:<10} {text}")
+        complain(labelled(label, text))
     return inputs.sizes, profile

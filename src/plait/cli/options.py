@@ -1,10 +1,12 @@
 """The arguments that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/file.onnx.")]
+OnnxOutputOption = Annotated[Path, typer.Option("--output", "-o", metavar="FILE.onnx", help="Where to save it.")]
 InputsOption = Annotated[
     list[str] | None,
     typer.Option(

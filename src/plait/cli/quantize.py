@@ -10,14 +10,13 @@ import typer
 
 import plait
 from plait.cli.files import read_npz, require_destination
-from plait.cli.options import JsonOption, ModelArgument, ThreadsOption
+from plait.cli.options import JsonOption, ModelArgument, OnnxOutputOption, ThreadsOption
 from plait.cli.terminal import say_json, say_lines
 from plait.ir.graph import quoted
 
 SamplesOption = Annotated[
     Path, typer.Option(metavar="FILE.npz", help="An array for each input, with the samples along its first axis.")
 ]
-OutputOption = Annotated[Path, typer.Option("--output", "-o", metavar="FILE.onnx", help="Where to save it.")]
 MaxErrorOption = Annotated[float, typer.Option(metavar="E", help="The relative L2 error that each output may have.")]
 MethodOption = Annotated[
     str,
@@ -29,7 +28,7 @@ CalibrationOption = Annotated[str, typer.Option(metavar="NAME", help="least-erro
 def quantize(
     source: ModelArgument,
     samples: SamplesOption,
-    output: OutputOption,
+    output: OnnxOutputOption,
     max_error: MaxErrorOption = 0.05,
     method: MethodOption = "auto",
     calibration: CalibrationOption = "least-error",

@@ -21,7 +21,7 @@ from plait.cli.options import (
     ThreadsOption,
 )
 from plait.cli.random_inputs import chosen_sizes, completed
-from plait.cli.terminal import complain, say_json, say_table, type_text
+from plait.cli.terminal import complain, labelled, say_json, say_table, type_text
 
 MOST_VALUES_SHOWN = 8
 
@@ -61,7 +61,7 @@ def run(
         feeds = completed(model, values, sizes, seed or 0)
         values = feeds.values
         for label, text in feeds.notes():
-            complain(f"{label:<10} {text}")
+            complain(labelled(label, text))
     results = guarded(model, check_finite, allow_inf).compile(threads=threads).run(values)
     if output is not None:
         write_npz(output, results)

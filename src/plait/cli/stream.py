@@ -1,12 +1,11 @@
 """`plait stream`: an offline model as one that takes a chunk a call."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import plait
-from plait.cli.options import JsonOption, ModelArgument
+from plait.cli.options import JsonOption, ModelArgument, OnnxOutputOption
 from plait.cli.terminal import say, say_json
 from plait.ir.graph import quoted
 
@@ -14,11 +13,14 @@ AxisOption = Annotated[
     list[str], typer.Option("--axis", metavar="AXIS", help="A free size such as T, or INPUT=NUMBER. Repeatable.")
 ]
 ChunkOption = Annotated[int, typer.Option("--chunk", min=1, help="The input frames that one call takes.")]
-OutputOption = Annotated[Path, typer.Option("--output", "-o", metavar="FILE.onnx", help="Where to save it.")]
 
 
 def stream(
-    source: ModelArgument, axis: AxisOption, output: OutputOption, chunk: ChunkOption = 1, as_json: JsonOption = False
+    source: ModelArgument,
+    axis: AxisOption,
+    output: OnnxOutputOption,
+    chunk: ChunkOption = 1,
+    as_json: JsonOption = False,
 ) -> None:
     """Save a model that runs frame by frame, with explicit state."""
     from plait.api.streams.explicit import explicit_model

@@ -56,6 +56,10 @@ class _Complaining(logging.Handler):
         complain(f"{record.name}: {record.getMessage()}".expandtabs())
 
 
+def labelled(label: str, text: str) -> str:
+    return f"{label:<10} {text}"
+
+
 def type_text(value: Any) -> str:
     """The type of an array, as in `float32[1, 3]`."""
     return f"{value.dtype.name}[{', '.join(map(str, value.shape))}]"

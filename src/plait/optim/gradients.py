@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import plait
 from plait import Tensor, Variable
-from plait.state.module import Module
+from plait.state.module import Module, dotted
 
 Gradients: TypeAlias = dict[Variable, Tensor]
 
@@ -24,7 +24,7 @@ def named(target: Any, path: str = "") -> Iterator[tuple[str, Variable]]:
         raise plait.DTypeError(f"an optimiser updates modules and Parameters, but got {got}.")
     else:
         for key, child in children.items():
-            yield from named(child, _joined(path, key))
+            yield from named(child, dotted(path, key))
 
 
 def paired(target: Any, grads: Any) -> Gradients:
@@ -55,7 +55,7 @@ def clipped(gradients: Gradients, max_norm: float | None, max_value: float | Non
 def _leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if (children := _children(tree)) is not None:
         for key, child in children.items():
-            yield from _leaves(child, _joined(path, key))
+            yield from _leaves(child, dotted(path, key))
     elif tree is not None:
         yield path, tree
 
@@ -66,7 +66,3 @@ def _children(item: Any) -> Mapping[Any, Any] | None:
     if isinstance(item, list | tuple):
         return dict(enumerate(item))
     return item if isinstance(item, Mapping) else None
-
-
-def _joined(path: str, key: object) -> str:
-    return f"{path}.{key}" if path else str(key)
