@@ -212,6 +212,8 @@ def test_nothing_is_unpickled(cli, argument):
         ("compare linear.onnx --tolerance -1", 1, ["tolerance", "at least 0"]),
         ("inspect linear.onnx --set seq=1", 1, ['"seq"', '"batch"']),
         ("inspect linear.onnx --html linear.onnx", 1, ["would destroy the model"]),
+        ("grad linear.onnx --of y --wrt x -o linear.onnx", 1, ["would destroy the model"]),
+        ("stream linear.onnx --axis batch -o linear.onnx", 1, ["would destroy the model"]),
         ("inspect linear.onnx --dot absent/g.dot", 1, ['no folder "absent"']),
         ("inspect linear.onnx --stage packed", 2, ["simplified"]),
         ("run", 2, ["MODEL"]),

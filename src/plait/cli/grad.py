@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import plait
+from plait.cli.files import require_destination
 from plait.cli.options import JsonOption, ModelArgument, OnnxOutputOption
 from plait.cli.terminal import say_json
 from plait.ir.graph import quoted
@@ -22,6 +23,7 @@ def grad(
     source: ModelArgument, wrt: WrtOption, output: OnnxOutputOption, of: OfOption = None, as_json: JsonOption = False
 ) -> None:
     """Save the gradient of a model as ONNX."""
+    require_destination(output, source)
     model = plait.load(source, outputs=None if of is None else [of])
     if len(model.outputs) > 1:
         raise plait.ArgumentError(f"choose one of {', '.join(map(quoted, model.outputs))} with --of.")

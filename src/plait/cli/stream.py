@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import plait
+from plait.cli.files import require_destination
 from plait.cli.options import JsonOption, ModelArgument, OnnxOutputOption
 from plait.cli.terminal import say, say_json
 from plait.ir.graph import quoted
@@ -26,6 +27,7 @@ def stream(
     from plait.api.streams.explicit import explicit_model
     from plait.api.streams.plan import Plan
 
+    require_destination(output, source)
     plan = Plan(plait.load(source), parsed_axes(axis), chunk)
     explicit_model(plan).save(output)
     facts = {"chunk": plan.chunk, "delay": plan.delay, "states": len(plan.state_types)}
