@@ -69,3 +69,9 @@ def test_power_is_within_its_bound(dtype):
     np.testing.assert_allclose(got, nearest, rtol=3e-13, atol=np.finfo(dtype).smallest_subnormal)
     is_moderate = (abs(exact) > 1e-10) & (abs(exact) < 1e10)
     np.testing.assert_allclose(got[is_moderate], nearest[is_moderate], rtol=1e-14)
+
+
+def test_whole_powers_of_whole_numbers_are_exact():
+    cases = [(b, n, b**n) for b in range(-3000, 3000) for n in range(44) if abs(b**n) <= 10**13]
+    base, exponent, exact = np.array(list(zip(*cases, strict=True)), np.float64)
+    np.testing.assert_array_equal(*run(ops.pow, base, exponent), exact)

@@ -211,6 +211,9 @@ def pow(base: Value, exponent: Value) -> Value:
         return intrinsic("pow", base, exponent)
     size = select(abs(base).eq(1), 1, exp(exponent.to(F64) * log(abs(base).to(F64))).to(base.type))
     whole = intrinsic("trunc", exponent).eq(exponent)
+    if base.type.bits == 64:
+        # No wider type rounds the error away, and 2 ** 3 must not fall short of 8.
+        size = select(whole & (exponent > 0) & intrinsic("trunc", base).eq(base), intrinsic("rint", size), size)
     odd = whole & intrinsic("trunc", exponent * 0.5).ne(exponent * 0.5)
     undefined = (base < 0) & (base > -math.inf) & ~whole
     signed = select(odd, intrinsic("copysign", size, base), size)
