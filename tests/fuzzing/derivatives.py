@@ -16,7 +16,8 @@ from plait.ops.tracing import record
 from plait.ops.walking import inline
 from plait.transforms.precision import with_floats
 
-_STEP = 1e-6
+# The first may span several jumps, such as those of a remainder by a small number.
+_STEPS = (1e-6, 1e-9)
 
 
 def check_derivatives(case, seed):
@@ -65,14 +66,8 @@ def check_derivatives(case, seed):
         assert abs(forward.sum() - reverse.sum()) <= room, "reverse mode is not the transpose of forward mode"
     if ops.stop_gradient not in used:
         moves = dict(zip(floats, tangents, strict=True))
-        before, after = (
-            _floats(
-                interpret(graph, *(np.asarray(x + step * moves[i]) if i in moves else x for i, x in enumerate(arrays)))
-            )
-            for step in (-_STEP, _STEP)
-        )
-        for output in zip(slopes, before, results, after, strict=True):
-            _assert_slope(*output)
+        matches = any(_match_differences(graph, arrays, moves, results, slopes, step) for step in _STEPS)
+        assert matches, "the derivative is not the slope"
     return True
 
 
@@ -84,8 +79,16 @@ def _products(left, right):
     return np.concatenate([np.ravel(a * b) for a, b in zip(left, right, strict=True)])
 
 
-def _assert_slope(slope, before, here, after):
-    """Where the differences on the two sides disagree, as at a kink or a jump, they leave that much room."""
-    left, right = (here - before) / _STEP, (after - here) / _STEP
-    room = abs(left - right) + 1e-6 * (1 + abs(here).max(initial=0) + abs(slope).max(initial=0))
-    assert (abs(slope - (left + right) / 2) <= room).all(), "the derivative is not the slope"
+def _match_differences(graph, arrays, moves, results, slopes, step):
+    def moved(by):
+        return _floats(
+            interpret(graph, *(np.asarray(x + by * moves[i]) if i in moves else x for i, x in enumerate(arrays)))
+        )
+
+    for slope, before, here, after in zip(slopes, moved(-step), results, moved(step), strict=True):
+        left, right = (here - before) / step, (after - here) / step
+        # Where the differences on the two sides disagree, as at a kink or a jump, they leave that much room.
+        room = abs(left - right) + 1e-6 * (1 + abs(here).max(initial=0) + abs(slope).max(initial=0))
+        if not (abs(slope - (left + right) / 2) <= room).all():
+            return False
+    return True
