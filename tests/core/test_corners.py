@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from compiling import run_compiled, traced
+from compiling import check, run_compiled, traced
 
 import plait
 from plait import ops
+from plait.kernel.target import runnable
 
 
 @pytest.mark.parametrize("symbolic", [False, True])
@@ -19,3 +20,13 @@ def test_gradient_of_a_convolution_whose_padding_fills_a_window(length, stride, 
     x = np.ones(length, np.float32)
     (got,) = run_compiled(traced(gradient, [x], symbolic=symbolic), [x])
     assert got.tolist() == [2 / stride] * length
+
+
+@pytest.mark.parametrize("target", runnable())
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("above", [0, 1])
+@pytest.mark.parametrize("rows", [3, 4, 5, 8])
+def test_padding_a_transpose_of_few_rows_reads_only_its_operand(rows, above, dtype, target):
+    x = np.arange(137 * rows).reshape(137, rows).astype(dtype)
+    paddings = {0: ops.Padding(above, 0), 1: ops.Padding(3, 0)}
+    check(lambda x: ops.pad(x.mT, paddings), x, exact=True, target=runnable()[target])

@@ -29,6 +29,19 @@ def store(value: Value, pointer: Value, mask: Value | None = None) -> None:
         pointer.function.do(f"call void {_masked('store', 'scatter', value.type, pointer, mask, value)}")
 
 
+def narrowed(mask: Value, condition: Value, element_bytes: int) -> Value:
+    """The mask of a load, for only those of its lanes where `condition` holds too.
+
+    If LLVM can see that such a mask leaves out a whole register of a wider vector, its code for AVX2 may load
+    that register with no mask at all. So the mask passes through an empty piece of assembly.
+    """
+    function, lanes = mask.function, mask.lanes
+    if function.target.is_x86 and lanes * element_bytes > 4 * function.target.lanes:
+        zero = function.stable(I32, 'call i32 asm "", "=r,0"(i32 0) nounwind memory(none)')
+        mask = mask | (function.lane_numbers(lanes, I32) < zero)
+    return condition & mask
+
+
 def _masked(plain: str, spread: str, type: Type, pointer: Value, mask: Value | None, stored: Value | None) -> str:
     function = pointer.function
     mask = function.constant(BOOL.times(type.lanes), 1) if mask is None else mask.splat(type.lanes)

@@ -120,7 +120,7 @@ class Point:
         if stride == 0 and (holds is None or holds.lanes == 1):
             width, mask = 1, None
         elif holds is not None and (holds.lanes > 1 or mask is not None):
-            mask, holds = holds if mask is None else holds & mask, None
+            mask, holds = holds if mask is None else memory.narrowed(mask, holds, size), None
 
         if width == 1 or stride == 1:
             pointer = self._or_zeros(self._arithmetic.address(buffer, first, size), holds)
