@@ -184,3 +184,8 @@ def test_a_formula_cannot_grow_without_bound(grow):
     with pytest.raises(plait.UnsupportedError, match="too long a formula"):
         for _ in range(200):
             size = grow(size)
+
+
+def test_a_compilation_leaves_no_sizes_behind():
+    plait.trace(lambda x: x[::2] * 2, x=plait.spec("float32", "n")).compile()
+    assert sizes._prove.cache_info().currsize == sizes._floor_divide.cache_info().currsize == 0

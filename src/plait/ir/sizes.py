@@ -474,6 +474,12 @@ def _prove(size: Size, splits: int) -> bool:
     return _prove(scale, splits) and _prove(slope * bound + rest * scale + slack, splits)
 
 
+def forget() -> None:
+    """Drops remembered quotients and proofs, which would keep the symbols of finished work alive."""
+    _floor_divide.cache_clear()
+    _prove.cache_clear()
+
+
 def at_most(a: Size, b: Size) -> bool | None:
     """Whether `a <= b`, or None if that depends on the symbols or cannot be proved."""
     if never_negative(b - a):

@@ -16,6 +16,7 @@ from plait.backends.cpu.layout import layout_rules
 from plait.backends.cpu.repacking import repacked
 from plait.cache.entries import aligned_bytes, padded
 from plait.diagnostics import timed_pass
+from plait.ir import sizes
 from plait.ir.dtypes import Array
 from plait.ir.garbage import collecting_rarely
 from plait.ir.graph import Graph
@@ -74,6 +75,7 @@ def build(
         stage[0] = f"making machine code for {driver.kernel_count} kernels"
         with timed_pass("making machine code"):
             code = jit.object_files(module, options.threads)
+    sizes.forget()
     _log.info("compiled %d kernels in %.2f s", driver.kernel_count, time.perf_counter() - started)
 
     usable = {
