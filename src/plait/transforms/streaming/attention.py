@@ -29,7 +29,7 @@ _FULL = "each frame attends to all later ones; only a mask that hides them lets 
 def over_keys(step: Step, node: Node, x: Signal) -> Signal:
     """The softmax of the scores, or the greatest value of a mask, along the keys that are in view."""
     axes = node.attrs["axes"] if node.op is SOFTMAX else touched(node.attrs["axes"])
-    if len(x.times) != 2 or axes != (x.times[1].axis,) or (x.has_data and (node.op is not SOFTMAX or x.uses_keys)):
+    if len(x.times) != 2 or axes != (x.times[1].axis,) or (x.has_data and (node.op is not SOFTMAX or x.uses_weights)):
         raise refusal("it reduces over all of time")
     queries, keys = x.times
 
@@ -39,7 +39,11 @@ def over_keys(step: Step, node: Node, x: Signal) -> Signal:
         seen = x.read(frames, step.keys)
         return apply(node.op, step.masked(seen, keys, step.keys, ops.max.identity(seen.dtype)), **node.attrs)
 
-    return replace(derived([x], x.times if node.op is SOFTMAX else [queries], read), uses_keys=True)
+    return replace(
+        derived([x], x.times if node.op is SOFTMAX else [queries], read),
+        uses_keys=True,
+        uses_weights=node.op is SOFTMAX,
+    )
 
 
 def attend(step: Step, probe: Probe, signals: Mapping[Value, Signal], node: Node, a: Signal, b: Signal) -> Signal:
@@ -59,7 +63,7 @@ def attend(step: Step, probe: Probe, signals: Mapping[Value, Signal], node: Node
         return apply(node.op, weights, step.masked(b.read(seen), b.time, seen, 0))
 
     delay = max(queries.delay, keys.delay + ahead, b.time.delay + ahead)
-    return replace(derived([a, b], [queries._replace(delay=delay)], read), uses_keys=False)
+    return replace(derived([a, b], [queries._replace(delay=delay)], read), uses_keys=False, uses_weights=False)
 
 
 def _softmax_before(value: Value, signals: Mapping[Value, Signal]) -> Node | None:
@@ -99,6 +103,10 @@ def _hidden(probe: Probe, signals: Mapping[Value, Signal], scores: Value, length
             pending += [operand for operand in node.operands if len(signals[operand].times) == 2]
         elif node.op is WHERE:
             condition, *branches = node.operands
+            # A guard for queries that see no key at all, when there are none.
+            if signals[condition].uses_keys and not signals[condition].has_data and not probe(condition, length).any():
+                pending.append(branches[1])
+                continue
             for hides, branch, other in zip((True, False), branches, reversed(branches), strict=True):
                 if (_number(branch) or 0) <= _HIDDEN:
                     pending.append(other)

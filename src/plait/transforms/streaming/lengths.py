@@ -79,11 +79,12 @@ def _clamps(graph: Graph, total: Symbol) -> Iterator[tuple[Node, Maximum, bool]]
             is_table = total not in sizes.symbols_in([length])
             if is_table or total not in sizes.symbols_in([far_in(size, total)]):
                 for atom in _maxima(start, size):
-                    if atom.symbols == {total} and (atom in _maxima(size) or atom not in _maxima(length)):
+                    if atom.symbols == {total} and atom not in _maxima(length):
                         yield node, atom, is_table
 
 
 def _maxima(*given: Size) -> list[Maximum]:
     atoms = [atom for size in given for term in sizes.terms_of(size) for atom in term]
     inner = [atom.numerator for atom in atoms if isinstance(atom, Quotient)]
+    inner += [choice for atom in atoms if isinstance(atom, Maximum) for choice in atom.choices]
     return [*(atom for atom in atoms if isinstance(atom, Maximum)), *(_maxima(*inner) if inner else ())]

@@ -74,6 +74,8 @@ class Signal:
     uses_length: bool = False
     #: Whether it has been reduced along the keys of an attention, and so has a meaning only there.
     uses_keys: bool = False
+    #: Whether it follows from the weights of an attention that has not yet met its values.
+    uses_weights: bool = False
 
     @property
     def time(self) -> Time:
@@ -98,6 +100,7 @@ def derived(sources: Sequence[Signal], times: Sequence[Time], read: Callable[...
         has_data=any(source.has_data for source in sources),
         uses_length=any(source.uses_length for source in sources),
         uses_keys=any(source.uses_keys for source in sources),
+        uses_weights=any(source.uses_weights for source in sources),
     )
 
 
