@@ -1,3 +1,4 @@
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import make_dataclass
 
@@ -8,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import plait
 from plait import ops
 from plait.api import jit as jit_module
+from plait.ir import sizes
 from plait.nn import Module
 
 
@@ -279,3 +281,18 @@ def test_a_jitted_module_follows_its_settings(entry):
 def test_a_size_keeps_its_code_however_many_others_follow():
     is_fixed = plait.jit(lambda x: plait.asarray(isinstance(x.shape[0], int)))
     assert [bool(is_fixed(np.ones(n))) for n in (*range(2, 300), 2)] == [True, *[False] * 297, True]
+
+
+def test_sizes_that_are_collected_during_a_trace_are_not_asked_for_their_values(monkeypatch):
+    ignored = []
+    monkeypatch.setattr("sys.unraisablehook", ignored.append)
+    doomed = [plait.trace(lambda x: x[::3], x=plait.spec("float32", "n"))]
+
+    def function(x):
+        doomed.clear()
+        gc.collect()
+        return x * 2
+
+    sizes.forget()
+    assert_array_equal(plait.jit(function)(np.ones(2)), [2, 2])
+    assert ignored == []

@@ -232,15 +232,17 @@ class Maximum(Atom):
 
 _A = TypeVar("_A", bound=Atom)
 _age = operator.attrgetter("age")
-_atoms: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+_atoms: weakref.WeakValueDictionary[frozenset[tuple[Any, ...]], Any] = weakref.WeakValueDictionary()
 _atoms_lock = fork_safe_lock()
 
 
 def _interned(kind: type[_A], *parts: Any) -> _A:
+    # A frozenset keeps its hash. The collector removes keys amid users' code, where hashing a size asks for its value.
+    key = frozenset([(kind, *parts)])
     with _atoms_lock:
-        atom: _A | None = _atoms.get((kind, *parts))
+        atom: _A | None = _atoms.get(key)
         if atom is None:
-            atom = _atoms[kind, *parts] = kind(*parts)
+            atom = _atoms[key] = kind(*parts)
         return atom
 
 
