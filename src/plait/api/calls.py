@@ -12,7 +12,7 @@ from plait.errors import DTypeError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ops import Tensor
-from plait.state.module import Module, contents
+from plait.state.module import PLAIN, Module, contents
 from plait.state.variable import Variable
 
 _LEAST, _GREATEST = dtypes.limits(dtypes.int64)
@@ -88,16 +88,14 @@ class _Same:
         return f"a {type(self._item).__name__}"
 
 
+def _setting(item: Any) -> Hashable:
+    return item if not isinstance(item, Variable) and isinstance(item, Hashable) else _Same(item)
+
+
 def _static(leaf: Any) -> Hashable:
     """A module counts as the same while it holds the same variables and settings."""
     if isinstance(leaf, Module):
-        return (
-            _Same(leaf),
-            *(
-                (name, item if isinstance(item, Hashable) and not isinstance(item, Variable) else _Same(item))
-                for name, item in contents(leaf)
-            ),
-        )
+        return _Same(leaf), *[(name, item if type(item) in PLAIN else _setting(item)) for name, item in contents(leaf)]
     if isinstance(leaf, Variable):
         return _Same(leaf)
     try:

@@ -15,6 +15,9 @@ from plait.state.variable import Parameter, Variable, advance_epoch, setting
 
 _evaluating = ContextVar("evaluating", default=False)
 
+#: The types of the usual settings, which hold nothing further and can be hashed.
+PLAIN = frozenset({bool, int, float, str, frozenset, type(None)})
+
 
 class Module:
     """The base of layers and models. A subclass sets attributes and defines `forward`."""
@@ -181,6 +184,10 @@ def _walk(module: Module, *, opens_modules: bool) -> Iterator[tuple[str, Any]]:
     pending: list[tuple[str, Any]] = [("", module)]
     while pending:
         name, item = pending.pop()
+        # jit walks its arguments in every call, and most of what it meets is a plain setting.
+        if type(item) in PLAIN:
+            yield name, item
+            continue
         is_closed = not opens_modules and name != "" and isinstance(item, Module | Variable)
         if not is_closed and isinstance(item, Variable | Module | Mapping | list):
             if id(item) in seen:
