@@ -44,6 +44,10 @@ def arrays(module):
         (nn.Upsample(scale_factor=1.5), ROW, [[[1, 1, 2, 4, 4, 8, 16]]]),
         (nn.Upsample(4, mode="linear"), ROW[..., :2], [[[1, 1.25, 1.75, 2]]]),
         (nn.Upsample(3, mode="linear", align_corners=True), ROW[..., :2], [[[1, 1.5, 2]]]),
+        (lambda x: nn.prelu(x, 0.1) == -0.1, np.float64([-1]), [True]),
+        (lambda x: nn.scaled_dot_product_attention(x, x, x, np.array(True)), ROW, ROW),
+        (lambda x: nn.cross_entropy(x, x, label_smoothing=0.1), LOGS[:, :0], 0),
+        (lambda _: nn.init.calculate_gain("conv_transpose2d"), None, 1),
         (lambda x: nn.cross_entropy(x + 900, [1, 0]), np.float64(LOGS), 2.5 * LN2),
         (lambda x: nn.cross_entropy(x, [1, 0], [3, 1, 9]), LOGS, (2 + 9) / 4 * LN2),
         (lambda x: nn.cross_entropy(x, [0, 2], ignore_index=2, label_smoothing=0.3), LOGS, (0.7 + 0.5) * LN2),
@@ -171,6 +175,32 @@ def test_half_floats_stay_half(dtype):
         assert {y.dtype.name for y in results} == {dtype}, case
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        nn.AdaptiveAvgPool1d(2),
+        nn.AvgPool1d(3, divisor_override=3),
+        nn.Softplus(beta=10),
+        lambda x: nn.scaled_dot_product_attention(x, x, x),
+        lambda x: nn.scaled_dot_product_attention(x, x, x, np.ones((2, 2), bool), scale=1),
+    ],
+)
+def test_half_floats_do_not_overflow_on_the_way(function, run):
+    result = np.asarray(run(function)(np.full((1, 2, 7), 30000, np.float16)))
+    assert result.dtype == np.float16 and (result == 30000).all()
+
+
+def test_the_number_of_classes_stays_free():
+    rows = plait.spec("float32", "n", "classes")
+    model = plait.trace(lambda x, y: nn.cross_entropy(x, y, label_smoothing=0.3), x=rows, y=rows)
+    assert_allclose(model.run({"x": LOGS[:1], "y": [[1.0, 0, 0]]})["output"], (0.7 + 0.5) * LN2, rtol=1e-6)
+
+
+def test_an_lstm_takes_its_state_as_a_list_too():
+    layer, x, state = nn.LSTM(4, 3), noise(5, 4), (noise(1, 3), noise(1, 3, seed=1))
+    assert_array_equal(layer(x, list(state))[0], layer(x, state)[0])
+
+
 def test_dropout_draws_afresh_in_compiled_code_and_can_be_replayed():
     layer, x = nn.Dropout(0.25), np.ones((100, 99), "f")
     run = plait.jit(lambda x: (layer(x), plait.grad(lambda x: plait.sum(layer(x)))(x)), threads=1)
@@ -221,7 +251,31 @@ def test_initialisers(draw, deviation, is_uniform):
         (lambda: nn.cross_entropy(LOGS, [0, 1], [1, 1]), "one weight for each class"),
         (lambda: nn.mse_loss(SIGNS[:, None], SIGNS), "a target with the input's shape"),
         (lambda: nn.l1_loss(SIGNS, SIGNS, reduction="max"), "reduction to be"),
-        (lambda: nn.Linear(-1, 2), "sizes of at least 0"),
+        (lambda: nn.cross_entropy(LOGS, [0, 1], ignore_index=0.5), "an integer"),
+        (lambda: nn.cross_entropy(LOGS, [0, 1], label_smoothing=None), "label_smoothing must be a probability"),
+        (lambda: nn.huber_loss(SIGNS, SIGNS, delta=None), "delta must be a number"),
+        (lambda: nn.Linear(-1, 2), "in_features must be a whole number of at least 0"),
+        (lambda: nn.Linear(None, 2), "in_features must be"),
+        (lambda: nn.Conv1d(None, 2, 1), "in_channels must be"),
+        (lambda: nn.Conv1d(1, 2, 1, padding="full")(ROW), "'same' or 'valid'"),
+        (lambda: nn.conv1d(ROW, ROW, groups=0.5), "groups must be"),
+        (lambda: nn.GroupNorm(2.0, 4), "num_groups must be"),
+        (lambda: nn.GRU(2, 2, 2.0), "num_layers must be"),
+        (lambda: nn.LSTM(2, 2, proj_size=2), "below hidden_size"),
+        (lambda: nn.TransformerEncoder(nn.Identity(), -1), "num_layers must be"),
+        (lambda: nn.TransformerEncoder(2, 2), "modules as its layer"),
+        (lambda: nn.avg_pool1d(ROW, 2, divisor_override=0), "divisor_override must be"),
+        (lambda: nn.linear(ROW, np.ones((5, 5, 5))), "a matrix or a vector"),
+        (lambda: nn.embedding([0], SIGNS), "a weight that is a matrix"),
+        (lambda: nn.embedding([0], LOGS, padding_idx=2), "one of its rows"),
+        (lambda: nn.Embedding(2, 3, padding_idx=-3), "one of its rows"),
+        (lambda: nn.init.constant(2, None), "val must be a number"),
+        (lambda: nn.init.normal(2, std=-1), "std must be"),
+        (lambda: nn.lora(nn.Linear(2, 2), "weight", alpha="16"), "alpha must be a number"),
+        (lambda: nn.Sequential({"forward": nn.ReLU()}), "cannot be called 'forward'"),
+        (lambda: nn.Sequential({1: nn.ReLU(), "1": nn.Tanh()}), "cannot be called '1'"),
+        (lambda: nn.Sequential(nn.ReLU())[0.0], "an integer"),
+        (lambda: nn.Dropout(None), "a probability"),
         (lambda: nn.Linear(2, 2, dtype="int8"), "a float type"),
         (lambda: nn.ReLU(inplace=True), "takes no arguments"),
         (lambda: nn.Sequential(nn.ReLU), "the class ReLU"),

@@ -3,12 +3,14 @@
 from typing import Any
 
 from plait import ops
-from plait.errors import ArgumentError
+from plait.array.arguments import require_choice
 from plait.nn.applied import Applied
 from plait.nn.channels import per_channel
 from plait.nn.init import constant
 from plait.ops import Tensor
+from plait.ops.elementwise import promoted
 from plait.ops.sources import TensorLike, floating
+from plait.settings import count
 from plait.state.module import Module
 from plait.state.variable import Parameter
 
@@ -26,7 +28,7 @@ def leaky_relu(input: TensorLike, negative_slope: float = 0.01) -> Tensor:
 
 def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
     """`leaky_relu` with one slope for all elements, or one for each channel."""
-    x, slopes = floating(input), ops.asarray(weight)
+    x, slopes = promoted(floating(input), weight)
     return ops.where(x > 0, x, x * (ops.reshape(slopes, ()) if slopes.size == 1 else per_channel("prelu", slopes, x)))
 
 
@@ -81,7 +83,8 @@ def silu(input: TensorLike) -> Tensor:
 
 def softplus(input: TensorLike, beta: float = 1.0) -> Tensor:
     """`log(1 + exp(beta * input)) / beta`. It cannot overflow, and so needs no threshold."""
-    return ops.softplus(floating(input) * beta) / beta
+    x = floating(input)
+    return (ops.softplus(ops.widened(x) * beta) / beta).astype(x.dtype)
 
 
 def mish(input: TensorLike) -> Tensor:
@@ -92,8 +95,7 @@ def mish(input: TensorLike) -> Tensor:
 
 def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
     """`input` times the normal distribution function of it, which `approximate="tanh"` replaces by a formula."""
-    if approximate not in ("none", "tanh"):
-        raise ops.complain("gelu", 'approximate to be "none" or "tanh"', repr(approximate), kind=ArgumentError)
+    require_choice("gelu", "approximate", approximate, ("none", "tanh"))
     return ops.gelu(floating(input), approximate=approximate == "tanh")
 
 
@@ -111,7 +113,7 @@ class PReLU(Module):
     """`prelu` with learnt slopes, which start at `init`."""
 
     def __init__(self, num_parameters: int = 1, init: float = 0.25, *, dtype: Any = None) -> None:
-        self.num_parameters = num_parameters
+        self.num_parameters = count("num_parameters", num_parameters, least=0)
         self.weight = Parameter(constant((num_parameters,), init, dtype=dtype))
 
     def forward(self, input: TensorLike) -> Tensor:

@@ -9,6 +9,7 @@ from plait.api.model import Model
 from plait.errors import ArgumentError, DTypeError
 from plait.ir import dtypes
 from plait.nn import init
+from plait.nn.arguments import number
 from plait.nn.dense import Linear
 from plait.state.module import Module, held, matching, set_frozen
 from plait.state.variable import Variable
@@ -33,7 +34,7 @@ def lora(module: Module, *patterns: str, rank: int = 8, alpha: float | None = No
                 f"the pattern {pattern!r} matches no matrix of a Linear or of a loaded model's products,\n"
                 "  apart from any that have an adapter already."
             )
-    scale = 1.0 if alpha is None else alpha / rank
+    scale = 1.0 if alpha is None else number("alpha", alpha) / rank
     adapters = {matrix: _adapter(matrix, rank, scale, transposed) for matrix, transposed in chosen.items()}
     for owner, own in layouts.items():
         if new := {matrix: adapters[matrix] for matrix in own if matrix in adapters}:

@@ -6,15 +6,16 @@ from functools import reduce
 from typing import Any
 
 from plait import ops
-from plait.errors import ArgumentError, DTypeError
+from plait.errors import DTypeError
 from plait.ir import dtypes
 from plait.ir.sizes import Size
 from plait.nn import init
+from plait.nn.arguments import divisor, probability
 from plait.nn.dense import Linear, linear
 from plait.nn.dropping import dropout as drop
-from plait.nn.dropping import probability
 from plait.ops import Tensor
 from plait.ops.sources import TensorLike, floating
+from plait.settings import count
 from plait.state.module import Module
 from plait.state.variable import Parameter
 
@@ -33,6 +34,7 @@ def scaled_dot_product_attention(
     A mask of floats is added to the scores. `is_causal` lets query i see only the keys up to i.
     """
     masks = [] if attn_mask is None else [_as_bias(attn_mask, allows=True)]
+    dropout_p = probability("dropout_p", dropout_p)
     return _attend(floating(query), floating(key), floating(value), masks, dropout_p, is_causal, scale)[0]
 
 
@@ -42,14 +44,16 @@ def _attend(
     """The result, and the weights."""
     if min(q.ndim, k.ndim, v.ndim) < 2:
         raise ops.complain("attention", "queries, keys and values of at least two axes", q.type, k.type, v.type)
-    scores = (q @ k.mT) * (ops.asarray(q.shape[-1], dtypes.working(q.dtype)) ** -0.5 if scale is None else scale)
+    # In 16 bits the scores would overflow, or lose the digits that tell them apart.
+    scores = ops.widened(q) @ ops.widened(k).mT
+    scores = scores * (ops.asarray(q.shape[-1], scores.dtype) ** -0.5 if scale is None else scale)
     causal = [_as_bias(is_later(*scores.shape[-2:]), allows=False)] if is_causal else []
     if not biases:
         weights = drop(ops.softmax(reduce(ops.add, causal, scores)).astype(q.dtype), dropout)
         return weights @ v, weights
     bias = reduce(ops.add, [*biases, *causal]).astype(scores.dtype)
     # Blind rows are mended in the mask and in the result, which leaves the softmax between the products plain.
-    sees = ops.max(bias, -1, keepdims=True) != -math.inf
+    sees = ops.max(bias if bias.ndim else bias[None], -1, keepdims=True) != -math.inf
     weights = drop(ops.softmax(scores + ops.where(sees, bias, 0)).astype(q.dtype), dropout)
     return ops.where(sees, weights @ v, 0), ops.where(sees, weights, 0)
 
@@ -80,16 +84,17 @@ class MultiheadAttention(Module):
         batch_first: bool = False,
         dtype: Any = None,
     ) -> None:
-        if num_heads < 1 or embed_dim % num_heads:
-            need = "num_heads to divide embed_dim"
-            raise ops.complain("MultiheadAttention", need, num_heads, embed_dim, kind=ArgumentError)
-        self.embed_dim, self.num_heads = embed_dim, num_heads
-        self.dropout, self.batch_first = probability(dropout), batch_first
+        self.embed_dim = embed_dim
+        self.num_heads = divisor("MultiheadAttention", "num_heads", num_heads, embed_dim=embed_dim)
+        self.dropout, self.batch_first = probability("dropout", dropout), batch_first
 
         def matrix(rows: int, columns: int) -> Parameter:
             return Parameter(init.xavier_uniform((rows, columns), dtype=dtype))
 
-        widths = embed_dim, kdim or embed_dim, vdim or embed_dim
+        widths = (
+            embed_dim,
+            *(embed_dim if n is None else count(name, n) for name, n in (("kdim", kdim), ("vdim", vdim))),
+        )
         self.in_proj_weight = matrix(3 * embed_dim, embed_dim) if len(set(widths)) == 1 else None
         if self.in_proj_weight is None:
             self.q_proj_weight, self.k_proj_weight, self.v_proj_weight = (matrix(embed_dim, n) for n in widths)

@@ -13,6 +13,7 @@ from plait.nn.normalization import Normalization, by_channel
 from plait.nn.spatial import Space
 from plait.ops import Tensor
 from plait.ops.sources import TensorLike, floating
+from plait.settings import count
 from plait.state.variable import Variable
 
 
@@ -59,11 +60,11 @@ def _normalized(
             raise ops.complain(name, "running statistics outside training", None, kind=ArgumentError)
         mean, variance = (ops.widened(per_channel(name, values, x)) for values in running)
         return (wide - mean) * (1 / ops.sqrt(variance + eps))
-    count = sizes.product(x.shape[axis] for axis in axes)
-    ops.require_at_most(2, count, ops.Complaint(name, "more than one value for each channel in training", (x.type,)))
+    n = sizes.product(x.shape[axis] for axis in axes)
+    ops.require_at_most(2, n, ops.Complaint(name, "more than one value for each channel in training", (x.type,)))
     mean = ops.mean(wide, axes, keepdims=True)
     centred = wide - mean
-    unbiased = ops.mean(centred * centred, axes, keepdims=True) * count / (count - 1)
+    unbiased = ops.mean(centred * centred, axes, keepdims=True) * n / (n - 1)
     for variable, new in zip(running, (mean, unbiased), strict=True):
         if isinstance(variable, Variable):
             old = per_channel(name, variable, x)
@@ -81,7 +82,7 @@ class _Running(Normalization):
     def __init__(
         self, num_features: int, eps: float, momentum: float | None, affine: bool, tracks: bool, dtype: Any
     ) -> None:
-        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        self.num_features, self.eps, self.momentum = count("num_features", num_features, least=0), eps, momentum
         super().__init__(num_features, affine, True, dtype)
         self.running_mean = Variable(init.zeros(num_features, dtype=dtype)) if tracks else None
         self.running_var = Variable(init.ones(num_features, dtype=dtype)) if tracks else None

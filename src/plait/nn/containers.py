@@ -1,5 +1,6 @@
 """Layers that join other layers, and those that only rearrange."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ from plait.errors import ArgumentError, DTypeError, OutOfRangeError
 from plait.ir import sizes
 from plait.nn.applied import Applied
 from plait.ops import Tensor
+from plait.ops.axes import as_integer
 from plait.ops.sources import TensorLike
 from plait.state.module import Module
 
@@ -20,6 +22,9 @@ class Sequential(Module):
     def __init__(self, *layers: Layer | Mapping[str, Layer]) -> None:
         named = layers[0] if len(layers) == 1 and isinstance(layers[0], Mapping) else dict(enumerate(layers))
         self._names = tuple(map(str, named))
+        for name, times in Counter(self._names).items():
+            if times > 1 or hasattr(self, name):
+                raise ArgumentError(f"a layer cannot be called {name!r}, which the Sequential already has.")
         for position, layer in enumerate(named.values()):
             self[position] = layer
 
@@ -44,7 +49,7 @@ class Sequential(Module):
         return self
 
     def _name(self, index: int) -> str:
-        if index not in range(-len(self), len(self)):
+        if (index := as_integer("Sequential", index)) not in range(-len(self), len(self)):
             raise OutOfRangeError(f"the Sequential has {len(self)} layers, but got the index {index!r}.")
         return self._names[index]
 

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from plait import ops
+from plait.array.arguments import require_choice
 from plait.errors import ArgumentError
 from plait.ir.sizes import Shape, Size
 from plait.nn.spatial import PerAxis, Space, of_rank
 from plait.ops import Slide, Tensor
 from plait.ops.elementwise import promoted
 from plait.ops.sources import TensorLike
+from plait.settings import count
 
 
 def _apply(
@@ -21,7 +23,7 @@ def _apply(
     groups: int,
 ) -> Tensor:
     batched = space.axes(x)[0] == 2
-    result = op(x if batched else x[None], kernel, slides, groups)
+    result = op(x if batched else x[None], kernel, slides, count("groups", groups))
     if bias is not None:
         shift = ops.asarray(bias)
         complaint = ops.Complaint(space.name, "one bias for each output channel", (shift.type, result.type))
@@ -50,11 +52,14 @@ def margins(
     space: Space, taps: Shape, stride: PerAxis, padding: PerAxis | str, dilation: PerAxis
 ) -> list[tuple[Size, Size]]:
     """What a convolution's `padding` adds before and after each spatial axis."""
-    if padding != "same":
-        return [(amount, amount) for amount in space.each("padding", 0 if padding == "valid" else padding, 0)]
+    if not isinstance(padding, str):
+        return [(amount, amount) for amount in space.each("padding", padding, 0)]
+    require_choice(space.name, "padding", padding, ("same", "valid"))
+    if padding == "valid":
+        return [(0, 0)] * space.rank
     if set(space.each("stride", stride)) != {1}:
         raise ops.complain(space.name, 'a stride of 1 with padding "same"', stride, kind=ArgumentError)
-    totals = (step * (count - 1) for step, count in zip(space.each("dilation", dilation), taps, strict=False))
+    totals = (step * (n - 1) for step, n in zip(space.each("dilation", dilation), taps, strict=False))
     return [(total // 2, total - total // 2) for total in totals]
 
 

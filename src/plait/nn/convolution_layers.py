@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from plait import ops
 from plait.array import pad
 from plait.array.arguments import require_choice
-from plait.errors import ArgumentError
 from plait.nn import init
+from plait.nn.arguments import divisor
 from plait.nn.convolution import conv, conv_transpose, margins
 from plait.nn.spatial import PerAxis, Space
 from plait.ops import Tensor
@@ -22,19 +22,20 @@ _MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circu
 class _Filters(Module):
     _rank: ClassVar[int]
 
+    def __init__(self, in_channels: int, out_channels: int, kernel_size: PerAxis, groups: int) -> None:
+        self.in_channels, self.out_channels, self.kernel_size = in_channels, out_channels, kernel_size
+        self.groups = divisor(self._space.name, "groups", groups, in_channels=in_channels, out_channels=out_channels)
+
     @property
     def _space(self) -> Space:
         return Space(type(self).__name__, self._rank)
 
-    def _initialize(self, sides: tuple[int, int], size: PerAxis, groups: int, biases: int | None, dtype: Any) -> None:
+    def _initialize(self, sides: tuple[int, int], bias: bool, dtype: Any) -> None:
         """`sides` are the channels along the weight's first two axes, before the second is divided into groups."""
-        if groups < 1 or any(channels % groups for channels in sides):
-            need = "groups to divide in_channels and out_channels"
-            raise ops.complain(self._space.name, need, groups, kind=ArgumentError)
-        shape = (sides[0], sides[1] // groups, *self._space.each("kernel_size", size))
+        shape = (sides[0], sides[1] // self.groups, *self._space.each("kernel_size", self.kernel_size))
         fan = math.prod(shape[1:])
         self.weight = Parameter(init.by_fan(shape, fan, dtype))
-        self.bias = None if biases is None else Parameter(init.by_fan(biases, fan, dtype))
+        self.bias = Parameter(init.by_fan(self.out_channels, fan, dtype)) if bias else None
 
 
 class _Conv(_Filters):
@@ -55,10 +56,9 @@ class _Conv(_Filters):
         dtype: Any = None,
     ) -> None:
         require_choice(self._space.name, "padding_mode", padding_mode, list(_MODES))
-        self.in_channels, self.out_channels, self.kernel_size = in_channels, out_channels, kernel_size
-        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
-        self.padding_mode = padding_mode
-        self._initialize((out_channels, in_channels), kernel_size, groups, out_channels if bias else None, dtype)
+        super().__init__(in_channels, out_channels, kernel_size, groups)
+        self.stride, self.padding, self.dilation, self.padding_mode = stride, padding, dilation, padding_mode
+        self._initialize((out_channels, in_channels), bias, dtype)
 
     def forward(self, input: TensorLike) -> Tensor:
         space, x, padding = self._space, ops.asarray(input), self.padding
@@ -85,10 +85,9 @@ class _ConvTranspose(_Filters):
         *,
         dtype: Any = None,
     ) -> None:
-        self.in_channels, self.out_channels, self.kernel_size = in_channels, out_channels, kernel_size
-        self.stride, self.padding, self.output_padding = stride, padding, output_padding
-        self.groups, self.dilation = groups, dilation
-        self._initialize((in_channels, out_channels), kernel_size, groups, out_channels if bias else None, dtype)
+        super().__init__(in_channels, out_channels, kernel_size, groups)
+        self.stride, self.padding, self.output_padding, self.dilation = stride, padding, output_padding, dilation
+        self._initialize((in_channels, out_channels), bias, dtype)
 
     def forward(self, input: TensorLike) -> Tensor:
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation

@@ -5,28 +5,41 @@ from typing import Any
 
 from plait import ops
 from plait.api.adapters import Adapter
-from plait.errors import ArgumentError
+from plait.ir.sizes import Size
 from plait.nn import init
 from plait.ops import Tensor
+from plait.ops.axes import as_integer
 from plait.ops.sources import TensorLike
+from plait.settings import count
 from plait.state.module import Module
 from plait.state.variable import Parameter, Variable, setting
 
 
 def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
     """`input @ weight.T + bias`."""
-    product = ops.matmul(input, ops.asarray(weight).T)
+    if (matrix := ops.asarray(weight)).ndim not in (1, 2):
+        raise ops.complain("linear", "a weight that is a matrix or a vector", matrix.type)
+    product = ops.matmul(input, matrix.T)
     return product if bias is None else product + bias
 
 
 def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = None) -> Tensor:
     """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient."""
     indices, table = ops.asarray(input), ops.asarray(weight)
+    if table.ndim != 2:
+        raise ops.complain("embedding", "a weight that is a matrix", table.type)
     rows = ops.take(table, indices)
     if padding_idx is None:
         return rows
-    is_padding = ops.checked(indices, table.shape[0]) == padding_idx % table.shape[0]
+    is_padding = ops.checked(indices, table.shape[0]) == _padding_row(padding_idx, table.shape[0])
     return ops.where(is_padding[..., None], ops.stop_gradient(rows), rows)
+
+
+def _padding_row(padding_idx: int, rows: Size) -> Size:
+    index = as_integer("embedding", padding_idx)
+    complaint = ops.Complaint("embedding", "padding_idx to be one of its rows", (index, rows))
+    ops.require_at_most(max(index + 1, -index), rows, complaint)
+    return index + rows if index < 0 else index
 
 
 class Linear(Module):
@@ -35,7 +48,8 @@ class Linear(Module):
     lora: Adapter | None = None
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True, *, dtype: Any = None) -> None:
-        self.in_features, self.out_features = in_features, out_features
+        self.in_features = count("in_features", in_features, least=0)
+        self.out_features = count("out_features", out_features, least=0)
         self.weight = Parameter(init.by_fan((out_features, in_features), in_features, dtype))
         self.bias = Parameter(init.by_fan(out_features, in_features, dtype)) if bias else None
 
@@ -60,10 +74,7 @@ class Embedding(Module):
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
         table = init.normal((num_embeddings, embedding_dim), dtype=dtype)
         if padding_idx is not None:
-            if padding_idx not in range(-num_embeddings, num_embeddings):
-                need = f"padding_idx to be one of its {num_embeddings} rows"
-                raise ops.complain("Embedding", need, padding_idx, kind=ArgumentError)
-            table = ops.where(ops.iota(num_embeddings)[:, None] == padding_idx % num_embeddings, 0, table)
+            table = ops.where(ops.iota(num_embeddings)[:, None] == _padding_row(padding_idx, num_embeddings), 0, table)
         self.weight = Parameter(table)
 
     def forward(self, input: TensorLike) -> Tensor:

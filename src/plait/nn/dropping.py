@@ -1,7 +1,7 @@
 """Dropout."""
 
 from plait import ops
-from plait.errors import ArgumentError
+from plait.nn.arguments import probability
 from plait.ops import Tensor
 from plait.ops.sources import TensorLike, floating
 from plait.random.default import reserve
@@ -11,8 +11,8 @@ from plait.state.module import Module
 
 def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     """Zeroes each element with probability `p`, and scales the others to keep the mean. Each call draws afresh."""
-    x = floating(input)
-    if probability(p) == 0 or not training:
+    x, p = floating(input), probability("p", p)
+    if p == 0 or not training:
         return x
     if p == 1:
         return x * 0
@@ -20,17 +20,11 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     return ops.where(kept, x * (1 / (1 - p)), 0)
 
 
-def probability(p: float) -> float:
-    if not 0 <= p <= 1:
-        raise ops.complain("dropout", "a probability from 0 to 1", p, kind=ArgumentError)
-    return p
-
-
 class Dropout(Module):
     """`dropout` while training, and nothing in eval mode."""
 
     def __init__(self, p: float = 0.5) -> None:
-        self.p = probability(p)
+        self.p = probability("p", p)
 
     def forward(self, input: TensorLike) -> Tensor:
         return dropout(input, self.p, self.training)

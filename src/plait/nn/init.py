@@ -13,8 +13,10 @@ from plait.array.arguments import ShapeLike, float_type, new_shape, require_choi
 from plait.errors import TracingError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
+from plait.nn.arguments import number
 from plait.ops import Tensor
 from plait.random.default import reserve
+from plait.settings import amount
 
 __all__ = [
     "calculate_gain", "constant", "kaiming_normal", "kaiming_uniform", "normal", "ones", "skipped", "uniform",
@@ -36,7 +38,7 @@ def skipped() -> Iterator[None]:
 
 def constant(shape: ShapeLike, val: float, *, dtype: Any = None) -> Tensor:
     """`val` in every place."""
-    element = np.array(val, float_type("an initialiser", dtype))
+    element = np.array(number("val", val), float_type("an initialiser", dtype))
     return ops.constant(np.broadcast_to(element, _sizes(shape)))
 
 
@@ -52,12 +54,13 @@ def ones(shape: ShapeLike, *, dtype: Any = None) -> Tensor:
 
 def uniform(shape: ShapeLike, a: float = 0.0, b: float = 1.0, *, dtype: Any = None) -> Tensor:
     """Uniform between `a` and `b`."""
+    a, b = number("a", a), number("b", b)
     return _drawn(np.random.Generator.random, shape, b - a, a, dtype)
 
 
 def normal(shape: ShapeLike, mean: float = 0.0, std: float = 1.0, *, dtype: Any = None) -> Tensor:
     """Normal, with that mean and standard deviation."""
-    return _drawn(np.random.Generator.standard_normal, shape, std, mean, dtype)
+    return _drawn(np.random.Generator.standard_normal, shape, amount("std", std), number("mean", mean), dtype)
 
 
 def xavier_uniform(shape: ShapeLike, gain: float = 1.0, *, dtype: Any = None) -> Tensor:
@@ -86,7 +89,9 @@ def kaiming_normal(
 
 def calculate_gain(nonlinearity: str, param: float = 0.01) -> float:
     """The factor that makes up for what an activation takes from the spread. `param` is a leaky ReLU's slope."""
-    squares = {"linear": 1, "sigmoid": 1, "tanh": 25 / 9, "relu": 2, "leaky_relu": 2 / (1 + param**2), "selu": 9 / 16}
+    linear = ["linear", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)), "sigmoid"]
+    leaky = 2 / (1 + number("the slope", param) ** 2)
+    squares = dict.fromkeys(linear, 1.0) | {"tanh": 25 / 9, "relu": 2, "leaky_relu": leaky, "selu": 9 / 16}
     require_choice("an initialiser", "nonlinearity", nonlinearity, list(squares))
     return math.sqrt(squares[nonlinearity])
 
@@ -109,7 +114,7 @@ def _fans(shape: ShapeLike) -> dict[str, int]:
 
 
 def _xavier_deviation(shape: ShapeLike, gain: float) -> float:
-    return gain * math.sqrt(2 / sum(_fans(shape).values()))
+    return amount("gain", gain) * math.sqrt(2 / sum(_fans(shape).values()))
 
 
 def _kaiming_deviation(shape: ShapeLike, slope: float, mode: str, nonlinearity: str) -> float:

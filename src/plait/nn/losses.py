@@ -4,7 +4,9 @@ from plait import ops
 from plait.array.arguments import require_choice
 from plait.errors import ArgumentError, DTypeError
 from plait.ir import dtypes
+from plait.nn.arguments import number, probability
 from plait.ops import Tensor
+from plait.ops.axes import as_integer
 from plait.ops.sources import TensorLike, floating
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -26,14 +28,14 @@ def l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -
 def huber_loss(input: TensorLike, target: TensorLike, reduction: str = "mean", delta: float = 1.0) -> Tensor:
     """Half the squared error up to an error of `delta`, and a straight line from there."""
     loss = _Loss("huber_loss", input, reduction)
-    loss.require(delta > 0, "delta to be above 0", delta)
+    loss.require(number("delta", delta) > 0, "delta to be above 0", delta)
     return loss.reduced(_huber(loss.x - loss.like_input(target), delta))
 
 
 def smooth_l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
     """`huber_loss` divided by its threshold `beta`, so that the line has slope 1."""
     loss = _Loss("smooth_l1_loss", input, reduction)
-    loss.require(beta >= 0, "beta to be at least 0", beta)
+    loss.require(number("beta", beta) >= 0, "beta to be at least 0", beta)
     error = loss.x - loss.like_input(target)
     return loss.reduced(_huber(error, beta) / beta if beta else abs(error))
 
@@ -83,8 +85,8 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """`cross_entropy` for an `input` of log probabilities, and integer labels."""
-    loss = _Loss("nll_loss", input, reduction)
-    return _of_labels(loss, loss.classes_last(loss.x), ops.asarray(target), weight, ignore_index, 0.0)
+    loss, ignored = _Loss("nll_loss", input, reduction), as_integer("nll_loss", ignore_index)
+    return _of_labels(loss, loss.classes_last(loss.x), ops.asarray(target), weight, ignored, 0.0)
 
 
 def cross_entropy(
@@ -101,14 +103,15 @@ def cross_entropy(
     `weight` has one factor for each class. The mean over labels is weighted by it, and leaves out `ignore_index`.
     """
     loss, labels = _Loss("cross_entropy", input, reduction), ops.asarray(target)
-    loss.require(0 <= label_smoothing <= 1, "label_smoothing from 0 to 1", label_smoothing)
+    ignored, smoothing = as_integer(loss.name, ignore_index), probability("label_smoothing", label_smoothing)
     logs = ops.log_softmax(loss.classes_last(loss.x), -1)
     if not dtypes.is_float(labels.dtype):
-        return _of_labels(loss, logs, labels, weight, ignore_index, label_smoothing)
-    loss.require(ignore_index < 0, "integer labels with ignore_index", labels.type)
+        return _of_labels(loss, logs, labels, weight, ignored, smoothing)
+    loss.require(ignored < 0, "integer labels with ignore_index", labels.type)
     shares = loss.classes_last(loss.like_input(labels, "integer labels, or probabilities with the input's shape"))
-    shares = _by_class(loss, shares * (1 - label_smoothing) + label_smoothing / logs.shape[-1], weight)
-    return loss.reduced(-ops.sum(shares * logs, -1))
+    if smoothing:
+        shares = shares * (1 - smoothing) + smoothing / ops.asarray(logs.shape[-1], logs.dtype)
+    return loss.reduced(-ops.sum(_by_class(loss, shares, weight) * logs, -1))
 
 
 class _Loss:

@@ -1,17 +1,18 @@
-"""Normalisations that keep no statistics. Half floats are computed in float32, and rounded once."""
+"""Normalisations that keep no statistics. Half floats are normalised in float32."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from plait import ops
 from plait.array import finfo
-from plait.errors import ArgumentError
 from plait.ir import sizes
 from plait.nn import init
+from plait.nn.arguments import divisor
 from plait.nn.channels import per_channel, require_channels
 from plait.ops import Tensor
 from plait.ops.shapes import as_shape
 from plait.ops.sources import TensorLike, floating
+from plait.settings import count
 from plait.state.module import Module
 from plait.state.variable import Parameter
 
@@ -46,11 +47,9 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Gives each group of each sample's channels mean 0 and variance 1; then scales and shifts each channel."""
-    x = floating(input)
+    x, num_groups = floating(input), count("num_groups", num_groups)
     require_channels("group_norm", x)
     complaint = ops.Complaint("group_norm", f"channels that divide into {num_groups} groups", (x.type,))
-    if num_groups < 1:
-        raise complaint.error()
     ops.require_equal(x.shape[1] % num_groups, 0, complaint)
     grouped = ops.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups * sizes.product(x.shape[2:])))
     return by_channel("group_norm", ops.reshape(ops.standardize(grouped, 2, eps), x.shape), weight, bias)
@@ -123,10 +122,8 @@ class GroupNorm(Normalization):
     def __init__(
         self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True, *, dtype: Any = None
     ) -> None:
-        if num_groups < 1 or num_channels % num_groups:
-            need = "num_groups to divide num_channels"
-            raise ops.complain("GroupNorm", need, num_groups, num_channels, kind=ArgumentError)
-        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+        self.num_groups = divisor("GroupNorm", "num_groups", num_groups, num_channels=num_channels)
+        self.num_channels, self.eps = num_channels, eps
         super().__init__(num_channels, affine, True, dtype)
 
     def forward(self, input: TensorLike) -> Tensor:

@@ -9,6 +9,7 @@ from plait.nn.applied import Applied
 from plait.nn.spatial import PerAxis, Space, of_rank
 from plait.ops import Padding, Tensor, Window
 from plait.ops.sources import TensorLike, floating
+from plait.settings import count
 
 
 def _windows(
@@ -84,7 +85,8 @@ def _avg_pool(
     x = floating(input)
     windows = _windows(space, x, kernel_size, stride, padding, dilation)
     if divisor_override is not None:
-        return ops.sum_pool(x, _rounded(x, windows, ceil_mode)) / divisor_override
+        totals = ops.sum_pool(ops.widened(x), _rounded(x, windows, ceil_mode))
+        return (totals / count("divisor_override", divisor_override)).astype(x.dtype)
     counted = {axis: Padding(window.low, window.high) for axis, window in windows.items() if count_include_pad}
     return ops.average_pool(x, _rounded(x, windows, ceil_mode), counted)
 

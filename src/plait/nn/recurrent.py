@@ -9,11 +9,12 @@ from plait.array.arguments import require_choice
 from plait.errors import ArgumentError
 from plait.ir import dtypes
 from plait.nn import init
+from plait.nn.arguments import probability
 from plait.nn.dense import linear
 from plait.nn.dropping import dropout as drop
-from plait.nn.dropping import probability
 from plait.ops import Tensor
 from plait.ops.sources import TensorLike
+from plait.settings import count
 from plait.state.module import Module
 from plait.state.variable import Parameter
 
@@ -47,14 +48,13 @@ class _Recurrent(Module):
         *,
         dtype: Any = None,
     ) -> None:
-        if min(hidden_size, num_layers) < 1:
-            need = "hidden_size and num_layers of at least 1"
-            raise ops.complain(type(self).__name__, need, hidden_size, num_layers, kind=ArgumentError)
-        self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
-        self.batch_first, self.dropout, self.bidirectional = batch_first, probability(dropout), bidirectional
+        self.input_size = count("input_size", input_size, least=0)
+        self.hidden_size, self.num_layers = count("hidden_size", hidden_size), count("num_layers", num_layers)
+        self.batch_first, self.dropout = batch_first, probability("dropout", dropout)
+        self.bidirectional = bool(bidirectional)
         rows, width = self._gates * hidden_size, self._widths[0]
         for layer in range(num_layers):
-            inputs = width * (1 + bidirectional) if layer else input_size
+            inputs = width * (1 + self.bidirectional) if layer else input_size
             biases, projection = rows if bias else None, (width, hidden_size) if self.proj_size else None
             shapes = dict(
                 zip(_Weights._fields, [(rows, inputs), (rows, width), biases, biases, projection], strict=True)
@@ -109,7 +109,8 @@ class _Recurrent(Module):
         shapes = [(self.num_layers * (1 + self.bidirectional), *x.shape[1:-1], width) for width in self._widths]
         if given is None:
             return [ops.full(shape, 0, dtype) for shape in shapes]
-        parts = [ops.asarray(part, dtype) for part in (given if isinstance(given, tuple) else [given])]
+        has_parts = isinstance(given, tuple) or (isinstance(given, list) and len(shapes) > 1)
+        parts = [ops.asarray(part, dtype) for part in (given if has_parts else [given])]
         need = f"a state of {' and '.join(str(list(shape)) for shape in shapes)}"
         complaint = ops.Complaint(type(self).__name__, need, tuple(part.type for part in parts) or ("nothing",))
         if len(parts) != len(shapes):
@@ -165,7 +166,7 @@ class LSTM(_Recurrent):
     _gates = 4
 
     def __init__(self, input_size: int, hidden_size: int, *args: Any, proj_size: int = 0, **kwargs: Any) -> None:
-        if proj_size and not 0 < proj_size < hidden_size:
+        if count("proj_size", proj_size, least=0) >= count("hidden_size", hidden_size):
             raise ops.complain("LSTM", "a proj_size below hidden_size", proj_size, kind=ArgumentError)
         self.proj_size = proj_size
         super().__init__(input_size, hidden_size, *args, **kwargs)

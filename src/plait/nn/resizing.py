@@ -57,7 +57,8 @@ def _adapted(space: Space, x: Tensor, given: _Lengths, reduce: Callable[..., Ten
 
 def _adaptive_avg_pool(space: Space, input: TensorLike, output_size: _Lengths) -> Tensor:
     """The means of as many windows as `output_size` says, which overlap if they do not fit evenly."""
-    return _adapted(space, floating(input), output_size, ops.mean)
+    x = floating(input)
+    return _adapted(space, ops.widened(x), output_size, ops.mean).astype(x.dtype)
 
 
 def _adaptive_max_pool(space: Space, input: TensorLike, output_size: _Lengths) -> Tensor:

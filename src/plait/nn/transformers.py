@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any, ClassVar
 
 from plait import ops
-from plait.array.arguments import float_type, require_choice
+from plait.array.arguments import float_type, one_size, require_choice
+from plait.errors import DTypeError
+from plait.ir.sizes import Size
 from plait.nn import init
 from plait.nn.activations import gelu, relu
 from plait.nn.attention import MultiheadAttention, is_later
@@ -16,6 +18,7 @@ from plait.nn.dropping import dropout as drop
 from plait.nn.normalization import LayerNorm
 from plait.ops import Tensor
 from plait.ops.sources import TensorLike
+from plait.settings import count
 from plait.state.module import Module
 
 _Function = Callable[[Tensor], Tensor]
@@ -109,7 +112,10 @@ class TransformerDecoderLayer(_Block):
 
 class _Stack(Module):
     def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
-        self.layers, self.norm = [copy.deepcopy(layer) for _ in range(num_layers)], norm
+        if not (callable(layer) and (norm is None or callable(norm))):
+            got = f"a {type(layer).__name__}", f"a {type(norm).__name__}"
+            raise ops.complain(type(self).__name__, "modules as its layer and its norm", *got, kind=DTypeError)
+        self.layers, self.norm = [copy.deepcopy(layer) for _ in range(count("num_layers", num_layers, least=0))], norm
 
     def _through(self, x: TensorLike, *args: Any, **kwargs: Any) -> Any:
         for layer in self.layers:
@@ -185,6 +191,7 @@ class Transformer(Module):
         return self.decoder(tgt, memory, *masks, tgt_is_causal, memory_is_causal)
 
     @staticmethod
-    def generate_square_subsequent_mask(sz: int, *, dtype: Any = None) -> Tensor:
+    def generate_square_subsequent_mask(sz: Size, *, dtype: Any = None) -> Tensor:
         """The mask that `is_causal` stands for, as floats."""
+        sz = one_size("a mask", sz)
         return ops.where(is_later(sz, sz), -math.inf, 0.0).astype(float_type("a mask", dtype))
