@@ -83,6 +83,14 @@ def test_a_bound_that_changes_between_calls_does_not_wrap_round():
     assert [clip(np.int8(100), high).item() for high in (1, 2, 1000)] == [1, 2, 100]
 
 
+def test_wide_numbers_do_not_wrap_round(run):
+    def function(x, large, low, high):
+        return plait.clip(x, large), plait.clip(x, max=-large), plait.roll(x, low), plait.roll(x, high)
+
+    got = run(function)(np.uint8([0, 1, 2]), np.array(300), np.array(-(2**63)), np.array(2**63 + 1, np.uint64))
+    assert [x.tolist() for x in got] == [[255] * 3, [0] * 3, [2, 0, 1], [0, 1, 2]]
+
+
 def test_element_types():
     small = plait.asarray([100, 100], plait.int8)
     assert (plait.sum(small).item(), plait.sum(small, dtype=plait.int8).item()) == (200, -56)
@@ -110,6 +118,11 @@ def test_stack_of_containers(run):
     got = run(lambda trees: plait.stack(trees, axis=-1))(trees)
     assert got["w"].tolist() == [[0, 1, 2], [1, 1, 1]]
     assert [x if x is None else x.tolist() for x in got["rest"]] == [[0, 1, 2], [[1, 1, 1], [2, 2, 2]], None]
+
+
+class Guarded:
+    def __array__(self, dtype=None, copy=None):
+        raise RuntimeError("it needs a gradient")
 
 
 M = np.ones((2, 3), np.float32)
@@ -143,6 +156,8 @@ BAD = {
     "a k within": lambda: plait.top_k(M, 4),
     "a pair for each axis": lambda: plait.pad(M, (1, 2, 3)),
     "mode to be": lambda: plait.pad(M, 1, "mirror"),
+    "'constant' with constant_values": lambda: plait.pad(M, 1, "edge", constant_values=5),
+    "it needs a gradient": lambda: plait.asarray(Guarded()),
     "from 0 to": lambda: plait.repeat(M, [3, -1], axis=0),
     "one shift": lambda: plait.roll(M, (1, 2, 3), axis=(0, 1)),
     "a vector to search": lambda: plait.searchsorted(M, 1),

@@ -98,6 +98,8 @@ def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None
     """`x` held between two bounds. It keeps its element type, unless it holds integers and a bound does not."""
     x = ops.asarray(x)
     clipped = ops.clip(x, _reachable(min, x), _reachable(max, x))
+    if clipped.dtype != x.dtype and dtypes.is_integer(clipped.dtype) and dtypes.is_integer(x.dtype):
+        clipped = ops.clip(clipped, *dtypes.limits(x.dtype))  # A wider bound must not wrap round.
     return clipped.astype(x.dtype) if dtypes.is_float(clipped.dtype) == dtypes.is_float(x.dtype) else clipped
 
 

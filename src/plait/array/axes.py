@@ -82,4 +82,6 @@ def _rolled(x: Tensor, shift: TensorLike, axis: int) -> Tensor:
     amount = ops.asarray(shift)
     if amount.ndim or not dtypes.is_integer(amount.dtype):
         raise ops.complain("roll", "shifts that are integers", amount.type, kind=DTypeError)
-    return ops.lookup(x, (ops.iota(length) - amount.astype(dtypes.int64)) % length, axis)
+    # Whole turns go first, so that nothing overflows.
+    places = (amount if amount.dtype == dtypes.uint64 else amount.astype(dtypes.int64)) % length
+    return ops.lookup(x, (ops.iota(length) - places.astype(dtypes.int64)) % length, axis)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from plait import ops
-from plait.errors import ArgumentError, DTypeError
+from plait.errors import ArgumentError, DTypeError, Error
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType
@@ -47,12 +47,22 @@ def _needs_copy(got: object) -> Exception:
     return ops.complain("asarray", "an array of the wanted type with copy=False", got, kind=ArgumentError)
 
 
+def foreign_array(obj: Any) -> Array:
+    """What an object's `__array__` gives. PyTorch's refuses bfloat16, and a tensor that needs a gradient."""
+    try:
+        return np.asarray(obj)
+    except Error:
+        raise
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise ops.complain("asarray", "an array that NumPy can read", error, kind=DTypeError) from None
+
+
 def _memory_of(obj: Any) -> Array | None:
     """An array over the elements of `obj`, if it keeps them in memory of its own."""
     if isinstance(obj, list | tuple | int | float | np.generic):
         return None
     if hasattr(obj, "__array__"):
-        return np.asarray(obj)
+        return foreign_array(obj)
     with suppress(TypeError, ValueError):
         return np.asarray(memoryview(obj))
     return None

@@ -107,6 +107,8 @@ def pad(x: TensorLike, /, pad_width: Any, mode: str = "constant", *, constant_va
     x = ops.asarray(x)
     paddings = {axis: padding for axis, padding in enumerate(_paddings(x, pad_width)) if padding != Padding()}
     if mode != "constant":
+        if not (isinstance(constant_values, int | float) and constant_values == 0):
+            raise ops.complain("pad", "the mode 'constant' with constant_values", repr(mode), kind=ArgumentError)
         for axis, padding in paddings.items():
             x = continued(x, axis, padding, mode)
         return ops.asarray(x)

@@ -4,7 +4,8 @@ from typing import Any
 
 from plait import ops
 from plait.array.arguments import require_matrices
-from plait.ir import dtypes, sizes
+from plait.array.statistics import sum
+from plait.ir import sizes
 from plait.ops import Tensor
 from plait.ops.axes import as_integer
 from plait.ops.elementwise import promoted
@@ -45,7 +46,4 @@ def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
 
 def trace(x: TensorLike, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
     """The sum of `diagonal`, in `dtype`. By default integers are summed in 64 bits."""
-    elements = _diagonal("trace", ops.asarray(x, dtype), offset)
-    if dtype is None and dtypes.is_integer(elements.dtype):
-        elements = elements.astype(f"{elements.dtype.kind}8")
-    return ops.sum(elements, -1)
+    return sum(_diagonal("trace", ops.asarray(x, dtype), offset), -1, dtype=dtype)
