@@ -57,6 +57,7 @@ def test_collating():
     batch = collate(examples, pad=-1)
     assert batch["ids"].tolist() == [[1, 2, 3], [-1, -1, -1]] and batch["ids"].dtype == np.int64
     assert [(x.tolist(), x.dtype) for x in batch["pair"]] == [([0.5, 2], np.float32), ([True, False], np.bool_)]
+    assert collate([np.uint8(1), np.uint8(2)], pad=-1).tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +74,13 @@ def test_collating():
         (lambda: collate([[1], [1, 2]]), r"\[1\] and \[2\]"),
         (lambda: collate([{"a": 1}, {"b": 1}]), r"\['a'\].*\['b'\]"),
         (lambda: collate(["text"]), "text"),
+        (lambda: collate(iter([1])), "a list of examples"),
+        (lambda: collate([[1], [1, 2]], pad=0.5), "int64 can hold"),
+        (lambda: collate([[1], [1, 2]], pad=np.nan), "int64 can hold"),
+        (lambda: collate([[True], [True, False]], pad=-100), "bool can hold"),
+        (lambda: collate([np.uint8([1]), np.uint8([1, 2])], pad=-1), "uint8 can hold"),
+        (lambda: batches(TEN, 2, collate="pad"), "collate must be a function"),
+        (lambda: batches(TEN, 2, shard=(0.0, 2)), "rank must be a whole number"),
     ],
 )
 def test_mistakes(mistake, words):

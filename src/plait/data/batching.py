@@ -33,7 +33,10 @@ class Batches:
         self._size, self._seed = count("batch_size", batch_size), count("seed", seed, least=0)
         self._shuffle, self._drop_last, self._collate = shuffle, drop_last, collate
         self._buffer_size = None if buffer_size is None else count("buffer_size", buffer_size)
-        if not (isinstance(shard, Sequence) and len(shard) == 2 and shard[0] in range(count("ranks", shard[1]))):
+        if not (collate is None or callable(collate)):
+            raise plait.ArgumentError(f"collate must be a function of a list of examples, but got {collate!r}.")
+        is_pair = isinstance(shard, Sequence) and len(shard) == 2
+        if not is_pair or count("rank", shard[0], least=0) >= count("ranks", shard[1]):
             raise plait.ArgumentError(f"shard must be (rank, ranks), with 0 <= rank < ranks, but got {shard!r}.")
         self._rank, self._ranks = shard
         self._are_columns = isinstance(source, tuple | Mapping) or hasattr(source, "__array__")

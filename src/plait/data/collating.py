@@ -1,12 +1,13 @@
 """From a list of examples to one batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set, Sized
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import plait
+from plait.array.conversion import foreign_array
 
 
 def collate(examples: Sequence[Any], pad: float | None = None) -> Any:
@@ -14,6 +15,8 @@ def collate(examples: Sequence[Any], pad: float | None = None) -> Any:
 
     Python's floats become float32. With `pad`, arrays of different sizes are filled up with it at their ends.
     """
+    if not isinstance(examples, Sized) or isinstance(examples, Mapping | Set):
+        raise plait.DTypeError(f"collate needs a list of examples, but got a {type(examples).__name__}.")
     if not len(examples):
         raise plait.ArgumentError("collate needs at least one example.")
     first, kinds = examples[0], [_fields(example) for example in examples]
@@ -28,7 +31,7 @@ def collate(examples: Sequence[Any], pad: float | None = None) -> Any:
 
 def as_array(value: Any) -> NDArray[Any]:
     """Arrays, and PyTorch's tensors, are not copied."""
-    array = np.asarray(value if hasattr(value, "__array__") else plait.asarray(value))
+    array = foreign_array(value if hasattr(value, "__array__") else plait.asarray(value))
     if array.dtype.kind in "OSUT":
         raise plait.DTypeError(f"a batch holds numbers, but got an array of {array.dtype}.")
     return array
@@ -56,7 +59,18 @@ def _stacked(arrays: Sequence[NDArray[Any]], pad: float | None) -> NDArray[Any]:
             "  To pad them, use collate=functools.partial(plait.data.collate, pad=0). To batch whole arrays\n"
             "  side by side, give them as a tuple, not a list."
         )
-    batch = np.full((len(arrays), *map(max, zip(*shapes, strict=True))), pad or 0, dtype)
+    if len(shapes) > 1 and not _holds(dtype, pad):
+        raise plait.ArgumentError(f"pad must be a number that {dtype} can hold, but got {pad!r}.")
+    batch = np.full((len(arrays), *map(max, zip(*shapes, strict=True))), pad if len(shapes) > 1 else 0, dtype)
     for i, x in enumerate(arrays):
         batch[i, ...][tuple(map(slice, x.shape))] = x
     return batch
+
+
+def _holds(dtype: Any, number: Any) -> bool:
+    if not isinstance(number, int | float | np.integer | np.floating | np.bool_):
+        return False
+    if plait.isdtype(dtype, "real floating"):
+        return True
+    low, high = (0, 1) if dtype == plait.bool else (plait.iinfo(dtype).min, plait.iinfo(dtype).max)
+    return bool(low <= number <= high and number == int(number))
