@@ -105,6 +105,15 @@ def test_a_parameter_that_joins_late_has_its_own_bias_correction():
     np.testing.assert_allclose([np.array(early), np.array(late)], [[-0.4], [-0.1]], rtol=1e-5)
 
 
+@pytest.mark.parametrize(("wrap", "key"), [(lambda x: x, "state.step"), (lambda x: {"w": [x]}, "state.w.0.step")])
+def test_a_state_dict_is_for_whatever_update_takes(wrap, key):
+    p, opt, other = plait.Parameter([1.0]), optim.SGD(1.0, momentum=0.5), optim.SGD(momentum=0.5)
+    opt.update(wrap(p), wrap(np.ones(1)))
+    other.load_state_dict(wrap(p), opt.state_dict(wrap(p)))
+    other.update(wrap(p), wrap(np.ones(1)))
+    assert np.array(p) == [-1.5] and int(other.state_dict(wrap(p))[key]) == 2
+
+
 def test_frozen_parameters_stay_until_they_are_unfrozen():
     net, opt = plait.nn.Linear(1, 1).freeze("bias"), optim.AdamW(0.5, weight_decay=0)
     step = plait.jit(lambda net, opt: opt.update(net, plait.grad(lambda net: net(plait.ones(1))[0])(net)))
@@ -145,6 +154,10 @@ def test_half_precision_parameters_have_wider_moments():
         (lambda: optim.SGD(accumulate=0), "accumulate must be"),
         (lambda: optim.SequentialLR([optim.StepLR(1)], [2]), "one more schedule"),
         (lambda: optim.SGD().update({"w": np.ones(1)}, {"w": np.ones(1)}), "ndarray at 'w'"),
+        (lambda: optim.SequentialLR(optim.StepLR(1), []), "a list of schedules"),
+        (lambda: path(optim.SGD(schedule=lambda lr, _: lr * START), [START]), "one rate"),
+        (lambda: optim.SGD().state_dict("net"), "modules and Parameters"),
+        (lambda: optim.SGD().load_state_dict(plait.nn.ReLU(), "state.npz"), "what state_dict gave"),
         (lambda: optim.SGD().update({}, {}), "frozen"),
         (lambda: optim.SGD().update({"w": plait.Parameter([1.0])}, {"v": 1}), "(?s)'w' has no.*'v' is no"),
         (

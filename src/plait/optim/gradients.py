@@ -15,16 +15,16 @@ def working_type(parameter: Variable) -> Any:
     return plait.float64 if parameter.dtype == plait.float64 else plait.float32
 
 
-def named(target: Any, path: str = "") -> Iterator[tuple[str, Variable]]:
-    """The trainable parameters of a module, or of tuples, lists and dicts of modules and parameters."""
+def named(target: Any, path: str = "", *, frozen_too: bool = False) -> Iterator[tuple[str, Variable]]:
+    """The parameters of a module, or of tuples, lists and dicts of modules and parameters."""
     if isinstance(target, Variable):
         yield path, target
-    elif (children := _children(target)) is None:
+    elif (children := _children(target, frozen_too=frozen_too)) is None:
         got = f"a {type(target).__name__}" + (f" at {path!r}" if path else "")
         raise plait.DTypeError(f"an optimiser updates modules and Parameters, but got {got}.")
     else:
         for key, child in children.items():
-            yield from named(child, dotted(path, key))
+            yield from named(child, dotted(path, key), frozen_too=frozen_too)
 
 
 def paired(target: Any, grads: Any) -> Gradients:
@@ -60,9 +60,9 @@ def _leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, tree
 
 
-def _children(item: Any) -> Mapping[Any, Any] | None:
+def _children(item: Any, *, frozen_too: bool = False) -> Mapping[Any, Any] | None:
     if isinstance(item, Module):
-        return item.trainable_parameters()
+        return item.parameters() if frozen_too else item.trainable_parameters()
     if isinstance(item, list | tuple):
         return dict(enumerate(item))
     return item if isinstance(item, Mapping) else None

@@ -9,7 +9,7 @@ import numpy as np
 
 import plait
 from plait import Tensor, Variable
-from plait.optim.gradients import Gradients, clipped, paired, working_type
+from plait.optim.gradients import Gradients, clipped, named, paired, working_type
 from plait.optim.misfits import Kind, kind_of, misfits
 from plait.settings import amount, count
 from plait.state.module import Module
@@ -91,17 +91,19 @@ class Optimizer(Module):
 
         plait.cond(self._waiting >= self.accumulate, flush, lambda: None)
 
-    def state_dict(self, net: Module) -> dict[str, Tensor]:
+    def state_dict(self, net: Any) -> dict[str, Tensor]:
         """The rate, the counts, and "state.<parameter>.<moment>" for each parameter of `net` that has been updated."""
         return {name: variable.value for name, variable in self._named(net).items()}
 
-    def load_state_dict(self, net: Module, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, net: Any, state: Mapping[str, Any]) -> None:
         """Goes back to what `state_dict` gave. If that does not fit, nothing changes."""
+        if not isinstance(state, Mapping):
+            raise plait.DTypeError(f"load_state_dict needs what state_dict gave, but got a {type(state).__name__}.")
         arrays = {name: np.asarray(value) for name, value in state.items()}
         if faults := misfits(self._expected(net, arrays), arrays):
             raise plait.ArgumentError("\n  ".join([f"the state does not fit the {type(self).__name__}:", *faults]))
-        parameters = net.parameters()
-        steps = {p: int(arrays[key]) for name, p in parameters.items() if (key := f"state.{name}.step") in arrays}
+        parameters = _by_key(net)
+        steps = {p: int(arrays[key]) for name, p in parameters.items() if (key := f"{name}.step") in arrays}
         clocks = {p: self._states[p]["step"] for p in parameters.values() if p in self._states}
         # Compiled steps stay good if the variables stay, which they can unless they are other or otherwise shared.
         if (
@@ -116,29 +118,31 @@ class Optimizer(Module):
         for name, variable in self._named(net).items():
             variable.value = arrays[name]
 
-    def _named(self, net: Module) -> dict[str, Variable]:
-        states = {name: self._states.get(p, {}) for name, p in net.parameters().items()}
+    def _named(self, net: Any) -> dict[str, Variable]:
+        states = {name: self._states.get(p, {}) for name, p in _by_key(net).items()}
         kinds = ("step", *self._fills())
-        moments = {f"state.{name}.{kind}": x for name in states for kind, x in states[name].items() if kind in kinds}
+        moments = {f"{name}.{kind}": x for name in states for kind, x in states[name].items() if kind in kinds}
         return self._counters() | moments
 
     def _counters(self) -> dict[str, Variable]:
         return {"lr": self._lr, "steps": self._steps, "waiting": self._waiting}
 
-    def _expected(self, net: Module, names: Iterable[str]) -> dict[str, Kind]:
+    def _expected(self, net: Any, names: Iterable[str]) -> dict[str, Kind]:
         """What a state dict must hold, given that it says something of the parameters in `names`."""
         expected = {name: kind_of(variable) for name, variable in self._counters().items()}
         present = {name.rpartition(".")[0] for name in names}
-        for name, p in net.parameters().items():
-            if f"state.{name}" in present:
-                expected[f"state.{name}.step"] = kind_of(self._steps)
-                expected |= {f"state.{name}.{moment}": Kind(working_type(p), p.shape) for moment in self._fills()}
+        for name, p in _by_key(net).items():
+            if name in present:
+                expected[f"{name}.step"] = kind_of(self._steps)
+                expected |= {f"{name}.{moment}": Kind(working_type(p), p.shape) for moment in self._fills()}
         return expected
 
     def _apply(self, gradients: Gradients) -> None:
         rate = self.lr
         if self.schedule is not None:
             rate = plait.asarray(self.schedule(rate, self.steps.astype(plait.float64)), dtype=plait.float64)
+            if rate.ndim:
+                raise plait.ShapeError(f"a schedule must give one rate, but gave a {rate.type}.")
         for clock in dict.fromkeys([self._steps, *(self._states[p]["step"] for p in gradients)]):
             clock += 1
 
@@ -201,3 +205,8 @@ class Optimizer(Module):
     def __repr__(self) -> str:
         settings = [f"{name}={item!r}" for name, item in vars(self).items() if not name.startswith("_")]
         return f"{type(self).__name__}(lr={float(self.lr)}, {', '.join(settings)})"
+
+
+def _by_key(net: Any) -> dict[str, Variable]:
+    """Each parameter, under the start of its keys in a state dict. One that stands alone has no name."""
+    return {f"state.{name}" if name else "state": p for name, p in named(net, frozen_too=True)}

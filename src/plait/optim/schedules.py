@@ -1,7 +1,7 @@
 """Rates as functions of the number of updates made. They are traced, so a schedule is part of the compiled step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import plait
@@ -96,6 +96,8 @@ class SequentialLR:
     milestones: Sequence[int]
 
     def __post_init__(self) -> None:
+        if not isinstance(self.schedulers, Iterable):
+            raise plait.ArgumentError(f"schedulers must be a list of schedules, but got {self.schedulers!r}.")
         object.__setattr__(self, "schedulers", tuple(self.schedulers))
         object.__setattr__(self, "milestones", _milestones(self.milestones))
         if len(self.schedulers) != len(self.milestones) + 1 or not all(map(callable, self.schedulers)):
