@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import training_job as job
 
 import plait
@@ -184,6 +185,34 @@ def test_version_1_opens(tmp_path):
     history = fit(net, lambda net, x: plait.sum(net(x)), opt, ones(1, 2), checkpoint=tmp_path)
     assert (float(net.weight), float(net.bias), int(opt.steps)) == (0.125, -0.625, 2)
     assert history.steps == {"loss": [1, 1.25], "size": [1, 1]} and plait.random.get_state().tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("opt", "moments"),
+    [
+        (optim.SGD(accumulate=2), "accumulated"),
+        (optim.Adagrad(), "sum"),
+        (optim.RMSprop(momentum=0.5, centered=True), "square_avg grad_avg momentum_buffer"),
+        (optim.Adam(amsgrad=True), "exp_avg exp_avg_sq max_exp_avg_sq"),
+        (optim.AdamW(), "exp_avg exp_avg_sq"),
+    ],
+)
+def test_version_1_opens_with_every_optimiser_and_finished_epochs(opt, moments, tmp_path):
+    """Never change this layout."""
+    state = {"lr": np.array(0.25), "steps": np.array(2), "waiting": np.array(1), "state.weight.step": np.array(2)}
+    state |= {f"state.weight.{name}": np.float32([[i]]) for i, name in enumerate(moments.split(), 1)}
+    steps, epochs = {"loss": [4, 2], "size": [1, 1]}, {"step": [2], "loss": [3], "val_loss": [5]}
+    arrays = {"model.weight": np.float32([[7]])} | {f"optimizer.{name}": x for name, x in state.items()}
+    for table, columns in {"steps": steps, "epochs": epochs}.items():
+        arrays |= {f"history.{table}.{name}": np.float64(column) for name, column in columns.items()}
+    ranks = '[{"random": [1, 2], "shapes": [[[1, 1]]], "digest": null}]'
+    metadata = {"format": "plait.checkpoint", "version": "1", "optimizer": type(opt).__name__, "ranks": ranks}
+    safetensors.numpy.save_file(arrays, tmp_path / FILE, metadata)
+
+    net = nn.Linear(1, 1, bias=False)
+    history = fit(net, root, opt, ones(1, 2), checkpoint=tmp_path)
+    assert (float(net.weight), history.steps, history.epochs) == (7, steps, epochs)
+    np.testing.assert_equal({name: np.asarray(x) for name, x in opt.state_dict(net).items()}, state)
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,21 @@ def test_the_forms_of_a_batch(batch):
     assert history.steps["size"] == [2, 2, 2] and history.steps["loss"][2] < history.steps["loss"][0]
 
 
+def test_the_size_of_a_dict_is_that_of_its_first_array():
+    data = [{"x": ONE[0], "factors": np.ones(5, np.float32)}]
+    history = fit(nn.Linear(1, 1), lambda net, x, factors: squares(net, x * factors[0]), optim.SGD(), data)
+    assert history.steps["size"] == [2]
+
+
+def test_after_epoch_cannot_spoil_the_checkpoint(tmp_path):
+    def note(history):
+        history.epochs.setdefault("notes", []).append(1.0)
+
+    for epochs in (2, 3):
+        history = fit(nn.Linear(1, 1), squares, optim.SGD(), ONE, epochs=epochs, after_epoch=note, checkpoint=tmp_path)
+    assert repr(history.epochs["step"]) == "[1, 2, 3]"
+
+
 def test_after_epoch_changes_the_rate_and_stops(compilations):
     opt = optim.SGD(0.1)
 
@@ -93,6 +108,7 @@ def test_after_epoch_changes_the_rate_and_stops(compilations):
         ({"data": []}, "no batch in epoch 1"),
         ({"data": [ONE[0][:0]]}, "no examples"),
         ({"data": [("name.png",)]}, "name.png"),
+        ({"data": [{0: ONE[0]}]}, "name arguments of the loss"),
         ({"validation": []}, "validation has given no batch"),
         ({"validation": [ONE[0] * np.nan]}, "validation loss is nan"),
         ({"net": nn.Linear(1, 1).freeze()}, "frozen"),

@@ -21,6 +21,8 @@ from plait.state.module import Module
 from plait.training.history import History, Table, length
 
 FILE, FORMAT, VERSION = "checkpoint.safetensors", "plait.checkpoint", 1
+#: The columns of the history that hold integers, though the file has only floats.
+_COUNTS = ("size", "step")
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
 
@@ -129,7 +131,10 @@ def _parsed(arrays: Arrays, metadata: Mapping[str, str]) -> Checkpoint:
         return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
     tables = [
-        {name: list(map(float, column)) for name, column in under(f"history.{table}.").items()}
+        {
+            name: list(map(int if name in _COUNTS else float, column))
+            for name, column in under(f"history.{table}.").items()
+        }
         for table in ("steps", "epochs")
     ]
     ranks = [

@@ -18,10 +18,7 @@ class Batch(NamedTuple):
     arrays: list[NDArray[Any]]
     #: Puts arrays back into the positional and the keyword arguments of the loss.
     structure: Any
-
-    @property
-    def size(self) -> int:
-        return next((len(array) for array in self.arrays if array.ndim), 1)
+    size: int
 
     @property
     def shapes(self) -> list[list[int]]:
@@ -60,8 +57,12 @@ def _holds_columns(data: Any) -> bool:
 
 def _batch(given: Any) -> Batch:
     if isinstance(given, Mapping):
+        if others := [key for key in given if not isinstance(key, str)]:
+            raise plait.DTypeError(f"the keys of a batch name arguments of the loss, but one is {others[0]!r}.")
         arguments: Any = (), dict(given)
     else:
         arguments = tuple(given) if isinstance(given, tuple | list) else (given,), {}
     leaves, structure = optree.tree_flatten(arguments)
-    return Batch(list(map(as_array, leaves)), structure)
+    # Flattening sorts the keys of a dict, but the size is that of the array that was given first.
+    as_given = map(as_array, optree.tree_leaves([*arguments[0], *arguments[1].values()]))
+    return Batch(list(map(as_array, leaves)), structure, next((len(array) for array in as_given if array.ndim), 1))

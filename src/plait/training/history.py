@@ -22,6 +22,10 @@ class History:
     epochs: Table = field(default_factory=dict)
 
 
+def copied(history: History) -> History:
+    return History(*({name: list(column) for name, column in table.items()} for table in vars(history).values()))
+
+
 def length(table: Table) -> int:
     return max(map(len, table.values()), default=0)
 
@@ -41,7 +45,8 @@ def rows(table: Table, start: int) -> Iterable[Measures]:
 
 def joined(parts: Iterable[Measures]) -> Measures:
     """The measures of several batches as those of one."""
-    size, totals = 0.0, dict[str, float]()
+    size: float = 0
+    totals = dict[str, float]()
     for part in parts:
         size += part["size"]
         for name, mean in part.items():

@@ -11,7 +11,7 @@ from plait.optim import Optimizer
 from plait.settings import count
 from plait.state.module import Module
 from plait.training.feeding import batches_of, require_batches
-from plait.training.history import History, Measures, append, joined, rows
+from plait.training.history import History, Measures, append, copied, joined, rows
 from plait.training.progress import Progress
 from plait.training.ranks import Ranks
 from plait.training.run import Run
@@ -66,7 +66,8 @@ def fit(
             means |= {f"val_{name}": mean for name, mean in checked.items()}
         append(history.epochs, {"step": run.step} | means)
         report.summarize(epoch, means)
-        stops = after_epoch is not None and any(ranks.each(lambda: bool(after_epoch(history))))
+        # The history tells the place in the data, so a change to it would spoil the run and its checkpoint.
+        stops = after_epoch is not None and any(ranks.each(lambda: bool(after_epoch(copied(history)))))
         run.save()
         if stops:
             break
