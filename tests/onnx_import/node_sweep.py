@@ -18,7 +18,7 @@ Each case gets one verdict, and the last two make the command exit non-zero:
     disputed     outside it, but onnxruntime gives plait's answer too
     random       outside it, but the case expects the draws of one particular generator
     skipped      no output varies smoothly with an input (derivative), or not all is plain tensors (primitives)
-    masked       (derivative only) NaN, where the graph itself computes a NaN and hides it with Where
+    masked       (derivative only) NaN in reverse but right forwards: the graph computes a NaN and hides it with Where
     unsupported  refused with an UnsupportedError
     wrong        any other answer
     crash        any other error
@@ -33,6 +33,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -57,8 +58,12 @@ from plait.ops.origins import current_origin
 PATHS = ("backend", "interpret", "checked", "export", "primitives", "derivative")
 VERDICTS = ("pass", "rounding", "disputed", "random", "skipped", "masked", "unsupported", "wrong", "crash")
 STEP = 1e-7
-#: What docs/operators.md says of each operator.
-PAGE = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "list_operators.py"))
+
+
+@cache
+def page() -> dict[str, Any]:
+    """What docs/operators.md says of each operator."""
+    return runpy.run_path(str(Path(__file__).parents[2] / "tools" / "list_operators.py"))
 
 
 def has_only_tensors(model: plait.Model) -> bool:
@@ -172,19 +177,26 @@ def compare_derivatives(case: TestCase, proto: onnx.ModelProto) -> tuple[str, st
     if any(node.op_type in ("BitCast", "Bernoulli", "RandomUniformLike") for node in proto.graph.node):
         return "skipped", ""
     wide, inputs = model.astype(np.float64), [x.astype(np.float64) if "float" in x.dtype.name else x for x in inputs]
-    slopes = [pair for i in varied if (pair := both_slopes(wide, inputs, i))]
-    for exact, estimate in slopes:
-        if not abs(exact - estimate) <= 1e-4 * abs(estimate) + 1e-6:
-            hides = np.isnan(exact) and any(node.op_type == "Where" for node in proto.graph.node)
-            return "masked" if hides else "wrong", f"a slope of {exact} instead of {estimate}"
-    if not any(exact for exact, _ in slopes):
+    slopes = {i: pair for i in varied if (pair := both_slopes(wide, inputs, i))}
+    if off := {i: pair for i, pair in slopes.items() if not agree(*pair)}:
+        hides = any(node.op_type == "Where" for node in proto.graph.node) and all(
+            np.isnan(exact) and agree(*both_slopes(wide, inputs, i, forwards=True)) for i, (exact, _) in off.items()
+        )
+        return "masked" if hides else "wrong", "; ".join(f"a slope of {a} instead of {b}" for a, b in off.values())
+    if not any(exact for exact, _ in slopes.values()):
         return "skipped", ""
-    if len(proto.graph.node) == 1 and PAGE["differentiates"](proto.graph.node[0].op_type) == "no":
+    if len(proto.graph.node) == 1 and page()["differentiates"](proto.graph.node[0].op_type) == "no":
         return "wrong", "a derivative, which docs/operators.md denies"
     return "pass", ""
 
 
-def both_slopes(model: plait.Model, inputs: list[np.ndarray], position: int) -> tuple[float, float] | None:
+def agree(exact: float, estimate: float) -> bool:
+    return abs(exact - estimate) <= 1e-4 * abs(estimate) + 1e-6
+
+
+def both_slopes(
+    model: plait.Model, inputs: list[np.ndarray], position: int, *, forwards: bool = False
+) -> tuple[float, float] | None:
     """The slope of a random sum of the outputs along a random change of one input, exact and estimated."""
     random = np.random.default_rng(0)
     direction = random.standard_normal(inputs[position].shape)
@@ -204,6 +216,9 @@ def both_slopes(model: plait.Model, inputs: list[np.ndarray], position: int) -> 
         return None
     weights = [random.standard_normal(y.shape) * np.isfinite(y) for y in changes]
     estimate = sum(np.sum(w * np.nan_to_num(y, posinf=0, neginf=0)) for w, y in zip(weights, changes, strict=True))
+    if forwards:
+        _, tangents = plait.jvp(outputs, (point,), (np.asarray(direction),))
+        return float(sum(np.sum(w * np.asarray(t)) for w, t in zip(weights, tangents, strict=True))), float(estimate)
     (gradient,) = plait.vjp(outputs, point)[1](weights)
     return float(np.sum(np.asarray(gradient) * direction)), float(estimate)
 
@@ -222,7 +237,7 @@ def outcome(case: TestCase, path: str, symbolic: bool = False) -> tuple[str, str
 @contextmanager
 def noting_python(case: TestCase, operators: Counter[str]) -> Iterator[None]:
     """Counts the case for the operators in it that run as Python."""
-    nodes, reference = set(), Callback.reference
+    nodes, reference, listed = set(), Callback.reference, page()["IN_PYTHON"]
 
     def noted(*args: Any, **kwargs: Any) -> Any:
         nodes.add(current_origin().name)
@@ -233,7 +248,7 @@ def noting_python(case: TestCase, operators: Counter[str]) -> Iterator[None]:
     if nodes:
         inside = (node for graph in every_graph(read(case.model).graph) for node in graph.nodes)
         called = {node.op_type for node in inside if node.name in nodes}
-        assert called <= PAGE["IN_PYTHON"].keys(), f"docs/operators.md does not say that {called} run as Python"
+        assert called <= listed.keys(), f"docs/operators.md does not say that {called} run as Python"
         operators[" and ".join(sorted(called))] += 1
 
 
