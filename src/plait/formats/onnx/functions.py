@@ -9,7 +9,7 @@ from plait.formats.onnx.parsing import MOST_NESTING, text, too_deep
 from plait.formats.onnx.scopes import FunctionKey, domain_of
 
 #: Functions that each call the next twice would otherwise turn a tiny file into billions of nodes.
-MOST_INLINED = 200_000
+_MOST_INLINED = 200_000
 
 
 class Functions:
@@ -44,5 +44,5 @@ class Functions:
 
 
 def _require_affordable(nodes: int) -> None:
-    if nodes > MOST_INLINED:
-        raise UnsupportedError(f"the model's functions expand to more than {MOST_INLINED:,} nodes.")
+    if nodes > _MOST_INLINED:
+        raise UnsupportedError(f"the model's functions expand to more than {_MOST_INLINED:,} nodes.")

@@ -10,8 +10,9 @@ from typing import Any
 
 from plait import ops
 from plait.errors import FormatError, ShapeError, UnsupportedError
+from plait.formats.onnx.arguments import NotYetKnownError
 from plait.formats.onnx.conflicts import causes
-from plait.formats.onnx.converters import NotYetKnownError, Subgraph, convert, converter_for
+from plait.formats.onnx.converters import Subgraph, convert, converter_for
 from plait.formats.onnx.element_types import STRING, element_code, is_coded
 from plait.formats.onnx.handles import StringTable
 from plait.formats.onnx.source import Initializer, SourceGraph, SourceNode

@@ -1,14 +1,14 @@
 """Finds a model's file, and the files of external data that it may read."""
 
-import mmap
 import os
 import posixpath
 from pathlib import Path, PureWindowsPath
 
 from plait.errors import ArgumentError, FormatError, MissingFileError
+from plait.formats.files import mapped
 from plait.ir.graph import quoted
 
-HUB = "hf://"
+_HUB = "hf://"
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -17,7 +17,7 @@ class Place:
 
     def __init__(self, given: str) -> None:
         self.given = given
-        self._url = given if given.startswith(HUB) else None
+        self._url = given if given.startswith(_HUB) else None
         self.path = _fetch(given) if self._url else Path(given)
         self.mapped: dict[str, memoryview] = {}
 
@@ -26,9 +26,7 @@ class Place:
         if location not in self.mapped:
             path = self._find(location)
             try:
-                with path.open("rb") as file:
-                    empty = not os.fstat(file.fileno()).st_size
-                    contents = memoryview(b"" if empty else mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+                contents = mapped(path)
             except OSError as error:
                 raise MissingFileError(f"cannot read the data file {quoted(location)}: {error.strerror}.") from None
             if contents[: len(LFS_POINTER)] == LFS_POINTER:
@@ -59,9 +57,9 @@ class Place:
 
 def _fetch(url: str) -> Path:
     """The file in the Hugging Face cache, downloaded if need be. `repo@revision` names a branch or commit."""
-    parts = url.removeprefix(HUB).split("/", 2)
+    parts = url.removeprefix(_HUB).split("/", 2)
     if len(parts) < 3 or not all(parts):
-        raise ArgumentError(f'{quoted(url)} should have the form "{HUB}owner/repo/file.onnx".')
+        raise ArgumentError(f'{quoted(url)} should have the form "{_HUB}owner/repo/file.onnx".')
     import huggingface_hub  # Slow to import, and seldom needed.
 
     owner, (repo, _, revision), name = parts[0], parts[1].partition("@"), parts[2]

@@ -142,9 +142,8 @@ class _Reader:
         self._add_nodes(body, function.node, scope, depth + 1)
         for inner, outer in zip(map(scope.name, function.output), call.outputs, strict=False):
             if outer:
-                body.needs[self._named_apart(SourceNode(call.name, "", "Identity", 1, (inner,), (outer,), {}))] = [
-                    inner
-                ]
+                copy = SourceNode(call.name, "", "Identity", 1, (inner,), (outer,), {})
+                body.needs[self._named_apart(copy)] = [inner]
 
     def _named_apart(self, node: SourceNode) -> SourceNode:
         """The node with a name that no other has, so that errors and profiles can point to it."""
@@ -158,9 +157,9 @@ class _Reader:
         if len(attributes) != 1 or len(node.outputs) != 1:
             raise FormatError(f"the Constant in node {quoted(node.name)} needs exactly one value and one output.")
         ((item, scope),) = attributes.values()
-        if item.type in (_Kind.STRING, _Kind.STRINGS):
-            return read_only(np.array(self._value(item, scope, node.name, 0), object))
         value = self._value(item, scope, node.name, 0)
+        if item.type in (_Kind.STRING, _Kind.STRINGS):
+            return read_only(np.array(value, object))
         if isinstance(value, np.ndarray):
             return value
         return read_only(np.array(value, np.float32 if item.type in (_Kind.FLOAT, _Kind.FLOATS) else np.int64))

@@ -38,7 +38,7 @@ from plait.ir.sizes import Shape
 from plait.ops import Tensor
 
 
-class CodedType(TensorType):
+class _CodedType(TensorType):
     """The type of a tensor of strings or of a narrow type."""
 
     def __repr__(self) -> str:
@@ -46,7 +46,7 @@ class CodedType(TensorType):
 
 
 def tensor_type(dtype: DType, shape: Shape) -> TensorType:
-    return (CodedType if is_coded(dtype) else TensorType)(dtype, shape)
+    return (_CodedType if is_coded(dtype) else TensorType)(dtype, shape)
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Coded:
 
     @property
     def type(self) -> TensorType:
-        return CodedType(self.dtype, self.shape)
+        return _CodedType(self.dtype, self.shape)
 
 
 AnyTensor: TypeAlias = Tensor | Coded

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from plait.errors import ArgumentError, DTypeError, FormatError, MissingFileError
-from plait.formats.files import destination, replacing
+from plait.formats.files import destination, mapped, replacing
 from plait.formats.onnx.locating import Place
 from plait.formats.weights import npz, safetensors, shards
 from plait.formats.weights.contents import RESERVED, Weights
@@ -37,7 +37,7 @@ def read(source: str | os.PathLike[str]) -> Weights:
         if given.endswith(".npz"):
             return npz.read(place.path)
         if given.endswith(".safetensors"):
-            return safetensors.read(safetensors.mapped(place.path))
+            return safetensors.read(mapped(place.path))
     except FormatError as error:
         raise FormatError(f"cannot read weights from {quoted(given)}: {error}") from None
     except MissingFileError:

@@ -5,9 +5,6 @@ The `safetensors` package is not used, because for NumPy it copies every tensor,
 
 import json
 import math
-import mmap
-import os
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -26,11 +23,6 @@ _NAMES = {code: name for name, code in _CODES.items()}
 _PREFIX_BYTES = 8
 # The data starts on a cache line.
 _ALIGNMENT = 64
-
-
-def mapped(path: Path) -> memoryview:
-    with path.open("rb") as file:
-        return memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if os.fstat(file.fileno()).st_size else b"")
 
 
 def read(contents: memoryview) -> Weights:

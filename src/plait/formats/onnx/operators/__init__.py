@@ -10,7 +10,6 @@ from plait.formats.onnx.operators import (
     control,
     convolution,
     detection,
-    einsum,
     fourier,
     gathering,
     gguf,
@@ -37,7 +36,6 @@ from plait.formats.onnx.operators import (
     slicing,
     sources,
     strings,
-    trigonometry,
     warping,
 )
 

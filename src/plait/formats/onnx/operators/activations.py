@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from plait import ops
-from plait.formats.onnx.converters import Converter, along, chosen, converts, rounding_once
+from plait.formats.onnx.arguments import along, chosen, rounding_once
+from plait.formats.onnx.converters import Converter, converts
 from plait.ir import sizes
 from plait.ops import Tensor
 

@@ -1,4 +1,4 @@
-"""Element-wise arithmetic, comparisons, logic and casts."""
+"""Element-wise arithmetic, elementary functions, comparisons and logic."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -7,11 +7,12 @@ import numpy as np
 
 from plait import ops
 from plait.errors import DTypeError
-from plait.formats.onnx.converters import Converter, chosen, converts
+from plait.formats.onnx.arguments import chosen, rounding_once
+from plait.formats.onnx.converters import Converter, converts
 from plait.formats.onnx.narrow import numbers
 from plait.formats.onnx.values import AnyTensor
 from plait.ir import dtypes
-from plait.ops import Tensor
+from plait.ops import Tensor, trigonometry
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 
@@ -99,6 +100,8 @@ for _name in _BINARY:
     converts(_name)(_binary(_name, _BINARY[_name]))
 for _name in _VARIADIC:
     converts(_name)(_variadic(_name, _VARIADIC[_name]))
+for _name in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh", "Tan"):
+    converts(_name)(rounding_once(getattr(trigonometry, _name.lower())))
 
 
 @converts("Mean")

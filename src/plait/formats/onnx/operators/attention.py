@@ -6,7 +6,8 @@ import numpy as np
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.onnx.converters import along, chosen, converts, named_type, require_at_least, require_rank
+from plait.formats.onnx.arguments import along, chosen, named_type, require_at_least, require_rank
+from plait.formats.onnx.converters import converts
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Shape
 from plait.ops import Complaint, Padding, Tensor

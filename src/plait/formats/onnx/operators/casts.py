@@ -8,7 +8,8 @@ import numpy as np
 
 from plait import ops
 from plait.errors import ArgumentError, DTypeError
-from plait.formats.onnx.converters import any_named_type, chosen, converts
+from plait.formats.onnx.arguments import any_named_type, chosen
+from plait.formats.onnx.converters import converts
 from plait.formats.onnx.element_types import STRING, bit_width, carrier, is_narrow, spelt
 from plait.formats.onnx.narrow import ROUND_MODES, narrowed, numbers
 from plait.formats.onnx.operators.strings import for_each

@@ -3,15 +3,8 @@
 from collections.abc import Iterable
 
 from plait import ops
-from plait.formats.onnx.converters import (
-    NotYetKnownError,
-    along,
-    chosen,
-    converts,
-    require_at_least,
-    require_length,
-    require_rank,
-)
+from plait.formats.onnx.arguments import NotYetKnownError, along, chosen, require_at_least, require_length, require_rank
+from plait.formats.onnx.converters import converts
 from plait.formats.onnx.operators.windows import Ints, auto_padded, given_windows, padding_mode, shared_out
 from plait.ir import sizes
 from plait.ir.sizes import Shape

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.converters import chosen, converts, require_at_least, require_length, require_rank
+from plait.formats.onnx.arguments import chosen, require_at_least, require_length, require_rank
+from plait.formats.onnx.converters import converts
 from plait.formats.onnx.operators.loops import Tensors
 from plait.ir import dtypes
 from plait.ir.sizes import Size

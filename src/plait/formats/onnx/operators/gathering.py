@@ -2,7 +2,8 @@
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.onnx.converters import NotYetKnownError, along, converts, require_rank
+from plait.formats.onnx.arguments import NotYetKnownError, along, require_rank
+from plait.formats.onnx.converters import converts
 from plait.ir import dtypes, sizes
 from plait.ops import Complaint, Span, Tensor
 

@@ -1,7 +1,8 @@
-"""Matrix products."""
+"""Matrix products, Einstein summation, and determinants."""
 
 from plait import ops
-from plait.formats.onnx.converters import converts, require_rank
+from plait.formats.onnx.arguments import require_rank
+from plait.formats.onnx.converters import converts
 from plait.linalg.square import det
 from plait.ops import Tensor
 
@@ -49,6 +50,11 @@ def grouped_matmul(
     products = ops.moveaxis(x @ (matrices.mT if transB else matrices), 0, 1)
     chosen = ops.take_along_axis(products, groups[..., None], 1)
     return chosen if bias is None else chosen + ops.take(bias, groups)
+
+
+@converts("Einsum")
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return ops.einsum(equation, *operands)
 
 
 @converts("Det")

@@ -5,7 +5,8 @@ from itertools import chain
 
 from plait import ops
 from plait.errors import FormatError, UnsupportedError
-from plait.formats.onnx.converters import Subgraph, converts, require_length, require_rank, tensors_from
+from plait.formats.onnx.arguments import require_length, require_rank
+from plait.formats.onnx.converters import Subgraph, converts, tensors_from
 from plait.formats.onnx.operators.windows import Ints
 from plait.formats.onnx.values import AnyTensor, codes_of, typed
 from plait.ir import dtypes, sizes

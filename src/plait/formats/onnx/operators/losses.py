@@ -1,7 +1,8 @@
 """Losses for classification."""
 
 from plait import ops
-from plait.formats.onnx.converters import chosen, converts, require_rank, rounding_once
+from plait.formats.onnx.arguments import chosen, require_rank, rounding_once
+from plait.formats.onnx.converters import converts
 from plait.ops import Complaint, Tensor
 
 

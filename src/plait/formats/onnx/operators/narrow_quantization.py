@@ -3,7 +3,8 @@
 from plait import ops
 from plait.errors import DTypeError
 from plait.formats.onnx import narrow
-from plait.formats.onnx.converters import any_named_type, converts, named_type
+from plait.formats.onnx.arguments import any_named_type, named_type
+from plait.formats.onnx.converters import converts
 from plait.formats.onnx.element_types import is_narrow, spelt
 from plait.formats.onnx.narrow import numbers
 from plait.formats.onnx.operators import quantization

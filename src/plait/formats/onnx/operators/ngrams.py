@@ -7,7 +7,8 @@ import numpy as np
 from plait import ops
 from plait.array.searching import searchsorted
 from plait.errors import DTypeError, FormatError
-from plait.formats.onnx.converters import chosen, converts, require_at_least, require_length, require_rank
+from plait.formats.onnx.arguments import chosen, require_at_least, require_length, require_rank
+from plait.formats.onnx.converters import converts
 from plait.formats.onnx.element_types import STRING
 from plait.formats.onnx.values import AnyTensor, codes_of, encoded
 from plait.ir import dtypes, sizes

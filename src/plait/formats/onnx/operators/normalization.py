@@ -1,10 +1,11 @@
-"""Normalisations, and dropout."""
+"""Normalisations."""
 
 from collections.abc import Sequence
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.onnx.converters import along, converts, named_type, require_at_least, require_rank, rounding_once
+from plait.formats.onnx.arguments import along, named_type, require_at_least, require_rank, rounding_once
+from plait.formats.onnx.converters import converts
 from plait.formats.onnx.operators.reductions import euclidean_norm
 from plait.ir import dtypes, sizes
 from plait.ops import Complaint, Tensor, Window

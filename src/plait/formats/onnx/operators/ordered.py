@@ -6,7 +6,8 @@ from typing import Literal
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.converters import Converter, as_sizes, chosen, converts, one_size, require_rank, static_int
+from plait.formats.onnx.arguments import as_sizes, chosen, one_size, require_rank, static_int
+from plait.formats.onnx.converters import Converter, converts
 from plait.formats.onnx.operators.gathering import addressed_rows
 from plait.formats.onnx.operators.windows import Ints, given_windows
 from plait.ir import dtypes, sizes

@@ -1,12 +1,14 @@
 """Quantised values: to them, from them, and products of them."""
 
 from collections.abc import Callable
+from typing import Any
 
 from plait import ops
 from plait.errors import DTypeError
-from plait.formats.onnx.converters import along, converts, named_type, require_at_least
+from plait.formats.onnx.arguments import along, named_type, require_at_least
+from plait.formats.onnx.converters import converts
 from plait.formats.onnx.operators.convolution import conv
-from plait.formats.onnx.operators.windows import Ints
+from plait.formats.onnx.signatures import with_attributes_of
 from plait.ir import dtypes, sizes
 from plait.ops import Complaint, Padding, Span, Tensor, quantization
 from plait.ops.quantization import BYTES, centred, to_codes
@@ -143,32 +145,19 @@ def quantized_matmul(
 
 
 @converts("ConvInteger")
+@with_attributes_of(conv)
 def integer_conv(
-    x: Tensor,
-    kernel: Tensor,
-    x_zero: Tensor | None = None,
-    kernel_zero: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    x: Tensor, kernel: Tensor, x_zero: Tensor | None = None, kernel_zero: Tensor | None = None, **attrs: Any
 ) -> Tensor:
     return conv(
         _centred(x, None if x_zero is None else ops.reshape(x_zero, ())),
         _centred(kernel, None if kernel_zero is None else spread(kernel_zero, kernel, 0)),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
+        **attrs,
     )
 
 
 @converts("QLinearConv")
+@with_attributes_of(conv)
 def quantized_conv(
     x: Tensor,
     x_scale: Tensor,
@@ -179,23 +168,9 @@ def quantized_conv(
     scale: Tensor,
     zero: Tensor,
     bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    **attrs: Any,
 ) -> Tensor:
-    sums = integer_conv(
-        *(x, kernel, x_zero, kernel_zero),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    sums = integer_conv(x, kernel, x_zero, kernel_zero, **attrs)
     sums = sums if bias is None else sums + spread(bias, sums, 1)
     factor = ops.reshape(x_scale, ()) * spread(kernel_scale, sums, 1) / ops.reshape(scale, ())
     return to_codes(sums * factor, ops.reshape(zero, ()), zero.dtype)

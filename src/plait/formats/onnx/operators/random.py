@@ -1,10 +1,11 @@
-"""Random tensors. With a `seed` they are the same in every run, and without one they are new in each."""
+"""Random tensors, and dropout. With a `seed` they are the same in every run, and without one they are new in each."""
 
 import numpy as np
 
 import plait.random as random
 from plait import ops
-from plait.formats.onnx.converters import converts, named_type, static
+from plait.formats.onnx.arguments import named_type, static
+from plait.formats.onnx.converters import converts
 from plait.formats.onnx.narrow import narrowed, numbers
 from plait.formats.onnx.values import AnyTensor
 from plait.ir import dtypes

@@ -5,11 +5,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from plait import ops
-from plait.formats.onnx.converters import CONVERTERS, chosen, converts, require_length, require_rank
+from plait.formats.onnx.arguments import chosen, require_length, require_rank
+from plait.formats.onnx.converters import CONVERTERS, converts
+from plait.formats.onnx.operators.loops import Tensors
 from plait.ops import Complaint, Tensor
 
 Activation = Callable[[Tensor], Tensor]
-Tensors = Sequence[Tensor]
 
 # Each activation with the parameters that it takes. All but two are operators too.
 _PARAMETERS = {

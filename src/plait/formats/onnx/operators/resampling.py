@@ -6,7 +6,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from plait import ops
-from plait.formats.onnx.converters import along
+from plait.formats.onnx.arguments import along
 from plait.formats.onnx.operators.sampling import clamped, cubic, real, tent
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size

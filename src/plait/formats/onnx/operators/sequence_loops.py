@@ -9,7 +9,8 @@ from contextlib import suppress
 
 from plait import ops
 from plait.errors import DTypeError, Error, FormatError
-from plait.formats.onnx.converters import Subgraph, converts, static, static_int, tensors_from
+from plait.formats.onnx.arguments import static, static_int
+from plait.formats.onnx.converters import Subgraph, converts, tensors_from
 from plait.formats.onnx.element_types import carrier
 from plait.formats.onnx.operators.loops import Tensors, loop
 from plait.formats.onnx.operators.sequences import MOST_ITEMS, RaggedError, join

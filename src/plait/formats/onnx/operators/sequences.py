@@ -8,16 +8,8 @@ from typing import TypeAlias
 
 from plait import ops
 from plait.errors import ArgumentError, DTypeError, OutOfRangeError
-from plait.formats.onnx.converters import (
-    NotYetKnownError,
-    Subgraph,
-    any_named_type,
-    as_sizes,
-    converts,
-    one_size,
-    static_int,
-    tensors_from,
-)
+from plait.formats.onnx.arguments import NotYetKnownError, any_named_type, as_sizes, one_size, static_int
+from plait.formats.onnx.converters import Subgraph, converts, tensors_from
 from plait.formats.onnx.element_types import spelt
 from plait.formats.onnx.source import Declaration
 from plait.formats.onnx.values import (

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from plait import ops
-from plait.formats.onnx.converters import (
+from plait.formats.onnx.arguments import (
     NotYetKnownError,
     as_sizes,
-    converts,
     integer_elements,
     require_length,
     require_rank,
     static_ints,
 )
+from plait.formats.onnx.converters import converts
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size
 from plait.ops import Complaint, Tensor

@@ -10,7 +10,8 @@ import numpy as np
 
 from plait import ops
 from plait.errors import ArgumentError, DTypeError, UnsupportedError
-from plait.formats.onnx.converters import chosen, converts
+from plait.formats.onnx.arguments import chosen
+from plait.formats.onnx.converters import converts
 from plait.formats.onnx.element_types import STRING
 from plait.formats.onnx.values import AnyTensor, Coded, in_python, moved
 from plait.ir import dtypes
@@ -23,7 +24,7 @@ _CASE_CHANGES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lowe
 _UNLIKE_UNICODE = ("tr", "az", "lt")
 
 
-def require_strings(operation: str, *operands: AnyTensor) -> None:
+def _require_strings(operation: str, *operands: AnyTensor) -> None:
     if any(x.dtype != STRING for x in operands):
         raise ops.complain(operation, "strings", *(x.type for x in operands), kind=DTypeError)
 
@@ -39,7 +40,7 @@ def _mapped(function: Callable[..., Any], dtype: DType, *arrays: Array) -> list[
 
 @converts("StringConcat")
 def concatenate(a: Coded, b: Coded) -> Coded:
-    require_strings("StringConcat", a, b)
+    _require_strings("StringConcat", a, b)
     shape = ops.broadcast_shapes(
         [a.shape, b.shape], Complaint("StringConcat", "sizes that are equal or 1", (a.type, b.type))
     )
@@ -49,7 +50,7 @@ def concatenate(a: Coded, b: Coded) -> Coded:
 
 @converts("StringSplit")
 def split(x: Coded, *, delimiter: str = "", maxsplit: int = -1) -> list[AnyTensor]:
-    require_strings("StringSplit", x)
+    _require_strings("StringSplit", x)
     pieces = methodcaller("split", delimiter or None, maxsplit)
     counts = for_each(partial(_count, pieces), dtypes.int64, x)
     most = ops.maximum(ops.max(counts), 0)
@@ -69,7 +70,7 @@ def _padded(pieces: Callable[[str], list[str]], texts: Array, width: Array) -> l
 @converts("RegexFullMatch")
 def full_match(x: Coded, *, pattern: str = "") -> Tensor:
     """RE2 is the standard's choice, and takes linear time on any pattern."""
-    require_strings("RegexFullMatch", x)
+    _require_strings("RegexFullMatch", x)
     try:
         import re2
     except ImportError:
@@ -98,7 +99,7 @@ def normalize(
     stopwords: Sequence[str] = (),
 ) -> Coded:
     name = "StringNormalizer"
-    require_strings(name, x)
+    _require_strings(name, x)
     change = _CASE_CHANGES[chosen(name, "case_change_action", case_change_action, _CASE_CHANGES)]
     if re.split("[-_.]", locale)[0].lower() in _UNLIKE_UNICODE:
         raise ops.complain(name, "a locale that changes case as Unicode does", quoted(locale), kind=UnsupportedError)

@@ -5,7 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 from plait import ops
-from plait.formats.onnx.converters import chosen, converts, require_at_least, require_rank, rounding_once
+from plait.formats.onnx.arguments import chosen, require_at_least, require_rank, rounding_once
+from plait.formats.onnx.converters import converts
 from plait.formats.onnx.operators.convolution import biased, conformed
 from plait.formats.onnx.operators.sampling import clamped, cubic, real, tent
 from plait.formats.onnx.operators.windows import Ints, given_windows

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait import ops
-from plait.formats.onnx.converters import along, require_at_least, require_length, require_rank
+from plait.formats.onnx.arguments import along, require_at_least, require_length, require_rank
 from plait.formats.onnx.operators.attention import attention, by_head, heads_joined, rotary_embedding
 from plait.formats.onnx.operators.microsoft.domain import converts, plus, refuse
 from plait.formats.onnx.operators.microsoft.quantized import integer_matmul_to_float

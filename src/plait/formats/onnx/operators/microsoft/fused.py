@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait import ops
-from plait.formats.onnx.converters import CONVERTERS, chosen, require_length, require_rank, rounding_once
+from plait.formats.onnx.arguments import chosen, require_length, require_rank, rounding_once
+from plait.formats.onnx.converters import CONVERTERS
 from plait.formats.onnx.operators.convolution import conv
 from plait.formats.onnx.operators.linear import gemm
 from plait.formats.onnx.operators.microsoft.domain import converts, plus

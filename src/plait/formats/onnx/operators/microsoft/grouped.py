@@ -4,7 +4,7 @@ import numpy as np
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.onnx.converters import chosen, one_size, require_at_least, require_rank
+from plait.formats.onnx.arguments import chosen, one_size, require_at_least, require_rank
 from plait.formats.onnx.operators.attention import attention, by_head, heads_joined, rotary_embedding, update_cache
 from plait.formats.onnx.operators.microsoft.attention import STANDARD_OPSET
 from plait.formats.onnx.operators.microsoft.domain import converts, refuse

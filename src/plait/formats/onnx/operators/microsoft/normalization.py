@@ -1,7 +1,7 @@
 """Layer normalisations that include the sum before them."""
 
 from plait import ops
-from plait.formats.onnx.converters import chosen, require_rank
+from plait.formats.onnx.arguments import chosen, require_rank
 from plait.formats.onnx.operators.microsoft.domain import converts, plus, refuse
 from plait.formats.onnx.operators.normalization import layer_normalization, rms_normalization
 from plait.ir import dtypes

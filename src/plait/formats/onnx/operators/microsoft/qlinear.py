@@ -5,7 +5,8 @@ from typing import Any
 
 from plait import ops
 from plait.errors import FormatError
-from plait.formats.onnx.converters import CONVERTERS, require_rank
+from plait.formats.onnx.arguments import require_rank
+from plait.formats.onnx.converters import CONVERTERS
 from plait.formats.onnx.operators.microsoft.domain import converts, plus
 from plait.formats.onnx.operators.pooling import average_pool, global_average_pool
 from plait.formats.onnx.operators.quantization import dequantize, integer_matmul, quantize, quantized_conv

@@ -5,7 +5,7 @@ from typing import Any
 
 from plait import ops
 from plait.errors import DTypeError
-from plait.formats.onnx.converters import chosen, require_at_least, require_rank
+from plait.formats.onnx.arguments import chosen, require_at_least, require_rank
 from plait.formats.onnx.narrow import numbers
 from plait.formats.onnx.operators.microsoft.domain import converts, plus, refuse
 from plait.formats.onnx.operators.quantization import dequantize, integer_matmul, quantize_dynamically, with_scales
@@ -27,7 +27,7 @@ def _codes(operation: str, packed: Tensor, bits: int, count: Size) -> Tensor:
     return ops.cut(codes, {codes.ndim - 1: ops.Span(0, count)})
 
 
-def blockwise_matmul(x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor, bits: int) -> Tensor:
+def _blockwise_matmul(x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor, bits: int) -> Tensor:
     """`x` times the transpose of weights [column, block, byte], with `scales` and `zeros` as [column, block]."""
     columns, blocks, block_size = *scales.shape, packed.shape[2] * 8 // bits
     codes = _codes("MatMulNBits", packed, bits, block_size)
@@ -70,7 +70,7 @@ def matmul_n_bits(
         # Each weight names its block, so that each is as good as a block of its own.
         packed = _codes(name, ops.reshape(packed, (N, blocks * packed.shape[2])), bits, K)[..., None]
         scales, zeros, bits = ops.take(scales, owners[:K], 1), ops.take(zeros, owners[:K], 1), 8
-    return plus(blockwise_matmul(wide, packed, scales, zeros, bits), bias).astype(x.dtype)
+    return plus(_blockwise_matmul(wide, packed, scales, zeros, bits), bias).astype(x.dtype)
 
 
 @converts("GatherBlockQuantized")

@@ -10,7 +10,7 @@ import numpy as np
 from plait import ops
 from plait.errors import FormatError
 from plait.formats.onnx import converters
-from plait.formats.onnx.converters import chosen, require_rank
+from plait.formats.onnx.arguments import chosen, require_rank
 from plait.formats.onnx.element_types import STRING
 from plait.formats.onnx.values import AnyTensor, moved, stored
 from plait.ir import dtypes

@@ -1,7 +1,7 @@
 """Linear classifiers and regressors."""
 
 from plait import ops
-from plait.formats.onnx.converters import require_length
+from plait.formats.onnx.arguments import require_length
 from plait.formats.onnx.operators.ml.domain import (
     Floats,
     Ints,

@@ -4,7 +4,7 @@ import numpy as np
 
 from plait import ops
 from plait.errors import DTypeError
-from plait.formats.onnx.converters import chosen, require_at_least, require_rank
+from plait.formats.onnx.arguments import chosen, require_at_least, require_rank
 from plait.formats.onnx.element_types import STRING
 from plait.formats.onnx.operators.ml.domain import Ints, Strings, converts, one_of, with_features
 from plait.formats.onnx.operators.ml.encoders import places_in

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.converters import chosen, require_length
+from plait.formats.onnx.arguments import chosen, require_length
 from plait.formats.onnx.operators.ml.domain import (
     Floats,
     Ints,
