@@ -1,18 +1,14 @@
 """plait as an `onnx.backend.base.Backend`: `plait.backend.prepare(proto).run(inputs)` runs native code."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
-
-import numpy as np
 
 from plait.api.compiled import CompiledModel
 from plait.api.loading import load
 from plait.errors import ArgumentError, UnsupportedError
 from plait.formats.onnx import backend_support as _standard
-from plait.formats.onnx.importer import require_supported
-from plait.formats.onnx.reading import read
 from plait.ir.graph import quoted
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -31,7 +27,8 @@ class _Prepared(_standard.BackendRep):
 def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
     if isinstance(inputs, Mapping):
         return inputs
-    values = [inputs] if isinstance(inputs, np.ndarray | np.generic | int | float) else list(inputs)
+    is_one = hasattr(inputs, "shape") or isinstance(inputs, str) or not isinstance(inputs, Iterable)
+    values = [inputs] if is_one else list(inputs)
     if len(values) != len(names):
         wanted = ", ".join(map(quoted, names)) or "no inputs"
         raise ArgumentError(f"the model takes {wanted}, but got {len(values)} inputs.")
@@ -42,13 +39,13 @@ class _Backend(ModuleType, _standard.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
         """Only "CPU"."""
-        return device.partition(":")[0] == "CPU"
+        return str(device).partition(":")[0] == "CPU"
 
     @classmethod
     def is_compatible(cls, model: Any, device: str = "CPU", **kwargs: Any) -> bool:
-        """Whether plait has the model's operators and element types."""
+        """Whether plait has the model's operators, attributes and element types."""
         try:
-            require_supported(read(model).graph)
+            load(model)
         except UnsupportedError:
             return False
         return cls.supports_device(device)
@@ -57,7 +54,7 @@ class _Backend(ModuleType, _standard.Backend):
     def prepare(cls, model: Any, device: str = "CPU", **kwargs: Any) -> _Prepared:
         """Compiles anything that `plait.load` takes. Of the options, it knows `threads`."""
         if not cls.supports_device(device):
-            raise UnsupportedError(f'the backend runs on the device "CPU", but got {quoted(device)}.')
+            raise UnsupportedError(f'the backend runs on the device "CPU", but got {quoted(str(device))}.')
         return _Prepared(load(model).compile(threads=kwargs.get("threads")))
 
     @classmethod
@@ -69,7 +66,7 @@ class _Backend(ModuleType, _standard.Backend):
     def run_node(
         cls, node: Any, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
     ) -> tuple[Any, ...]:
-        """Runs one node, in the opset `opset_version`, or else the newest."""
+        """Runs one node, in the version `opset_version` of its domain, or else the newest."""
         model = _standard.model_of_node(node, kwargs.get("opset_version"))
         return cls.run_model(model, _by_name(list(filter(None, node.input)), inputs), device, **kwargs)
 

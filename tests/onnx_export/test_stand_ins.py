@@ -36,11 +36,16 @@ def test_backend_runs_a_node():
     node = onnx.helper.make_node("Softmax", ["x"], ["y"])
     (old,) = plait.backend.run_node(node, [np.zeros((1, 2, 4), np.float32)], opset_version=11)
     assert (old == 1 / 8).all()
+    node = onnx.helper.make_node(
+        "LabelEncoder", ["x"], ["y"], domain="ai.onnx.ml", keys_floats=[2.0], values_int64s=[5]
+    )
+    assert plait.backend.run_node(node, plait.asarray(floats(2, 3)))[0].tolist() == [5, -1]
 
 
 def test_backend_says_what_it_cannot_run(proto):
     assert plait.backend.is_compatible(proto) and not plait.backend.is_compatible(proto, "CUDA")
     assert not plait.backend.is_compatible(from_text("g (float[2] x) => (y) {y = local.Odd(x)}"))
+    assert not plait.backend.is_compatible(from_text("g (float[2] x) => (y) {y = Cast<to = 14>(x)}"))
     with pytest.raises(plait.UnsupportedError, match="CUDA"):
         plait.backend.prepare(proto, "CUDA")
 
@@ -63,6 +68,8 @@ def test_session_answers_as_onnxruntime_does(proto, feeds, file):
         assert described(session) == described(real)
         for names in (None, [], ["sums", "y"], ["sums"]):
             assert_close(session.run(names, feeds, ort.RunOptions()), real.run(names, feeds), 1e-4)
+    for names in ("sums", iter(["sums"])):
+        assert_close(session.run(names, feeds), real.run(["sums"], feeds), 1e-4)
     with pytest.raises(plait.ArgumentError, match='no output "z"'):
         session.run(["z"], feeds)
 
@@ -96,3 +103,19 @@ def test_providers_in_each_form(proto):
     for providers, options in (([3], None), ([cpu], [{}, {}])):
         with pytest.raises(plait.ArgumentError, match="provider"):
             ort.InferenceSession(data, providers=providers, provider_options=options)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda proto: plait.backend.prepare(proto).run(None),
+        lambda proto: plait.backend.prepare(proto, None),
+        lambda proto: plait.backend.run_node(proto, []),
+        lambda proto: ort.InferenceSession(proto, ["CPUExecutionProvider"]),
+        lambda proto: ort.InferenceSession(proto, providers=3),
+        lambda proto: ort.InferenceSession(proto).run([["y"]], {}),
+    ],
+)
+def test_an_argument_of_the_wrong_kind(call):
+    with pytest.raises(plait.Error):
+        call(from_text("g (float[2] x) => (y) {y = Neg(x)}"))

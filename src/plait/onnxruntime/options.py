@@ -1,7 +1,9 @@
 """Settings. Most tune parts of onnxruntime that plait does not have, and are only remembered."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Any
 
 from plait.errors import ArgumentError
 from plait.ir.graph import quoted
@@ -67,3 +69,10 @@ class RunOptions:
 
 def set_default_logger_severity(severity: int) -> None:
     """Has no effect: plait reports through exceptions and Python's warnings alone."""
+
+
+def as_list(given: Any) -> list[Any]:
+    """An argument that lists things: None is none of them, and a name or any other single thing is one."""
+    if given is None:
+        return []
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]

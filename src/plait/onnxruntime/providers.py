@@ -6,6 +6,7 @@ from typing import Any
 
 from plait.errors import ArgumentError
 from plait.ir.graph import quoted
+from plait.onnxruntime.options import as_list
 
 CPU = "CPUExecutionProvider"
 
@@ -27,7 +28,7 @@ def get_device() -> str:
 
 def check_providers(providers: Sequence[Any] | None, options: Sequence[Mapping[Any, Any]] | None) -> None:
     """Takes names and (name, options) pairs. Like onnxruntime, it warns of those that it lacks, and goes on."""
-    providers = [providers] if isinstance(providers, str) else list(providers or ())
+    providers, options = as_list(providers), as_list(options)
     if options and providers and len(options) != len(providers):
         raise ArgumentError(f"provider_options needs {len(providers)} entries, like providers, but got {len(options)}.")
     for provider in providers:

@@ -5,11 +5,11 @@ from typing import Any
 
 from plait.api.inputs import Port
 from plait.api.loading import load
-from plait.errors import ArgumentError
+from plait.errors import ArgumentError, DTypeError
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted
 from plait.onnxruntime.descriptions import ModelMetadata, NodeArg, model_metadata, node_arg
-from plait.onnxruntime.options import RunOptions, SessionOptions
+from plait.onnxruntime.options import RunOptions, SessionOptions, as_list
 from plait.onnxruntime.providers import CPU, check_providers
 
 
@@ -24,6 +24,8 @@ class InferenceSession:
         provider_options: Sequence[Mapping[Any, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
+        if not isinstance(sess_options, SessionOptions | None):
+            raise DTypeError(f"sess_options must be a SessionOptions, but got a {type(sess_options).__name__}.")
         check_providers(providers, provider_options)
         self._options = options = sess_options or SessionOptions()
         model = load(path_or_bytes)
@@ -39,12 +41,13 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Array]:
         """The outputs that are named, or else all of them."""
-        for name in output_names or ():
-            if name not in self._model.outputs:
+        names = as_list(output_names)
+        for name in names:
+            if not isinstance(name, str) or name not in self._model.outputs:
                 known = ", ".join(map(quoted, self._model.outputs))
                 raise ArgumentError(f"there is no output {quoted(str(name))}. The model has {known}.")
         results = self._compiled.run(input_feed)
-        return [results[name] for name in output_names or results]
+        return [results[name] for name in names or results]
 
     def get_inputs(self) -> list[NodeArg]:
         return self._described(self._model._variants.declared)
