@@ -177,3 +177,11 @@ def test_grad_command_names_its_errors(proto, file, capsys, options, message):
     assert main(["grad", str(file), *options, "-o", str(file.with_name("gradient.onnx"))]) == 1
     assert message in capsys.readouterr().err
     assert os.listdir(file.parent) == ["model.onnx"]
+
+
+def test_an_empty_list_keeps_its_kind_without_a_schema(file):
+    proto, feeds = one_node("FusedConv", noise(1, 1, 2), noise(1, 1, 2), domain="com.microsoft")
+    proto.opset_import.add(domain="com.microsoft", version=1)
+    proto.graph.node[0].attribute.add(name="activation_params", type=onnx.AttributeProto.FLOATS)
+    plait.load(proto).save(file)
+    assert_close(list(plait.load(file).interpret(feeds).values()), run_onnxruntime(proto, feeds))

@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 from onnx_helpers import floats, from_text, graph_of, info, ints, model_of, noise, one_node
 
 import plait
+from plait.formats import weights
 from plait.formats.onnx.parsing import MOST_NESTING
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
@@ -42,6 +43,9 @@ def test_no_file(tmp_path):
         plait.load(tmp_path / "absent.onnx")
     with pytest.raises(plait.MissingFileError, match="directory"):
         plait.load(tmp_path)
+    for read in (plait.load, weights.read):
+        with pytest.raises(plait.MissingFileError, match="null character"):
+            read("a\0.npz")
     with pytest.raises(plait.DTypeError, match="a path, bytes"):
         plait.load(3)
 
@@ -159,6 +163,15 @@ BAD = {
 def test_a_bad_model(message):
     with pytest.raises(plait.Error, match=message):
         plait.load(BAD[message]())
+
+
+def test_a_tensor_may_be_stored_twice_only_if_it_is_the_same():
+    model = model_of(graph_of([], stored={"y": floats(np.nan, 0)}))
+    model.graph.initializer.append(model.graph.initializer[0])
+    np.testing.assert_array_equal(plait.load(model).interpret({})["y"], [np.nan, 0])
+    model.graph.initializer.append(numpy_helper.from_array(floats(np.nan, 1), "y"))
+    with pytest.raises(plait.FormatError, match='"y" twice'):
+        plait.load(model)
 
 
 def test_the_stated_depth_loads():

@@ -1,5 +1,7 @@
 """The operators of ai.onnx.ml, against onnxruntime."""
 
+import pickle
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
@@ -176,6 +178,15 @@ def test_a_map_becomes_a_row(op_type, given, attrs):
     key = TensorProto.STRING if "a" in given else TensorProto.INT64
     proto.graph.input[0].type.CopyFrom(helper.make_map_type_proto(key, helper.make_tensor_type_proto(1, None)))
     assert_close(run("run", proto, {"x0": given}), run_onnxruntime(proto, {"x0": given}))
+
+
+def test_a_map_of_strings_is_cast_by_a_model_that_pickles():
+    proto, _ = node("CastMap", floats(0), cast_to="TO_INT64")
+    strings = helper.make_tensor_type_proto(TensorProto.STRING, None)
+    proto.graph.input[0].type.CopyFrom(helper.make_map_type_proto(TensorProto.INT64, strings))
+    model, feeds = plait.load(proto), {"x0": {4: "7", 1: "-2.5"}}
+    assert model.run(feeds)["y0"].tolist() == [[-2, 7]]
+    assert pickle.loads(pickle.dumps(model)).run(feeds)["y0"].tolist() == [[-2, 7]]
 
 
 def test_an_unknown_category_is_an_error_unless_zeros_are_allowed(path):

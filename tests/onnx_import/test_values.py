@@ -72,6 +72,10 @@ CASES = [
          gives=np.uint8([0, 2, 2, 4])),
     case("integer products do not saturate", "MatMulInteger", np.uint8([[255, 255]]), np.int8([[127], [127]]),
          gives=np.int32([[64770]])),
+    case("a fraction of an integer product keeps its digits", "Gemm", np.int32([[2**24 + 1]]), np.int32([[1]]),
+         np.int32([[4]]), beta=0.5, gives=np.int32([[2**24 + 3]])),
+    case("a multiple of an unsigned product is exact", "Gemm", np.uint64([[2**60 + 1]]), np.uint64([[1]]),
+         alpha=2.0, gives=np.uint64([[2**61 + 2]])),
     case("broadcast along an axis before 7", "Add", floats([1, 2], [3, 4]), floats(10, 20), opset=6,
          gives=floats([11, 12], [23, 24]), broadcast=1, axis=0),
     case("paddings in opset 1", "Pad", floats(1, 2), gives=floats(7, 1, 2), opset=1, paddings=[1, 0],
@@ -194,6 +198,9 @@ ERRORS = [
     case("an unknown mode", "Pad", floats(1), Stored([1, 1]), mode="fold",
          gives=(plait.ArgumentError, '"fold"')),
     case("two element types", "Add", floats(1), ints(1), gives=(plait.DTypeError, "one element type")),
+    case("logic on integers", "Not", ints(1), gives=(plait.DTypeError, "booleans")),
+    case("logic on two integers", "And", ints(1), ints(2), gives=(plait.DTypeError, "booleans")),
+    case("a flag that is neither", "ReduceSum", floats(1), keepdims=2, gives=(plait.ArgumentError, "0 or 1")),
     case("a bad equation", "Einsum", floats(1), equation="i->j", gives=(plait.ArgumentError, "i->j")),
 ]
 # fmt: on

@@ -16,7 +16,7 @@ from importlib import import_module
 from typing import Any, TypeAlias, TypeVar
 
 from plait import ops
-from plait.errors import DTypeError, FormatError, UnsupportedError
+from plait.errors import ArgumentError, DTypeError, FormatError, UnsupportedError
 from plait.formats.onnx.moving import moves_codes, on_codes
 from plait.formats.onnx.source import SourceGraph, SourceNode
 from plait.formats.onnx.values import AnyTensor, Value, described
@@ -32,6 +32,10 @@ CONVERTERS: dict[tuple[str, str], dict[int, Converter]] = {}
 REGISTERED: dict[tuple[str, str], dict[int, Converter]] = {}
 #: The keywords that need no attribute. A node's attribute of the same name comes first.
 CONTEXT = ("opset", "outputs")
+# The standard gives these only 0 and 1, and runtimes read other numbers in opposite ways.
+_FLAGS = frozenset(
+    {"ceil_mode", "interleaved", "is_causal", "keepdims", "largest", "noop_with_empty_axes", "sorted", "training_mode"}
+)
 
 
 def converts(op_type: str, since: int = 1, domain: str = "") -> Callable[[_C], _C]:
@@ -81,6 +85,9 @@ def convert(node: SourceNode, inputs: Sequence[Value | None], attrs: dict[str, A
     if unknown := sorted(attrs.keys() - keywords):
         need = f"attributes that plait knows in opset {node.opset}"
         raise ops.complain(node.op_type, need, *map(ascii, unknown), kind=UnsupportedError)
+    for name in sorted(attrs.keys() & _FLAGS):
+        if not is_registered(node) and attrs[name] not in (0, 1):
+            raise ops.complain(node.op_type, f"{name} to be 0 or 1", attrs[name], kind=ArgumentError)
     try:
         call = signature.bind(*inputs, **{name: context[name] for name in keywords & context.keys()} | attrs)
     except TypeError as error:

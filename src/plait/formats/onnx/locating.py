@@ -16,6 +16,8 @@ class Place:
     """Where a model lies. External data must lie in the folder given, or in the one that links lead to."""
 
     def __init__(self, given: str) -> None:
+        if "\0" in given:
+            raise MissingFileError(f"cannot read {quoted(given)}: no path holds a null character.")
         self.given = given
         self._url = given if given.startswith(_HUB) else None
         self.path = _fetch(given) if self._url else Path(given)

@@ -47,8 +47,6 @@ def parse(source: Any) -> Parsed:
         raise DTypeError(f"a model must be a path, bytes or an onnx.ModelProto, but got a {type(source).__name__}.")
     place = source if isinstance(source, Place) else Place(os.fsdecode(source))
     name = quoted(place.given)
-    if "\0" in str(place.path):
-        raise MissingFileError(f"cannot read {name}: no path holds a null character.")
     try:
         with place.path.open("rb") as file:
             return _parse(file if file.seekable() else io.BytesIO(file.read()), name, place)

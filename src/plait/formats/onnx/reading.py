@@ -55,6 +55,13 @@ def _metadata(model: onnx.ModelProto, graph: SourceGraph) -> Metadata:
     )
 
 
+def _same(a: Array, b: Array) -> bool:
+    """Numbers are compared by their bits, so that NaN equals itself."""
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    return np.array_equal(a, b) if a.dtype == object else a.tobytes() == b.tobytes()
+
+
 @dataclass
 class _Body:
     """A graph being read."""
@@ -65,8 +72,7 @@ class _Body:
 
     def store(self, name: str, array: Array | Packed, node: str | None = None) -> None:
         # Tools that merge models leave the same tensor twice, which does no harm.
-        old = self.stored.get(name)
-        if old and not (old.array.dtype == array.dtype and np.array_equal(old.array, array)):
+        if name in self.stored and not _same(self.stored[name].array, np.asarray(array)):
             raise defined_twice(name)
         self.stored[name] = Initializer(name, array, node)
 

@@ -79,14 +79,22 @@ def _own_rules(converter: Converter) -> _Rules:
     )
 
 
+def _rules_for(node: SourceNode) -> _Rules:
+    if not is_registered(node) and (schema := schema_of(node.domain, node.op_type, node.opset)):
+        return _standard_rules(schema)
+    converter = converter_for(node)
+    assert converter is not None
+    return _own_rules(converter)
+
+
+def attribute_kind(node: SourceNode, name: str) -> int | None:
+    """The kind that an attribute of a well-formed node must have. None if any will do."""
+    return _rules_for(node).kinds[name]
+
+
 def require_well_formed(node: SourceNode, kinds: Mapping[str, int]) -> None:
     """Checks the inputs of `node`, and its attributes, given as the kind of each."""
-    if not is_registered(node) and (schema := schema_of(node.domain, node.op_type, node.opset)):
-        rules = _standard_rules(schema)
-    else:
-        converter = converter_for(node)
-        assert converter is not None
-        rules = _own_rules(converter)
+    rules = _rules_for(node)
 
     def refuse(need: str, got: object, kind: type[FormatError | UnsupportedError] = FormatError) -> None:
         raise ops.Complaint(node.op_type, need, (got,), kind).error(Origin(node.name))

@@ -12,7 +12,7 @@ from plait.formats.onnx.element_types import element_code
 from plait.formats.onnx.export.messages import Message
 from plait.formats.onnx.export.naming import Names
 from plait.formats.onnx.importer import every_graph
-from plait.formats.onnx.schemas import schema_of
+from plait.formats.onnx.schemas import attribute_kind, schema_of
 from plait.formats.onnx.source import Declaration, Initializer, Metadata, SourceGraph, SourceNode
 from plait.ir.dtypes import Array
 from plait.ir.graph import Origin, quoted
@@ -93,8 +93,7 @@ def _attribute(node: SourceNode, name: str, value: Any) -> onnx.AttributeProto:
     if isinstance(value, Declaration):
         return helper.make_attribute(name, _type(value))
     # An empty list does not tell what it is a list of.
-    schema: Any = schema_of(node.domain, node.op_type, node.opset) if value == () else None
-    kind = schema.attributes[name].type.value if schema else onnx.AttributeProto.INTS if value == () else None
+    kind: Any = (attribute_kind(node, name) or onnx.AttributeProto.INTS) if value == () else None
     return helper.make_attribute(name, value, attr_type=kind)
 
 

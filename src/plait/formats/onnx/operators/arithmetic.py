@@ -21,6 +21,12 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
     return a / b if dtypes.is_float(a.dtype) else ops.truncate_divide(a, b)
 
 
+def _logical(operation: str, x: Tensor) -> Tensor:
+    if x.dtype != dtypes.bool_:
+        raise ops.complain(operation, "booleans", x.type, kind=DTypeError)
+    return x
+
+
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": ops.abs,
     "BitwiseNot": ops.bitwise_invert,
@@ -33,7 +39,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Log": ops.log,
     "Log1p": ops.log1p,
     "Neg": ops.negative,
-    "Not": ops.bitwise_invert,
+    "Not": lambda x: ~_logical("Not", x),
     "Reciprocal": lambda x: 1 / x,
     "Round": ops.round,
     "Sign": ops.sign,
@@ -43,7 +49,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
 }
 _BINARY: dict[str, Binary] = {
     "Add": ops.add,
-    "And": ops.bitwise_and,
+    "And": lambda a, b: _logical("And", a) & b,
     "BitwiseAnd": ops.bitwise_and,
     "BitwiseOr": ops.bitwise_or,
     "BitwiseXor": ops.bitwise_xor,
@@ -54,9 +60,9 @@ _BINARY: dict[str, Binary] = {
     "Less": ops.less,
     "LessOrEqual": ops.less_equal,
     "Mul": ops.multiply,
-    "Or": ops.bitwise_or,
+    "Or": lambda a, b: _logical("Or", a) | b,
     "Sub": ops.subtract,
-    "Xor": ops.bitwise_xor,
+    "Xor": lambda a, b: _logical("Xor", a) ^ b,
 }
 _VARIADIC: dict[str, Binary] = {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add}
 

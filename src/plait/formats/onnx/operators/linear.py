@@ -3,6 +3,7 @@
 from plait import ops
 from plait.formats.onnx.arguments import require_rank
 from plait.formats.onnx.converters import converts
+from plait.ir import dtypes
 from plait.linalg.square import det
 from plait.ops import Tensor
 
@@ -37,7 +38,12 @@ def gemm(
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else x * (int(factor) if factor.is_integer() and x.dtype.kind == "i" else factor)
+    if factor == 1:
+        return x
+    if not dtypes.is_integer(x.dtype):
+        return x * factor
+    low, high = dtypes.limits(x.dtype)
+    return x * int(factor) if factor.is_integer() and low <= factor <= high else x.astype(dtypes.float64) * factor
 
 
 @converts("GroupedMatMul")

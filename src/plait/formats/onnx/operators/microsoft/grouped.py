@@ -108,10 +108,10 @@ def group_query_attention(
         q, k, v = ops.split(by_head(name, queries, sum(counts)), counts, 1)
     else:
         q, k, v = (by_head(name, x, count) for x, count in zip((queries, keys, values), counts, strict=True))
-    if query_norm is not None:
-        q = rms_normalization(q, query_norm, epsilon=q_norm_epsilon or qk_norm_epsilon)[0]
-    if key_norm is not None:
-        k = rms_normalization(k, key_norm, epsilon=k_norm_epsilon or qk_norm_epsilon)[0]
+    q, k = (
+        x if norm is None else rms_normalization(x, norm, epsilon=qk_norm_epsilon if own is None else own)[0]
+        for x, norm, own in ((q, query_norm, q_norm_epsilon), (k, key_norm, k_norm_epsilon))
+    )
 
     length, total = q.shape[2], one_size(total_length, "total_sequence_length")
     ends = ops.reshape(last_positions, q.shape[:1]).astype(dtypes.int64) + 1

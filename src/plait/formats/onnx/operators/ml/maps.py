@@ -3,9 +3,9 @@
 import numpy as np
 
 from plait import ops
-from plait.errors import DTypeError
 from plait.formats.onnx.arguments import chosen, require_at_least, require_rank
-from plait.formats.onnx.element_types import STRING
+from plait.formats.onnx.element_types import STRING, element_code
+from plait.formats.onnx.operators.casts import cast
 from plait.formats.onnx.operators.ml.domain import Ints, Strings, converts, one_of, with_features
 from plait.formats.onnx.operators.ml.encoders import places_in
 from plait.formats.onnx.operators.strings import for_each
@@ -42,19 +42,11 @@ def dict_vectorizer(x: Map, *, int64_vocabulary: Ints = (), string_vocabulary: S
 
 
 def _cast(values: AnyTensor, dtype: DType) -> AnyTensor:
-    if values.dtype == dtype:
-        return values
-    if isinstance(values, Tensor) and dtype != STRING:
-        return values.astype(dtype)
-
-    def number(text: str) -> float:
-        try:
-            return float(text) if dtypes.is_float(dtype) else int(text)
-        except ValueError:
-            raise DTypeError(f"CastMap needs strings that spell {dtype}, but got {text!a}.") from None
-
-    cast: AnyTensor = for_each("{:f}".format if dtype == STRING else number, dtype, values)
-    return cast
+    """Unlike Cast, it writes six decimals, as onnxruntime does."""
+    if dtype == STRING and values.dtype != STRING:
+        texts: AnyTensor = for_each("{:f}".format, STRING, values)
+        return texts
+    return cast(values, to=element_code(dtype), opset=1)
 
 
 @converts("CastMap")
