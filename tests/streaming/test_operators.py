@@ -24,6 +24,10 @@ def weight(*shape):
     return plait.asarray(noise(sum(shape), *shape) / np.sqrt(np.prod(shape[1:]), dtype=np.float32))
 
 
+def length_of(x):
+    return plait.asarray(x.shape[2]).astype(x.dtype)
+
+
 def conv(x, taps, stride=1, dilation=1, low=0, high=0, groups=1):
     return ops.conv(x, weight(C, C // groups, taps), [ops.Slide(stride, dilation, low, high)], groups)
 
@@ -207,6 +211,14 @@ def test_the_explicit_model_runs_in_onnxruntime(names, tmp_path):
         (lambda x: x[..., ::-1], "reverses time"),
         (lambda x: x - x[..., -1][..., None], "only at the end"),
         (lambda x: x / plait.asarray(x.shape[2]), "length of the whole signal"),
+        (lambda x: x * plait.asarray(x.shape[2] % 4), "length of the whole signal"),
+        (lambda x: plait.where(length_of(x) > 5000, x, -x), "length of the whole signal"),
+        (lambda x: x * ((plait.arange(x.shape[2]) + x.shape[2]) % 2), "length of the whole signal"),
+        (lambda x: (weight(C, C) / length_of(x)) @ x[0], "only at the end"),
+        (lambda x: nn.conv1d(x, weight(C, C, 3) / length_of(x)), "all of time"),
+        (lambda x: plait.cond(length_of(x) > 20, lambda: x, lambda: -x), "only at the end"),
+        (lambda x: plait.take(x, plait.asarray(x.shape[2] % 2)[None], axis=1), "length of the whole signal"),
+        (lambda x: ops.concat([plait.ones((1, C, 1)) * length_of(x), x], 2), "before its start"),
         (lambda x: ops.concat([x, x], 2), "one whole signal after another"),
         (lambda x: ops.sort(x), "whole signal"),
         (lambda x: continued(x, 2, ops.Padding(2, 2), "wrap"), "length of the whole signal"),
@@ -216,6 +228,16 @@ def test_the_explicit_model_runs_in_onnxruntime(names, tmp_path):
 def test_what_needs_the_whole_signal_is_refused(function, reason):
     with pytest.raises(plait.UnsupportedError, match=rf"^\w+ at \S*test_operators.py:\d+ cannot stream:\s.*{reason}"):
         plait.stream(traced(function, 1, C, "T"), "T")
+
+
+@pytest.mark.parametrize("chunk", [1, 8])
+def test_frames_wait_until_a_longer_signal_cannot_change_them(chunk):
+    model = traced(lambda x: x * (plait.arange(x.shape[2]) / plait.minimum(length_of(x), 20)), 1, C, "T")
+    assert check(model, (1, 7, 19, 20, 21, 64), chunk).delay == {1: 19, 8: 16}[chunk]
+
+
+def test_the_length_may_follow_the_signal():
+    check(traced(lambda x: ops.concat([x, plait.ones((1, C, 1)) * length_of(x)], 2), 1, C, "T"))
 
 
 def test_a_bidirectional_layer_is_refused_by_name():

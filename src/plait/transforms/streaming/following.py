@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from functools import cache, partial
-
-import numpy as np
 
 from plait import ops
 from plait.errors import UnsupportedError
@@ -28,6 +27,7 @@ from plait.ops.windows import FOLD, UNFOLD
 from plait.transforms.streaming import attention, recurrences, windows
 from plait.transforms.streaming.framewise import framewise, is_framewise, mentions, timed_axes
 from plait.transforms.streaming.probing import Probe
+from plait.transforms.streaming.settling import settled
 from plait.transforms.streaming.signals import Frames, Signal, Time, derived, fixed, refusal, streaming
 from plait.transforms.streaming.step import Step
 
@@ -135,17 +135,9 @@ class Follower:
 
     def _settled(self, value: Value) -> Signal:
         """A signal that uses the length, such as the indices of a resize, waits until more input cannot change it."""
-        signal, step = self._signals[value], self._step
-        if signal.has_data or not signal.uses_length or not signal.times:
+        signal = self._signals[value]
+        if signal.uses_length and not signal.times:
+            return replace(signal, lag=signal.lag or Fraction(0))
+        if signal.has_data or not signal.uses_length:
             return signal
-        chunk = step.needs.chunk
-        length = self._probe.long_enough(signal.times[0], chunk) // chunk
-        short, long = (self._probe(value, chunks * chunk) for chunks in (length * 3 // 4, length))
-        same = np.isclose(short, long[tuple(map(slice, short.shape))], 0, 0, equal_nan=True)
-        times = []
-        for time in signal.times:
-            stable = [bool(frame.all()) for frame in np.moveaxis(same, time.axis, 0)]
-            if (count := int(np.argmin([*stable, False]))) < len(stable) // 2:
-                raise refusal("it depends on the length of the whole signal")
-            times.append(time._replace(delay=max(time.delay, length * 3 // 4 * step.per_chunk(time.rate) - count)))
-        return replace(signal, times=tuple(times), uses_length=False)
+        return settled(self._step, self._probe, value, signal)

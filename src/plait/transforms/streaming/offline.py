@@ -15,7 +15,7 @@ from plait.transforms.streaming.following import Follower
 from plait.transforms.streaming.framewise import mentions
 from plait.transforms.streaming.lengths import with_one_clock, without_clamps, without_composites
 from plait.transforms.streaming.probing import Probe
-from plait.transforms.streaming.signals import Time, streaming
+from plait.transforms.streaming.signals import Time, refusal, streaming
 from plait.transforms.streaming.step import FinerRateError, Needs, Step
 
 _LONGEST = 1 << 40
@@ -49,20 +49,23 @@ class Offline:
         self._weights = dict(zip(graph.inputs[len(graph.inputs) - len(weights) :], weights, strict=True))
         self._checks = [detached(n) for n in graph.nodes if n.op is CHECK and mentions(n, self._total)]
         self._most = min(filter(None, map(self._longest, self._checks)), default=None)
-        self._probe, self._needs = Probe(graph, self._total, self._weights, self._most), Needs(chunk)
+        self._probe, self._needs = Probe(graph, self._total, self._weights, self._takes, self._most), Needs(chunk)
 
     @property
     def input_types(self) -> Sequence[TensorType]:
         return self._graph.input_types[: len(self._graph.inputs) - len(self._weights)]
 
-    def _longest(self, check: Node) -> int | None:
-        def fits(length: int) -> bool:
-            margin = sizes.substitute(check.attrs["margin"], {self._total: length})
-            return not isinstance(margin, int) or margin >= 0
+    def _passes(self, check: Node, length: int) -> bool:
+        margin = sizes.substitute(check.attrs["margin"], {self._total: length})
+        return not isinstance(margin, int) or (margin == 0 if check.attrs["zero"] else margin >= 0)
 
-        if check.attrs["zero"] or fits(_LONGEST):
+    def _takes(self, length: int) -> bool:
+        return all(self._passes(check, length) for check in self._checks)
+
+    def _longest(self, check: Node) -> int | None:
+        if check.attrs["zero"] or self._passes(check, _LONGEST):
             return None
-        return bisect_left(range(_LONGEST), True, key=lambda length: not fits(length)) - 1
+        return bisect_left(range(_LONGEST), True, key=lambda length: not self._passes(check, length)) - 1
 
     def step(self, chunks: Size) -> Streamed:
         """The step that takes so many chunks. If that is a symbol, it is the length of an extra, first input."""
@@ -84,6 +87,11 @@ class Offline:
         count = len(self.input_types)
         inputs = [*ruler, *tensors[:count], step.padding, *(old for old, _ in step.state), *tensors[count:]]
         traced = trace.finish([*(x for x, _ in outputs), *(new for _, new in step.state)])
+        # No rule looks at what its operator does along the other axes, as in `x[:, T % 2]`.
+        for node in traced.nodes:
+            if mentions(node, self._total):
+                with streaming(node):
+                    raise refusal("it depends on the length of the whole signal")
         return Streamed(
             Graph(tuple(map(trace.value, inputs)), traced.nodes, traced.outputs), self._needs.chunk,
             self._total, list(times[:count]), [time for _, time in outputs], step.awaited,

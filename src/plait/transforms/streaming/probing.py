@@ -4,8 +4,10 @@ Exporters spell these in too many ways to recognise. Their structure repeats alo
 frames show all of it.
 """
 
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Callable, Mapping
+from functools import cache, lru_cache
+
+import numpy as np
 
 from plait.errors import ShapeError
 from plait.ir import sizes
@@ -22,13 +24,21 @@ _FRAMES = 2048
 
 
 class Probe:
-    """`most` is the longest input that the graph takes."""
+    """`takes` says whether the graph takes an input of some length, and `most` is the longest that it does."""
 
-    def __init__(self, graph: Graph, total: Symbol, weights: Mapping[Value, Array], most: int | None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        total: Symbol,
+        weights: Mapping[Value, Array],
+        takes: Callable[[int], bool],
+        most: int | None,
+    ) -> None:
         self._order = {node: position for position, node in enumerate(graph.nodes)}
-        self._total, self._weights, self._most = total, weights, most
+        self._total, self._weights, self._takes, self._most = total, weights, takes, most
         # The layers of a model share their masks.
         self._computed = lru_cache(maxsize=8)(self._compute)
+        self._compared = cache(self._compare)
 
     def long_enough(self, time: Time, chunk: int) -> int:
         """A length of input, in whole chunks, that shows the structure along `time`."""
@@ -37,11 +47,26 @@ class Probe:
 
     def __call__(self, value: Value, length: int) -> Array:
         """`value` for an input of `length`. Axes that only repeat, other than time, have one element."""
+        return self._computed(self._unrepeated(value), length)
+
+    def final_frames(self, value: Value, length: int, longer: int, axes: tuple[int, ...]) -> list[int | None]:
+        """Along each axis, how many first frames are the same for both lengths. None if there is no such input."""
+        return self._compared(self._unrepeated(value), length, longer, axes)
+
+    def _compare(self, value: Value, length: int, longer: int, axes: tuple[int, ...]) -> list[int | None]:
+        if length > longer or not self._takes(length):
+            return [None] * len(axes)
+        short, long = self._compute(value, length), self._computed(value, longer)
+        same = np.isclose(short, long[tuple(map(slice, short.shape))], 0, 0, equal_nan=True)
+        frames = (np.all(same, tuple(other for other in range(same.ndim) if other != axis)) for axis in axes)
+        return [int(np.argmin(np.append(each, False))) for each in frames]
+
+    def _unrepeated(self, value: Value) -> Value:
         while value.node.op is BROADCAST and not any(
             self._total in sizes.symbols_in([value.type.shape[axis]]) for axis in touched(value.node.attrs["axes"])
         ):
             (value,) = value.node.operands
-        return self._computed(value, length)
+        return value
 
     def _compute(self, value: Value, length: int) -> Array:
         nodes: set[Node] = set()
