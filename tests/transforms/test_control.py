@@ -168,6 +168,11 @@ def test_a_float_returned_for_an_integer_carry_is_not_cut():
     assert plait.scan(lambda c, _: (0.5, None), 0, length=2)[0] == 0.5
 
 
+def test_a_float_that_starts_a_carry_is_not_cut():
+    with pytest.raises(plait.DTypeError):
+        plait.scan(lambda carry, x: (x, carry), 0.5, np.int32([1, 2]))
+
+
 def test_a_checkpoint_may_return_sizes_that_depend_on_data(run):
     def either(x):
         return plait.cond(x[0] > 0, lambda: plait.concat([x, x]), lambda: x * x)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import plait
-from plait import ops
+from plait import nn, ops
 from plait.api import jit as jit_module
 from plait.ir import sizes
 from plait.nn import Module
@@ -296,3 +296,60 @@ def test_sizes_that_are_collected_during_a_trace_are_not_asked_for_their_values(
     sizes.forget()
     assert_array_equal(plait.jit(function)(np.ones(2)), [2, 2])
     assert ignored == []
+
+
+class Stack(Module):
+    def __init__(self):
+        self.layers, self.last, self.factor = [nn.ReLU(), nn.Tanh()], nn.ReLU(), 1
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return self.last(x)
+
+
+@pytest.mark.parametrize("entry", [lambda net: net, lambda net: net.forward])
+def test_a_jitted_module_follows_its_layers(entry):
+    net, x = Stack(), np.float32([-1, 2])
+    fast = plait.jit(entry(net))
+    assert_allclose(fast(x), [0, np.tanh(2)], rtol=1e-6)
+    net.layers[0] = nn.Tanh()
+    net.last = nn.Identity()
+    assert_allclose(fast(x), np.tanh(np.tanh(x)), rtol=1e-6)
+    net.layers[0] = nn.Identity()
+    assert_allclose(fast(x), np.tanh(x), rtol=1e-6)
+    net.layers.append(net.layers[0])
+    assert_allclose(fast(x), np.tanh(x), rtol=1e-6)
+    net.layers[2] = net.layers[1]
+    assert_allclose(fast(x), np.tanh(np.tanh(x)), rtol=1e-6)
+
+
+def test_a_deleted_layer_is_missed():
+    net = Stack()
+    fast = plait.jit(lambda x: net(x))
+    fast(np.float32([1]))
+    del net.last
+    with pytest.raises(AttributeError):
+        fast(np.float32([1]))
+
+
+def test_a_setting_counts_with_its_type_and_need_not_be_hashable():
+    net, fast = Stack(), plait.jit(lambda net, x: x * net.factor)
+    net.config = make_dataclass("Config", ["widths"], frozen=True)([1, 2])
+    assert fast(net, np.int32([1])).dtype == np.int32
+    net.factor = 1.0
+    assert fast(net, np.int32([1])).dtype == np.float32
+
+
+@pytest.mark.parametrize("value", [1.5, [1, 1.5]])
+def test_a_float_is_not_cut_to_fit_a_variable(value):
+    variable = plait.Variable(np.zeros(np.shape(value), np.int32))
+    with pytest.raises(plait.DTypeError, match="assignment"):
+        variable.value = value
+
+
+def test_copies_of_a_model_keep_what_is_frozen():
+    model = plait.trace(nn.Linear(16, 2).freeze("bias"), x=plait.spec("float32", "n", 16))
+    tunable, _ = plait.quantize(model, {"x": np.eye(16, dtype=np.float32)}, np.inf, method="int8", trainable=True)
+    for copy in (model, model.astype("float64"), plait.debug.check_finite(model), tunable):
+        assert list(copy.trainable_parameters()) == ["weight"]

@@ -89,13 +89,20 @@ class _Same:
 
 
 def _setting(item: Any) -> Hashable:
-    return item if not isinstance(item, Variable) and isinstance(item, Hashable) else _Same(item)
+    if isinstance(item, Module | Variable):
+        return _Same(item)
+    try:
+        hash(item)
+    except TypeError:
+        return _Same(item)
+    return cast(Hashable, item)
 
 
 def _static(leaf: Any) -> Hashable:
-    """A module counts as the same while it holds the same variables and settings."""
+    """A module counts as the same while it holds the same layers, variables and settings. 1 is not 1.0."""
     if isinstance(leaf, Module):
-        return _Same(leaf), *[(name, item if type(item) in PLAIN else _setting(item)) for name, item in contents(leaf)]
+        parts: list[Hashable] = [(name, type(x), x if type(x) in PLAIN else _setting(x)) for name, x in contents(leaf)]
+        return tuple(parts)
     if isinstance(leaf, Variable):
         return _Same(leaf)
     try:

@@ -66,7 +66,7 @@ class _Carry:
             for leaf, old in zip(leaves, self.first, strict=True)
         ]
         for i, new in enumerate(tensors):
-            if self.tree.numbers[i] and new.dtype != self.first[i].dtype:
+            if self.tree.numbers[i] and new.dtype != self.first[i].dtype and _fits(self._given[i], new):
                 self.first[i], self.tree.numbers[i] = ops.asarray(self._given[i], new.dtype), False
                 raise _TraceAgain
         return tensors

@@ -37,7 +37,7 @@ from plait.ops import Tensor
 from plait.ops.interpreter import interpret, noting_slowness
 from plait.ops.tracing import current_trace, instantiate
 from plait.ops.walking import inline
-from plait.state.module import Module
+from plait.state.module import Module, frozen_like
 from plait.state.variable import Variable, epoch, setting
 from plait.transforms.precision import saturated, with_floats
 
@@ -153,7 +153,8 @@ class Model(Module):
         weights = {name: copies[weight] for name, weight in self._weights.items()}
         users = {copies[weight]: names for weight, names in self._users.items() if weight in copies}
         variants = self._variants.converted(converted(self._variants.declared), partial(_converted, dtype, copies))
-        return Model(converted(self.inputs), converted(self.outputs), weights, variants, self._metadata, users)
+        copy = Model(converted(self.inputs), converted(self.outputs), weights, variants, self._metadata, users)
+        return frozen_like(self, copy)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
         """The model as a function of Tensors, given by position or by name."""

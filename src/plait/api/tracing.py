@@ -19,7 +19,7 @@ from plait.ir.graph import TensorType, quoted
 from plait.ir.sizes import Expr, Size, Symbol
 from plait.ops import Tensor
 from plait.ops.tracing import instantiate
-from plait.state.module import Module, evaluating
+from plait.state.module import Module, evaluating, frozen_like
 from plait.state.variable import Scope, Variable
 
 
@@ -57,7 +57,8 @@ def trace(function: Callable[..., Any], /, *, outputs: Sequence[str] | None = No
     named = {known.get(variable, f"weight_{i}"): variable for i, variable in enumerate(weights)}
     variants = variants_of(Variant(graph, tuple(weights)), types)
     variants.outline = recording.outline(graph)
-    return Model(types, dict(zip(names, graph.output_types, strict=True)), named, variants)
+    model = Model(types, dict(zip(names, graph.output_types, strict=True)), named, variants)
+    return frozen_like(function, model) if isinstance(function, Module) else model
 
 
 def variants_of(general: Variant, inputs: Mapping[str, Port]) -> Variants:

@@ -23,6 +23,7 @@ from plait.ops.origins import originating
 from plait.ops.primitive import Primitive
 from plait.ops.tracing import apply_all, record
 from plait.ops.walking import inline
+from plait.state.module import frozen_like
 
 
 def check_finite(function: Callable[..., Any], *, allow_inf: bool = False) -> Any:
@@ -55,7 +56,9 @@ def _checked_model(model: Model, allow_inf: bool) -> Model:
         return replace(variant, graph=guard.checked(variant.graph, list(model.inputs)))
 
     variants = model._variants.converted(model._variants.declared, convert)
-    return Model(model.inputs, model.outputs, model._weights, variants, model._metadata)
+    return frozen_like(
+        model, Model(model.inputs, model.outputs, model._weights, variants, model._metadata, model._users)
+    )
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from plait.errors import ArgumentError, UnsupportedError
 from plait.state.summary import heading, table
 from plait.state.variable import Parameter, Variable, advance_epoch, setting
 
+_M = TypeVar("_M", bound="Module")
 _evaluating = ContextVar("evaluating", default=False)
 
 #: The types of the usual settings, which hold nothing further and can be hashed.
@@ -42,6 +43,10 @@ class Module:
         if was_part or _is_part(value):
             advance_epoch()
 
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        advance_epoch()
+
     @property
     def _parts(self) -> dict[str, Any]:
         return {name: item for name, item in vars(self).items() if _is_part(item)}
@@ -55,7 +60,11 @@ class Module:
 
     def variables(self) -> dict[str, Variable]:
         """Every variable inside, by dotted name. One that is shared is listed once, by its first name."""
-        return {name: item for name, item in contents(self) if isinstance(item, Variable)}
+        names: dict[Variable, str] = {}
+        for name, item in contents(self):
+            if isinstance(item, Variable):
+                names.setdefault(item, name)
+        return {name: variable for variable, name in names.items()}
 
     def parameters(self) -> dict[str, Parameter]:
         """The variables that are weights, frozen or not, by dotted name."""
@@ -130,6 +139,13 @@ def evaluating() -> Iterator[None]:
         _evaluating.reset(token)
 
 
+def frozen_like(source: Module, copy: _M) -> _M:
+    """Freezes the parameters of `copy` whose namesakes in `source` are frozen."""
+    frozen = source.parameters().keys() - source.trainable_parameters().keys()
+    set_frozen(copy, {x for name, x in copy.parameters().items() if name in frozen}, frozen=True)
+    return copy
+
+
 def set_frozen(module: Module, chosen: Set[Variable], *, frozen: bool) -> None:
     for inner in module.modules().values():
         if own := {x for _, x in held(inner) if isinstance(x, Parameter) and x in chosen}:
@@ -175,12 +191,12 @@ def held(module: Module) -> Iterator[tuple[str, Any]]:
 
 
 def contents(module: Module) -> Iterator[tuple[str, Any]]:
-    """Everything inside a module that holds nothing further, by dotted name. A variable comes only once."""
+    """The module, those inside it, and all that they hold, by dotted name. What is shared is opened only once."""
     return _walk(module, opens_modules=True)
 
 
 def _walk(module: Module, *, opens_modules: bool) -> Iterator[tuple[str, Any]]:
-    seen: set[int] = set()
+    opened: set[int] = set()
     pending: list[tuple[str, Any]] = [("", module)]
     while pending:
         name, item = pending.pop()
@@ -188,14 +204,14 @@ def _walk(module: Module, *, opens_modules: bool) -> Iterator[tuple[str, Any]]:
         if type(item) in PLAIN:
             yield name, item
             continue
-        is_closed = not opens_modules and name != "" and isinstance(item, Module | Variable)
-        if not is_closed and isinstance(item, Variable | Module | Mapping | list):
-            if id(item) in seen:
-                continue
-            seen.add(id(item))
-        if is_closed or (children := _children(item)) is None:
+        is_module = isinstance(item, Module)
+        is_closed = id(item) in opened or (is_module and not opens_modules and name != "")
+        children = None if is_closed else _children(item)
+        if children is None or (is_module and opens_modules):
             yield name, item
-        else:
+        if children is not None:
+            if not isinstance(item, tuple):
+                opened.add(id(item))
             pending.extend(reversed([(dotted(name, key), child) for key, child in children]))
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from plait import ops
 from plait.errors import DTypeError
-from plait.ir.dtypes import DType
+from plait.ir.dtypes import DType, is_float
 from plait.ir.sizes import Expr, Shape, Size
 from plait.ops import Tensor
 from plait.ops.operand import Operand
@@ -99,9 +99,8 @@ class Variable(Holder, Operand):
     @value.setter
     def value(self, value: TensorLike) -> None:
         old = self.value.type
-        tensor = ops.asarray(
-            value, None if hasattr(value, "dtype") and not getattr(value, "_weak", False) else old.dtype
-        )
+        is_typed = hasattr(value, "dtype") and not getattr(value, "_weak", False)
+        tensor = ops.asarray(value, None if is_typed or _would_be_cut(value, old.dtype) else old.dtype)
         need = f"a {old}, like the value it replaces"
         if tensor.dtype != old.dtype:
             raise ops.complain("assignment", need, tensor.type, kind=DTypeError)
@@ -159,6 +158,14 @@ class Variable(Holder, Operand):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._tensor.type})"
+
+
+def _would_be_cut(numbers: object, dtype: DType) -> bool:
+    if is_float(dtype):
+        return False
+    if isinstance(numbers, list | tuple):
+        return any(_would_be_cut(part, dtype) for part in numbers)
+    return isinstance(numbers, float) or (isinstance(numbers, Tensor) and is_float(numbers.dtype))
 
 
 def _is_value(other: object) -> bool:

@@ -13,6 +13,7 @@ from plait.api.variants import Variant
 from plait.ir.graph import Graph
 from plait.ops import Tensor
 from plait.ops.tracing import record
+from plait.state.module import frozen_like
 from plait.transforms.quantization.inserting import Plan, Quantizer
 from plait.transforms.quantization.layers import Survey
 
@@ -31,6 +32,7 @@ class TrainableModel(Model):
         own = Variant(general.graph, tuple(self._weights.get(names[w], w) for w in general.weights))
         self._float = Model(self.inputs, self.outputs, self._weights, variants_of(own, self.inputs), self._metadata)
         self._plan, self._grids = plan, quantizer.grids
+        frozen_like(source, self)
 
     def convert(self) -> Model:
         """The quantised model of the weights as they are now."""
