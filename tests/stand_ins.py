@@ -1,4 +1,4 @@
-"""The small models and data that the manual's snippets take for granted. Files go in the current folder."""
+"""The small models and data that the manual takes for granted. Files go in the current folder."""
 
 import concurrent.futures
 import json
@@ -109,6 +109,21 @@ _PAGES = {
     "streaming": signal,
     "training": training,
 }
+
+
+def for_commands():
+    """The files that the manual's commands name."""
+    text = "g (float[batch, 2, T] x) => (float[batch, 2, T] y) { y = Conv <pads = [1, 1]> (x, filters) }"
+    for path in ("model.onnx", "digits.onnx"):
+        saved(path, text, filters=noise(2, 2, 3))
+    np.save("in.npy", noise(1, 2, 5))
+    np.savez("data.npz", x=noise(4, 2, 5))
+    text = "g (float[batch, 3] x, float scale) => (float[batch, 4] y) { p = MatMul (x, w) y = Mul (p, scale) }"
+    saved("linear.onnx", text, w=np.arange(12, dtype=np.float32).reshape(3, 4))
+    text = "g (int64[batch_size, sequence_length] input_ids) => (y) { y = Gather (table, input_ids) }"
+    for path, change in (("minilm.onnx", 0), ("edited.onnx", 0.01)):
+        saved(path, text, table=np.eye(2, dtype=np.float32) + np.float32(change))
+    chat()
 
 
 def for_page(name):
