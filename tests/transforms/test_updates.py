@@ -45,7 +45,7 @@ def swap(a, b, c, i):
 
 def turn(a, b, c, i):
     a.value = a.value.mT
-    b.value = b @ b
+    b.value = b @ b * 0.625  # This keeps its scale, and so that of its rounding errors.
     c.value = c.value.at[i].set(c.value[::20] + 1)
 
 
