@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from onnx_helpers import from_text
 
 import plait
 from plait.cli import main
@@ -129,6 +130,28 @@ def test_bfloat16_is_saved_as_float32(cli):
     save_identity(TensorProto.BFLOAT16, [2, 3])
     assert cli("run identity.onnx -i x=x.npy -o out.npz").status == 0
     np.testing.assert_array_equal(saved()["y"], X, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("to", "expected"), [(TensorProto.FLOAT8E4M3FN, np.float32([1, -2])), (TensorProto.INT4, np.int8([1, -2]))]
+)
+def test_narrow_types_are_saved_as_numbers(cli, to, expected):
+    onnx.save(from_text(f"g (float[2] x) => (y) {{ y = Cast<to={to}>(x) }}"), "cast.onnx")
+    assert cli("run cast.onnx -i x=[1,-2] -o out.npz").status == 0
+    np.testing.assert_array_equal(saved()["y"], expected, strict=True)
+
+
+def test_strings_are_saved_without_pickling(cli):
+    save_identity(TensorProto.STRING, [2])
+    np.save("words.npy", words := np.array(["a", "été"]))
+    assert cli("run identity.onnx -i x=words.npy -o out.npz").status == 0
+    np.testing.assert_array_equal(saved()["y"], words, strict=True)
+
+
+def test_a_sequence_is_not_saved(cli):
+    onnx.save(from_text("g (float[2] x) => (y) { y = SequenceConstruct(x, x) }"), "pair.onnx")
+    result = cli("run pair.onnx --random -o out.npz")
+    assert result.status == 1 and 'output "y" is none' in result.err and not Path("out.npz").exists()
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(cli, monkeypatch):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 import plait
 from plait.formats.files import destination, replacing
+from plait.formats.onnx.element_types import STRING, is_narrow
 from plait.ir.graph import quoted
 
 LONGEST_ZIP_NAME = 0xFFFF
@@ -58,17 +59,25 @@ def require_npz_destination(path: Path) -> None:
     require_destination(path, "")
 
 
-def write_npz(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
+def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
     """Replaces the file whole or not at all. `np.savez` would take the name "file" for its own argument."""
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray):
+            raise plait.UnsupportedError(
+                f"an .npz file holds only tensors, and output {quoted(name)} is none. Try --json."
+            )
     with destination(path, "file"), replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(_member_name(name), "w", force_zip64=True) as member:
-                npy.write_array(member, in_numpy_type(array), allow_pickle=False)
+                plain = array.astype(str) if array.dtype == STRING else in_numpy_type(array)
+                npy.write_array(member, plain, allow_pickle=False)
 
 
 def in_numpy_type(array: NDArray[Any]) -> NDArray[Any]:
-    """NumPy's files have no bfloat16, and would hold it as raw bytes. float32 holds it exactly."""
-    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+    """NumPy's files would hold bfloat16 and the narrow types as raw bytes. These types hold them exactly."""
+    if array.dtype.name == "bfloat16" or is_narrow(array.dtype):
+        return array.astype(np.int8 if "int" in array.dtype.name else np.float32)
+    return array
 
 
 def _member_name(name: str) -> str:
