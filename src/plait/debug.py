@@ -25,12 +25,14 @@ def observe(function: Callable[..., object], *values: Any) -> None:
 
     Under `vmap` it is called for each member of the batch.
     """
+    settings.require_functions("observe", function)
     tree = Tree(values)
     ops.report(lambda *arrays: function(*tree.holding(arrays)), tree.tensors)
 
 
 def observe_gradient(function: Callable[[Any], object], x: Any) -> ops.Tensor:
     """Returns `x`. A reverse derivative calls `function` with the gradient that flows into the returned tensor."""
+    settings.require_functions("observe_gradient", function)
     return ops.apply(REPORT_COTANGENT, ops.asarray(x), function=function)
 
 

@@ -1,10 +1,10 @@
-"""Checks of the numbers that a user gives as settings. Each returns the number as Python's own type."""
+"""Checks of what a user gives as settings. A number comes back as Python's own type."""
 
 import math
 from numbers import Integral, Real
 from typing import Any
 
-from plait.errors import ArgumentError
+from plait.errors import ArgumentError, DTypeError
 
 
 def amount(name: str, given: Any, *, below: float = math.inf) -> float:
@@ -18,3 +18,9 @@ def count(name: str, given: Any, *, least: int = 1) -> int:
     if not (isinstance(given, Integral) and int(given) >= least):
         raise ArgumentError(f"{name} must be a whole number of at least {least}, but got {given!r}.")
     return int(given)
+
+
+def require_functions(operation: str, *given: Any) -> None:
+    for function in given:
+        if not callable(function):
+            raise DTypeError(f"{operation} needs a function, but got a {type(function).__name__}.")

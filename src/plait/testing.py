@@ -1,12 +1,12 @@
 """Checks derivatives against finite differences."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from plait import ops
+from plait import ops, settings
 from plait.api.derivatives import jvp, vjp
 from plait.api.trees import Arguments, Tree
 from plait.errors import ArgumentError
@@ -34,12 +34,17 @@ def check_grads(
     Every mixture of `modes` is tried, up to `order`, in random directions. `eps` is the step, and `tolerance`
     is relative to the largest value compared. Both follow from the element type: use float64 where you can.
     """
-    if order < 1 or not modes or not {"fwd", "rev"}.issuperset(modes):
-        raise ArgumentError(f'check_grads needs an order from 1 and modes "fwd" or "rev", but got {order} and {modes}.')
+    settings.require_functions("check_grads", function)
+    order, seed = settings.count("order", order), settings.count("seed", seed, least=0)
+    if not isinstance(args, tuple | list):
+        raise ArgumentError(f"check_grads needs a tuple of arguments, as in (x,), but got a {type(args).__name__}.")
+    if not (isinstance(modes, Collection) and modes and all(mode in ("fwd", "rev") for mode in modes)):
+        raise ArgumentError(f'check_grads needs modes among "fwd" and "rev", but got {modes!r}.')
     arguments = Arguments(tuple(args))
     precise = all(x.dtype == dtypes.float64 for x in arguments.tensors)
-    step = eps or (1e-6 if precise else 4e-3)
-    checker = _Checker(modes, step, tolerance or (1e-5 if precise else 2e-2), np.random.default_rng(seed))
+    step = settings.amount("eps", eps or (1e-6 if precise else 4e-3))
+    tolerance = settings.amount("tolerance", tolerance or (1e-5 if precise else 2e-2))
+    checker = _Checker(modes, step, tolerance, np.random.default_rng(seed))
 
     def flat(*tensors: Tensor) -> list[Tensor]:
         with Scope() as scope:

@@ -211,3 +211,9 @@ def test_a_model_stops_at_its_node():
     root = check_finite(plait.load(from_text("g (float[1] x) => (y) { [root] r = Sqrt (x) y = Neg (r) }")))
     with pytest.raises(NotFiniteError, match='the gradient of Sqrt in node "root" gave an infinity'):
         plait.jit(plait.grad(lambda x: root(x)[0]), threads=1)(floats(0))
+
+
+@pytest.mark.parametrize("against", [np.ones(2), {"output": [[1], [1, 2]]}])
+def test_a_reference_that_is_none_is_a_plait_error(against):
+    with pytest.raises(plait.DTypeError):
+        plait.debug.compare(plait.trace(plait.sin, x=np.ones(2)), {"x": np.ones(2)}, against)

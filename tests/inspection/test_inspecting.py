@@ -228,3 +228,10 @@ def test_a_trace_has_the_kernels_end_to_end_inside_the_run():
 def test_a_model_without_kernels_has_a_profile():
     found = profile(from_text("g (string[n] s) => (y) { y = StringConcat (s, s) }"), {"s": ["a"]}, threads=1, runs=1)
     assert "0 kernels" in str(found) and found.nodes == []
+
+
+def test_a_profile_of_one_row_times_the_code_that_runs_one_row():
+    weight = plait.asarray(noise(160, 133).astype(np.float16))
+    model = plait.trace(lambda x: x @ weight.astype("float32"), x=plait.spec("float32", "n", 160))
+    one, two = ([k.op for k in profile(model, {"x": noise(n, 160)}, runs=1).kernels] for n in (1, 2))
+    assert "contract" in two and "contract" not in one

@@ -151,3 +151,12 @@ def test_annotations_left_as_text_and_modules(caplog):
 def test_an_annotation_that_makes_no_sense(text):
     with pytest.raises(plait.ArgumentError):
         taking(Annotated[Tensor, text], int)(ones(*[2] * len(text.split())), 0)
+
+
+def test_an_expression_that_gives_no_whole_number_is_a_plait_error():
+    @plait.typed
+    def first(x: Annotated[plait.Tensor, "{k}"], k):
+        return x
+
+    with pytest.raises(plait.ArgumentError, match="whole arithmetic"):
+        first(np.ones(2), 2.0)

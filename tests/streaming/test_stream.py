@@ -1,6 +1,8 @@
 """The Stream object: its state, its errors, and the command."""
 
+import copy
 import json
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -37,6 +39,15 @@ def test_a_copy_goes_on_by_itself(stream):
     other = stream.copy()
     for each in (stream, other):
         assert_same(joined(MODEL, [*head, *rest(each, 8)]), WANT)
+
+
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy])
+def test_pythons_copies_share_no_state(copied):
+    first, ones = plait.stream(traced(plait.cumulative_sum, "T"), "T"), {"x": np.float32([1, 1])}
+    first.push(ones)
+    assert copied(first).push(ones)["output"].tolist() == first.push(ones)["output"].tolist() == [3, 4]
+    with pytest.raises(plait.UnsupportedError, match="save"):
+        pickle.dumps(first)
 
 
 def test_reset_forgets_the_signal_and_its_sizes(stream):

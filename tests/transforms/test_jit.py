@@ -207,11 +207,32 @@ def test_a_wrapped_function_gets_tensors_inside_another_transform_too(wrap):
         lambda: plait.trace(plait.sin, x=plait.spec("float32", np.int64(2)), outputs=3),
         lambda: plait.custom_jvp(lambda x, k: x * k)(1.0, k=2),
         lambda: Module()(1.0),
+        lambda: plait.callback(np.sin, np.float32, 1.0),
+        lambda: plait.testing.check_grads(plait.sin, np.ones(2)),
+        lambda: plait.testing.check_grads(plait.sin, (1.0,), "2"),
+        lambda: plait.debug.inspect(plait.sin, 1.0, sizes=3),
     ],
 )
 def test_mistaken_options_are_plait_errors(mistake):
-    with pytest.raises(plait.Error, match=r"length|argnums|outputs|position|forward"):
+    with pytest.raises(plait.Error, match=r"length|argnums|outputs|position|forward|sizes|tuple|order"):
         mistake()
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        *(plait.jit, plait.grad, plait.vmap, plait.hessian, plait.vjp, plait.trace, plait.typed, plait.checkpoint),
+        *(plait.custom_jvp, plait.custom_vjp, plait.elementwise, plait.debug.check_finite, plait.debug.observe),
+        lambda f: plait.cond(True, f, f),
+        lambda f: plait.scan(f, 0, length=1),
+        lambda f: plait.while_loop(f, f, 0),
+        lambda f: plait.callback(f, f),
+        lambda f: plait.testing.check_grads(f, (1.0,)),
+    ],
+)
+def test_a_result_in_place_of_a_function_is_refused(transform):
+    with pytest.raises(plait.DTypeError, match="needs a function, but got a Tensor"):
+        transform(plait.sin(1.0))
 
 
 def test_a_changing_number_is_converted_like_a_fixed_one():

@@ -14,10 +14,11 @@ import numpy as np
 from plait import ops
 from plait.api.layouts import Axis, Layout, layout_of
 from plait.api.trees import is_tensor_like
-from plait.errors import ArgumentError, DTypeError, ShapeError
+from plait.errors import ArgumentError, DTypeError, Error, ShapeError
 from plait.ir import sizes
 from plait.ir.graph import TensorType, type_of
 from plait.ir.sizes import Expr, Shape
+from plait.settings import require_functions
 from plait.state.module import Module
 
 _P = ParamSpec("_P")
@@ -31,6 +32,8 @@ def typed(function: Callable[_P, _T]) -> Callable[_P, _T]:
     Write them as `Annotated[plait.Tensor, "batch 3 h w"]`, or with jaxtyping. `jit`, `trace`, `vmap` and the
     derivatives do this to the function that they are given, without the decorator.
     """
+
+    require_functions("typed", function)
 
     # Annotations may name what is defined only later, so they are read on the first call.
     @functools.cache
@@ -240,7 +243,9 @@ class _Names:
         try:
             filled = re.sub(r"{(.*?)}", lambda code: str(operator.index(eval(code[1], {}, self._arguments))), text)
             size = eval(filled, {"__builtins__": {}, "min": sizes.minimum, "max": sizes.maximum}, known)
-        except (NameError, AttributeError, SyntaxError, ZeroDivisionError) as error:
+        except Error:
+            raise
+        except Exception as error:
             size = error
         if not isinstance(size, int | Expr):
             need = f"the size {text!r} of {value.label} to be whole arithmetic on names that parameters give"

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from plait.api.containers import from_python, to_python
 from plait.api.inputs import Container, Port, Unranked, describe, in_order
-from plait.api.variants import MOST_VARIANTS, File, Variant, Variants
+from plait.api.variants import MOST_VARIANTS, Execute, File, Variant, Variants
 from plait.errors import UnsupportedError
 from plait.formats.onnx.handles import StringTable, open_table
 from plait.formats.onnx.values import Form, flattened, typed, unflattened
@@ -22,8 +22,6 @@ from plait.ir.graph import TensorType
 Layout: TypeAlias = tuple[Form, ...]
 #: A `Builder` that first takes the structure of each input, with the name of a flat input for each tensor.
 LayoutBuilder: TypeAlias = Callable[[Sequence[Form], Sequence[TensorType], Mapping[str, Array]], Variant]
-#: Finds a variant for the arrays, shows it to `enter`, runs it, and returns it with its results.
-Execute: TypeAlias = Callable[[Variants, Sequence[Array]], tuple[Variant, Sequence[Array]]]
 
 
 class Boundary(Variants):
@@ -41,7 +39,7 @@ class Boundary(Variants):
         self._others: deque[tuple[Layout, Variants]] = deque(maxlen=MOST_VARIANTS)
 
     def serve(self, feeds: Mapping[str, Any], execute: Execute) -> list[Any]:
-        """From the user's inputs to the user's outputs. An optional input may be left out."""
+        """An optional input may be left out."""
         values = in_order(self.declared, {**self._optional, **feeds} if isinstance(feeds, Mapping) else feeds)
         with StringTable():
             arrays, layout = flattened(map(from_python, self.declared, self.declared.values(), values))
@@ -59,7 +57,9 @@ class Boundary(Variants):
 
     def converted(self, declared: Mapping[str, Port], convert: Callable[[Variant], Variant]) -> "Boundary":
         if self._has_containers:
-            raise UnsupportedError(f"astype needs a model of tensors, but this one takes {describe(self.declared)}.")
+            raise UnsupportedError(
+                f"only a model of tensors can be changed so, but this takes {describe(self.declared)}."
+            )
         return Boundary(declared, self.general and convert(self.general), partial(self._converted_for, convert))
 
     def _converted_for(self, convert: Callable[[Variant], Variant], forms: Sequence[Form], *inputs: Any) -> Variant:

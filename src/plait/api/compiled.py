@@ -14,7 +14,7 @@ from plait.api.inputs import Port, as_inputs
 from plait.api.variants import Variant, Variants
 from plait.errors import ShapeError
 from plait.ir.dtypes import Array
-from plait.ir.graph import bare_symbols, with_sizes
+from plait.ir.graph import Graph, bare_symbols, with_sizes
 from plait.ir.locks import fork_safe_lock
 from plait.ir.sizes import Symbol
 from plait.ops import Tensor
@@ -27,6 +27,11 @@ if TYPE_CHECKING:
 _MOST_REMEMBERED_SHAPES = 256
 #: Threads that need the same code wait for one compilation, rather than each make their own.
 compiling = fork_safe_lock()
+
+
+def sizes_of_one(graph: Graph, arrays: Sequence[Array]) -> set[Symbol]:
+    places = bare_symbols(graph.input_types)
+    return {symbol for symbol, (position, axis) in places.items() if arrays[position].shape[axis] == 1}
 
 
 class CompiledModel:
@@ -76,9 +81,7 @@ class CompiledModel:
 
     def _suited(self, variant: Variant, arrays: Sequence[Array]) -> Variant:
         """Narrow weights are unpacked in each run, unless the code knows that there is only one row to multiply."""
-        places = bare_symbols(variant.graph.input_types)
-        ones = {symbol for symbol, (position, axis) in places.items() if arrays[position].shape[axis] == 1}
-        if not ones:
+        if not (ones := sizes_of_one(variant.graph, arrays)):
             return variant
         from plait.passes.narrow import narrow_rows
 

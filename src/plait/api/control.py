@@ -11,6 +11,7 @@ from plait.ir import dtypes
 from plait.ir.sizes import Size
 from plait.ops import Tensor
 from plait.ops.tracing import current_trace
+from plait.settings import require_functions
 from plait.state.variable import Scope, Variable
 
 _T = TypeVar("_T")
@@ -79,6 +80,7 @@ def _fits(leaf: Any, like: Tensor) -> bool:
 
 def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
     """`if_true(*operands)` or `if_false(*operands)`, as a boolean scalar says. Only one of them runs."""
+    require_functions("cond", if_true, if_false)
     state, trees, operands = _Threaded(), list[Tree](), with_tensors(operands)
     predicate = ops.asarray(predicate)
     if predicate.dtype == dtypes.bool_ and predicate.size == 1 and (answer := ops.known(predicate)) is not None:
@@ -107,6 +109,7 @@ def scan(
 
     Returns the last carry, and the ys stacked in the order of `xs`.
     """
+    require_functions("scan", function)
     state, carry, mapped, ys = _Threaded(), _Carry("scan", init), Tree(xs), list[Tree]()
     if any(x.ndim == 0 for x in mapped.tensors) or (length is None and not mapped.tensors):
         raise ops.complain("scan", "xs with a leading axis, or a length", tuple(x.type for x in mapped.tensors))
@@ -141,6 +144,7 @@ def scan(
 
 def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
     """Runs `carry = body(carry)` for as long as `condition(carry)` holds. It has forward derivatives only."""
+    require_functions("while_loop", condition, body)
     state, carry = _Threaded(), _Carry("while_loop", init)
 
     def goes_on(tensors: Sequence[Tensor]) -> Tensor:
@@ -166,6 +170,7 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init
 
 def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, but a reverse derivative computes its inner values again instead of keeping them."""
+    require_functions("checkpoint", function)
 
     @functools.wraps(function, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:

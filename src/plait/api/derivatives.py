@@ -15,6 +15,7 @@ from plait.ir import dtypes
 from plait.ir.graph import Graph
 from plait.ops import Tensor
 from plait.ops.tracing import close_over, replay
+from plait.settings import require_functions
 from plait.transforms import TRANSFORMS
 
 Function = Callable[..., Any]
@@ -25,6 +26,7 @@ class _Differentiated:
     """A function traced at some arguments. With `has_aux`, only the first of its two results counts."""
 
     def __init__(self, operation: str, function: Function, primals: Sequence[Any], has_aux: bool = False) -> None:
+        require_functions(operation, function)
         self.operation, self.arguments = operation, Arguments(tuple(primals))
         if not self.arguments.tensors and (others := optree.tree_leaves(self.arguments.mirrored([]))):
             need = "tensors, modules, or tuples, lists and dicts of them, to differentiate by"
@@ -151,6 +153,7 @@ def _selected(argnums: Argnums, derivatives: tuple[Any, ...]) -> Any:
 
 def value_and_grad(function: Function, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
     """Like `grad`, but the new function returns what `function` does, and then the gradient."""
+    require_functions("grad", function)
 
     @functools.wraps(function, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -199,6 +202,8 @@ def _over_basis(linear: Callable[..., Sequence[Tensor]], like: Sequence[Tensor])
 
 
 def _jacobian(operation: str, function: Function, argnums: Argnums, has_aux: bool) -> Function:
+    require_functions(operation, function)
+
     @functools.wraps(function, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         traced = _at(operation, function, argnums, has_aux, args, kwargs)

@@ -5,9 +5,8 @@ import re
 from contextlib import ExitStack
 from pathlib import Path
 
-from plait.api.boundary import Boundary
 from plait.api.devices import thread_count
-from plait.api.inputs import describe, is_plain
+from plait.api.inputs import require_plain
 from plait.api.model import Model
 from plait.api.streams.explicit import steady_states
 from plait.api.streams.stream import Stream
@@ -16,7 +15,7 @@ from plait.backends.cpu.image import Options
 from plait.backends.cpu.library import library, require_native
 from plait.backends.cpu.library.interface import Interface
 from plait.backends.cpu.library.linking import Linker
-from plait.errors import ArgumentError, UnsupportedError
+from plait.errors import ArgumentError
 from plait.formats.files import destination, flush, replacing
 from plait.kernel.target import STANDARD, Target, host, standard_on_host
 
@@ -45,8 +44,7 @@ def export(
     options = Options(_target(target), thread_count(threads), bool(winograd), steady_states(model))
     with destination(path, "library") as path:
         linker, interface = Linker(path, options), Interface(_name(path, name), list(model.inputs), list(model.outputs))
-    constants = {i: weight.value.compute() for i, weight in enumerate(variant.weights, len(model.inputs))}
-    made = library(variant.graph, constants, options, interface, embed=embed_weights)
+    made = library(variant.graph, variant.constants(), options, interface, embed=embed_weights)
     with destination(path, "library"), ExitStack() as stack:
         files = {
             path: linker.linked(made.object, interface.name),
@@ -69,12 +67,7 @@ def exportable(model: Model) -> Variant:
         )
     if model._variants.general:
         require_native(model._variants.general.graph)
-    ports = [*model.inputs.items(), *model.outputs.items()]
-    if isinstance(model._variants, Boundary) and (others := {name: x for name, x in ports if not is_plain(x)}):
-        raise UnsupportedError(
-            f"a C library takes and gives only plain tensors, but the model has {describe(others)}.\n"
-            "  Cut it at other tensors with plait.load(..., inputs=..., outputs=...)."
-        )
+    require_plain("a C library", model.inputs, model.outputs)
     return model._variants.for_all_inputs()
 
 

@@ -19,6 +19,7 @@ from plait.ops.nesting import floats_among, spread
 from plait.ops.primitive import Sparse
 from plait.ops.shapes import broadcast_together
 from plait.ops.tracing import current_trace
+from plait.settings import require_functions
 from plait.state.variable import Scope
 
 Function = Callable[..., Any]
@@ -28,6 +29,7 @@ class _CustomDerivative:
     _how: str
 
     def __init__(self, function: Function) -> None:
+        require_functions(type(self).__name__, function)
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._rules: tuple[Function, ...] = ()
@@ -90,6 +92,7 @@ class custom_jvp(_CustomDerivative):
 
     def defjvp(self, rule: Function) -> Function:
         """`rule(primals, tangents)` returns `(result, tangent)`, and must be linear in `tangents`."""
+        require_functions("defjvp", rule)
         self._rules = (rule,)
         return rule
 
@@ -111,6 +114,7 @@ class custom_vjp(_CustomDerivative):
 
     def defvjp(self, forward: Function, backward: Function) -> None:
         """`forward(*args)` returns `(result, kept)`, and `backward(kept, cotangent)` one for each argument."""
+        require_functions("defvjp", forward, backward)
         self._rules = (forward, backward)
 
     def _push(
@@ -143,6 +147,7 @@ def elementwise(function: Function, *partials: Function) -> Function:
     `function` computes it from tensors, and is fused into kernels. Each of `partials` takes the same
     arguments, and gives the derivative by one of them. Without any, `function` itself is differentiated.
     """
+    require_functions("elementwise", function, *partials)
     custom = custom_jvp(function)
 
     @custom.defjvp
@@ -162,15 +167,21 @@ def elementwise(function: Function, *partials: Function) -> Function:
     return operator
 
 
+def _has_sizes(like: Any) -> bool:
+    shape = getattr(like, "shape", None)
+    return hasattr(like, "dtype") and isinstance(shape, tuple) and not any(isinstance(n, str) for n in shape)
+
+
 def callback(function: Function, like: Any, *args: Any) -> Any:
     """`function(*args)` computed by Python on NumPy arrays, even in the middle of compiled code.
 
     `like` is a tensor, a type, or a nested container of them, with the types of the results. The function
     may be called more or less often than the program says, so it must have no effects.
     """
+    require_functions("callback", function)
     arguments = Tree(args)
     leaves, structure = optree.tree_flatten(like, is_leaf=lambda leaf: hasattr(leaf, "dtype"))
-    if not all(hasattr(x, "dtype") and not any(isinstance(n, str) for n in x.shape) for x in leaves):
+    if not all(map(_has_sizes, leaves)):
         raise ops.complain(
             "callback", "tensors, or specs with their sizes, for the results' types", like, kind=ArgumentError
         )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from plait.errors import ArgumentError, DTypeError, ShapeError
+from plait.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from plait.formats.onnx.element_types import is_coded, spelt
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
@@ -54,6 +54,14 @@ Port: TypeAlias = TensorType | Unranked | Container
 def is_plain(port: Port) -> bool:
     """Whether a Tensor can stand for it."""
     return not isinstance(port, Container) and (port.dtype is None or not is_coded(port.dtype))
+
+
+def require_plain(user: str, *sides: Mapping[str, Port]) -> None:
+    if others := {name: port for ports in sides for name, port in ports.items() if not is_plain(port)}:
+        raise UnsupportedError(
+            f"{user} needs plain tensors, but the model has {describe(others)}, which no Tensor can hold.\n"
+            "  Cut it at other tensors with plait.load(..., inputs=..., outputs=...)."
+        )
 
 
 def in_order(ports: Mapping[str, Port], feeds: Mapping[str, Any]) -> list[Any]:

@@ -20,6 +20,7 @@ from plait.errors import ShapeError
 from plait.ir import dtypes
 from plait.ops import Tensor
 from plait.ops.tracing import current_trace
+from plait.settings import require_functions
 from plait.state.module import Module
 from plait.state.variable import epoch
 
@@ -45,6 +46,7 @@ def jit(
     With `dynamic`, every size is one from the first call.
     Any other argument is compiled in. `threads`, `winograd` and `device` are as for `Model.compile`.
     """
+    require_functions("jit", function)
     owner = getattr(function, "__self__", function)
     if isinstance(owner, Module) and not isinstance(owner, Model):
         return _watching(owner, function, threads=threads, winograd=winograd, dynamic=dynamic, device=device)

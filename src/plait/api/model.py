@@ -19,16 +19,16 @@ from plait.api.inputs import (
     Port,
     Unranked,
     as_input,
-    as_inputs,
     describe,
     in_order,
     is_plain,
+    require_plain,
     require_same_kind,
 )
 from plait.api.outlines import Outlining
 from plait.api.variants import Variant, Variants
 from plait.cache.entries import atoms_in
-from plait.errors import ArgumentError, DTypeError, UnsupportedError
+from plait.errors import ArgumentError, DTypeError
 from plait.formats.onnx.source import Metadata
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
@@ -40,6 +40,8 @@ from plait.ops.walking import inline
 from plait.state.module import Module, frozen_like
 from plait.state.variable import Variable, epoch, setting
 from plait.transforms.precision import saturated, with_floats
+
+_AS_FUNCTION = "a call of a model, unlike its run,"
 
 
 class Model(Module):
@@ -125,11 +127,7 @@ class Model(Module):
 
     def interpret(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Runs the model with NumPy alone: slow, and meant for checking."""
-        if isinstance(self._variants, Boundary):
-            results: Sequence[Array] = self._variants.serve(inputs, _interpreted)
-        else:
-            _, results = _interpreted(self._variants, as_inputs(self._variants.declared, inputs))
-        return dict(zip(self.outputs, results, strict=True))
+        return dict(zip(self.outputs, self._variants.serve(inputs, _interpreted), strict=True))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes standard ONNX, with the weights as they are now. Past 2 GB, they go into `path` + ".data"."""
@@ -159,7 +157,7 @@ class Model(Module):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
         """The model as a function of Tensors, given by position or by name."""
         ports = self._variants.declared
-        _require_tensors(ports, "takes")
+        require_plain(_AS_FUNCTION, ports)
         if len(args) > len(ports):
             raise ArgumentError(f"the model takes {describe(ports)}, but got {len(args)} inputs.")
         given = dict(zip(ports, args, strict=False))
@@ -173,7 +171,7 @@ class Model(Module):
                 results = [ops.constant(array) for array in arrays]
         else:
             variant, results = self._inline(tensors)
-        _require_tensors(dict(zip(self.outputs, map(port_of, variant.decoding.forms), strict=False)), "returns")
+        require_plain(_AS_FUNCTION, dict(zip(self.outputs, map(port_of, variant.decoding.forms), strict=False)))
         return results[0] if len(results) == 1 else tuple(results)
 
     def _inline(self, tensors: Sequence[Tensor]) -> tuple[Variant, list[Tensor]]:
@@ -191,18 +189,10 @@ class Model(Module):
 def _interpreted(variants: Variants, arrays: Sequence[Array]) -> tuple[Variant, Sequence[Array]]:
     def attempt(variant: Variant) -> tuple[Variant, Sequence[Array]]:
         enter(variant)
-        results = interpret(variant.graph, *arrays, *(weight.value.compute() for weight in variant.weights))
+        results = interpret(variant.graph, *arrays, *variant.constants().values())
         return variant, [np.array(result, order="C") for result in results]
 
     return variants.run(arrays, attempt)
-
-
-def _require_tensors(ports: Mapping[str, Port], verb: str) -> None:
-    if others := {name: port for name, port in ports.items() if not is_plain(port)}:
-        raise UnsupportedError(
-            f"the model {verb} {describe(others)}, which no Tensor can hold.\n"
-            "  Use its run, or cut it at other tensors with plait.load(..., inputs=..., outputs=...)."
-        )
 
 
 def _port_with_floats(port: Port, dtype: DType) -> Port:

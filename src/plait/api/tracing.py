@@ -19,6 +19,7 @@ from plait.ir.graph import TensorType, quoted
 from plait.ir.sizes import Expr, Size, Symbol
 from plait.ops import Tensor
 from plait.ops.tracing import instantiate
+from plait.settings import require_functions
 from plait.state.module import Module, evaluating, frozen_like
 from plait.state.variable import Scope, Variable
 
@@ -37,6 +38,7 @@ def trace(function: Callable[..., Any], /, *, outputs: Sequence[str] | None = No
     An input is a `spec`, a type from another model's `inputs`, or an example array. The variables that the
     function reads become the model's weights. `outputs` names the results; a dict of them names them itself.
     """
+    require_functions("trace", function)
     labels: dict[str, Symbol] = {}
     types = {name: _input_type(name, given, labels) for name, given in inputs.items()}
     weights: list[Variable] = []

@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
 
 from plait.api.adapters import Adapter, adapted
-from plait.api.inputs import Port, describe, require_declared_shapes
+from plait.api.inputs import Port, as_inputs, describe, require_declared_shapes
 from plait.api.signature import Signature
 from plait.errors import ShapeError, UnsupportedError
 from plait.formats.onnx.element_types import is_coded
@@ -42,6 +42,11 @@ class Variant:
     @cached_property
     def signature(self) -> Signature:
         return Signature(self.graph, len(self.graph.inputs) - len(self.weights))
+
+    def constants(self) -> dict[int, Array]:
+        """The weights as they are now, by their positions among the graph's inputs."""
+        first = len(self.graph.inputs) - len(self.weights)
+        return {position: weight.value.compute() for position, weight in enumerate(self.weights, first)}
 
     def accepts(self, types: Sequence[TensorType], elements: Sequence[Elements]) -> bool:
         return self.signature.accepts(types) and all(
@@ -119,6 +124,10 @@ class Variants:
                 raise
         return attempt(exact)
 
+    def serve(self, feeds: Mapping[str, Any], execute: "Execute") -> Sequence[Any]:
+        """From the user's inputs to the user's outputs."""
+        return execute(self, as_inputs(self.declared, feeds))[1]
+
     def converted(self, declared: Mapping[str, Port], convert: Callable[[Variant], Variant]) -> "Variants":
         """The graphs of a model that differs only in its element types."""
         return Variants(
@@ -179,6 +188,10 @@ class Variants:
             TensorType(type.dtype, tuple(map(loosen, port.shape or [Symbol("?") for _ in type.shape], type.shape)))
             for port, type in zip(self.declared.values(), types, strict=True)
         ]
+
+
+#: Finds a variant for the arrays, shows it to `enter`, runs it, and returns it with its results.
+Execute: TypeAlias = Callable[[Variants, Sequence[Array]], tuple[Variant, Sequence[Array]]]
 
 
 def _adapted(adapters: Mapping[Variable, Adapter], variant: Variant) -> Variant:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import optree
@@ -14,6 +15,7 @@ from plait.errors import ArgumentError
 from plait.ir.graph import TensorType
 from plait.ops import Tensor
 from plait.ops.checks import retype
+from plait.settings import require_functions
 from plait.state.variable import Scope
 from plait.transforms import TRANSFORMS
 
@@ -25,6 +27,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
     each, which may go on into their structure. None is for what is shared, as keyword arguments always are.
     `out_axes` says in the same way where that axis goes in the results.
     """
+    require_functions("vmap", function)
 
     @functools.wraps(function, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -76,9 +79,9 @@ def _per_leaf(name: str, axes: Any, tree: Any) -> list[int | None]:
         for axis, leaf in zip(found, optree.tree_leaves(tree, is_leaf=lambda x: x is None), strict=True)
         if leaf is not None
     ]
-    if not all(axis is None or isinstance(axis, int) for axis in found):
+    if not all(axis is None or isinstance(axis, Integral) for axis in found):
         raise ops.complain("vmap", f"integers or None in {name}", axes, kind=ArgumentError)
-    return found
+    return [None if axis is None else int(axis) for axis in found]
 
 
 def _placed(x: Tensor, batched: bool, axis: int | None, size: Any) -> Tensor:

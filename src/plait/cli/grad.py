@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import plait
+from plait.api.inputs import require_plain
 from plait.cli.files import require_destination
 from plait.cli.options import JsonOption, ModelArgument, OnnxOutputOption
 from plait.cli.terminal import say_json
@@ -27,6 +28,11 @@ def grad(
     model = plait.load(source, outputs=None if of is None else [of])
     if len(model.outputs) > 1:
         raise plait.ArgumentError(f"choose one of {', '.join(map(quoted, model.outputs))} with --of.")
+    require_plain("a gradient", model.inputs, model.outputs)
+    if unranked := [name for name, port in model.inputs.items() if port.shape is None]:
+        raise plait.UnsupportedError(
+            f"a gradient needs the shape of input {quoted(unranked[0])}, which the file lacks."
+        )
     names = list(dict.fromkeys(wrt))
     _require_floats(model.outputs, list(model.outputs), "--of")
     _require_floats({**model.parameters(), **model.inputs}, names, "--wrt")

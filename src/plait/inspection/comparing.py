@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from plait import settings
 from plait.api.devices import HOST
+from plait.api.inputs import Unranked, as_input
 from plait.api.model import Model
 from plait.errors import ArgumentError, UnsupportedError
 from plait.formats.onnx.source import Declaration
@@ -17,7 +16,6 @@ from plait.inspection.differences import Difference, measure
 from plait.inspection.probing import Probe
 from plait.inspection.subjects import as_model
 from plait.inspection.text import counted, shortened
-from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted
 from plait.ops.primitive import Accuracy
@@ -102,6 +100,8 @@ def compare(
     """
     model, compile = as_model(model), HOST.compiler(threads, winograd=True)
     tolerance = None if tolerance is None else settings.amount("tolerance", tolerance)
+    if not isinstance(against, str | Mapping):
+        against = as_model(against)
     if against == ONNXRUNTIME and model._variants.file is None:
         with tempfile.TemporaryDirectory() as folder:
             model.save(path := Path(folder, "model.onnx"))
@@ -145,8 +145,7 @@ def _bisected(wrong: Difference, names: Sequence[str], probe: Probe, judge: Call
 
 def _reference(model: Model, probe: Probe, against: Any) -> Mapping[str, Array]:
     if isinstance(against, Mapping):
-        arrays = {name: np.asarray(value) for name, value in against.items() if name in probe.makers}
-        return {name: x.astype(dtypes.as_dtype(x.dtype), copy=False) for name, x in arrays.items()}
+        return {name: as_input(name, Unranked(None), x) for name, x in against.items() if name in probe.makers}
     if against == INTERPRETER:
         return probe.interpreted()
     if against == ONNXRUNTIME:

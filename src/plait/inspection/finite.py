@@ -23,6 +23,7 @@ from plait.ops.origins import originating
 from plait.ops.primitive import Primitive
 from plait.ops.tracing import apply_all, record
 from plait.ops.walking import inline
+from plait.settings import require_functions
 from plait.state.module import frozen_like
 
 
@@ -32,6 +33,7 @@ def check_finite(function: Callable[..., Any], *, allow_inf: bool = False) -> An
     Derivatives are checked too, whether they are taken inside it or around it. An infinity that comes from a
     constant, as in a mask, may be passed on. With `allow_inf`, any may.
     """
+    require_functions("check_finite", function)
     if isinstance(function, Model):
         return _checked_model(function, allow_inf)
     guard = _Guard(allow_inf, {})

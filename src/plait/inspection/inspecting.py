@@ -6,17 +6,18 @@ import html
 from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from plait import passes
 from plait.api.model import Model
 from plait.api.variants import Variant
-from plait.errors import ArgumentError, Error, UnsupportedError
+from plait.errors import ArgumentError, DTypeError, Error, UnsupportedError
 from plait.formats.onnx.cutting import require_pins
 from plait.formats.onnx.importer import every_graph, is_weight
 from plait.inspection import abilities, drawing
 from plait.inspection.costs import Cost
 from plait.inspection.page import page
+from plait.inspection.profiling import Profile
 from plait.inspection.rows import Listing, Row, cost_to_dict, peak_bytes, sized, type_to_dict
 from plait.inspection.subjects import Subject, subject_of
 from plait.inspection.surveying import Survey
@@ -26,9 +27,6 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType, quoted
 from plait.ir.sizes import Size, Symbol, in_order, symbols_in
 from plait.text import table
-
-if TYPE_CHECKING:
-    from plait.inspection.profiling import Profile
 
 STAGES = ("loaded", "simplified", "fused")
 # The sizes of a strided network make formulas of thousands of characters.
@@ -47,6 +45,8 @@ def inspect(
     """
     if stage not in STAGES:
         raise ArgumentError(f"the stage must be one of {', '.join(STAGES)}, but got {quoted(str(stage))}.")
+    if not isinstance(sizes, Mapping | None):
+        raise DTypeError(f"sizes must be a dict from label to size, but got a {type(sizes).__name__}.")
     return Inspection(subject_of(subject, examples), dict(sizes or {}), stage)
 
 
@@ -91,7 +91,7 @@ class Inspection:
             known = {weight: name for name, weight in model.variables().items()}
             names += [known.get(weight, "weight") for weight in variant.weights]
         else:
-            constants = {len(names) + i: weight.value.compute() for i, weight in enumerate(variant.weights)}
+            constants = variant.constants()
             graph = passes.simplify(graph, constants) if self.stage == "simplified" else _fused(graph, constants)
         listing = Listing(graph, names, list(self.outputs), fused=self.stage == "fused")
         values = self._values(dict(zip(names, graph.input_types, strict=True)))
@@ -159,6 +159,8 @@ class Inspection:
 
     def to_html(self, profile: Profile | None = None, *, title: str = "model") -> str:
         """A page that needs no other file. Nodes are coloured by their time in `profile`, or else by arithmetic."""
+        if not isinstance(profile, Profile | None):
+            raise DTypeError(f"to_html takes what plait.debug.profile returns, but got a {type(profile).__name__}.")
         headline = [("nodes", f"{len(self.nodes):,}"), ("parameters", quantity(self._parameter_count))]
         if isinstance(self.cost.operations, int) and self._is_whole:
             headline.append(("arithmetic", quantity(self.cost.operations, "FLOP")))

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plait import settings
-from plait.api.boundary import Boundary, enter
+from plait.api.boundary import enter
+from plait.api.compiled import sizes_of_one
 from plait.api.devices import compiler_options
-from plait.api.inputs import as_inputs
 from plait.api.model import Model
 from plait.api.variants import Variant, Variants
 from plait.inspection.costs import operations, tally
@@ -19,8 +19,9 @@ from plait.inspection.subjects import as_model, operators_of
 from plait.inspection.text import counted, duration, first_of, quantity, shortened
 from plait.ir import sizes
 from plait.ir.dtypes import Array
-from plait.ir.graph import Graph, Node
+from plait.ir.graph import Graph, Node, with_sizes
 from plait.ir.sizes import Size, Symbol
+from plait.passes.narrow import narrow_rows
 from plait.text import printable, table
 
 if TYPE_CHECKING:
@@ -178,16 +179,15 @@ def _timings(model: Model, inputs: Mapping[str, Any], options: Options, runs: in
     def execute(variants: Variants, arrays: Sequence[Array]) -> tuple[Variant, Sequence[Array]]:
         def attempt(variant: Variant) -> tuple[Variant, Sequence[Array]]:
             enter(variant)
-            weights = {len(arrays) + i: weight.value.compute() for i, weight in enumerate(variant.weights)}
-            found.append(TimedExecutable(variant.graph, weights, options).profile(arrays, runs))
+            graph, weights = variant.graph, variant.constants()
+            if (rows := narrow_rows(graph, weights)) and rows <= sizes_of_one(graph, arrays):
+                graph = with_sizes(graph, dict.fromkeys(rows, 1))  # It is what `run` would use.
+            found.append(TimedExecutable(graph, weights, options).profile(arrays, runs))
             return variant, found[-1].outputs
 
         return variants.run(arrays, attempt)
 
-    if isinstance(model._variants, Boundary):
-        model._variants.serve(inputs, execute)
-    else:
-        execute(model._variants, as_inputs(model._variants.declared, inputs))
+    model._variants.serve(inputs, execute)
     return found[-1]
 
 

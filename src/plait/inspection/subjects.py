@@ -77,7 +77,10 @@ def _unloadable(given: Any, refusal: Error) -> Subject:
 
 def _traced(function: Callable[..., Any], examples: Sequence[Any]) -> Model:
     """Inputs are called after the function's parameters, where it has names for them."""
-    signature = inspect.signature(getattr(function, "forward", function))
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))
+    except ValueError:  # Some built-in functions have none.
+        signature = inspect.signature(lambda *inputs: None)
     try:
         bound = signature.bind(*examples).arguments
     except TypeError as error:

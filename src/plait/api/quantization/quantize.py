@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait.api.compiled import CompiledModel
-from plait.api.inputs import describe, is_plain
+from plait.api.inputs import require_plain
 from plait.api.model import Model
 from plait.api.quantization.calibration import CALIBRATIONS, calibrate
 from plait.api.quantization.judging import Metric, Results, mean_of, relative_error, seconds_each
@@ -68,11 +68,7 @@ def _require_model(model: Any) -> None:
         raise DTypeError(
             f"quantize needs a Model, but got a {type(model).__name__}. plait.load and plait.trace make one."
         )
-    if others := {name: port for name, port in [*model.inputs.items(), *model.outputs.items()] if not is_plain(port)}:
-        raise UnsupportedError(
-            f"quantize needs a model of plain tensors, but this one has {describe(others)}.\n"
-            "  Cut it at other tensors with plait.load(..., inputs=..., outputs=...)."
-        )
+    require_plain("quantize", model.inputs, model.outputs)
 
 
 def _require_one_of(argument: str, given: Any, choices: Collection[str]) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from plait.ir.graph import quoted
+from plait.text import table
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,11 @@ class Report:
             ("layer", "operator", "choice", "error", "bytes"),
             *((quoted(x.name), x.operator, x.choice, f"{x.error:.2g}", f"{x.nbytes:,}") for x in self.layers),
         ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         ratio = self.float_seconds / self.seconds
         verdict = f"{ratio:.2f} times as fast as float" if ratio > 1 else f"float is faster, by {1 / ratio:.2f} times"
         return "\n".join(
             [
-                *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+                *table(rows),
                 "",
                 f"error  {self.error:.3g} on {self.held_out_samples} held-out samples, of {self.max_error:g} allowed",
                 f"size   {self.nbytes:,} bytes, {self.nbytes / self.float_nbytes:.0%} of {self.float_nbytes:,}",

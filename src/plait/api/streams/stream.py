@@ -1,9 +1,8 @@
 """The Stream, which gathers frames into chunks, runs the step, and trims what it gives."""
 
-import copy
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from plait.api.streams import progress
 from plait.api.streams.explicit import explicit_model
 from plait.api.streams.plan import Axis, Plan
 from plait.api.streams.progress import Progress
-from plait.errors import ShapeError
+from plait.errors import ShapeError, UnsupportedError
 from plait.ir import sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted, with_sizes
@@ -113,9 +112,19 @@ class Stream:
 
     def copy(self) -> "Stream":
         """A stream that goes on from here by itself, with the same code and weights."""
-        other = copy.copy(self)
+        other = object.__new__(Stream)
+        vars(other).update(vars(self))
         other._adopt(self._progress and self._progress.copy())
         return other
+
+    def __copy__(self) -> "Stream":
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> "Stream":
+        return self.copy()
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a Stream holds native code, so it does not pickle. Its save writes its state.")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the state to a ".safetensors" or ".npz" file."""
