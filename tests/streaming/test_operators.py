@@ -236,6 +236,12 @@ def test_frames_wait_until_a_longer_signal_cannot_change_them(chunk):
     assert check(model, (1, 7, 19, 20, 21, 64), chunk).delay == {1: 19, 8: 16}[chunk]
 
 
+@pytest.mark.parametrize("width", [200, 1024])
+def test_the_wide_reflection_of_a_centred_stft_streams(width):
+    model = traced(lambda x: continued(x, 2, ops.Padding(width, width), "reflect"), 1, 1, "T")
+    assert check(model, (width + 1, 3000), 160).delay == width
+
+
 def test_the_length_may_follow_the_signal():
     check(traced(lambda x: ops.concat([x, plait.ones((1, C, 1)) * length_of(x)], 2), 1, C, "T"))
 

@@ -117,7 +117,7 @@ def _hidden(probe: Probe, signals: Mapping[Value, Signal], scores: Value, length
 def _band(step: Step, probe: Probe, signals: Mapping[Value, Signal], scores: Value) -> tuple[int | None, int]:
     """How far back a query sees, or None for all the way, and how far ahead."""
     queries, keys = signals[scores].times
-    masks = list(_hidden(probe, signals, scores, probe.long_enough(queries, step.needs.chunk)))
+    masks = list(_hidden(probe, signals, scores, probe.long_enough([queries, keys], step.needs.chunk)))
     if not masks or (queries.outer, queries.inner) != (1, 1):
         raise refusal(_FULL)
     others = tuple(axis for axis in range(scores.type.ndim) if axis not in (queries.axis, keys.axis))

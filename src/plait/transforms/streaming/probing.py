@@ -1,10 +1,10 @@
 """Learns about values that follow from positions alone, such as indices and masks, by computing them.
 
-Exporters spell these in too many ways to recognise. Their structure repeats along the signal, so a few thousand
-frames show all of it.
+Exporters spell these in too many ways to recognise. Their structure repeats along the signal, so some thousands
+of frames show all of it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
 
 import numpy as np
@@ -19,8 +19,10 @@ from plait.ops.interpreter import interpret
 from plait.ops.shapes import BROADCAST
 from plait.transforms.streaming.signals import Time, refusal
 
-# Twice the longest window that is told apart from one without end.
-_FRAMES = 2048
+# A mask is square. This is twice the longest window that is told apart from one without end.
+_FRAMES_OF_MASKS = 2048
+# Enough for the reflection of 1,024 samples with which a long STFT starts and ends.
+_FRAMES = 1 << 14
 
 
 class Probe:
@@ -40,9 +42,9 @@ class Probe:
         self._computed = lru_cache(maxsize=8)(self._compute)
         self._compared = cache(self._compare)
 
-    def long_enough(self, time: Time, chunk: int) -> int:
-        """A length of input, in whole chunks, that shows the structure along `time`."""
-        frames = max(int(_FRAMES / time.rate), 8 * chunk)
+    def long_enough(self, times: Sequence[Time], chunk: int) -> int:
+        """A length of input, in whole chunks, that shows the structure of a signal with these times."""
+        frames = max(int((_FRAMES if len(times) == 1 else _FRAMES_OF_MASKS) / times[0].rate), 8 * chunk)
         return max(min(frames, self._most or frames) // chunk, 1) * chunk
 
     def __call__(self, value: Value, length: int) -> Array:

@@ -17,7 +17,7 @@ def settled(step: Step, probe: Probe, value: Value, signal: Signal) -> Signal:
     if all(time.uniform for time in signal.times):
         raise refusal(_DEPENDS)
     chunk = step.needs.chunk
-    longest = probe.long_enough(signal.times[0], chunk)
+    longest = probe.long_enough(signal.times, chunk)
 
     def lags(length: int) -> list[int]:
         """For each axis, the delay that would do if the input had this length."""

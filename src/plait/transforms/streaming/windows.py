@@ -141,7 +141,7 @@ def gather(step: Step, probe: Probe, node: Node, x: Signal, indices: Signal) -> 
         raise refusal("it may pick any frame")
     source, time = plain_time(x, axis), plain_time(indices, axis)
     ratio = source.rate / time.rate
-    ahead, back, opening = _reach(step, probe, node.operands[1], axis, ratio, probe.long_enough(time, step.needs.chunk))
+    ahead, back, opening = _reach(probe, node.operands[1], axis, ratio, probe.long_enough([time], step.needs.chunk))
 
     def read(frames: Frames) -> Tensor:
         first = frames.first * ratio.numerator // ratio.denominator - back
@@ -156,9 +156,7 @@ def gather(step: Step, probe: Probe, node: Node, x: Signal, indices: Signal) -> 
     return replace(y, ready=max(y.ready, (source.delay + opening) / source.rate))
 
 
-def _reach(
-    step: Step, probe: Probe, indices: Value, axis: int, ratio: Fraction, length: int
-) -> tuple[Fraction, int, int]:
+def _reach(probe: Probe, indices: Value, axis: int, ratio: Fraction, length: int) -> tuple[Fraction, int, int]:
     """How far a gather looks ahead once it is under way, how far back, and how many frames its start needs."""
     found = np.moveaxis(probe(indices, length), axis, 0)
     found = found.reshape(len(found), -1)
