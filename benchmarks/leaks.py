@@ -1,5 +1,6 @@
-"""What stays in a process that loads, compiles, runs and drops 1,000 different models. It needs Linux."""
+"""What stays in a process that loads, compiles, runs and drops 1,000 different models. It needs glibc."""
 
+import ctypes
 import gc
 import os
 import re
@@ -27,12 +28,24 @@ def use(number: int, path: Path) -> None:
     assert (y == 1).all()
 
 
+def allocated_bytes() -> int:
+    """Unlike resident memory, this leaves out what `malloc` has had back and keeps for later."""
+
+    class Statistics(ctypes.Structure):
+        _fields_ = [("words", ctypes.c_size_t * 10)]
+
+    ask = ctypes.CDLL(None).mallinfo2
+    ask.restype = Statistics
+    *_, mapped, _, _, in_use, _, _ = ask().words
+    return mapped + in_use
+
+
 def held() -> list[str]:
     gc.collect()
     kibibytes = int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     mappings = Path("/proc/self/maps").read_text().count("\n")
     counts = (len(gc.get_objects()), mappings, *(len(os.listdir(f"/proc/self/{part}")) for part in ("fd", "task")))
-    return [f"{kibibytes / 1024:.1f}", *(f"{count:,}" for count in counts)]
+    return [f"{kibibytes / 1024:.1f}", f"{allocated_bytes() / 2**20:.1f}", *(f"{count:,}" for count in counts)]
 
 
 def main() -> None:
@@ -43,7 +56,9 @@ def main() -> None:
             use(number, Path(folder, "model.onnx"))
             if number in MARKS:
                 rows.append([f"{number:,}", *held()])
-    print(table(["models", "resident MiB", "Python objects", "mappings", "open files", "threads"], rows))
+    print(
+        table(["models", "resident MiB", "allocated MiB", "Python objects", "mappings", "open files", "threads"], rows)
+    )
 
 
 if __name__ == "__main__":

@@ -37,6 +37,12 @@ def _machine(target: Target, number: int = 0) -> Any:
     )
 
 
+class _Passes(llvm.ModulePassManager):  # type: ignore[misc]
+    def _dispose(self) -> None:
+        """llvmlite's own class inherits an empty method, and so keeps the passes and their tables for ever."""
+        llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(self)
+
+
 @contextmanager
 def _optimised(text: str, machine: Any) -> Iterator[Any]:
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
@@ -46,7 +52,7 @@ def _optimised(text: str, machine: Any) -> Iterator[Any]:
         with (
             llvm.create_pipeline_tuning_options(speed_level=1) as options,
             llvm.create_pass_builder(machine, options) as builder,
-            llvm.create_new_module_pass_manager() as passes,
+            _Passes() as passes,
         ):
             passes.add_sroa_pass()
             passes.add_instruction_combine_pass()
