@@ -1,5 +1,6 @@
 """The rewrites that bring a graph to the forms for which the CPU has kernels."""
 
+from plait.backends.cpu import subnormals
 from plait.backends.cpu.products import Products
 from plait.kernel.target import Target
 from plait.lowering import sums
@@ -10,6 +11,7 @@ from plait.passes.engine import Rules
 
 def layout_rules(target: Target, *, use_winograd: bool = True) -> Rules:
     rules, products = Rules(), Products(target, use_winograd)
+    rules.extend(subnormals.RULES)
     rules.on(MATMUL)(products.lower_matmul)
     rules.on(CONV)(products.lower_conv)
     rules.extend(sums.RULES)

@@ -1,0 +1,56 @@
+"""Rewrites that read a product's subnormal weights and biases as zeros.
+
+Weight decay leaves whole channels of some real models there, and an Intel processor takes a hundred times as
+long over each multiplication that meets one. Values that arrive at run time are never changed.
+"""
+
+import numpy as np
+
+from plait import ops
+from plait.ir import dtypes
+from plait.lowering.contraction import CONTRACT
+from plait.ops import Tensor
+from plait.ops.convolution import CONV
+from plait.ops.linear import MATMUL
+from plait.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE
+from plait.passes.engine import Call, Rules, producer
+
+_LEAST_NORMAL = np.finfo(np.float32).smallest_normal
+# In a tensor with no larger element, tiny numbers are taken to be meant.
+_LEAST_PEAK = 2.0**-32
+
+RULES = Rules(optional=True)
+
+
+@RULES.on(MATMUL, CONV)
+def flush_weights(call: Call) -> Tensor | None:
+    a, b = call.operands
+    if (flushed := _flushed(b)) is not None:
+        return ops.apply(call.op, a, flushed, **call.attrs)
+    return None if (flushed := _flushed(a)) is None else ops.apply(call.op, flushed, b, **call.attrs)
+
+
+@RULES.on(ops.add)
+def flush_bias(call: Call) -> Tensor | None:
+    """Else a dead channel would pass a subnormal number on to the next product."""
+    for x, bias in (call.operands, call.operands[::-1]):
+        if _is_product(x) and (flushed := _flushed(bias)) is not None:
+            return x + flushed
+    return None
+
+
+def _is_product(x: Tensor) -> bool:
+    while view := producer(x, TRANSPOSE) or producer(x, RESHAPE):
+        (x,) = view.operands
+    summed = producer(x, ops.sum)
+    return bool(producer(summed.operands[0], ops.multiply) if summed else producer(x, CONTRACT))
+
+
+def _flushed(x: Tensor) -> Tensor | None:
+    repeated = producer(x, BROADCAST)
+    if x.dtype != dtypes.float32 or (array := ops.known(repeated.operands[0] if repeated else x)) is None:
+        return None
+    is_subnormal = (array < _LEAST_NORMAL) & (array > -_LEAST_NORMAL) & (array != 0)
+    if not is_subnormal.any() or not np.abs(array).max() >= _LEAST_PEAK:
+        return None
+    return ops.broadcast_to(ops.constant(np.where(is_subnormal, np.float32(0), array)), x.shape)
