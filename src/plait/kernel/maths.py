@@ -71,39 +71,35 @@ def _power_of_two(exponent: Value) -> Value:
     return ((exponent + form.bias) << form.fraction_bits).viewed(Type("f", exponent.type.bits))
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value, Value]:
-    """`p`, and `n` as a float and an integer, with `exp(x) == (1 + p) * 2**n`."""
+def _reduced(x: Value) -> tuple[Value, Value, Value]:
+    """A small `r`, and `n` as a float and an integer, with `x == r + n * ln 2`."""
     form = _FORMATS[x.type.bits]
     n, whole = _nearest(x, 1 / math.log(2))
-    r = multiply_add(n, -form.ln2[1], multiply_add(n, -form.ln2[0], x))
-    return multiply_add(_polynomial(r, form.expm1), r * r, r), n, whole
-
-
-def _scaled(x: Value, exponent: Value, whole: Value) -> Value:
-    """`x * 2**exponent`, where the power alone may be out of range."""
-    function = x.function
-    if x.type == F32.times(16) and "avx512f" in function.target.features:
-        all_lanes, current_rounding = (function.constant(Type("i", 16), -1), function.constant(Type("i", 32), 4))
-        return function.call_external(
-            "llvm.x86.avx512.mask.scalef.ps.512", x.type, x, exponent, x, all_lanes, current_rounding
-        )
-    half = whole >> 1
-    return x * _power_of_two(half) * _power_of_two(whole - half)
+    return multiply_add(n, -form.ln2[1], multiply_add(n, -form.ln2[0], x)), n, whole
 
 
 def exp(x: Value) -> Value:
     """2 ulp."""
-    form = _FORMATS[x.type.bits]
+    form, function = _FORMATS[x.type.bits], x.function
     # Underflow takes some processors a hundred cycles, and masked attention scores would meet it all the time.
     vanishes = x < -(form.bias + form.fraction_bits) * math.log(2)
-    p, n, whole = _exp_parts(select(vanishes, 0, minimum(x, (form.bias + 2) * math.log(2))))
-    return select(vanishes, 0, _scaled(p + 1, n, whole))
+    x = minimum(x, (form.bias + 2) * math.log(2))
+    can_scale = x.type == F32.times(16) and "avx512f" in function.target.features
+    r, n, whole = _reduced(x if can_scale else select(vanishes, 0, x))
+    near = _polynomial(r, (1, 1, *form.expm1))
+    if can_scale:
+        kept, current_rounding = (~vanishes).viewed(Type("i", 16)), function.constant(Type("i", 32), 4)
+        scale = "llvm.x86.avx512.mask.scalef.ps.512"
+        return function.call_external(scale, x.type, near, n, x.like(0), kept, current_rounding)
+    # The power alone may be out of range.
+    half = whole >> 1
+    return select(vanishes, 0, near * _power_of_two(half) * _power_of_two(whole - half))
 
 
 def expm1(x: Value) -> Value:
     """3 ulp."""
-    p, _, whole = _exp_parts(_clamp(x, -40, 40))
-    scale = _power_of_two(whole)
+    r, _, whole = _reduced(_clamp(x, -40, 40))
+    p, scale = multiply_add(_polynomial(r, _FORMATS[x.type.bits].expm1), r * r, r), _power_of_two(whole)
     return select(x > 40, exp(x), select(x.eq(0), x, multiply_add(p, scale, scale - 1)))
 
 

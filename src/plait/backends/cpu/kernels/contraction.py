@@ -1,6 +1,7 @@
 """Kernels anchored on a contraction: row pointers, calls of the microkernel, and the epilogue."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from plait.backends.cpu.kernels.blocking import MOST_SUM_BYTES, Blocking
 from plait.backends.cpu.kernels.depth import Depth
@@ -57,17 +58,18 @@ class Contraction:
     def write(self) -> None:
         kernel, blocking, opaque = self._kernel, self._blocking, self._arithmetic.opaque
         blocks = blocking.row_blocks(sizes.product(self._batch_shape), kernel.threads)
+        fits_cache = sizes.at_most(self._program.output.type.nbytes, kernel.target.level2 // 4)
         with kernel.tasks([*self._batch_shape, blocks, blocking.groups], self._cycles()) as (*batch, block, group):
             first, last = (opaque((block + end) * opaque(blocking.tiles) // opaque(blocks)) for end in (0, 1))
-            self._write_block(batch, (first, last), group)
+            self._write_block(batch, (first, last), group, fetches=not fits_cache)
 
     def write_rows(self, member: Size, rows: Range) -> None:
         """Only a few rows of one member of the batch, from the start of a tile."""
         batch, height = self._arithmetic.unflatten(member, self._batch_shape), self._tile.rows
         with self._arithmetic.loop(0, self._blocking.groups) as group:
-            self._write_block(batch, (rows[0] // height, ceil_divide(rows[1], height)), group)
+            self._write_block(batch, (rows[0] // height, ceil_divide(rows[1], height)), group, fetches=False)
 
-    def _write_block(self, batch: Sequence[Size], tiles: Range, group: Size) -> None:
+    def _write_block(self, batch: Sequence[Size], tiles: Range, group: Size, *, fetches: bool) -> None:
         kernel, arithmetic, tile, blocking = self._kernel, self._arithmetic, self._tile, self._blocking
         tile_bytes, in_one_go = tile.rows * tile.columns * self._size, blocking.depth_blocks == 1
         sums = kernel.function.stack(tile_bytes if in_one_go else MOST_SUM_BYTES)
@@ -82,8 +84,12 @@ class Contraction:
             self._point_to_rows(table, at, rows, slices)
             here = sums if in_one_go else arithmetic.address(sums, number, tile_bytes)
             with arithmetic.loop(*kernel.chunk(group, blocking.panels_each, self._panels)) as panel:
+                is_last = arithmetic.value(depth_block + 1 - blocking.depth_blocks) >= 0
+                if fetches:
+                    with kernel.function.when(is_last):
+                        self._fetch_for_epilogue(at, rows, panel)
                 self._multiply(table, self._panel(batch, panel, slices[0]), here, rows, slices, number)
-                with kernel.function.when(arithmetic.value(depth_block + 1 - blocking.depth_blocks) >= 0):
+                with kernel.function.when(is_last):
                     self._finish(here, at, rows, panel)
 
     def _cycles(self) -> Size:
@@ -145,12 +151,38 @@ class Contraction:
             return sorted({min(self._rows, full), self._rows % full} - {0})
         return sorted({1, full // 3, 2 * full // 3, full} - {0})
 
+    @contextmanager
+    def _each_row(self, at: dict[Symbol, Size], rows: Range) -> Iterator[tuple[Size, dict[Symbol, Size]]]:
+        """Loops over the rows of a tile: each one's number in it, and its place in the result."""
+        written = self._rows_written
+        with self._arithmetic.loop(0, rows[1] - rows[0]) as row:
+            yield row, at | written.at(self._arithmetic.unflatten(rows[0] + row, written.extents))
+
+    def _fetch_for_epilogue(self, at: dict[Symbol, Size], rows: Range, panel: Size) -> None:
+        """Asks for the tile's place in the result, and for the likes of a residual, which arrive as it multiplies."""
+        program, buffers = self._program, self._kernel.buffers
+        loads = [
+            load
+            for load in program.walk([self._result])
+            if isinstance(load, Load) and not sizes.symbols_in([load.offset]).isdisjoint(self._rows_written.old)
+            if sizes.symbols_in([load.offset]).isdisjoint(program.lookups)
+        ]
+        with self._each_row(at, rows) as (_, place):
+            column = dict.fromkeys(loops_of([self._column]), panel * self._tile.columns)
+            point = Point(self._operands, place | column)
+            for buffer, offset, size in [
+                *((buffers[load.buffer], load.offset, load.dtype.itemsize) for load in loads),
+                (buffers[-1], self._offset, self._result.dtype.itemsize),
+            ]:
+                start = self._arithmetic.address(buffer, point.resolve(offset), size)
+                for line in range(0, self._tile.columns * size, memory.CACHE_LINE):
+                    memory.prefetch(start.offset(line), level=1, write=buffer is buffers[-1])
+
     def _finish(self, sums: Value, at: dict[Symbol, Size], rows: Range, panel: Size) -> None:
         kernel, arithmetic, tile = self._kernel, self._arithmetic, self._tile
         span = kernel.chunk(panel, tile.vectors, ceil_divide(self._columns, tile.lanes))
         vector_type = register_type(self._load.dtype).times(tile.lanes)
-        with arithmetic.loop(0, rows[1] - rows[0]) as row:
-            place = at | self._rows_written.at(arithmetic.unflatten(rows[0] + row, self._rows_written.extents))
+        with self._each_row(at, rows) as (row, place):
             for group in kernel.vectors(span, self._columns, tile.lanes, tile.vectors):
                 for position, lanes in group:
                     offset = (row - panel) * tile.columns + position - lanes.symbol

@@ -73,8 +73,14 @@ class Microkernel(NamedTuple):
         panel, ahead = Variable(first_row), Variable(first_ahead)
         with function.loop(0, taps) as tap:
             starts = [memory.load(PTR, table.offset(tap * self.table_rows + row, 8)) for row in range(rows)]
+            # Where rows lie end to end, the next tile's follow. They are too short for the processor to foresee.
+            next_rows = Variable(starts[-1].offset(length, size))
             for offsets in self._turns(arithmetic, [arithmetic.name(length), *self.lengths], self.strides):
                 here, fetched = panel.get(), ahead.get()
+                if self.strides == (1,):
+                    for line in range(0, turn_bytes := len(offsets) * rows * size, CACHE_LINE):
+                        memory.prefetch(next_rows.get().offset(line))
+                    next_rows.set(next_rows.get().offset(turn_bytes))
                 for step, offset in enumerate(offsets):
                     if step * self.fetch_bytes % CACHE_LINE == 0:
                         memory.prefetch(fetched.offset(step * self.fetch_bytes))
