@@ -99,7 +99,7 @@ def test_a_thread_compiles_after_the_main_one_has_ended():
     script = """
         from plait.kernel import jit
 
-        jit._LEAST_TEXT_A_THREAD = 1
+        jit._TEXT_A_PIECE = 1
         threading.Thread(target=lambda: (threading.main_thread().join(), print(square()()))).start()
     """
     assert output_of(script) == ["300"]
@@ -231,3 +231,19 @@ def test_code_needs_only_the_c_library(target, tmp_path):
     needed = set().union(*(undefined_symbols(path.read_bytes()) for path in paths))
     assert {"plait_launch", "pthread_create"} <= needed
     assert [name for name in needed if not ALLOWED.fullmatch(name)] == []
+
+
+def test_code_is_dropped_while_another_thread_holds_the_lock():
+    """The collector can run on a thread that makes machine code, for which the holder then waits."""
+    script = """
+        import gc
+
+        from plait.kernel import linking
+
+        runs = [square()]
+        with linking.lock:
+            (dropper := threading.Thread(target=lambda: (runs.clear(), gc.collect()))).start()
+            dropper.join()
+        print(len(linking._dropped), square()(), len(linking._dropped))
+    """
+    assert output_of(script) == ["2", "300", "0"]

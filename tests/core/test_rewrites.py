@@ -69,7 +69,7 @@ REWRITES = [
 
 
 # These need a frozen input, sizes given after tracing, or a transform.
-TESTED_ELSEWHERE = {"take_known_branch", "drop_proved_check", "refuse_forward_mode"}
+TESTED_ELSEWHERE = {"take_known_branch", "drop_proved_check", "refuse_forward_mode", "flush_weights", "flush_bias"}
 
 
 def test_every_rule_has_an_example():

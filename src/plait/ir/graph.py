@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -208,12 +208,16 @@ def map_attr(attr: Any, on_size: Callable[[Size], Size], on_graph: Callable[[Gra
     return attr
 
 
-def _leaves(attr: Any) -> Iterator[Any]:
-    if isinstance(attr, tuple | TensorType):
-        for item in attr if isinstance(attr, tuple) else attr.shape:
-            yield from _leaves(item)
-    else:
-        yield attr
+def _leaves(attrs: Iterable[Any]) -> list[Any]:
+    leaves = []
+    for attr in attrs:
+        if isinstance(attr, tuple):
+            leaves += _leaves(attr)
+        elif isinstance(attr, TensorType):
+            leaves += attr.shape
+        else:
+            leaves.append(attr)
+    return leaves
 
 
 def subgraphs(node: Node) -> list[Graph]:
@@ -221,12 +225,12 @@ def subgraphs(node: Node) -> list[Graph]:
 
 
 def graphs_in(attrs: Attrs) -> list[Graph]:
-    return [leaf for leaf in _leaves(tuple(attrs.values())) if isinstance(leaf, Graph)]
+    return [leaf for leaf in _leaves(attrs.values()) if isinstance(leaf, Graph)]
 
 
 def mentioned_symbols(node: Node) -> frozenset[Symbol]:
     """The symbols in a node's types and attributes, apart from those inside its graphs."""
-    return sizes.symbols_in(_leaves((node.types, *node.attrs.values())))
+    return sizes.symbols_in(_leaves((*node.types, *node.attrs.values())))
 
 
 def bare_symbols(types: Iterable[TensorType]) -> dict[Symbol, tuple[int, int]]:
@@ -295,12 +299,12 @@ def all_symbols(node: Node) -> frozenset[Symbol]:
     return mentioned_symbols(node).union(*inner)
 
 
-def structure(graph: Graph) -> Hashable:
-    """A key that two graphs share if they differ only in their origins."""
+def structure(graph: Graph, renames: Mapping[Symbol, Size] | None = None) -> Hashable:
+    """A key that two graphs share if they differ only in their origins, once their symbols are renamed."""
     numbers = {value: number for number, value in enumerate(graph.inputs)}
     steps = []
     for node in graph.nodes:
-        attrs = map_attr(tuple(node.attrs.items()), lambda size: size, structure)
-        steps.append((node.op, tuple(numbers[value] for value in node.operands), attrs))
+        steps.append((node.op, tuple(numbers[value] for value in node.operands), tuple(node.attrs.items())))
         numbers.update({value: len(numbers) + value.position for value in node.results})
-    return graph.input_types, tuple(steps), tuple(numbers[value] for value in graph.outputs)
+    key = graph.input_types, tuple(steps), tuple(numbers[value] for value in graph.outputs)
+    return map_attr(key, lambda size: sizes.substitute(size, renames or {}), lambda inner: structure(inner, renames))

@@ -53,7 +53,7 @@ class Expr:
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
-        self.symbols: frozenset[Symbol] = frozenset().union(*(a.symbols for m in terms for a in m))
+        self.symbols: frozenset[Symbol] = frozenset().union(*[a.symbols for m in terms for a in m])
         self._hash = hash(frozenset(terms.items()))
 
     def __hash__(self) -> int:
@@ -108,9 +108,13 @@ class Expr:
         return int(self) ** exponent if _is_number(exponent) else NotImplemented
 
     def __add__(self, other: Size) -> Size:
+        if type(other) is int and not other:
+            return self
         return total((self, other)) if _is_size(other) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
+        if type(other) is int:
+            return self if other == 1 else from_terms({m: c * other for m, c in self.terms.items()})
         if not _is_size(other):
             return NotImplemented
         product: Terms = {}
@@ -277,7 +281,8 @@ def terms_of(size: Size) -> Terms:
 
 
 def from_terms(terms: Terms) -> Size:
-    terms = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
+    if not all(terms.values()):
+        terms = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
     if len(terms) == 1:
         ((monomial, coefficient),) = terms.items()
         if not monomial:
@@ -288,7 +293,7 @@ def from_terms(terms: Terms) -> Size:
 
 
 def symbols_in(sizes: Iterable[Size]) -> frozenset[Symbol]:
-    return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Expr)))
+    return frozenset().union(*[size.symbols for size in sizes if isinstance(size, Expr)])
 
 
 def total(sizes: Iterable[Size]) -> Size:

@@ -31,6 +31,10 @@ class Module:
         self._parts: dict[str, str] = {}
         self._declarations: dict[str, str] = {}
         self._numbers = itertools.count()
+        #: The functions that have not been taken yet.
+        self._fresh: dict[str, str] = {}
+        #: Called after each new function.
+        self.watcher: Callable[[], None] = lambda: None
 
     def __str__(self) -> str:
         return self._joined(self._parts.values())
@@ -39,21 +43,16 @@ class Module:
         return "\n".join([f'target triple = "{self.target.triple}"', *parts, ""])
 
     @property
-    def size(self) -> int:
-        return sum(map(len, self._parts.values()))
+    def fresh_size(self) -> int:
+        return sum(map(len, self._fresh.values()))
 
-    def split(self, count: int) -> list[str]:
-        """The text of modules of about equal size that link into this one. Each has its own copy of any data."""
-        shares: list[dict[str, str]] = [{} for _ in range(count)]
-        sizes = [0] * count
-        for name in sorted(self._declarations, key=lambda name: -len(self._parts[name])):
-            least = sizes.index(min(sizes))
-            shares[least][name] = self._parts[name].replace("define internal ", "define ", 1)
-            sizes[least] += len(self._parts[name])
-        for share in shares:
-            used = dict.fromkeys(name for text in share.values() for name in _GLOBAL.findall(text))
-            share |= {name: self._declarations.get(name) or self._parts[name] for name in used if name not in share}
-        return [self._joined(share.values()) for share in shares]
+    def take_fresh(self) -> str:
+        """The functions since the last call, as a module that links with the others. Each has its own copy of data."""
+        share = {name: text.replace("define internal ", "define ", 1) for name, text in self._fresh.items()}
+        self._fresh = {}
+        used = dict.fromkeys(name for text in share.values() for name in _GLOBAL.findall(text))
+        share |= {name: self._declarations.get(name) or self._parts[name] for name in used if name not in share}
+        return self._joined(share.values())
 
     def once(self, key: Hashable, define: Callable[[], str]) -> str:
         """The name of what `define` makes, which it is asked to do only the first time that `key` is seen."""
@@ -118,7 +117,7 @@ class Module:
         export: bool = False,
         target: Target | None = None,
     ) -> Iterator[Function]:
-        """Defines a function. Unless it is exported, a number is added to make its name unique.
+        """Defines a function. Unless it is exported, it ends with a number in its name, or as an earlier equal one.
 
         With `target`, it uses only that one's instructions.
         """
@@ -130,10 +129,18 @@ class Module:
         linkage += "ptx_kernel " * (export and self.target.is_gpu)
         features = ",".join(f"+{feature}" for feature in sorted(target.features)) if target else ""
         own = f' "target-cpu"="{target.cpu}" "target-features"="{features}"' if target else ""
-        head = f"define {linkage}{result or 'void'} {function.name}({', '.join(map(str, function.parameters))})"
         end = "ret void" if result is None else "unreachable"
-        self._add(function.name, "\n".join([f"{head} nounwind{own} {{", *function.lines(), end, "}"]))
-        self._declarations[function.name] = _declaration(function.name, result, parameters)
+        body = "\n".join(
+            [f"({', '.join(map(str, function.parameters))}) nounwind{own} {{", *function.lines(), end, "}"]
+        )
+
+        def define() -> str:
+            self._fresh[function.name] = f"define {linkage}{result or 'void'} {function.name}{body}"
+            self._declarations[function.name] = _declaration(function.name, result, parameters)
+            return self._add(function.name, self._fresh[function.name])
+
+        function.name = define() if export else self.once((result, body), define)
+        self.watcher()
 
 
 @dataclass

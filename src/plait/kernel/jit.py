@@ -1,32 +1,28 @@
-"""From a module to machine code, and from machine code to something that Python can call."""
+"""From a module to machine code."""
 
 import ctypes
 import logging
-import os
 import threading
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import cache
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from plait.diagnostics import ASSEMBLY, LLVM_IR
 from plait.kernel.function import Module
+from plait.kernel.linking import lock
 from plait.kernel.target import Target, host
 
 _log = logging.getLogger("plait.llvm")
 # About a tenth of a second of LLVM's time. Each thread also takes memory, so there are few.
-_LEAST_TEXT_A_THREAD, _MOST_THREADS = 100_000, 8
-# A child forked while another thread is inside LLVM would wait for ever on LLVM's own lock.
-lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+_TEXT_A_PIECE, _MOST_THREADS = 100_000, 8
 
 
-@cache
-def _machine(target: Target, number: int = 0) -> Any:
-    """Threads that make code at once each need a machine of their own, by `number`."""
+def _new_machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     # The name of a processor implies features that a virtual machine may have switched off.
@@ -35,6 +31,10 @@ def _machine(target: Target, number: int = 0) -> Any:
     return llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, features, opt=2, reloc="pic", codemodel="small"
     )
+
+
+#: For the holder of the lock. Any other thread needs one of its own.
+_machine = cache(_new_machine)
 
 
 class _Passes(llvm.ModulePassManager):  # type: ignore[misc]
@@ -76,28 +76,80 @@ def _object(text: str, machine: Any) -> bytes:
         library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
-def object_files(module: Module, threads: int) -> list[bytes]:
-    """The module as objects that link together. A large one is shared among threads, and must have no state."""
-    _log.log(LLVM_IR, "LLVM IR:\n%s", module)
-    if _log.isEnabledFor(ASSEMBLY):
-        _log.log(ASSEMBLY, "assembly:\n%s", assembly(module))
-    count = min(threads, module.size // _LEAST_TEXT_A_THREAD, _MOST_THREADS)
-    with lock:
-        if count > 1:
-            # No pool can be had once the main thread has ended, or when the system gives no more threads.
-            with suppress(RuntimeError):
-                from concurrent.futures import ThreadPoolExecutor  # A start from the cache does without it.
+@contextmanager
+def compiling(module: Module, threads: int) -> Iterator[list[bytes]]:
+    """Surrounds the writing of a module that has no state. At the end, the list holds objects that link together.
 
-                machines = [_machine(module.target, i) for i in range(count)]
-                with ThreadPoolExecutor(count) as pool:
-                    return list(pool.map(_object, module.split(count), machines))
-        return [_object(str(module), _machine(module.target))]
+    Other threads make the machine code of a large module piece by piece, while the rest is still being written.
+    """
+    objects: list[bytes] = []
+    pieces = _Pieces(module, 0 if _log.isEnabledFor(LLVM_IR) else min(threads, _MOST_THREADS) - 1)
+    with lock, closing(pieces):
+        yield objects
+        objects += pieces.objects() or [machine_code(module)]
+
+
+class _Pieces:
+    """The parts of a module that wait for machine code, and the threads that help the writer to make it."""
+
+    def __init__(self, module: Module, most_helpers: int) -> None:
+        self._module, self._most_helpers = module, most_helpers
+        self._helpers: list[threading.Thread] = []
+        self._waiting: SimpleQueue[str | None] = SimpleQueue()
+        self._made: dict[str, bytes | None] = {}
+        if most_helpers:
+            module.watcher = self._cut_if_due
+
+    def _cut_if_due(self) -> None:
+        if self._module.fresh_size < _TEXT_A_PIECE:
+            return
+        self._cut()
+        if len(self._helpers) < self._most_helpers:
+            # No thread can be had at exit, or when the system gives no more. The writer then does their share.
+            with suppress(RuntimeError):
+                (helper := threading.Thread(target=self._help)).start()
+                self._helpers.append(helper)
+
+    def _cut(self) -> None:
+        self._made[text := self._module.take_fresh()] = None
+        self._waiting.put(text)
+
+    def _help(self) -> None:
+        # What fails here is done again by the writer, who can raise the error.
+        with suppress(Exception), _new_machine(self._module.target) as machine:
+            while text := self._waiting.get():
+                self._made[text] = _object(text, machine)
+
+    def _unclaimed(self) -> Iterator[str]:
+        with suppress(Empty):
+            while text := self._waiting.get_nowait():
+                yield text
+
+    def objects(self) -> list[bytes]:
+        """There are none if the module was too small to cut."""
+        if self._made:
+            self._cut()
+        machine = _machine(self._module.target)
+        for text in self._unclaimed():
+            self._made[text] = _object(text, machine)
+        self.close()
+        return [code or _object(text, machine) for text, code in self._made.items()]
+
+    def close(self) -> None:
+        deque(self._unclaimed(), maxlen=0)
+        for _ in self._helpers:
+            self._waiting.put(None)
+        while self._helpers:
+            self._helpers.pop().join()
 
 
 def machine_code(module: Module) -> bytes:
     """The module as one object file."""
-    (code,) = object_files(module, 1)
-    return code
+    _log.log(LLVM_IR, "LLVM IR:\n%s", module)
+    if _log.isEnabledFor(ASSEMBLY):
+        _log.log(ASSEMBLY, "assembly:\n%s", assembly(module))
+    with lock:
+        return _object(str(module), _machine(module.target))
 
 
 def assembly(module: Module) -> str:
@@ -110,31 +162,3 @@ def ptx(module: Module) -> str:
     _log.log(LLVM_IR, "LLVM IR:\n%s", module)
     _log.log(ASSEMBLY, "PTX:\n%s", text := assembly(module))
     return text
-
-
-class Library:
-    """Linked machine code. Whatever holds one of its addresses must hold the library too."""
-
-    def __init__(self, code: bytes | Sequence[bytes], exports: Sequence[str], imports: Mapping[str, int]) -> None:
-        builder = llvm.JITLibraryBuilder().add_current_process()
-        for part in [code] if isinstance(code, bytes) else code:
-            builder.add_object_img(part)
-        for name, address in imports.items():
-            builder.import_symbol(name, address)
-        for name in exports:
-            builder.export_symbol(name)
-        with lock:
-            llvm.initialize_native_target()
-            llvm.initialize_native_asmprinter()
-            # The linker frees nothing until it is closed, so each library has its own.
-            linker = llvm.create_lljit_compiler()
-            tracker = builder.link(linker, "plait")
-        self.addresses: dict[str, int] = {name: tracker[name] for name in exports}
-        # At exit the code stays where it is, since other threads may still be running it.
-        weakref.finalize(self, _unload, tracker, linker).atexit = False
-
-
-def _unload(tracker: Any, linker: Any) -> None:
-    with lock:
-        tracker.close()
-        linker.close()

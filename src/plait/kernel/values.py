@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ class Type(NamedTuple):
     bits: int
     lanes: int = 1
 
+    @cache  # noqa: B019 (there are few types)
     def times(self, lanes: int) -> Type:
         return Type(self.kind, self.bits, lanes)
 
@@ -27,6 +29,7 @@ class Type(NamedTuple):
         element = "p0" if self.kind == "p" else f"{'f' if self.kind == 'f' else 'i'}{self.bits}"
         return element if self.lanes == 1 else f"v{self.lanes}{element}"
 
+    @cache  # noqa: B019
     def __str__(self) -> str:
         element = "ptr" if self.kind == "p" else _FLOATS[self.bits] if self.kind == "f" else f"i{self.bits}"
         return element if self.lanes == 1 else f"<{self.lanes} x {element}>"
@@ -189,6 +192,8 @@ class Value:
 def unify(*operands: Operand) -> list[Value]:
     """The operands as values of one type."""
     values = [operand for operand in operands if isinstance(operand, Value)]
+    if len(values) == len(operands) == 2 and values[0].type == values[1].type:
+        return values
     element, lanes = values[0].type.times(1), max(value.lanes for value in values)
     assert all(value.type.times(1) == element for value in values), [value.type for value in values]
     constant = values[0].function.constant

@@ -21,8 +21,11 @@ class Arithmetic:
         self.function = function
         self._fetch = fetch
         self._values: dict[Symbol, Value] = {}
+        self._derived: dict[Atom, Value] = {}
 
     def bind(self, symbol: Symbol, value: Value) -> Symbol:
+        if symbol in self._values:
+            self._derived.clear()
         self._values[symbol] = value
         return symbol
 
@@ -97,6 +100,12 @@ class Arithmetic:
     def _atom(self, atom: Atom) -> Value:
         if isinstance(atom, Symbol):
             return self._symbol(atom)
+        # A value lasts as long as those of its symbols. What is fetched lasts only for the present scope.
+        if atom not in self._derived or self._fetch is not None:
+            self._derived[atom] = self._derive(atom)
+        return self._derived[atom]
+
+    def _derive(self, atom: Atom) -> Value:
         if isinstance(atom, Maximum):
             return maximum(*map(self.value, atom.choices))
         assert isinstance(atom, Quotient)

@@ -15,7 +15,7 @@ import plait
 from plait.backends.cuda import executable
 from plait.backends.cuda.driver import Gpu
 from plait.backends.cuda.simulation import Simulation
-from plait.kernel import jit
+from plait.kernel import jit, linking
 
 MOCK = ctypes.CDLL("libcuda.so.1")
 X = np.arange(6, dtype=np.float32)
@@ -35,7 +35,7 @@ def pytest_configure():
         launches = [[launch for each in image.launches.values() for launch in each] for image in (real, twin)]
         assert repr(launches[0]) == repr(launches[1]), "the simulation has another plan"
         if names := {launch.name for launch in launches[1]}:
-            _twins.append(jit.Library(jit.machine_code(twin.module), list(names), {}))
+            _twins.append(linking.Library(jit.machine_code(twin.module), list(names), {}))
         return real
 
     executable.build = build_both

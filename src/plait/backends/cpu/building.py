@@ -68,13 +68,11 @@ def build(
         stage[0] = "simplifying the graph"
         lowered = (plan := plan_of(graph, constants, options, checked=checked)).graph
         stage[0] = "writing kernels"
-        with timed_pass("writing kernels"):
-            module = Module(options.target)
+        module = Module(options.target)
+        with timed_pass("writing kernels and making machine code"), jit.compiling(module, options.threads) as code:
             driver = Driver(module, plan, options.threads, separate=checked, timed=timed, heeds_signals=True)
             driver.write_run_arrays()
-        stage[0] = f"making machine code for {driver.kernel_count} kernels"
-        with timed_pass("making machine code"):
-            code = jit.object_files(module, options.threads)
+            stage[0] = f"making machine code for {driver.kernel_count} kernels"
     sizes.forget()
     _log.info("compiled %d kernels in %.2f s", driver.kernel_count, time.perf_counter() - started)
 

@@ -1,6 +1,6 @@
 """The code of a whole run: checks, the arena's layout, branches and launches."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial, reduce
 from itertools import islice
@@ -116,6 +116,7 @@ class Driver:
         self._module, self._plan, self._threads, self._separate = module, plan, threads, separate
         self._heeds_signals, self._loop_depth = heeds_signals, 0
         self._launches: dict[Hashable, list[_Launch]] = {}
+        self._stand_ins: list[Symbol] = []
         # These become the fields of an `Image`.
         self.failures: list[Node | None] = [None]
         self.python_steps: list[PythonStep] = []
@@ -271,20 +272,24 @@ class Driver:
         symbols = sizes.in_order(all_symbols(step.node).union(*(sizes.symbols_in(t.shape) for t in body.input_types)))
         buffers = [*step.operands, *step.results, *step.spares]
         table = self._module.table(I32, [*buffers, *(self._plan.symbols[symbol] for symbol in symbols)])
-        key = structure(body)
+        # Kernels get symbols by position, so those that differ only in their symbols are the same.
+        self._stand_ins += (Symbol("size") for _ in symbols[len(self._stand_ins) :])
+        stand_ins = dict(zip(symbols, self._stand_ins, strict=False))
+        key, actual = structure(body, stand_ins), {stand_in: symbol for symbol, stand_in in stand_ins.items()}
         if key not in self._launches:
-            self._launches[key] = [self._kernel(write, len(buffers), symbols) for write in kernels.writers(step.node)]
+            self._launches[key] = [self._kernel(write, len(buffers), stand_ins) for write in kernels.writers(step.node)]
         started = None if self.timers is None else pool.now(function)
         for launch in self._launches[key]:
             arguments = (part.frame, function.address_of(table))
-            tasks, threads = part.exact.value(launch.tasks), launch.cycles // _CYCLES_PER_THREAD
+            cycles = sizes.substitute(launch.cycles, actual)
+            tasks, threads = part.exact.value(sizes.substitute(launch.tasks, actual)), cycles // _CYCLES_PER_THREAD
             if self._threads == 1 or sizes.at_most(threads, 1):
                 function.run(launch.kernel, *arguments, function.index(0), tasks, function.index(0))
             else:
                 count = minimum(part.exact.value(threads), self._threads)
                 function.run_external(pool.LAUNCH, function.address_of(launch.kernel), *arguments, tasks, count)
-            if self._heeds_signals and self._loop_depth and not sizes.at_most(launch.cycles, _CYCLES_PER_TURN):
-                part.spend(launch.cycles)
+            if self._heeds_signals and self._loop_depth and not sizes.at_most(cycles, _CYCLES_PER_TURN):
+                part.spend(cycles)
             if launch.can_fail:
                 self._fail_if(part, frame.read(I64, part.frame, frame.FAILED).ne(0), body.outputs[0].node)
         if self.timers is not None and started is not None:
@@ -292,8 +297,9 @@ class Driver:
             frame.write(frame.read(I64, part.frame, word) + (pool.now(function) - started), part.frame, word)
             frame.write(frame.read(I64, part.frame, word + 1) + 1, part.frame, word + 1)
 
-    def _kernel(self, write: Callable[[Kernel], None], buffers: int, symbols: Sequence[Symbol]) -> _Launch:
+    def _kernel(self, write: Callable[[Kernel], None], buffers: int, stand_ins: Mapping[Symbol, Symbol]) -> _Launch:
         with self._module.function("kernel", PARAMETERS) as function:
-            kernel = Kernel(function, buffers, symbols, self._threads)
+            kernel = Kernel(function, buffers, list(stand_ins), self._threads)
             write(kernel)
-        return _Launch(function.name, kernel.task_count, kernel.cycles, kernel.can_fail)
+        tasks, cycles = (sizes.substitute(size, stand_ins) for size in (kernel.task_count, kernel.cycles))
+        return _Launch(function.name, tasks, cycles, kernel.can_fail)

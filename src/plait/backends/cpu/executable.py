@@ -18,7 +18,7 @@ from plait.errors import Error, OutOfMemoryError
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Graph, calls_python, with_sizes
 from plait.ir.sizes import Symbol
-from plait.kernel import jit
+from plait.kernel import linking
 from plait.ops.checks import BIND_SIZE, CHECK, bad_size
 from plait.ops.gathering import bad_index
 
@@ -60,7 +60,7 @@ class Executable:
     def __init__(self, graph: Graph, constants: Mapping[int, Array], options: Options) -> None:
         self._image = image = self._find_image(graph, constants, options)
         self._do_step = partial(do_step, image.python_steps, image.symbols)
-        self._library = jit.Library(image.code, [RUN_ARRAYS], self._imports())
+        self._library = linking.Library(image.code, [RUN_ARRAYS], self._imports())
         self._run = _Run(self._library.addresses[RUN_ARRAYS])
         self._constants = {word: image.storage[start:end] for word, (start, end) in image.stored.items()}
         self._constants |= {word: constants[position] for word, position in image.borrowed.items()}

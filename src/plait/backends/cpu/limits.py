@@ -14,7 +14,7 @@ from plait.backends.cpu.executable import Executable
 from plait.backends.cpu.image import Options
 from plait.backends.cpu.pool import available_threads
 from plait.ir.graph import type_of
-from plait.kernel import jit
+from plait.kernel import jit, linking
 from plait.kernel.function import Module, Variable
 from plait.kernel.target import host
 from plait.kernel.values import F32, Value, fold_lanes, multiply_add
@@ -51,6 +51,6 @@ def peak_loop() -> tuple[Callable[[], object], int]:
             for chain in chains:
                 chain.set(multiply_add(x, x, chain.get()))
         function.return_(fold_lanes(reduce(Value.__add__, (chain.get() for chain in chains)), Value.__add__))
-    library = jit.Library(jit.machine_code(module), ["peak"], {})
+    library = linking.Library(jit.machine_code(module), ["peak"], {})
     call = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)(library.addresses["peak"])
     return lambda: (library, call(0.5)), 2 * host().lanes * len(chains) * _TURNS

@@ -7,7 +7,7 @@ from functools import cache
 from plait.backends.cpu import pool, reentry
 from plait.cache import store
 from plait.cache.keys import key_of
-from plait.kernel import jit, memory
+from plait.kernel import jit, linking, memory
 from plait.kernel.function import Module
 from plait.kernel.target import host
 from plait.kernel.values import I32, I64, PTR, Value, select
@@ -67,8 +67,8 @@ def _code() -> bytes:
 
 
 @cache
-def _library() -> jit.Library:
-    library = jit.Library(_code(), [pool.LAUNCH, _RESET, RESERVE, reentry.CALL_PYTHON, reentry.HEED_SIGNALS], {})
+def _library() -> linking.Library:
+    library = linking.Library(_code(), [pool.LAUNCH, _RESET, RESERVE, reentry.CALL_PYTHON, reentry.HEED_SIGNALS], {})
     # Workers run this code until the process ends, so not even the interpreter's shutdown may free it.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
     reset = ctypes.CFUNCTYPE(None)(library.addresses[_RESET])
@@ -79,5 +79,5 @@ def _library() -> jit.Library:
 
 def symbols() -> dict[str, int]:
     """The addresses to link a plan against."""
-    with jit.lock:
+    with linking.lock:
         return dict(_library().addresses)

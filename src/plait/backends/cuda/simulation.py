@@ -10,7 +10,7 @@ import numpy as np
 from plait.backends.cpu import guards
 from plait.backends.cuda.device import Device, DeviceArray, Launcher
 from plait.ir.dtypes import Array, DType
-from plait.kernel import jit
+from plait.kernel import jit, linking
 from plait.kernel.function import Module
 from plait.kernel.target import host
 from plait.ops.exchange import DLPACK_SIMULATED
@@ -31,10 +31,10 @@ class Simulation(Device):
         self._memory: dict[int, Array] = {}
 
     def load(self, module: Module, names: Sequence[str]) -> Mapping[str, Launcher]:
-        library = jit.Library(jit.machine_code(module), names, {})
+        library = linking.Library(jit.machine_code(module), names, {})
         return {name: partial(self._launch, library, name) for name in names}
 
-    def _launch(self, library: jit.Library, name: str, blocks: int, arguments: Sequence[int]) -> None:
+    def _launch(self, library: linking.Library, name: str, blocks: int, arguments: Sequence[int]) -> None:
         words = np.array(arguments, np.int64)
         _Kernel(library.addresses[name])(words.ctypes.data, blocks, self.backwards)
 

@@ -1,0 +1,50 @@
+"""From machine code to something that Python can call."""
+
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+
+# A child forked while another thread is inside LLVM would wait for ever on LLVM's own lock.
+lock = threading.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+# Code that is no longer needed, and waits to be unloaded.
+_dropped: deque[Any] = deque()
+
+
+class Library:
+    """Linked machine code. Whatever holds one of its addresses must hold the library too."""
+
+    def __init__(self, code: bytes | Sequence[bytes], exports: Sequence[str], imports: Mapping[str, int]) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for part in [code] if isinstance(code, bytes) else code:
+            builder.add_object_img(part)
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        for name in exports:
+            builder.export_symbol(name)
+        _unload()
+        with lock:
+            llvm.initialize_native_target()
+            llvm.initialize_native_asmprinter()
+            # The linker frees nothing until it is closed, so each library has its own.
+            linker = llvm.create_lljit_compiler()
+            tracker = builder.link(linker, "plait")
+        self.addresses: dict[str, int] = {name: tracker[name] for name in exports}
+        # At exit the code stays where it is, since other threads may still be running it.
+        weakref.finalize(self, _unload, tracker, linker).atexit = False
+
+
+def _unload(*handles: Any) -> None:
+    """The collector may call this on a thread for which the lock's holder is waiting, so it must not wait itself."""
+    _dropped.extend(handles)
+    if lock.acquire(blocking=False):
+        try:
+            while _dropped:
+                _dropped.popleft().close()
+        finally:
+            lock.release()
