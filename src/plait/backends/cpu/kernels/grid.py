@@ -75,7 +75,8 @@ class Grid:
         Each result has `terms` terms, a vector of which takes `cycles`.
         """
         height, across = extent(self.row), sizes.ceil_divide(extent(self.column), self.width)
-        budget = max(_ELEMENTS_PER_TASK // (self.width * rows * vectors * max(min(typical(terms), 64), 1)), 2)
+        block = rows * vectors
+        budget = max(_ELEMENTS_PER_TASK // (self.width * block * max(typical(terms), 1)), min(block, 2))
         columns_each: Size = budget * vectors
         if sizes.at_most(across, 2 * columns_each):
             columns_each = sizes.maximum(across, 1)
