@@ -171,3 +171,26 @@ BAD = {
 def test_bad_input_is_explained(message):
     with pytest.raises(plait.Error, match=message):
         BAD[message]()
+
+
+def test_a_list_keeps_its_digits_beside_float64():
+    assert (plait.asarray(np.zeros(1)) + [0.1]).tolist() == [0.1]  # noqa: RUF005
+
+
+@pytest.mark.parametrize("length", [0, 1, 3])
+def test_the_first_of_a_free_number_of_rows_broadcasts(length):
+    model = plait.trace(lambda x: x - x[:1], x=plait.spec("float32", "rows", 2))
+    x = np.arange(2 * length, dtype=np.float32).reshape(length, 2)
+    np.testing.assert_array_equal(model.run({"x": x})["output"], x - x[:1])
+    np.testing.assert_array_equal(plait.grad(lambda x: model(x).sum())(x), 1 - length * np.eye(length, 1) + 0 * x)
+
+
+def test_the_first_of_no_rows_does_not_broadcast():
+    model = plait.trace(lambda x, y: y - x[:1], x=plait.spec("float32", "m"), y=plait.spec("float32", "n"))
+    with pytest.raises(plait.ShapeError):
+        model.run({"x": np.ones(0, np.float32), "y": np.ones(2, np.float32)})
+
+
+def test_a_spec_refuses_a_size_beyond_any_memory():
+    with pytest.raises(plait.ArgumentError, match=r"2\*\*48"):
+        plait.spec("float32", 2**70)

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -278,3 +279,18 @@ def test_a_compiled_run_does_no_arithmetic_in_numpy(monkeypatch):
         monkeypatch.setattr(op, "reference", lambda *_, **__: pytest.fail("a reference ran"))
     for name, got in fast.run(inputs).items():
         np.testing.assert_allclose(got, wanted[name], atol=1e-5)
+
+
+def test_compiled_code_says_that_it_does_not_pickle():
+    with pytest.raises(plait.UnsupportedError, match="Pickle the Model"):
+        pickle.dumps(plait.trace(plait.exp, x=np.ones(2)).compile())
+
+
+def test_kernels_that_differ_only_in_their_symbols_are_made_once(caplog):
+    types = {name: plait.spec("float32", name) for name in ("a", "b", "c")}
+    with caplog.at_level("INFO", "plait"):
+        fast = plait.trace(lambda *xs: [plait.exp(x) for x in xs], **types).compile()
+    assert "compiled 1 kernels" in caplog.text
+    inputs = {"a": np.ones(3, np.float32), "b": np.zeros(50_000, np.float32), "c": np.ones(0, np.float32)}
+    for x, y in zip(inputs.values(), fast.run(inputs).values(), strict=True):
+        np.testing.assert_allclose(y, np.exp(x), rtol=1e-6)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import WeakKeyDictionary
 
 from plait.api.boundary import Boundary, enter
 from plait.api.devices import Compiler
 from plait.api.inputs import Port, as_inputs
 from plait.api.variants import Variant, Variants
-from plait.errors import ShapeError
+from plait.errors import ShapeError, UnsupportedError
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, bare_symbols, with_sizes
 from plait.ir.locks import fork_safe_lock
@@ -105,6 +105,9 @@ class CompiledModel:
                 if variant not in self._executables:
                     self._executables[variant] = self._compile(variant.graph, self._constants(variant))
         return self._executables[variant]
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("native code does not pickle. Pickle the Model, and compile it where it arrives.")
 
     def _is_current(self) -> bool:
         return all(weight.value is frozen for weight, frozen in self._weights.items())

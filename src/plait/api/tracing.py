@@ -18,6 +18,7 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType, quoted
 from plait.ir.sizes import Expr, Size, Symbol
 from plait.ops import Tensor
+from plait.ops.checks import GREATEST_SIZE
 from plait.ops.tracing import instantiate
 from plait.settings import require_functions
 from plait.state.module import Module, evaluating, frozen_like
@@ -27,8 +28,10 @@ from plait.state.variable import Scope, Variable
 def spec(dtype: Any, *shape: Size | str) -> Spec:
     """The type of an input for `trace`. A string names a free size, and equal names are equal sizes."""
     shape = tuple(int(size) if isinstance(size, Integral) else size for size in shape)
-    if not all(isinstance(size, str | Expr) or (isinstance(size, int) and size >= 0) for size in shape):
-        raise ArgumentError(f"each size of a spec is a name or a whole number, but got {shape}.")
+    if not all(
+        isinstance(size, str | Expr) or (isinstance(size, int) and 0 <= size <= GREATEST_SIZE) for size in shape
+    ):
+        raise ArgumentError(f"each size of a spec is a name or a whole number up to 2**48, but got {shape}.")
     return Spec(dtypes.as_dtype(dtype), shape)
 
 

@@ -307,4 +307,4 @@ def structure(graph: Graph, renames: Mapping[Symbol, Size] | None = None) -> Has
         steps.append((node.op, tuple(numbers[value] for value in node.operands), tuple(node.attrs.items())))
         numbers.update({value: len(numbers) + value.position for value in node.results})
     key = graph.input_types, tuple(steps), tuple(numbers[value] for value in graph.outputs)
-    return map_attr(key, lambda size: sizes.substitute(size, renames or {}), lambda inner: structure(inner, renames))
+    return tuple(map_attr(key, lambda size: sizes.substitute(size, renames or {}), lambda g: structure(g, renames)))

@@ -1,17 +1,18 @@
-"""After fusion: joins kernels into pipelines, and concatenations with the kernels that make their pieces."""
+"""After fusion: joins pipelines, products with their packing, and concatenations with the makers of their pieces."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from plait.ir.graph import Graph, Node, Operator, Value, input_value, live_nodes, map_attr
 from plait.lowering.fusion import ALIASES, FUSED, owner
+from plait.lowering.packing import PACKING, packer_of
 from plait.lowering.pipelines import PIPELINE, pipeline_ending_in
 from plait.lowering.placing import PLACED, placeable
 from plait.ops.nesting import HoldsGraphs
 from plait.ops.shapes import RESHAPE
 
 
-def join_kernels(graph: Graph) -> Graph:
+def join_kernels(graph: Graph, cache: int) -> Graph:
     """The fused graph, with each set of kernels that work together as one node, at the place of the last."""
     uses = Counter(owner(value) for node in graph.nodes if node.op not in ALIASES for value in node.operands)
     uses.update(map(owner, graph.outputs))
@@ -24,8 +25,12 @@ def join_kernels(graph: Graph) -> Graph:
             new = _joined(PIPELINE, stages, moved)
         elif makers := [maker for maker in placeable(node, uses) if maker not in joined]:
             new = _joined(PLACED, [*makers, node], moved)
+        elif packer := packer_of(node, uses, cache):
+            new = _joined(PACKING, [packer, node], moved)
         else:
-            inner = join_kernels if isinstance(node.op, HoldsGraphs) else lambda graph: graph
+            inner = (
+                (lambda graph: join_kernels(graph, cache)) if isinstance(node.op, HoldsGraphs) else lambda graph: graph
+            )
             attrs = {name: map_attr(attr, lambda size: size, inner) for name, attr in node.attrs.items()}
             new = Node(node.op, tuple(moved[value] for value in node.operands), attrs, node.types, node.origin)
         nodes.append(new)

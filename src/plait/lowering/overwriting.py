@@ -4,6 +4,7 @@ from plait.ir.graph import INPUT, Node, Value
 from plait.lowering.fusion import FUSED, owner
 from plait.lowering.indexing import VIEWS, any_index
 from plait.lowering.mixing import MIX
+from plait.lowering.packing import PACKING
 from plait.lowering.scalars import Load, Program
 from plait.ops.elementwise import Elementwise
 from plait.ops.ordered import PUT
@@ -12,6 +13,12 @@ from plait.ops.reductions import Reduce
 
 def overwritable(node: Node) -> list[Value]:
     """The operands of which each element is read only by the point that writes to the same place."""
+    if node.op is PACKING:
+        (packer, *_, product), body = node.attrs["body"].nodes, node.attrs["body"]
+        outer = dict(zip(body.inputs, map(owner, node.operands), strict=True))
+        usable = set(overwritable(product)) - set(packer.operands)
+        needed = {operand for inner, operand in outer.items() if inner not in usable}
+        return [operand for operand in outer.values() if operand not in needed]
     if node.op is not FUSED:
         return []
     body, type = node.attrs["body"], node.result.type

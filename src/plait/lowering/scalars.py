@@ -133,8 +133,11 @@ class Program:
     follows from the anchor is computed at the matching index, and everything else is pulled in from there.
     """
 
-    def __init__(self, body: Graph, place: Callable[[Index], Size] | None = None) -> None:
-        """`place` gives the offset of each element of the result, if that is to be part of a larger tensor."""
+    def __init__(self, body: Graph, place: Callable[[Index], Size] | None = None, *, space: Index = ()) -> None:
+        """`place` gives the offset of each element of the result, if that is to be part of a larger tensor.
+
+        Without an anchor, `space` may be the index of only a part of the result.
+        """
         self.body, self._place = body, place
         self.anchor = anchor_of(body)
         #: Symbols that stand for indices read from data.
@@ -143,7 +146,7 @@ class Program:
         self._own_index: dict[Value, Index] = {}
         (self.output,) = body.outputs
         if self.anchor is None:
-            self.space = self._own_index[self.output] = any_index(self.output.type.shape)
+            self.space = self._own_index[self.output] = space or any_index(self.output.type.shape)
         else:
             self.space = any_index(
                 (self.anchor.result if self.anchor.op is CONTRACT else self.anchor.operands[0]).type.shape

@@ -14,7 +14,7 @@ from plait import Tensor, nn
 _BLOCK = 32
 # Where the largest element of a block may land among the codes -8 to 7. Beyond -8 it is clipped, to spare the rest.
 _PEAK_CODES = np.linspace(-9, -7, 8, dtype=np.float32)
-_ELEMENTS_A_SLAB = 1 << 16
+_ELEMENTS_A_SLAB = 1 << 15
 
 
 class Int8(nn.Module):

@@ -312,7 +312,9 @@ def promoted(*operands: TensorLike) -> list[Tensor]:
         dtype = dtypes.float32
     elif "i" in kinds and dtype == dtypes.bool_:
         dtype = dtypes.int64
-    return [asarray(x, dtype) for x in given]
+    # By way of float32, a list would lose digits.
+    exact = [dtype == dtypes.float64 and isinstance(x, list | tuple) for x in operands]
+    return [asarray(raw if again else x, dtype) for raw, x, again in zip(operands, given, exact, strict=True)]
 
 
 def between_numbers(function: Callable[..., Tensor], *operands: TensorLike) -> Tensor:

@@ -10,7 +10,7 @@ from plait.ir import sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType
 from plait.ir.sizes import Expr, Shape, Size
-from plait.ops.axes import AlongAxes, Axes, as_integer, normalize_axes, one_or_many, touched
+from plait.ops.axes import AlongAxes, Axes, as_integer, normalize_axes, one_or_many, replaced, touched
 from plait.ops.checks import common_size, conform, require_at_most, require_equal
 from plait.ops.origins import Complaint, complain
 from plait.ops.primitive import REGISTRY, Example, Primitive, Site, Sparse, example
@@ -170,8 +170,13 @@ def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence
     return permute_dims(x, [old[new.index(i)] if i in new else next(others) for i in range(x.ndim)])
 
 
+def _is_one_or_none(size: Size) -> bool:
+    """Such as the length of `x[:1]`, which is 1 unless there is nothing to broadcast it against."""
+    return isinstance(size, Expr) and bool(sizes.at_most(size, 1))
+
+
 def broadcast_to(x: Tensor, shape: Size | Iterable[Size]) -> Tensor:
-    """Adds leading axes, and repeats those whose length is a literal 1. Other sizes must be equal."""
+    """Adds leading axes, and repeats those whose length is known to be at most 1. Other sizes must be equal."""
     shape = as_shape(shape)
     if x.shape == shape:
         return x
@@ -179,6 +184,10 @@ def broadcast_to(x: Tensor, shape: Size | Iterable[Size]) -> Tensor:
     if x.ndim > len(shape) or any(isinstance(size, int) and size < 0 for size in shape):
         raise complaint.error()
     x = reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
+    for axis, (have, want) in enumerate(zip(x.shape, shape, strict=True)):
+        if have != want and _is_one_or_none(have) and not sizes.at_most(want, 1):
+            require_equal((1 - have) * want, 0, complaint)
+            x = conform(ops.pad(x, {axis: ops.Padding(0, 1 - have)}), replaced(x.shape, axis, 1), complaint)
     x = conform(x, [1 if have == 1 else want for have, want in zip(x.shape, shape, strict=True)], complaint)
     axes = tuple(None if have == want else Repeated(want) for have, want in zip(x.shape, shape, strict=True))
     return apply(BROADCAST, x, axes=axes) if any(axes) else x
@@ -188,7 +197,14 @@ def broadcast_shapes(shapes: Sequence[Shape], complaint: Complaint) -> Shape:
     """The shape to which all of `shapes` broadcast."""
     ndim = max(map(len, shapes), default=0)
     columns = zip(*((1,) * (ndim - len(shape)) + shape for shape in shapes), strict=True)
-    return tuple(common_size([n for n in column if n != 1] or [1], complaint) for column in columns)
+    return tuple(common_size(_longer([n for n in column if n != 1]) or [1], complaint) for column in columns)
+
+
+def _longer(lengths: list[Size]) -> list[Size]:
+    """Without those that will be repeated to match the rest."""
+    if len(set(lengths)) < 2 or all(sizes.at_most(n, 1) for n in lengths):
+        return lengths
+    return [n for n in lengths if not _is_one_or_none(n)]
 
 
 def broadcast_together(operation: str, *operands: Tensor) -> Sequence[Tensor]:

@@ -32,24 +32,25 @@ from plait.passes.integers import keep_integers
 
 _log = logging.getLogger("plait.compile")
 # A frozen input this large that needs no change, such as an embedding table, is used where it lies.
-_LARGE_CONSTANT = 32 << 10
+_LARGE_CONSTANT = 4 << 10
 _SECONDS_BEFORE_PROGRESS = 1.0
 
 
-def lower(graph: Graph, constants: Mapping[int, Array], target: Target, *, winograd: bool = True) -> Graph:
+def lower(
+    graph: Graph, constants: Mapping[int, Array], target: Target, *, winograd: bool = True, repacks: bool = False
+) -> Graph:
     """The fused graph from which code is made. The inputs at the positions in `constants` are frozen."""
     with timed_pass("simplifying"):
         graph, constants = keep_integers(graph, constants)
         simple = passes.simplify(graph, constants, layout_rules(target, use_winograd=winograd))
     with timed_pass("fusing"):
-        return join_kernels(fuse(simple, Device(target.lanes, reads_in_place)))
+        fused = fuse(simple, Device(target.lanes, reads_in_place))
+        return join_kernels(repacked(fused) if repacks else fused, target.level2)
 
 
 def plan_of(graph: Graph, constants: Mapping[int, Array], options: Options, *, checked: bool = False) -> Plan:
     """With `checked`, graphs are verified and no two values share memory."""
-    lowered = lower(graph, constants, options.target, winograd=options.winograd)
-    if options.repacks:
-        lowered = repacked(lowered)
+    lowered = lower(graph, constants, options.target, winograd=options.winograd, repacks=options.repacks)
     if options.updates:
         lowered = in_place(lowered, options.updates)
     if checked:

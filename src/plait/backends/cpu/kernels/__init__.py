@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import ModuleType
 
-from plait.backends.cpu.kernels import ordered, pipeline, pointwise, serial
+from plait.backends.cpu.kernels import ordered, packing, pipeline, pointwise, serial
 from plait.backends.cpu.kernels.contraction import Contraction
 from plait.backends.cpu.kernels.kernel import Kernel
 from plait.backends.cpu.kernels.reduction import Reductions
@@ -12,12 +13,15 @@ from plait.ir.sizes import Size
 from plait.lowering.contraction import CONTRACT
 from plait.lowering.fusion import owner
 from plait.lowering.indexing import place_in
+from plait.lowering.packing import PACKING
 from plait.lowering.pipelines import PIPELINE
 from plait.lowering.placing import PLACED
 from plait.lowering.scalars import Program
 from plait.ops.ordered import ARGSORT, CUMULATIVE_SUM, PUT
 from plait.ops.slicing import CONCAT
 
+#: The kernels whose stages hand their values on in scratch.
+_STAGED: dict[Operator, ModuleType] = {PIPELINE: pipeline, PACKING: packing}
 _ORDERED: dict[Operator, Sequence[Callable[..., None]]] = {
     PUT: (pointwise.write_operand, ordered.write_put),
     CUMULATIVE_SUM: (ordered.write_cumulative_sum,),
@@ -28,8 +32,8 @@ _ORDERED: dict[Operator, Sequence[Callable[..., None]]] = {
 def writers(node: Node) -> Sequence[Callable[[Kernel], None]]:
     """The functions that write the kernels of a fused node, which run one after another."""
     body = node.attrs["body"]
-    if node.op is PIPELINE:
-        return [partial(pipeline.write, body=body)]
+    if node.op in _STAGED:
+        return [partial(_STAGED[node.op].write, body=body)]
     if node.op is PLACED:
         return [partial(_write_in_place, body=body, piece=i) for i in range(len(_concat_of(body).operands))]
     last = body.outputs[0].node
@@ -73,4 +77,5 @@ def _write_in_place(kernel: Kernel, body: Graph, piece: int) -> None:
 
 def scratch_bytes(node: Node) -> Size:
     """The working memory that each thread needs for a node's kernel."""
-    return pipeline.scratch_bytes(node.attrs["body"]) if node.op is PIPELINE else 0
+    needed: Size = _STAGED[node.op].scratch_bytes(node.attrs["body"]) if node.op in _STAGED else 0
+    return needed

@@ -4,6 +4,7 @@ from plait.backends.cpu.kernels.depth import Depth
 from plait.backends.cpu.tiles import Tile
 from plait.ir import sizes
 from plait.ir.sizes import Size, ceil_divide, maximum, minimum
+from plait.lowering.packing import ROWS_A_PACKING
 
 #: Where the depth is cut into blocks, the sums of a task wait on the stack.
 MOST_SUM_BYTES = 64 << 10
@@ -17,10 +18,13 @@ class Blocking:
     """A quarter of the cache is for the panel in use, a quarter for the next, and most of the rest for rows.
 
     The depth is cut into `slices`: its taps, or if it has none, the steps of its first run.
+    A task that `packs` its panel has only that one.
     """
 
-    def __init__(self, depth: Depth, tile: Tile, itemsize: int, panels: Size, rows: Size, cache: int) -> None:
-        for_panel, for_rows, step_bytes = cache // 4, cache * 3 // 8, tile.columns * itemsize
+    def __init__(
+        self, depth: Depth, tile: Tile, itemsize: int, panels: Size, rows: Size, cache: int, *, packs: bool
+    ) -> None:
+        for_panel, for_rows, step_bytes = cache // (2 if packs else 4), cache * 3 // 8, tile.columns * itemsize
         self.slices = depth.tap_count if depth.taps else depth.runs[0]
         self.slice_length = sizes.product(depth.runs if depth.taps else depth.runs[1:])
         self.depth_blocks = maximum(
@@ -29,7 +33,7 @@ class Blocking:
         self.slices_each = ceil_divide(self.slices, self.depth_blocks)
 
         self.panels_each: Size = 1
-        if self.depth_blocks == 1 and isinstance(length := maximum(depth.nest.count, 1), int):
+        if not packs and self.depth_blocks == 1 and isinstance(length := maximum(depth.nest.count, 1), int):
             fitting = max(for_panel // 2 // (length * step_bytes), 1)
             self.panels_each = (
                 maximum(panels, 1) if sizes.at_most(panels, fitting) else min(fitting, max(_GROUP_DEPTH // length, 1))
@@ -38,7 +42,9 @@ class Blocking:
 
         self.tiles = ceil_divide(rows, tile.rows)
         tile_bytes = maximum(minimum(depth.run_length, for_panel // step_bytes), 1) * itemsize * tile.rows
-        self._most_tiles = maximum(for_rows // tile_bytes, _FEWEST_TILES)
+        self._most_tiles = maximum(
+            for_rows // tile_bytes, ceil_divide(ROWS_A_PACKING, tile.rows) if packs else _FEWEST_TILES
+        )
         if self.depth_blocks != 1:
             self._most_tiles = minimum(self._most_tiles, MOST_SUM_BYTES // (step_bytes * tile.rows))
 

@@ -1,6 +1,6 @@
 """Kernels anchored on a contraction: row pointers, calls of the microkernel, and the epilogue."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from plait.backends.cpu.kernels.blocking import MOST_SUM_BYTES, Blocking
@@ -26,7 +26,9 @@ class Contraction:
     """A task is a block of rows by a group of panels. The group stays in the second-level cache, and the
     next one is fetched while the tiles of the block pass over it."""
 
-    def __init__(self, kernel: Kernel, program: Program) -> None:
+    def __init__(self, kernel: Kernel, program: Program, pack: Callable[[Size], None] | None = None) -> None:
+        """With `pack`, the second operand has room for only one panel, and that function brings it there."""
+        self._pack = pack
         anchor = program.anchor
         assert anchor is not None
         self._kernel, self._arithmetic, self._program = kernel, kernel.arithmetic, program
@@ -53,7 +55,9 @@ class Contraction:
         self._tile = tile_of_width(width, load.dtype, kernel.target, of_bytes=self._of_bytes)
         #: The table has room for a whole vector of pointers for each tap.
         self._table_rows = 1 << (self._tile.rows - 1).bit_length()
-        self._blocking = Blocking(self._depth, self._tile, self._size, self._panels, self._rows, kernel.target.level2)
+        self._blocking = Blocking(
+            self._depth, self._tile, self._size, self._panels, self._rows, kernel.target.level2, packs=pack is not None
+        )
 
     def write(self) -> None:
         kernel, blocking, opaque = self._kernel, self._blocking, self._arithmetic.opaque
@@ -74,6 +78,8 @@ class Contraction:
         tile_bytes, in_one_go = tile.rows * tile.columns * self._size, blocking.depth_blocks == 1
         sums = kernel.function.stack(tile_bytes if in_one_go else MOST_SUM_BYTES)
         table = kernel.function.stack(8 * self._table_rows * max(int(self._depth.tap_count), 1))
+        if self._pack:
+            self._pack(group)
         at = {loop: position for loop, position in zip(self._batch, batch, strict=True) if isinstance(loop, Symbol)}
         with (
             arithmetic.loop(0, blocking.depth_blocks) as depth_block,
@@ -88,7 +94,8 @@ class Contraction:
                 if fetches:
                     with kernel.function.when(is_last):
                         self._fetch_for_epilogue(at, rows, panel)
-                self._multiply(table, self._panel(batch, panel, slices[0]), here, rows, slices, number)
+                start = self._packed if self._pack else self._panel(batch, panel, slices[0])
+                self._multiply(table, start, here, rows, slices, number)
                 with kernel.function.when(is_last):
                     self._finish(here, at, rows, panel)
 
@@ -130,8 +137,8 @@ class Contraction:
             table = arithmetic.address(table, slices[0] * self._table_rows, 8)
         # What follows in memory is needed next. Each of the first tiles of a block fetches one share of it.
         shares = self._blocking.panels_each * tile.vectors + self._kernel.least(number, tile.vectors - 1)
-        ahead = arithmetic.address(panel, shares * count * self._blocking.slice_length, tile.lanes * self._size)
-        heights = self._heights()
+        distance = 0 if self._pack else shares * count * self._blocking.slice_length
+        ahead, heights = arithmetic.address(panel, distance, tile.lanes * self._size), self._heights()
         for shorter, taller in zip([0, *heights], heights, strict=False):
             micro = Microkernel(
                 register_type(self._load.dtype),

@@ -42,14 +42,25 @@ class Kernel:
         self.task_count: Size = 1
         #: A rough time for all tasks, from which the number of threads is chosen.
         self.cycles: Size = 0
-        self.can_fail = False
+        self.can_fail = self._is_in_task = False
 
     @contextmanager
     def tasks(self, counts: Sequence[Size], cycles: Size) -> Iterator[list[Size]]:
         """Declares a grid of tasks, and loops over this call's share. Neighbours tend to share a thread."""
+        if self._is_in_task:
+            with self.arithmetic.loops(counts) as task:
+                yield task
+            return
         self.task_count, self.cycles = sizes.product(counts), cycles
-        with self.function.loop(self._first, self._last) as task:
-            yield self.arithmetic.unflatten(self.arithmetic.name(task), counts)
+        with self.function.loop(self._first, self._last) as number:
+            yield self.arithmetic.unflatten(self.arithmetic.name(number), counts)
+
+    @contextmanager
+    def within_task(self, buffers: list[Value]) -> Iterator[None]:
+        """For another kernel's code, on its own buffers, all of whose tasks are done here."""
+        outer, self.buffers, self._is_in_task = self.buffers, buffers, True
+        yield
+        self.buffers, self._is_in_task = outer, False
 
     def chunk(self, number: Size, length: Size, extent: Size) -> Range:
         """The `number`-th piece of `length` in a range of `extent`."""

@@ -20,6 +20,11 @@ def write(kernel: Kernel, program: Program) -> None:
     _Pointwise(kernel, program, program.space, *program.result()).write()
 
 
+def write_part(kernel: Kernel, program: Program, index: Index, offset: Size) -> None:
+    """Goes only through those loops of the program's space that are in `index`."""
+    _Pointwise(kernel, program, index, program.result()[0], offset).write()
+
+
 def write_operand(kernel: Kernel, program: Program) -> None:
     """Brings the first operand of the last node into the result, for another kernel to change there."""
     scalar, offset = program.first_operand()

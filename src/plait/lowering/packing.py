@@ -1,0 +1,48 @@
+"""Finds a contraction whose second operand is packed in each run, and which can do that for itself.
+
+Each task then packs one panel and uses it at once, so the packed whole, which for narrow weights is several times
+their size, never exists.
+"""
+
+from collections import Counter
+
+from plait.ir import sizes
+from plait.ir.graph import Node, Value
+from plait.ir.sizes import Size, typical
+from plait.lowering.contraction import CONTRACT, dimensions
+from plait.lowering.fusion import FUSED, Fused
+from plait.lowering.indexing import VIEWS
+from plait.lowering.mixing import MIX
+from plait.lowering.scalars import anchor_of
+from plait.ops.elementwise import Elementwise
+
+#: Its body holds the fused node that packs, and the one that multiplies.
+PACKING = Fused("packing", registered=False)
+#: So many rows repay packing a panel. Where there are more, each such block packs it again.
+ROWS_A_PACKING = 512
+# A shallower panel does not repay the row pointers of a tile, which it shares with no other.
+_LEAST_DEPTH = 128
+
+
+def panel_bytes(packed: Value, batch: int) -> Size:
+    return sizes.product(packed.type.shape[batch + 1 :]) * packed.type.dtype.itemsize
+
+
+def packer_of(node: Node, uses: Counter[Value], cache: int) -> Node | None:
+    """The kernel that packs for `node` alone, if one panel fits a cache of so many bytes and all do not."""
+    anchor = anchor_of(node.attrs["body"]) if node.op is FUSED else None
+    if anchor is None or anchor.op is not CONTRACT:
+        return None
+    packed, shape = node.operands[node.attrs["body"].inputs.index(anchor.operands[1])], dimensions(anchor)
+    if uses[packed] != 1 or not _is_pointwise(packed.node):
+        return None
+    fits = isinstance(nbytes := panel_bytes(packed, anchor.attrs["batch"]), int) and nbytes <= cache // 2
+    repays = sizes.at_most(_LEAST_DEPTH, shape.depth) and typical(shape.rows) <= ROWS_A_PACKING
+    is_large = typical(packed.type.nbytes) > cache // 4
+    return packed.node if shape.batch == 1 and fits and repays and is_large else None
+
+
+def _is_pointwise(node: Node) -> bool:
+    if node.op is not FUSED or anchor_of(body := node.attrs["body"]) or any(n.op is MIX for n in body.nodes):
+        return False
+    return body.outputs[0].node.op in VIEWS or isinstance(body.outputs[0].node.op, Elementwise)
