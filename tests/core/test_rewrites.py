@@ -45,6 +45,7 @@ REWRITES = [
     ("subtract_integer_zero", lambda x: x.astype("int32") - 0, [(3,)], "cast"),
     ("divide_by_power_of_two", lambda x: x / 8, [(3,)], "broadcast multiply"),
     ("small_power", lambda x: x**3, [(3,)], "multiply multiply"),
+    ("scale_before_erf", lambda x: ops.erf(x / 2**0.5), [(3,)], "broadcast multiply erf"),
     ("merge_reshapes", lambda x: ops.reshape(ops.reshape(x, 6), (3, 2)), [(2, 3)], "reshape"),
     ("merge_transposes", lambda x: x.mT.mT, [(2, 3)], ""),
     ("merge_broadcasts", lambda x: spread(spread(x, 2, 1), 2, 3), [(1, 1)], "broadcast"),

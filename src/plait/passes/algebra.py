@@ -1,4 +1,4 @@
-"""Rewrites of arithmetic. None changes a result by more than its last place, nor hides a NaN."""
+"""Rewrites of arithmetic. None changes a result by more than its last place or two, nor hides a NaN."""
 
 import math
 
@@ -76,3 +76,13 @@ def small_power(call: Call) -> Tensor | None:
     if exponent == 0.5:
         return ops.where(x == -math.inf, math.inf, abs(ops.sqrt(x)))
     return 1 / x if exponent == -1 else None
+
+
+@RULES.on(ops.erf)
+def scale_before_erf(call: Call) -> Tensor | None:
+    """GELU's quotient would keep the divider from erf's own. A product rounds once more, which erf does not magnify."""
+    quotient = producer(call.operands[0], ops.divide)
+    if quotient is None or call.operands[0].dtype != dtypes.float32:
+        return None
+    x, divisor = quotient.operands[0], uniform_value(quotient.operands[1])
+    return ops.erf(x * (1 / divisor)) if divisor is not None and 1 <= divisor <= 2 else None

@@ -62,10 +62,9 @@ class Contraction:
     def write(self) -> None:
         kernel, blocking, opaque = self._kernel, self._blocking, self._arithmetic.opaque
         blocks = blocking.row_blocks(sizes.product(self._batch_shape), kernel.threads)
-        fits_cache = sizes.at_most(self._program.output.type.nbytes, kernel.target.level2 // 4)
         with kernel.tasks([*self._batch_shape, blocks, blocking.groups], self._cycles()) as (*batch, block, group):
             first, last = (opaque((block + end) * opaque(blocking.tiles) // opaque(blocks)) for end in (0, 1))
-            self._write_block(batch, (first, last), group, fetches=not fits_cache)
+            self._write_block(batch, (first, last), group, fetches=True)
 
     def write_rows(self, member: Size, rows: Range) -> None:
         """Only a few rows of one member of the batch, from the start of a tile."""
@@ -78,6 +77,7 @@ class Contraction:
         tile_bytes, in_one_go = tile.rows * tile.columns * self._size, blocking.depth_blocks == 1
         sums = kernel.function.stack(tile_bytes if in_one_go else MOST_SUM_BYTES)
         table = kernel.function.stack(8 * self._table_rows * max(int(self._depth.tap_count), 1))
+        beyond_cache = self._program.output.type.nbytes - kernel.target.level2 // 4
         if self._pack:
             self._pack(group)
         at = {loop: position for loop, position in zip(self._batch, batch, strict=True) if isinstance(loop, Symbol)}
@@ -91,8 +91,8 @@ class Contraction:
             here = sums if in_one_go else arithmetic.address(sums, number, tile_bytes)
             with arithmetic.loop(*kernel.chunk(group, blocking.panels_each, self._panels)) as panel:
                 is_last = arithmetic.value(depth_block + 1 - blocking.depth_blocks) >= 0
-                if fetches:
-                    with kernel.function.when(is_last):
+                if fetches and not sizes.at_most(beyond_cache, 0):
+                    with kernel.function.when(is_last & (arithmetic.value(beyond_cache) > 0)):
                         self._fetch_for_epilogue(at, rows, panel)
                 start = self._packed if self._pack else self._panel(batch, panel, slices[0])
                 self._multiply(table, start, here, rows, slices, number)
