@@ -137,6 +137,9 @@ def test_a_logit_that_is_no_number():
         ([1], {"top_k": 0}, "top_k"),
         ([1], {"top_p": 0}, "top_p"),
         ([1], {"seed": -1}, "seed"),
+        ([1], {"stop": 2}, "stop is a collection"),
+        ([1], {"stop": "."}, "stop is a collection"),
+        ([[1], [1, 2]], {}, "list of token ids"),
         ([1], {"max_new_tokens": 1.5}, "max_new_tokens"),
     ],
 )
@@ -151,6 +154,16 @@ def test_a_text_that_was_left_for_another_cannot_go_on(generator):
     generator.generate(TEXT[:2])
     with pytest.raises(plait.ArgumentError, match="another text"):
         next(first)
+
+
+def test_feeding_follows_all_that_was_generated(model, generator):
+    answer = list(generator.generate(TEXT[:3], 4, stop=()))
+    assert_allclose(generator.feed([1]), model([[*TEXT[:3], *answer, 1]])[0, -1], atol=1e-4)
+    unfinished = generator.generate(TEXT[:3], stop=())
+    first = next(unfinished)
+    assert_allclose(generator.feed([1]), model([[*TEXT[:3], first, 1]])[0, -1], atol=1e-4)
+    with pytest.raises(plait.ArgumentError, match="was fed"):
+        next(unfinished)
 
 
 def test_models_that_cannot_generate(model):

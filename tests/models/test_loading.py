@@ -112,6 +112,8 @@ def test_bad_folders_and_arguments(tmp_path):
     (write(tmp_path, "llama") / "model.safetensors").unlink()
     with pytest.raises(plait.MissingFileError, match=r"model\.safetensors"):
         models.load(tmp_path)
+    with pytest.raises(plait.ArgumentError, match="settings is a dict"):
+        models.load(tmp_path, settings="use_cache")
     with pytest.raises(plait.ArgumentError, match="int3"):
         models.load(tmp_path, weights="int3")
 

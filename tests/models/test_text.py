@@ -44,6 +44,16 @@ def test_a_chat_follows_the_template_and_a_message_stays_text(folder):
     assert tokenizer.encode_chat(user(sly), add_generation_prompt=False) == [START, *b"u", *sly.encode(), END]
 
 
+def test_what_is_no_list_of_ids_or_messages_is_refused(folder):
+    tokenizer = models.Tokenizer(folder)
+    for ids in ([-100], "text", 3):
+        with pytest.raises(plait.ArgumentError, match="token ids"):
+            tokenizer.decode(ids)
+    for messages in (None, iter(user("hi"))):
+        with pytest.raises(plait.ArgumentError, match="messages are like"):
+            tokenizer.encode_chat(messages)
+
+
 def test_where_a_template_may_be_kept(folder):
     named = [{"name": "tool_use", "template": "t"}, {"name": "default", "template": "d"}]
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))

@@ -42,6 +42,8 @@ class Generator:
 
         self._model, self._step = model, plait.jit(step, threads=threads, dynamic=True)
         self._text: list[int] = []
+        #: The token last yielded. It joins the text only when more is asked for, which spares a step at the end.
+        self._waiting: list[int] = []
         self._places = np.zeros(self.context, np.bool_)
 
     def generate(
@@ -62,15 +64,19 @@ class Generator:
         sample = Sampler(temperature, top_k, top_p, seed)
         if max_new_tokens is not None:
             settings.count("max_new_tokens", max_new_tokens, least=0)
+        stop = self._model.stop_tokens if stop is None else stop
+        if not isinstance(stop, Collection) or not all(isinstance(token, int | np.integer) for token in stop):
+            raise plait.ArgumentError(f"stop is a collection of token ids, but got {stop!r:.80}.")
         self.reset()
         logits = self.feed(prompt)
         room = self.context - len(self._text)
         count = room if max_new_tokens is None else min(room, max_new_tokens)
-        return self._continue(self._text, logits, count, sample, self._model.stop_tokens if stop is None else stop)
+        return self._continue(self._text, logits, count, sample, stop)
 
     def feed(self, tokens: Sequence[int]) -> NDArray[Any]:
         """Adds tokens to the text, and returns the logits of the next."""
-        ids = self._checked(tokens)
+        ids = np.concatenate([np.array(self._waiting, np.int64), self._checked(tokens)])
+        self._waiting = []
         for start in range(0, len(ids), _MOST_TOKENS_A_PASS):
             piece = ids[start : start + _MOST_TOKENS_A_PASS]
             pages = math.ceil((len(self._text) + len(piece)) / PAGE)
@@ -80,7 +86,7 @@ class Generator:
 
     def reset(self) -> None:
         """Starts a new text."""
-        self._text = []
+        self._text, self._waiting = [], []
 
     def _continue(
         self, text: list[int], logits: NDArray[Any], count: int, sample: Sampler, stop: Collection[int]
@@ -88,14 +94,20 @@ class Generator:
         for left in reversed(range(count)):
             if (token := sample(logits)) in stop:
                 return
+            self._waiting = [token]
             yield token
             if self._text is not text:
                 raise plait.ArgumentError("the generator has started another text. Use one for each text in progress.")
+            if not self._waiting:
+                raise plait.ArgumentError("the generator was fed in the middle of `generate`, which cannot go on.")
             if left:
-                logits = self.feed([token])
+                logits = self.feed([self._waiting.pop()])
 
     def _checked(self, tokens: Sequence[int]) -> NDArray[np.int64]:
-        ids, model = np.asarray(tokens), self._model
+        try:
+            ids, model = np.asarray(tokens), self._model
+        except ValueError:
+            raise plait.ArgumentError(f"a prompt is a list of token ids, but got {tokens!r:.80}.") from None
         if model.training:
             raise plait.ArgumentError("the model is in training mode. Call its eval() before generating.")
         if ids.size == 0:
@@ -104,7 +116,7 @@ class Generator:
             raise plait.ArgumentError(f"a prompt is a list of token ids, but got {ids.dtype} of the shape {ids.shape}.")
         if (outside := ids[(ids < 0) | (ids >= model.vocab_size)]).size:
             raise plait.OutOfRangeError(f"the model has {model.vocab_size} tokens, but got the id {outside[0]}.")
-        if (length := len(self._text) + len(ids)) > model.context_length:
+        if (length := len(self._text) + len(self._waiting) + len(ids)) > model.context_length:
             raise plait.ArgumentError(
                 f"the prompt has {length} tokens, but the model's context length is {model.context_length}."
             )

@@ -48,6 +48,8 @@ def load(source: Source, *, weights: str | None = None, settings: Mapping[str, A
     """
     if weights not in (None, *_FLOATS, *_INTEGERS):
         raise plait.ArgumentError(f"weights must be one of {', '.join([*_FLOATS, *_INTEGERS])}, but got {weights!r}.")
+    if not isinstance(settings, Mapping | None):
+        raise plait.ArgumentError(f"settings is a dict of names in config.json, but got {settings!r:.80}.")
     # The model is built first, so that one that is refused costs no long download.
     with nn.init.skipped():
         model = build(_settings(find_folder(source, "config.json", "generation_config.json")) | dict(settings or {}))

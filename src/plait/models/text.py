@@ -51,7 +51,7 @@ class Tokenizer:
         """
         if self.chat_template is None:
             raise plait.UnsupportedError("the tokenizer has no chat template. Use `encode`, or set `chat_template`.")
-        if not all(isinstance(m, Mapping) and isinstance(m.get("content"), str) and "role" in m for m in messages):
+        if not isinstance(messages, Sequence) or not all(map(_is_message, messages)):
             raise plait.ArgumentError('messages are like [{"role": "user", "content": "Hello"}].')
         broken = [{**message, "content": self._break_special_tokens(message["content"])} for message in messages]
         text = _render(
@@ -61,7 +61,12 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of the ids, without special tokens."""
-        return self._tokenizer.decode(list(map(int, ids)), skip_special_tokens=True)
+        try:
+            return self._tokenizer.decode(list(map(int, ids)), skip_special_tokens=True)
+        except plait.Error:
+            raise
+        except (TypeError, ValueError, OverflowError):
+            raise plait.ArgumentError(f"the tokenizer needs a list of token ids, but got {ids!r:.80}.") from None
 
     def stream(self, ids: Iterable[int], *, after: Sequence[int] = ()) -> Iterator[str]:
         """Yields the text of the ids as they come, in whole characters. `after` is the prompt that they continue."""
@@ -80,6 +85,10 @@ class Tokenizer:
         for token in self._special:
             text = text.replace(token, token[:1] + _BREAK + token[1:])
         return text
+
+
+def _is_message(given: Any) -> bool:
+    return isinstance(given, Mapping) and isinstance(given.get("content"), str) and "role" in given
 
 
 def _chat_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
