@@ -194,3 +194,86 @@ def test_the_first_of_no_rows_does_not_broadcast():
 def test_a_spec_refuses_a_size_beyond_any_memory():
     with pytest.raises(plait.ArgumentError, match=r"2\*\*48"):
         plait.spec("float32", 2**70)
+
+
+@pytest.mark.parametrize("row", [np.s_[:1], np.s_[1:2], np.s_[-2:-1], np.s_[-1:]])
+def test_any_one_row_broadcasts_in_a_model_and_in_its_file(row, tmp_path):
+    def both(x, y):
+        return x[row] * y, x[row] + y[:0], plait.grad(lambda x: (x[row] * y).sum())(x)
+
+    model = plait.trace(both, x=plait.spec("float32", "m"), y=plait.spec("float32", "n"), outputs=["a", "b", "c"])
+    model.save(tmp_path / "model.onnx")
+    x, y = np.float32([2, 3, 5]), np.float32([1, 2, 3, 4])
+    for each in (model, plait.load(tmp_path / "model.onnx")):
+        for got, expected in zip(each.run({"x": x, "y": y}).values(), both(*map(plait.asarray, (x, y))), strict=True):
+            np.testing.assert_array_equal(got, expected, strict=True)
+
+
+def test_a_file_invents_no_row_to_broadcast(tmp_path):
+    model = plait.trace(lambda x, y: y - x[:1], x=plait.spec("float32", "m"), y=plait.spec("float32", "n"))
+    model.save(tmp_path / "model.onnx")
+    with pytest.raises(plait.ShapeError):
+        plait.load(tmp_path / "model.onnx").run({"x": np.ones(0, np.float32), "y": np.ones(2, np.float32)})
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n: plait.arange(n) @ plait.arange(3),
+        lambda n: plait.arange(6).reshape(n, 2),
+        lambda n: plait.arange(n)[2] + 1,
+        lambda n: plait.pad(plait.arange(n - 2), 2, mode="edge"),
+    ],
+)
+def test_sizes_that_do_not_fit_constants_are_explained(function):
+    model = plait.trace(lambda x: function(x.shape[0]), x=plait.spec("float32", "n"))
+    with pytest.raises((plait.ShapeError, plait.OutOfRangeError)):
+        model.run({"x": np.ones(2, np.float32)})
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n: n == 4.0,
+        lambda n: n != np.float32(4),
+        lambda n: n == np.array([4, 5]),
+        lambda n: n != plait.asarray([4, 5]),
+        lambda n: n in ("auto", None, 8 / 2),
+        lambda n: [n, 0.5],
+        lambda n: plait.asarray([[n], [0.1]], "float64"),
+    ],
+)
+def test_a_free_size_meets_other_numbers_as_an_integer_would(function):
+    compiled = plait.jit(lambda x: plait.asarray(function(x.shape[0])), dynamic=True)
+    for n in (4, 5):
+        np.testing.assert_array_equal(compiled(np.zeros(n)), plait.asarray(function(n)), strict=True)
+
+
+def test_a_free_size_does_not_wrap_round_in_a_small_type():
+    below = plait.jit(lambda x: x < x.shape[0], dynamic=True)
+    assert below(np.int8([1, 2])).tolist() == [True, False]
+    with pytest.raises(plait.DTypeError, match="int8"):
+        below(np.zeros(200, np.int8))
+
+
+@pytest.mark.parametrize("setting", ["stride", "dilation", "padding"])
+@pytest.mark.parametrize("function", [plait.nn.conv1d, plait.nn.conv_transpose1d])
+def test_a_convolution_refuses_steps_beyond_any_memory(function, setting):
+    with pytest.raises(plait.ArgumentError, match=r"2\*\*48"):
+        function(plait.ones((1, 1, 4)), plait.ones((1, 1, 1)), **{setting: 2**70})
+
+
+def test_a_shape_beyond_numpy_is_explained():
+    with pytest.raises(plait.OutOfMemoryError):
+        plait.zeros(0).reshape(2**70, 0).compute()
+
+
+@pytest.mark.parametrize("name", ["f4,,", ("f4", -1)])
+def test_a_malformed_element_type_is_explained(name):
+    with pytest.raises(plait.DTypeError, match="not an element type"):
+        plait.zeros(1).astype(name)
+
+
+def test_bfloat16_takes_huge_integers_and_floors_the_unrounded_quotient():
+    assert float(plait.asarray(2**70, "bfloat16")) == 2**70
+    assert float(plait.asarray(1000, "bfloat16") // 7) == 142

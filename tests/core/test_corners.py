@@ -30,3 +30,8 @@ def test_padding_a_transpose_of_few_rows_reads_only_its_operand(rows, above, dty
     x = np.arange(137 * rows).reshape(137, rows).astype(dtype)
     paddings = {0: ops.Padding(above, 0), 1: ops.Padding(3, 0)}
     check(lambda x: ops.pad(x.mT, paddings), x, exact=True, target=runnable()[target])
+
+
+def test_a_convolution_by_each_of_no_kernels():
+    convolve = plait.vmap(lambda kernel: ops.conv(plait.ones((1, 2, 8)), kernel, [ops.Slide()]))
+    assert plait.jit(convolve)(np.zeros((0, 4, 2, 3), np.float32)).shape == (0, 1, 4, 6)

@@ -201,3 +201,11 @@ def test_a_long_chain_builds_differentiates_and_frees():
     never_computed = chain(plait.asarray(1.0))
     del value, gradient, never_computed
     gc.collect()
+
+
+def test_derivatives_of_16_bit_floats_neither_overflow_nor_stop_counting():
+    assert plait.grad(lambda y: plait.atan2(y, 300))(np.float16(300)) == np.float16(1 / 600)
+    assert plait.grad(plait.max)(np.zeros(1 << 16, np.float16))[0] == 2**-16
+    x, places = plait.zeros(1, dtype="bfloat16"), np.zeros(1023, np.int64)
+    assert plait.grad(lambda x: x[places[:1000]].sum())(x) == 1000
+    assert plait.grad(lambda x: x.at[places].max(0).sum())(x) == 1 / 1024

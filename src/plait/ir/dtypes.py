@@ -46,7 +46,7 @@ def as_dtype(given: Any) -> DType:
         return bfloat16()
     try:
         dtype: DType = np.dtype(given)
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         raise DTypeError(f"{given!r} is not an element type.") from None
     if is_bfloat16(dtype):
         return dtype

@@ -64,18 +64,21 @@ class Expr:
         return _from_products, ([(*monomial, coefficient) for monomial, coefficient in self.terms.items()],)
 
     def __eq__(self, other: object) -> bool:
-        return self._equals(other)
+        return self._equals(other)  # type: ignore[no-any-return]
 
     def __ne__(self, other: object) -> bool:
-        return not self._equals(other)
+        return self._equals(other) ^ True  # type: ignore[no-any-return]
 
-    def _equals(self, other: Any) -> bool:
+    def _equals(self, other: Any) -> Any:
+        """A bool, or an array of them if a user's `other` is an array."""
         if self is other or (type(self) is type(other) is Expr and self.terms == other.terms):
             return True
         oracle = assumptions.current.get()
         if oracle is None or not _asked_by_user(2):
             return False
-        return _is_size(other) and oracle.is_zero(self - other)
+        if _is_size(other):
+            return oracle.is_zero(self - other)
+        return hasattr(other, "__float__") and oracle.value(self) == other
 
     def __lt__(self, other: Size | float) -> bool:
         return (
@@ -492,6 +495,16 @@ def at_most(a: Size, b: Size) -> bool | None:
     if never_negative(b - a):
         return True
     return False if never_negative(a - b - 1) else None
+
+
+def at_most_by_cases(a: Size, b: Size) -> bool:
+    """A slower proof of `a <= b`, which tries both choices of each maximum, and so bounds the length of `x[1:2]`."""
+
+    def holds(atom: Maximum, choice: Size) -> bool:
+        return never_negative(with_atoms(b - a, lambda other: choice if other is atom else None))
+
+    maxima = (atom for monomial in terms_of(b - a) for atom in monomial if isinstance(atom, Maximum))
+    return never_negative(b - a) or any(all(holds(atom, choice) for choice in atom.choices) for atom in maxima)
 
 
 def equal(a: Size, b: Size) -> bool | None:

@@ -16,6 +16,7 @@ from plait.ops.axes import replaced
 from plait.ops.checks import conform, require_at_most, require_equal
 from plait.ops.composite import composite
 from plait.ops.linear import bilinear
+from plait.ops.loops import member_by_member
 from plait.ops.origins import Complaint, complain
 from plait.ops.primitive import NUMBER, Accuracy, Example, Primitive, Site, Sparse, example
 from plait.ops.shapes import moveaxis, permute_dims, reshape
@@ -23,7 +24,7 @@ from plait.ops.slicing import Padding, Span, cut, pad
 from plait.ops.sources import all_batched
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply
-from plait.ops.windows import Window, require_fit
+from plait.ops.windows import Window, require_fit, require_steps
 
 
 class Slide(NamedTuple):
@@ -103,6 +104,8 @@ class Conv(Primitive):
             x, kernel = site.operands
             result = conv(reshape(x, (size * x.shape[1], *x.shape[2:])), kernel, **site.attrs)
             return [reshape(result, (size, x.shape[1], *result.shape[1:]))]
+        if int(size) == 0:
+            return member_by_member(self, site, size)
         # Each member of the batch becomes a set of groups.
         x, kernel = all_batched(site, size)
         wide = reshape(moveaxis(x, 0, 1), (x.shape[1], size * x.shape[2], *x.shape[3:]))
@@ -204,9 +207,7 @@ def conv_transpose(x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: i
     complaint = Complaint("conv_transpose", "as many input channels as its kernel takes", (x.type, kernel.type))
     x = conform(x, replaced(x.shape, 1, kernel.shape[0]), complaint)
     for n, window in zip(x.shape[2:], windows_of(kernel.shape, slides), strict=True):
-        if window.stride < 1 or window.dilation < 1:
-            need = "strides and dilations of at least 1"
-            raise complain("conv_transpose", need, window.stride, window.dilation, kind=ArgumentError)
+        require_steps("conv_transpose", window)
         length = (n - 1) * window.stride + window.reach - window.low - window.high
         require_at_most(1, length, Complaint("conv_transpose", "padding that leaves an output", (x.type, kernel.type)))
     return CONV_TRANSPOSE(x, kernel, slides=tuple(slides), groups=groups)

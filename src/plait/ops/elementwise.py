@@ -205,6 +205,12 @@ def _share_of_extreme(tangent: Tensor, result: Tensor, own: Tensor, other: Tenso
     return where(own == result, where(other == result, tangent * 0.5, tangent), 0)
 
 
+def _over_squares(own: Tensor, other: Tensor) -> Tensor:
+    """`own / (own**2 + other**2)`. In float16 a square overflows from 256."""
+    a, b = widened(own), widened(other)
+    return astype(a / (a * a + b * b), own.dtype)
+
+
 def _product_transposed(cotangent: Tensor, a: Tensor | None, b: Tensor | None) -> Sparse | None:
     return [None, cotangent * a] if a is not None else [cotangent * b, None] if b is not None else None
 
@@ -272,8 +278,8 @@ pow = _row(
 )  # fmt: skip
 atan2 = _row(
     "atan2", 2, FLOAT, np.arctan2,
-    lambda t, y, a, b: t * (b / (a * a + b * b)),
-    lambda t, y, a, b: t * (-a / (a * a + b * b)),
+    lambda t, y, a, b: t * _over_squares(b, a),
+    lambda t, y, a, b: t * -_over_squares(a, b),
     rounds=True,
 )  # fmt: skip
 maximum = _row("maximum", 2, ANY, np.maximum, *_EXTREME, symbolic=sizes.maximum)
@@ -397,8 +403,8 @@ def remainder(a: TensorLike, b: TensorLike) -> Tensor:
 
 
 def floor_divide(a: TensorLike, b: TensorLike) -> Tensor:
-    """Python's `//`."""
+    """Python's `//`, but of floats the floor of the rounded quotient, as the Array API prefers."""
     a, b = promoted(a, b)
     if dtypes.is_float(a.dtype):
-        return floor(a / b)
+        return astype(floor(widened(a) / widened(b)), a.dtype)
     return truncate_divide(a, b) - astype(_rounds_the_other_way(fmod(a, b), b), a.dtype)

@@ -46,11 +46,14 @@ class Folder:
             symbolic = True
         try:
             if symbolic:
-                return self._fold_sizes(op, node, operands)
-            return evaluate(op, operands, node.attrs) if self._affords(node, operands) else None
-        except Error:
-            # It may lie in a branch that is never taken; if not, it fails when the graph runs.
+                results = self._fold_sizes(op, node, operands)
+            else:
+                results = evaluate(op, operands, node.attrs) if self._affords(node, operands) else None
+        except (Error, ValueError, IndexError):
+            # It may lie in a branch that is never taken; if not, it or a check before it fails when the graph runs.
             return None
+        # After a check that is certain to fail, the types promise sizes that the operands cannot give.
+        return results if results and [x.shape for x in results] == [type.shape for type in node.types] else None
 
     def _affords(self, node: Node, operands: Sequence[Array]) -> bool:
         if isinstance(node.op, Primitive) and node.op.is_view:
@@ -64,7 +67,7 @@ class Folder:
         return True
 
     @staticmethod
-    def _fold_sizes(op: Primitive, node: Node, operands: Sequence[Array]) -> tuple[Array] | None:
+    def _fold_sizes(op: Primitive, node: Node, operands: Sequence[Array]) -> tuple[Array, ...] | None:
         types = [*node.types, *(value.type for value in node.operands)]
         if len(node.types) != 1 or any(dtypes.is_float(t.dtype) or _count(t) > _MOST_SYMBOLIC for t in types):
             return None

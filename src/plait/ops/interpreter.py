@@ -1,6 +1,7 @@
 """The NumPy interpreter: slow, simple, and the oracle for all generated code."""
 
 import logging
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -27,7 +28,8 @@ def evaluate(op: Operator, operands: Sequence[Array], attrs: Attrs) -> tuple[Arr
             results = op.reference(*operands, **attrs)
     except (MemoryError, ValueError) as error:
         # NumPy calls an array that no machine could hold a bad value.
-        if isinstance(error, Error) or not (isinstance(error, MemoryError) or "too " in str(error)) or op.calls_python:
+        is_too_large = isinstance(error, MemoryError) or re.search("too |Maximum allowed", str(error))
+        if isinstance(error, Error) or not is_too_large or op.calls_python:
             raise
         raise OutOfMemoryError(f"{op} {current_origin()} needs more memory than there is: {error}") from None
     return tuple(map(np.asarray, results if isinstance(results, tuple) else (results,)))

@@ -73,9 +73,8 @@ class Put(Primitive):
             shares = gathered(where(alone[0], dx / safe_x, 0), where(alone[1], d_updates / safe, 0))
             return shares * put(safe_x, indices, safe, axis, "multiply")
         kept, won = x == result, updates == pick(result, indices, axis)
-        return gathered(where(kept, dx, 0), where(won, d_updates, 0)) / gathered(
-            astype(kept, x.dtype), astype(won, x.dtype)
-        )
+        total = gathered(where(kept, widened(dx), 0), where(won, widened(d_updates), 0))
+        return astype(total / gathered(astype(kept, total.dtype), astype(won, total.dtype)), x.dtype)
 
     def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
         (x, indices, updates), (axis,) = site.operands, touched(site.attrs["axes"])

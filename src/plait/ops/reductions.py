@@ -19,7 +19,7 @@ from plait.ops.elementwise import Elementwise, astype, exp, isnan, log, where, w
 from plait.ops.origins import Complaint
 from plait.ops.primitive import Accuracy, Example, Sample, Site, Sparse, example
 from plait.ops.shapes import broadcast_to, moveaxis, reshape, squeeze
-from plait.ops.sources import dense, positions
+from plait.ops.sources import dense, floating, positions
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply
 
@@ -62,7 +62,8 @@ class Reduce(AlongAxes):
             return reshape(sum(_trailing(tangent, axes) * _product_of_others(_trailing(x, axes)), -1), result.shape)
         # Elements that tie share the derivative evenly.
         wins = x == result
-        return sum(where(wins, tangent, 0), axes, keepdims=True) / sum(astype(wins, x.dtype), axes, keepdims=True)
+        total = sum(where(wins, widened(tangent), 0), axes, keepdims=True)
+        return astype(total / sum(astype(wins, total.dtype), axes, keepdims=True), x.dtype)
 
     def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
         return [broadcast_to(cotangent, site.operands[0].shape)] if self is sum else super().transpose(site)
@@ -107,7 +108,7 @@ def _mean(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
 
 def mean(x: Tensor, axis: AxisChoice = None, keepdims: bool = False) -> Tensor:
     """The mean, as float32 if `x` holds no floats."""
-    return _keeping(_mean, x if dtypes.is_float(x.dtype) else astype(x, dtypes.float32), axis, keepdims, "mean")
+    return _keeping(_mean, floating(x), axis, keepdims, "mean")
 
 
 @composite("logsumexp", example(lambda x: logsumexp(x, 1), (3, 37)))

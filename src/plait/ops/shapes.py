@@ -172,7 +172,7 @@ def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence
 
 def _is_one_or_none(size: Size) -> bool:
     """Such as the length of `x[:1]`, which is 1 unless there is nothing to broadcast it against."""
-    return isinstance(size, Expr) and bool(sizes.at_most(size, 1))
+    return isinstance(size, Expr) and sizes.at_most_by_cases(size, 1)
 
 
 def broadcast_to(x: Tensor, shape: Size | Iterable[Size]) -> Tensor:
@@ -185,9 +185,10 @@ def broadcast_to(x: Tensor, shape: Size | Iterable[Size]) -> Tensor:
         raise complaint.error()
     x = reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
     for axis, (have, want) in enumerate(zip(x.shape, shape, strict=True)):
-        if have != want and _is_one_or_none(have) and not sizes.at_most(want, 1):
-            require_equal((1 - have) * want, 0, complaint)
-            x = conform(ops.pad(x, {axis: ops.Padding(0, 1 - have)}), replaced(x.shape, axis, 1), complaint)
+        if want not in (1, have) and _is_one_or_none(have) and not _is_one_or_none(want):
+            # An empty axis gets an element only if none is wanted, so that a file, which has no checks, invents none.
+            spare = sizes.maximum(1 - have - want, 0)
+            x = conform(ops.pad(x, {axis: ops.Padding(0, spare)}), replaced(x.shape, axis, 1), complaint)
     x = conform(x, [1 if have == 1 else want for have, want in zip(x.shape, shape, strict=True)], complaint)
     axes = tuple(None if have == want else Repeated(want) for have, want in zip(x.shape, shape, strict=True))
     return apply(BROADCAST, x, axes=axes) if any(axes) else x
@@ -202,9 +203,9 @@ def broadcast_shapes(shapes: Sequence[Shape], complaint: Complaint) -> Shape:
 
 def _longer(lengths: list[Size]) -> list[Size]:
     """Without those that will be repeated to match the rest."""
-    if len(set(lengths)) < 2 or all(sizes.at_most(n, 1) for n in lengths):
+    if len(set(lengths)) < 2:
         return lengths
-    return [n for n in lengths if not _is_one_or_none(n)]
+    return [n for n in lengths if not _is_one_or_none(n)] or lengths
 
 
 def broadcast_together(operation: str, *operands: Tensor) -> Sequence[Tensor]:

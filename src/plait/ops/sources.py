@@ -13,7 +13,7 @@ from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Payload, TensorType, type_of
 from plait.ir.sizes import Expr, Shape, Size
 from plait.ops.folding import boxed
-from plait.ops.origins import complain
+from plait.ops.origins import Complaint, complain
 from plait.ops.primitive import Example, Primitive, Site, example
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply
@@ -119,17 +119,31 @@ def _from_python(value: TensorLike, wanted: DType | None) -> Tensor:
     try:
         array = np.array(value)
         if array.dtype == object and any(isinstance(element, Expr) for element in array.flat):
-            elements = tuple(e if isinstance(e, Expr) else int(e) for e in array.flat)
-            return ops.reshape(apply(SIZES, elements=elements), array.shape)
+            return ops.reshape(_from_sizes(list(array.flat), wanted), array.shape)
         if array.dtype.kind not in "biufV" and not all(isinstance(e, int | float) for e in array.flat):
             raise ValueError(f"a {type(value).__name__} of {array.dtype}" if array.ndim else repr(value))
         if not hasattr(value, "dtype"):
             default = dtypes.float32 if array.dtype == dtypes.float64 else array.dtype
+            if array.dtype == object and wanted is not None and dtypes.is_float(wanted):
+                value = array.astype(dtypes.float64)  # bfloat16 takes no integer beyond 64 bits.
             with np.errstate(over="ignore"):
                 array = np.array(value, default if wanted is None else wanted)
     except (ValueError, OverflowError) as error:
         raise complain("asarray", f"a regular array of {wanted or 'numbers'}", error, kind=DTypeError) from None
     return constant(array.astype(dtypes.as_dtype(array.dtype), copy=False))
+
+
+def _from_sizes(elements: Sequence[Any], wanted: DType | None) -> Tensor:
+    """A vector of symbolic sizes and numbers."""
+    if not all(isinstance(e, Expr | int | np.integer) for e in elements):
+        return ops.stack([e if wanted is None else asarray(e, wanted) for e in elements])
+    if wanted is not None and dtypes.is_integer(wanted) and wanted.itemsize < 4:
+        low, high = map(int, dtypes.limits(wanted))
+        for element in elements:
+            complaint = Complaint("asarray", f"a number that fits in {wanted}", (element,), DTypeError)
+            ops.require_at_most(low, element, complaint)
+            ops.require_at_most(element, high, complaint)
+    return apply(SIZES, elements=tuple(e if isinstance(e, Expr) else int(np.int64(e)) for e in elements))
 
 
 def _holds_tensors(items: Sequence[Any]) -> bool:

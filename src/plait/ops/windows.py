@@ -12,7 +12,7 @@ from plait.ir.graph import TensorType
 from plait.ir.sizes import Size
 from plait.ops import reductions
 from plait.ops.axes import AlongAxes, Axes, axis_map, touched
-from plait.ops.checks import require_at_most
+from plait.ops.checks import GREATEST_SIZE, require_at_most
 from plait.ops.composite import composite
 from plait.ops.elementwise import astype, isnan, where, widened
 from plait.ops.origins import Complaint, complain
@@ -120,12 +120,20 @@ def fold(x: Tensor, axis: int, window: Window, length: Size) -> Tensor:
     return pad(reshape(x, (*x.shape[:axis], covered, *x.shape[axis + 2 :])), {axis: Padding(0, length - covered)})
 
 
+def require_steps(operation: str, window: Window) -> None:
+    """Requires a window to move, and by amounts whose offsets cannot wrap round."""
+    if window.stride < 1 or window.dilation < 1:
+        need = "strides and dilations of at least 1"
+        raise complain(operation, need, window.stride, window.dilation, kind=ArgumentError)
+    for amount in (window.stride, window.dilation, window.low, window.high):
+        if isinstance(amount, int) and abs(amount) > GREATEST_SIZE:
+            raise complain(operation, "strides, dilations and padding of at most 2**48", amount, kind=ArgumentError)
+
+
 def require_fit(operation: str, x: Tensor, windows: Mapping[int, Window]) -> None:
     """Requires sensible windows, each no larger than its padded axis."""
     for axis, window in windows.items():
-        if window.stride < 1 or window.dilation < 1:
-            need = "strides and dilations of at least 1"
-            raise complain(operation, need, window.stride, window.dilation, kind=ArgumentError)
+        require_steps(operation, window)
         require_at_most(1, window.size, Complaint(operation, "a window of at least 1", (window.size,)))
         got = (("a window reaching over", window.reach, f"on axis {axis} of", x.type),)
         complaint = Complaint(operation, "a window no larger than the padded input", got)
