@@ -49,6 +49,8 @@ RACES = {
     "silero-8": Race(SILERO, voice, (8, 576, 16000)),
     "ocr-det-3x224x352": Race(OCR_DETECTOR, pages, (3, 224, 352)),
 }
+#: The rows that one figure sums up. The rest are further models, batches and odd sizes.
+HEADLINE = list(RACES)[:8]
 
 SWEEPS = {
     "minilm": Sweep(MINILM, tokens, [(1, 16), (1, 1), (1, 128), (3, 7), (8, 33), (2, 512)]),

@@ -3,20 +3,10 @@
 from collections.abc import Mapping
 from html import escape
 
-from benchmarks.race import Results, was_timed
-from benchmarks.report import PEERS
+from benchmarks.race import Results
+from benchmarks.report import speedups
 
 LEFT, TOP, ROW, WIDTH = 150, 40, 26, 420
-
-
-def speedups(races: Mapping[str, Results]) -> dict[str, float]:
-    """By model, how many times as fast plait is as the faster peer."""
-    return {
-        name: min(results[peer].median_seconds for peer in PEERS if was_timed(results[peer]))
-        / results["plait"].median_seconds
-        for name, results in races.items()
-        if was_timed(results["plait"]) and any(was_timed(results[peer]) for peer in PEERS)
-    }
 
 
 def chart(races: Mapping[str, Results], threads: int) -> str:

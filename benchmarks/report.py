@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from statistics import geometric_mean
 
+from benchmarks.cases import HEADLINE
 from benchmarks.engines import ENGINES
 from benchmarks.race import Results, was_timed
 from benchmarks.worker import Measurement
@@ -26,20 +28,25 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], *, text_columns:
     return "\n".join(map(line, [header, rule, *rows]))
 
 
+def speedups(races: Mapping[str, Results]) -> dict[str, float]:
+    """By model, how many times as fast plait is as the faster peer."""
+    return {
+        name: min(results[peer].median_seconds for peer in PEERS if was_timed(results[peer]))
+        / results["plait"].median_seconds
+        for name, results in races.items()
+        if was_timed(results["plait"]) and any(was_timed(results[peer]) for peer in PEERS)
+    }
+
+
 def race_report(races: Mapping[str, Results], threads: int, rounds: int) -> str:
+    gains = speedups(races)
     speed = table(
-        [
-            "model",
-            *(f"{engine} ms" for engine in ENGINES),
-            *(f"plait / {peer}" for peer in PEERS),
-            "plait error",
-            "openvino error",
-        ],
+        ["model", *(f"{engine} ms" for engine in ENGINES), "speed-up", "plait error", "openvino error"],
         [
             [
                 name,
                 *(_median(results[engine]) for engine in ENGINES),
-                *(_ratio(results["plait"], results[peer]) for peer in PEERS),
+                f"{gains[name]:.2f}" if name in gains else "-",
                 *(_cell(results[engine], lambda m: f"{m.error:.1e}") for engine in ("plait", "openvino")),
             ]
             for name, results in races.items()
@@ -57,10 +64,13 @@ def race_report(races: Mapping[str, Results], threads: int, rounds: int) -> str:
             for name, results in races.items()
         ],
     )
+    if gains.keys() >= set(HEADLINE):
+        mean = geometric_mean(gains[name] for name in HEADLINE)
+        speed += f"\n\nThe geometric mean of the speed-up from {HEADLINE[0]} to {HEADLINE[-1]} is {mean:.2f}."
     versions = ", ".join(map(_with_version, ENGINES))
     return (
         f"{_processor()}; threads: {threads}; rounds: {rounds}; {versions}.\n\n"
-        "Each engine's best median time. A ratio below 1 means that plait is faster. The error is the\n"
+        "Each engine's best median time. The speed-up is plait's over the faster peer. The error is the\n"
         "greatest difference from onnxruntime, as a share of the output's largest value.\n\n"
         f"{speed}\n\nTime from a new process to the first result, and peak memory:\n\n{start}"
     )
@@ -75,10 +85,6 @@ def _median(measurement: Measurement | None) -> str:
         return "failed" if measurement is None else "wrong"
     milliseconds = measurement.median_seconds * 1e3
     return f"{milliseconds:.0f}" if milliseconds >= 99.95 else f"{milliseconds:#.3g}"
-
-
-def _ratio(ours: Measurement | None, theirs: Measurement | None) -> str:
-    return f"{ours.median_seconds / theirs.median_seconds:.2f}" if was_timed(ours) and was_timed(theirs) else "-"
 
 
 def _with_version(package: str) -> str:
