@@ -10,7 +10,7 @@ from plait.ir import sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Node, Operator
 from plait.ir.sizes import Shape, Size, Symbol
-from plait.lowering.spread import SPREAD
+from plait.lowering.spread import SPREAD, span
 from plait.ops.axes import replaced, touched
 from plait.ops.calls import BARRIER
 from plait.ops.checks import RETYPE
@@ -82,10 +82,13 @@ def _unfold(node: Node, index: Index) -> Source:
 
 def _spread(node: Node, index: Index) -> Source:
     axis, window = node.attrs["axis"], node.attrs["window"]
-    start = index[axis] - index[axis + 1] * window.dilation
-    number = start // window.stride
-    guards = (start, node.operands[0].type.shape[axis] - 1 - number, -(start % window.stride))
-    return Source(replaced(index, axis, number), tuple(guard for guard in guards if not sizes.never_negative(guard)))
+    (count, taps), each = node.operands[0].type.shape[axis : axis + 2], span(window)
+    start = index[axis] - index[axis + 1] * each * window.dilation
+    number, beyond = start // window.stride, start % window.stride
+    tap = index[axis + 1] * each + (beyond if each > 1 else 0)
+    guards = (start, count - 1 - number, taps - 1 - tap if each > 1 else -beyond)
+    source = (*index[:axis], number, tap, *index[axis + 2 :])
+    return Source(source, tuple(guard for guard in guards if not sizes.never_negative(guard)))
 
 
 def _pad(node: Node, index: Index) -> Source:
