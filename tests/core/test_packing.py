@@ -9,6 +9,8 @@ from compiling import check, run_compiled, traced
 import plait
 from plait import ops
 from plait.backends.cpu.building import lower
+from plait.backends.cpu.tiles import choose_tile
+from plait.inspection.costs import _traffic
 from plait.kernel.target import host, runnable
 from plait.lowering.packing import PACKING
 
@@ -69,3 +71,20 @@ def test_an_update_does_not_overwrite_what_is_still_to_be_packed():
 
     plait.jit(step)(x)
     np.testing.assert_allclose(w.value, start + x @ start.T, atol=1e-4)
+
+
+def test_what_the_epilogue_reads_too_is_packed_whole():
+    def function(x, w):
+        return ops.reshape(x @ w, (1024 // width, 128, width)) + ops.moveaxis(ops.reshape(w, (128, -1, width)), 1, 0)
+
+    width = choose_tile(1024, np.dtype("float32"), host()).columns
+    arrays = [RANDOM.standard_normal(shape, np.float32) for shape in ((128, 128), (128, 1024))]
+    check(function, *arrays, target=small_cache(host()), roundings=64)
+
+
+def test_its_traffic_is_that_of_its_operands_and_result():
+    function, weights = PRODUCTS["decoded"]
+    *_, node = (
+        n for n in lower(traced(function, [rows(29), weights]), {}, small_cache(host())).nodes if n.op is PACKING
+    )
+    assert _traffic([node], node.results) == 4 * 29 * (DEPTH + COLUMNS) + weights.nbytes

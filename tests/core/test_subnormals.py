@@ -3,6 +3,9 @@ import pytest
 from compiling import run_compiled, traced
 
 from plait import ops
+from plait.backends.cpu.building import lower
+from plait.kernel.target import host
+from plait.ops.sources import CONSTANT
 
 TINY = np.float32(1e-40)
 
@@ -37,3 +40,11 @@ def test_they_count_if_they_come_at_run_time_or_all_are_tiny(peak, frozen):
 def test_other_constants_keep_their_subnormals():
     arrays = [np.zeros(2, np.float32), np.array([1, TINY], np.float32)]
     assert run_compiled(traced(ops.add, arrays), arrays, frozen=(1,))[0].tolist() == [1, TINY]
+
+
+def test_the_uses_of_a_weight_share_one_copy():
+    weights = np.ones((128, 128), np.float32)
+    weights[0, 0] = TINY
+    graph = traced(lambda x, w: ops.tanh(ops.tanh(x @ w) @ w) @ w, [weights[:9], weights])
+    constants = [node for node in lower(graph, {1: weights}, host()).nodes if node.op is CONSTANT]
+    assert sum(node.result.type.nbytes for node in constants) == weights.nbytes

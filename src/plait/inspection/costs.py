@@ -9,7 +9,7 @@ from plait.ir import sizes
 from plait.ir.graph import Graph, Node, Value, subgraphs
 from plait.ir.sizes import Size, Symbol
 from plait.lowering.contraction import CONTRACT
-from plait.lowering.fusion import ALIASES, Fused
+from plait.lowering.fusion import ALIASES, FUSED, Fused
 from plait.ops.checks import RETYPE
 from plait.ops.composite import Composite
 from plait.ops.control import COND
@@ -89,7 +89,8 @@ def _products(node: Node) -> Size:
 
 
 def _traffic(nodes: Sequence[Node], stored: Collection[Value]) -> Size:
-    if isinstance(nodes[0].op, Fused):
+    # The stages of a joined kernel count as plain nodes: what they hand on is not stored.
+    if nodes[0].op is FUSED and len(nodes) == 1:
         body = nodes[0].attrs["body"]
         return _traffic(body.nodes, body.outputs) if body.nodes else 2 * body.outputs[0].type.nbytes
     if all(not node.operands or node.op in (*ALIASES, RETYPE) for node in nodes):

@@ -137,7 +137,8 @@ class _Pieces:
 
     def close(self) -> None:
         deque(self._unclaimed(), maxlen=0)
-        for _ in self._helpers:
+        # An interrupt may have come between a helper's start and its listing.
+        for _ in range(self._most_helpers):
             self._waiting.put(None)
         while self._helpers:
             self._helpers.pop().join()

@@ -13,8 +13,7 @@ class Target:
     triple: str
     cpu: str
     features: frozenset[str]
-    #: Cache sizes in bytes, for one core. The defaults are small enough for any processor of the last decade.
-    level1: int = 32 << 10
+    #: The bytes of one core's second-level cache. The default suits most processors of the last decade.
     level2: int = 512 << 10
     #: Whether code may call the C library's maths, as that for a GPU, real or simulated, may not.
     has_libm: bool = True
@@ -22,7 +21,7 @@ class Target:
     @property
     def description(self) -> str:
         """The same in every process, which the order of a set is not."""
-        return f"{self.triple} {self.cpu} {sorted(self.features)} {self.level1} {self.level2}"
+        return f"{self.triple} {self.cpu} {sorted(self.features)} {self.level2}"
 
     @property
     def is_x86(self) -> bool:
@@ -92,7 +91,7 @@ def host() -> Target:
         raise UnsupportedError(f"plait makes code for x86-64 and AArch64 on Linux and macOS, not for {triple}.")
     features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     target = Target(triple, llvm.get_host_cpu_name(), features)
-    return replace(target, level1=_cache_size(1) or target.level1, level2=_cache_size(2) or target.level2)
+    return replace(target, level2=_cache_size(2) or target.level2)
 
 
 def standard_on_host() -> dict[str, Target]:

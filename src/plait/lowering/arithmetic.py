@@ -24,8 +24,6 @@ class Arithmetic:
         self._derived: dict[Atom, Value] = {}
 
     def bind(self, symbol: Symbol, value: Value) -> Symbol:
-        if symbol in self._values:
-            self._derived.clear()
         self._values[symbol] = value
         return symbol
 

@@ -266,6 +266,11 @@ def owner(value: Value) -> Value:
     return value
 
 
+def stages_of(joined: Graph) -> list[Node]:
+    """The kernels in the body of a node that joins several."""
+    return [node for node in joined.nodes if node.op is FUSED]
+
+
 def copied(value: Value) -> Node:
     """A kernel that copies a value."""
     through = input_value(value.type)

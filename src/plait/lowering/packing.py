@@ -33,8 +33,10 @@ def packer_of(node: Node, uses: Counter[Value], cache: int) -> Node | None:
     anchor = anchor_of(node.attrs["body"]) if node.op is FUSED else None
     if anchor is None or anchor.op is not CONTRACT:
         return None
-    packed, shape = node.operands[node.attrs["body"].inputs.index(anchor.operands[1])], dimensions(anchor)
-    if uses[packed] != 1 or not _is_pointwise(packed.node):
+    body, shape = node.attrs["body"], dimensions(anchor)
+    packed = node.operands[body.inputs.index(anchor.operands[1])]
+    reads = sum(inner.operands.count(anchor.operands[1]) for inner in body.nodes)
+    if uses[packed] != 1 or reads != 1 or not _is_pointwise(packed.node):
         return None
     fits = isinstance(nbytes := panel_bytes(packed, anchor.attrs["batch"]), int) and nbytes <= cache // 2
     repays = sizes.at_most(_LEAST_DEPTH, shape.depth) and typical(shape.rows) <= ROWS_A_PACKING

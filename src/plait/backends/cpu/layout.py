@@ -1,7 +1,8 @@
 """The rewrites that bring a graph to the forms for which the CPU has kernels."""
 
-from plait.backends.cpu import subnormals
+from plait import ops
 from plait.backends.cpu.products import Products
+from plait.backends.cpu.subnormals import Subnormals
 from plait.kernel.target import Target
 from plait.lowering import sums
 from plait.ops.convolution import CONV
@@ -10,8 +11,9 @@ from plait.passes.engine import Rules
 
 
 def layout_rules(target: Target, *, use_winograd: bool = True) -> Rules:
-    rules, products = Rules(), Products(target, use_winograd)
-    rules.extend(subnormals.RULES)
+    rules, subnormals, products = Rules(), Subnormals(), Products(target, use_winograd)
+    rules.on(MATMUL, CONV, optional=True)(subnormals.flush_weights)
+    rules.on(ops.add, optional=True)(subnormals.flush_bias)
     rules.on(MATMUL)(products.lower_matmul)
     rules.on(CONV)(products.lower_conv)
     rules.extend(sums.RULES)

@@ -30,6 +30,7 @@ class Blocking:
         self.depth_blocks = maximum(
             ceil_divide(self.slices, maximum(for_panel // (self.slice_length * step_bytes), 1)), 1
         )
+        assert not packs or self.depth_blocks == 1
         self.slices_each = ceil_divide(self.slices, self.depth_blocks)
 
         self.panels_each: Size = 1

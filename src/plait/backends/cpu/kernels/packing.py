@@ -3,30 +3,26 @@
 from plait.backends.cpu.kernels import pointwise
 from plait.backends.cpu.kernels.contraction import Contraction
 from plait.backends.cpu.kernels.kernel import Kernel
-from plait.ir.graph import Graph, Node
+from plait.ir.graph import Graph
 from plait.ir.sizes import Size
-from plait.lowering.fusion import FUSED, owner
+from plait.lowering.fusion import owner, stages_of
 from plait.lowering.indexing import any_index, flatten
 from plait.lowering.packing import panel_bytes
 from plait.lowering.scalars import Program, anchor_of
 
 
-def _stages(body: Graph) -> list[Node]:
-    return [node for node in body.nodes if node.op is FUSED]
-
-
 def _batch_axes(body: Graph) -> int:
-    anchor = anchor_of(_stages(body)[1].attrs["body"])
+    anchor = anchor_of(stages_of(body)[1].attrs["body"])
     assert anchor is not None
     return int(anchor.attrs["batch"])
 
 
 def scratch_bytes(body: Graph) -> Size:
-    return panel_bytes(_stages(body)[0].result, _batch_axes(body))
+    return panel_bytes(stages_of(body)[0].result, _batch_axes(body))
 
 
 def write(kernel: Kernel, body: Graph) -> None:
-    (packer, product), batch = _stages(body), _batch_axes(body)
+    (packer, product), batch = stages_of(body), _batch_axes(body)
     *operands, result, scratch = kernel.buffers
     buffers = {**dict(zip(body.inputs, operands, strict=True)), product.result: result}
     own = buffers[packer.result] = kernel.arithmetic.address(scratch, kernel.thread, int(scratch_bytes(body)))

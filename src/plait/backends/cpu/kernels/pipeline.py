@@ -4,27 +4,23 @@ from plait.backends.cpu.kernels.contraction import Contraction
 from plait.backends.cpu.kernels.kernel import Kernel
 from plait.backends.cpu.kernels.reduction import Reductions
 from plait.backends.cpu.tiles import COMMON_HEIGHT
-from plait.ir.graph import Graph, Node
+from plait.ir.graph import Graph
 from plait.ir.sizes import Size, ceil_divide
 from plait.kernel.memory import CACHE_LINE
 from plait.lowering.contraction import CONTRACT, Dimensions, dimensions
-from plait.lowering.fusion import FUSED, owner
+from plait.lowering.fusion import owner, stages_of
 from plait.lowering.scalars import Program
 
 # More rows would push the keys and values out of the cache.
 _ROWS = COMMON_HEIGHT
 
 
-def _stages(body: Graph) -> list[Node]:
-    return [node for node in body.nodes if node.op is FUSED]
-
-
 def _dimensions(body: Graph) -> Dimensions:
-    return dimensions(next(node for node in _stages(body)[0].attrs["body"].nodes if node.op is CONTRACT))
+    return dimensions(next(node for node in stages_of(body)[0].attrs["body"].nodes if node.op is CONTRACT))
 
 
 def _block_bytes(body: Graph) -> Size:
-    widest = max(stage.result.type.dtype.itemsize for stage in _stages(body)[:2])
+    widest = max(stage.result.type.dtype.itemsize for stage in stages_of(body)[:2])
     return ceil_divide(_ROWS * _dimensions(body).columns * widest, CACHE_LINE) * CACHE_LINE
 
 
@@ -34,7 +30,7 @@ def scratch_bytes(body: Graph) -> Size:
 
 
 def write(kernel: Kernel, body: Graph) -> None:
-    arithmetic, stages, shape = kernel.arithmetic, _stages(body), _dimensions(body)
+    arithmetic, stages, shape = kernel.arithmetic, stages_of(body), _dimensions(body)
     *operands, result, scratch = kernel.buffers
     cycles = shape.batch * shape.rows * shape.columns * (shape.depth + 16) // kernel.target.lanes
     with kernel.tasks([shape.batch, ceil_divide(shape.rows, _ROWS)], cycles) as (member, block):
