@@ -294,3 +294,12 @@ def test_kernels_that_differ_only_in_their_symbols_are_made_once(caplog):
     inputs = {"a": np.ones(3, np.float32), "b": np.zeros(50_000, np.float32), "c": np.ones(0, np.float32)}
     for x, y in zip(inputs.values(), fast.run(inputs).values(), strict=True):
         np.testing.assert_allclose(y, np.exp(x), rtol=1e-6)
+
+
+def test_a_fixed_size_beyond_64_bits_fails_to_allocate():
+    def function(x):
+        huge = plait.broadcast_to(x.sum(), (2**42, 1)) + plait.broadcast_to(x.max(), (2**20,))
+        return plait.cumulative_sum(huge, axis=0)[5, 5]
+
+    with pytest.raises(plait.OutOfMemoryError):
+        plait.jit(function)(np.ones(3, np.float32))

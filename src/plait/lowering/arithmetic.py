@@ -87,7 +87,7 @@ class Arithmetic:
     def _terms(self, size: Size) -> list[Value]:
         terms = []
         for monomial, coefficient in sizes.terms_of(size).items():
-            factors = [self.function.index(coefficient)] if coefficient != 1 or not monomial else []
+            factors = [self._number(coefficient)] if coefficient != 1 or not monomial else []
             factors += map(self._atom, monomial)
             terms.append(reduce(self._multiply, sorted(factors, key=_innermost_last)))
         return sorted((term for term in terms if term.number != 0), key=_innermost_last)
@@ -118,6 +118,9 @@ class Arithmetic:
             sign = numerator >> 63
             quotient = _unsigned_quotient(numerator ^ sign, safe) ^ sign
         return quotient if isinstance(atom.divisor, int) else select(divisor > 0, quotient, 0)
+
+    def _number(self, number: int) -> Value:
+        return self.function.index(number)
 
     def _add(self, a: Value, b: Value) -> Value:
         return a + b

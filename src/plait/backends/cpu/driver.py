@@ -29,6 +29,7 @@ _CYCLES_PER_THREAD = 4000
 # A turn of a loop counts for this many cycles besides its kernels', since their estimates can be far too low.
 _CYCLES_PER_TURN = reentry.CYCLES_BETWEEN_LOOKS // 64
 ALIGNMENT = 64
+_GREATEST_INTEGER = 2**63 - 1
 # Where a tuple keeps its items, and an ndarray its address. Python's and NumPy's C interfaces fix both.
 _TUPLE_ITEMS, _NDARRAY_DATA = tuple.__basicsize__, object.__basicsize__
 
@@ -42,6 +43,9 @@ class _Launch(NamedTuple):
 
 class Saturating(Arithmetic):
     """A size that would overflow sticks at the greatest integer, and so fails to allocate."""
+
+    def _number(self, number: int) -> Value:
+        return self.function.index(max(min(number, _GREATEST_INTEGER), -_GREATEST_INTEGER))
 
     def _add(self, a: Value, b: Value) -> Value:
         return intrinsic("sadd.sat", a, b)

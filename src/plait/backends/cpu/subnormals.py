@@ -59,4 +59,5 @@ def _without_subnormals(array: Array) -> Array | None:
     is_subnormal = (array < _LEAST_NORMAL) & (array > -_LEAST_NORMAL) & (array != 0)
     if not is_subnormal.any() or not np.abs(array).max() >= _LEAST_PEAK:
         return None
-    return np.where(is_subnormal, np.float32(0), array)
+    # A read-only array keeps its identity in the graph.
+    return ops.constant(np.where(is_subnormal, np.float32(0), array)).compute()
