@@ -14,8 +14,10 @@ BENCH_VENV := .venv-bench
 demo: $(VENV)/demo.stamp
 	$(VENV)/bin/python examples/demo.py
 
+# Many tests start a process, which would compile plait again wherever Python is told to write no bytecode.
 test: $(VENV)/dev.stamp
-	$(VENV)/bin/python -m pytest -n auto $(ARGS)
+	$(VENV)/bin/python -m compileall -q src
+	$(VENV)/bin/python -m pytest -n auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/dev.stamp
 	$(VENV)/bin/ruff check .

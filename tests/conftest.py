@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -7,6 +8,11 @@ import plait
 
 # Tests neither use nor fill the user's cache. Those of the cache give it a folder of their own.
 os.environ["PLAIT_CACHE_DIR"] = ""
+
+
+def pytest_collection_finish():
+    """Else each full collection would go through all the thousands of tests."""
+    gc.freeze()
 
 
 @pytest.fixture(params=["interpreted", "compiled"])
