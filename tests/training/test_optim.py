@@ -169,3 +169,25 @@ def test_half_precision_parameters_have_wider_moments():
 def test_mistakes(mistake, words):
     with pytest.raises(plait.Error, match=words):
         mistake()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: optim.Adam(betas=(0.5, 0.5)),
+        lambda: optim.SGD(momentum=0.75),
+        lambda: optim.RMSprop(alpha=0.75, momentum=0.75, centered=True),
+    ],
+)
+def test_moments_fade_to_zero_and_not_to_subnormal_numbers(make):
+    p, opt = plait.Parameter(np.ones(1, np.float32)), make()
+    step = plait.jit(lambda g: opt.update(p, g))
+    for gradient in [1, *[0] * 400]:
+        step(np.array([gradient], np.float32))
+    moments = [x for x in opt.state_dict(p).values() if x.shape == (1,)]
+    assert moments and not np.any(moments)
+
+
+def test_a_variance_that_has_faded_is_not_negative():
+    steps = path(optim.RMSprop(alpha=0.5, centered=True), np.full((9, 1), 5e-20), start=np.ones(1, np.float32))
+    assert (steps == 1).all()

@@ -1,4 +1,4 @@
-"""The optimisers. Each update becomes one kernel, so all that the elements share is worked out in `_scalars`."""
+"""The optimisers. An update is one sweep over the elements, so all that they share is worked out in `_scalars`."""
 
 from collections.abc import Sequence
 from typing import Unpack
@@ -10,9 +10,15 @@ from plait.settings import amount
 
 
 def _blend(average: Variable, x: Tensor, keep: float) -> Tensor:
-    blended = average.value * keep + x * (1 - keep)
-    average.value = blended
-    return blended
+    return _fade(average, keep, x * (1 - keep))
+
+
+def _fade(moment: Variable, keep: float, addend: Tensor) -> Tensor:
+    """Where gradients stop, a moment would sink among the subnormal numbers and stay there, slowing every step."""
+    faded = moment.value * keep + addend
+    kept: Tensor = plait.where(abs(faded) < plait.finfo(faded.dtype).smallest_normal, 0, faded)
+    moment.value = kept
+    return kept
 
 
 class SGD(Optimizer):
@@ -43,9 +49,8 @@ class SGD(Optimizer):
     def _moved(self, p: Tensor, g: Tensor, state: State, scalars: Sequence[Tensor]) -> Tensor:
         (rate, share), g = scalars, self._decayed(p, g)
         if self.momentum:
-            velocity = state["momentum_buffer"]
-            velocity.value = self.momentum * velocity + (share * g if self.dampening else g)
-            g = g + self.momentum * velocity if self.nesterov else velocity.value
+            velocity = _fade(state["momentum_buffer"], self.momentum, share * g if self.dampening else g)
+            g = g + self.momentum * velocity if self.nesterov else velocity
         return p - rate * g
 
 
@@ -103,11 +108,10 @@ class RMSprop(Optimizer):
         variance = _blend(state["square_avg"], g * g, self.alpha)
         if self.centered:
             mean = _blend(state["grad_avg"], g, self.alpha)
-            variance = variance - mean * mean
+            variance = plait.maximum(variance - mean * mean, 0)
         direction = g / (plait.sqrt(variance) + self.eps)
         if self.momentum:
-            velocity = state["momentum_buffer"]
-            direction = velocity.value = self.momentum * velocity + direction
+            direction = _fade(state["momentum_buffer"], self.momentum, direction)
         return p - rate * direction
 
 
