@@ -7,12 +7,13 @@ import optree
 
 from plait import ops
 from plait.api.devices import Host
+from plait.api.snapshots import Same, Snapshots
 from plait.api.trees import is_tensor_like
 from plait.errors import DTypeError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ops import Tensor
-from plait.state.module import PLAIN, Module, contents
+from plait.state.module import Module
 from plait.state.variable import Variable
 
 _LEAST, _GREATEST = dtypes.limits(dtypes.int64)
@@ -21,7 +22,7 @@ _LEAST, _GREATEST = dtypes.limits(dtypes.int64)
 class Call:
     """Arrays, Python numbers, and the `family`: everything else about the arguments, sizes apart."""
 
-    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], device: Host) -> None:
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], device: Host, snapshots: Snapshots) -> None:
         # The structure ignores the order of a dict's keys, but a function may not.
         orders: list[tuple[Hashable, ...]] = []
 
@@ -35,7 +36,9 @@ class Call:
         self.numbers: list[float] = []
         described: list[Any] = []
         for leaf in self._leaves:
-            if _is_number(leaf):
+            if isinstance(leaf, Module):
+                described.append(snapshots.of(leaf))
+            elif _is_number(leaf):
                 self.numbers.append(leaf)
                 described.append(type(leaf))
             elif _is_array(leaf):
@@ -72,39 +75,9 @@ def _is_array(leaf: Any) -> bool:
     return is_tensor_like(leaf) and type(leaf) not in (bool, int) and not isinstance(leaf, Variable)
 
 
-class _Same:
-    """Compares by identity."""
-
-    def __init__(self, item: object) -> None:
-        self._item = item
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other._item is self._item
-
-    def __hash__(self) -> int:
-        return id(self._item)
-
-    def __repr__(self) -> str:
-        return f"a {type(self._item).__name__}"
-
-
-def _setting(item: Any) -> Hashable:
-    if isinstance(item, Module | Variable):
-        return _Same(item)
-    try:
-        hash(item)
-    except TypeError:
-        return _Same(item)
-    return cast(Hashable, item)
-
-
 def _static(leaf: Any) -> Hashable:
-    """A module counts as the same while it holds the same layers, variables and settings. 1 is not 1.0."""
-    if isinstance(leaf, Module):
-        parts: list[Hashable] = [(name, type(x), x if type(x) in PLAIN else _setting(x)) for name, x in contents(leaf)]
-        return tuple(parts)
     if isinstance(leaf, Variable):
-        return _Same(leaf)
+        return Same(leaf)
     try:
         hash(leaf)
     except TypeError:

@@ -14,6 +14,7 @@ from plait.api.annotations import checked
 from plait.api.calls import Call
 from plait.api.devices import Compiler, Host, device_named
 from plait.api.model import Model
+from plait.api.snapshots import Snapshots
 from plait.api.specialization import Specialization, specialize
 from plait.api.trees import with_tensors
 from plait.errors import ShapeError
@@ -52,7 +53,7 @@ def jit(
         return _watching(owner, function, threads=threads, winograd=winograd, dynamic=dynamic, device=device)
     place = device_named(device)
     cache = _Cache(function, place, functools.partial(place.compiler, threads, winograd=winograd), dynamic)
-    remembered = cache.remembered
+    remembered, snapshots = cache.remembered, Snapshots()
 
     @functools.wraps(function, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -80,8 +81,8 @@ def jit(
                         pass
                 # Arrays that have to be converted must not come this way again.
                 is_native = all(array.dtype in dtypes.NATIVE for array in arrays)
-                return cache.call(Call(args, kwargs, place), tuple(key) if is_native else None)
-        return cache.call(Call(args, kwargs, place), None)
+                return cache.call(Call(args, kwargs, place, snapshots), tuple(key) if is_native else None)
+        return cache.call(Call(args, kwargs, place, snapshots), None)
 
     return wrapper
 

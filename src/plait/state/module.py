@@ -16,9 +16,6 @@ from plait.state.variable import Parameter, Variable, advance_epoch, setting
 _M = TypeVar("_M", bound="Module")
 _evaluating = ContextVar("evaluating", default=False)
 
-#: The types of the usual settings, which hold nothing further and can be hashed.
-PLAIN = frozenset({bool, int, float, str, frozenset, type(None)})
-
 
 class Module:
     """The base of layers and models. A subclass sets attributes and defines `forward`."""
@@ -187,23 +184,21 @@ def dotted(outer: str, inner: object) -> str:
 
 def held(module: Module) -> Iterator[tuple[str, Any]]:
     """What a module holds itself, in containers too, by dotted name. Other modules are not opened."""
-    return _walk(module, opens_modules=False)
+    return _walk(module, {}, opens_modules=False)
 
 
-def contents(module: Module) -> Iterator[tuple[str, Any]]:
-    """The module, those inside it, and all that they hold, by dotted name. What is shared is opened only once."""
-    return _walk(module, opens_modules=True)
+def contents(module: Module, opened: dict[int, Any] | None = None) -> Iterator[tuple[str, Any]]:
+    """The module, those inside it, and all that they hold, by dotted name. What is shared is opened only once.
+
+    `opened` collects the modules, mappings and lists, by id.
+    """
+    return _walk(module, {} if opened is None else opened, opens_modules=True)
 
 
-def _walk(module: Module, *, opens_modules: bool) -> Iterator[tuple[str, Any]]:
-    opened: set[int] = set()
+def _walk(module: Module, opened: dict[int, Any], *, opens_modules: bool) -> Iterator[tuple[str, Any]]:
     pending: list[tuple[str, Any]] = [("", module)]
     while pending:
         name, item = pending.pop()
-        # jit walks its arguments in every call, and most of what it meets is a plain setting.
-        if type(item) in PLAIN:
-            yield name, item
-            continue
         is_module = isinstance(item, Module)
         is_closed = id(item) in opened or (is_module and not opens_modules and name != "")
         children = None if is_closed else _children(item)
@@ -211,7 +206,7 @@ def _walk(module: Module, *, opens_modules: bool) -> Iterator[tuple[str, Any]]:
             yield name, item
         if children is not None:
             if not isinstance(item, tuple):
-                opened.add(id(item))
+                opened[id(item)] = item
             pending.extend(reversed([(dotted(name, key), child) for key, child in children]))
 
 
