@@ -11,10 +11,7 @@ from plait.ir.graph import Node, Value
 from plait.ir.sizes import Size, typical
 from plait.lowering.contraction import CONTRACT, dimensions
 from plait.lowering.fusion import FUSED, Fused
-from plait.lowering.indexing import VIEWS
-from plait.lowering.mixing import MIX
-from plait.lowering.scalars import anchor_of
-from plait.ops.elementwise import Elementwise
+from plait.lowering.scalars import anchor_of, is_pointwise
 
 #: Its body holds the fused node that packs, and the one that multiplies.
 PACKING = Fused("packing", registered=False)
@@ -36,15 +33,9 @@ def packer_of(node: Node, uses: Counter[Value], cache: int) -> Node | None:
     body, shape = node.attrs["body"], dimensions(anchor)
     packed = node.operands[body.inputs.index(anchor.operands[1])]
     reads = sum(inner.operands.count(anchor.operands[1]) for inner in body.nodes)
-    if uses[packed] != 1 or reads != 1 or not _is_pointwise(packed.node):
+    if uses[packed] != 1 or reads != 1 or packed.node.op is not FUSED or not is_pointwise(packed.node.attrs["body"]):
         return None
     fits = isinstance(nbytes := panel_bytes(packed, anchor.attrs["batch"]), int) and nbytes <= cache // 2
     repays = sizes.at_most(_LEAST_DEPTH, shape.depth) and typical(shape.rows) <= ROWS_A_PACKING
     is_large = typical(packed.type.nbytes) > cache // 4
     return packed.node if shape.batch == 1 and fits and repays and is_large else None
-
-
-def _is_pointwise(node: Node) -> bool:
-    if node.op is not FUSED or anchor_of(body := node.attrs["body"]) or any(n.op is MIX for n in body.nodes):
-        return False
-    return body.outputs[0].node.op in VIEWS or isinstance(body.outputs[0].node.op, Elementwise)

@@ -13,6 +13,7 @@ from plait.lowering.contraction import CONTRACT
 from plait.lowering.indexing import ONE_TO_ONE, VIEWS, Guards, Index, any_index, fill_of, fills_with_zeros, flatten
 from plait.lowering.mixing import MIX, Matrix
 from plait.ops.axes import replaced, touched
+from plait.ops.elementwise import Elementwise
 from plait.ops.gathering import TAKE
 from plait.ops.reductions import Reduce
 from plait.ops.shapes import BROADCAST
@@ -124,6 +125,13 @@ class Product(Scalar):
 
 def anchor_of(body: Graph) -> Node | None:
     return next((node for node in body.nodes if node.op is CONTRACT or isinstance(node.op, Reduce)), None)
+
+
+def is_pointwise(body: Graph) -> bool:
+    """Whether a fused graph makes each element by itself, from views and element-wise nodes."""
+    last = body.outputs[0].node.op
+    is_plain = not anchor_of(body) and all(node.op is not MIX for node in body.nodes)
+    return is_plain and (last in VIEWS or isinstance(last, Elementwise))
 
 
 class Program:

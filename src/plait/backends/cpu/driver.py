@@ -1,16 +1,16 @@
 """The code of a whole run: checks, the arena's layout, branches and launches."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
 from itertools import islice
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
-from plait.backends.cpu import frame, kernels, pool, reentry, runtime
+from plait.backends.cpu import frame, pool, reentry, runtime
 from plait.backends.cpu.image import DO_STEP, PYTHON_RAISED, RUN, RUN_ARRAYS, RUN_HANDLERS, PythonStep
-from plait.backends.cpu.kernels.kernel import PARAMETERS, Kernel
+from plait.backends.cpu.launches import Kernels
 from plait.ir import sizes
-from plait.ir.graph import Node, Operator, all_symbols, bare_symbols, detached, structure
+from plait.ir.graph import Node, Operator, bare_symbols, detached
 from plait.ir.sizes import Size, Symbol
 from plait.kernel import memory
 from plait.kernel.function import Function, Module
@@ -18,6 +18,7 @@ from plait.kernel.values import I32, I64, PTR, U8, Value, intrinsic, maximum, mi
 from plait.lowering.arithmetic import Arithmetic
 from plait.lowering.fusion import Fused
 from plait.lowering.planning import Plan, Stage, Step
+from plait.lowering.sweeps import sweeps
 from plait.ops.checks import BIND_SIZE, GREATEST_SIZE
 from plait.ops.control import COND
 from plait.ops.loops import SCAN, WHILE
@@ -32,13 +33,6 @@ ALIGNMENT = 64
 _GREATEST_INTEGER = 2**63 - 1
 # Where a tuple keeps its items, and an ndarray its address. Python's and NumPy's C interfaces fix both.
 _TUPLE_ITEMS, _NDARRAY_DATA = tuple.__basicsize__, object.__basicsize__
-
-
-class _Launch(NamedTuple):
-    kernel: str
-    tasks: Size
-    cycles: Size
-    can_fail: bool
 
 
 class Saturating(Arithmetic):
@@ -119,8 +113,7 @@ class Driver:
     ) -> None:
         self._module, self._plan, self._threads, self._separate = module, plan, threads, separate
         self._heeds_signals, self._loop_depth = heeds_signals, 0
-        self._launches: dict[Hashable, list[_Launch]] = {}
-        self._stand_ins: list[Symbol] = []
+        self._kernels = Kernels(module, plan, threads)
         # These become the fields of an `Image`.
         self.failures: list[Node | None] = [None]
         self.python_steps: list[PythonStep] = []
@@ -154,7 +147,7 @@ class Driver:
 
     @property
     def kernel_count(self) -> int:
-        return sum(map(len, self._launches.values()))
+        return self._kernels.count
 
     def _call(self, caller: _Part, stages: Iterable[Stage]) -> None:
         actions = self._actions(stages)
@@ -171,12 +164,13 @@ class Driver:
             yield from (partial(self._check, node=node) for node in stage.checks)
             for slots in [[slot] for slot in stage.slots] if self._separate else [stage.slots] * bool(stage.slots):
                 yield partial(self._lay_out, needs={slot.word: slot.needs for slot in slots})
-            for step in stage.steps:
-                yield partial(self._writer(step.node), step=step, bound=stage.bound)
+            for steps in sweeps(stage.steps) if self.timers is None else ([step] for step in stage.steps):
+                if isinstance(steps[0].node.op, Fused):
+                    yield partial(self._launch, steps=steps)
+                else:
+                    yield partial(self._writer(steps[0].node), step=steps[0], bound=stage.bound)
 
     def _writer(self, node: Node) -> Callable[..., None]:
-        if isinstance(node.op, Fused):
-            return self._launch
         writers: dict[Operator, Callable[..., None]] = {
             BIND_SIZE: self._bind_size,
             COND: self._cond,
@@ -271,39 +265,23 @@ class Driver:
         results = zip(step.results, step.node.types, strict=True)
         self.python_steps.append(PythonStep(detached(step.node), list(operands), list(results)))
 
-    def _launch(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
-        function, body = part.function, step.node.attrs["body"]
-        symbols = sizes.in_order(all_symbols(step.node).union(*(sizes.symbols_in(t.shape) for t in body.input_types)))
-        buffers = [*step.operands, *step.results, *step.spares]
-        table = self._module.table(I32, [*buffers, *(self._plan.symbols[symbol] for symbol in symbols)])
-        # Kernels get symbols by position, so those that differ only in their symbols are the same.
-        self._stand_ins += (Symbol("size") for _ in symbols[len(self._stand_ins) :])
-        stand_ins = dict(zip(symbols, self._stand_ins, strict=False))
-        key, actual = structure(body, stand_ins), {stand_in: symbol for symbol, stand_in in stand_ins.items()}
-        if key not in self._launches:
-            self._launches[key] = [self._kernel(write, len(buffers), stand_ins) for write in kernels.writers(step.node)]
+    def _launch(self, part: _Part, steps: list[Step]) -> None:
+        function, node = part.function, steps[0].node
         started = None if self.timers is None else pool.now(function)
-        for launch in self._launches[key]:
-            arguments = (part.frame, function.address_of(table))
-            cycles = sizes.substitute(launch.cycles, actual)
-            tasks, threads = part.exact.value(sizes.substitute(launch.tasks, actual)), cycles // _CYCLES_PER_THREAD
+        for launch in self._kernels.launches(steps):
+            arguments = (part.frame, function.address_of(self._module.table(I32, launch.words)))
+            tasks, threads = part.exact.value(launch.tasks), launch.cycles // _CYCLES_PER_THREAD
             if self._threads == 1 or sizes.at_most(threads, 1):
                 function.run(launch.kernel, *arguments, function.index(0), tasks, function.index(0))
             else:
                 count = minimum(part.exact.value(threads), self._threads)
                 function.run_external(pool.LAUNCH, function.address_of(launch.kernel), *arguments, tasks, count)
-            if self._heeds_signals and self._loop_depth and not sizes.at_most(cycles, _CYCLES_PER_TURN):
-                part.spend(cycles)
+            if self._heeds_signals and self._loop_depth and not sizes.at_most(launch.cycles, _CYCLES_PER_TURN):
+                part.spend(launch.cycles)
             if launch.can_fail:
-                self._fail_if(part, frame.read(I64, part.frame, frame.FAILED).ne(0), body.outputs[0].node)
+                failed = frame.read(I64, part.frame, frame.FAILED).ne(0)
+                self._fail_if(part, failed, node.attrs["body"].outputs[0].node)
         if self.timers is not None and started is not None:
-            word = self.timers[step.node] = self._plan.new_words(2)
+            word = self.timers[node] = self._plan.new_words(2)
             frame.write(frame.read(I64, part.frame, word) + (pool.now(function) - started), part.frame, word)
             frame.write(frame.read(I64, part.frame, word + 1) + 1, part.frame, word + 1)
-
-    def _kernel(self, write: Callable[[Kernel], None], buffers: int, stand_ins: Mapping[Symbol, Symbol]) -> _Launch:
-        with self._module.function("kernel", PARAMETERS) as function:
-            kernel = Kernel(function, buffers, list(stand_ins), self._threads)
-            write(kernel)
-        tasks, cycles = (sizes.substitute(size, stand_ins) for size in (kernel.task_count, kernel.cycles))
-        return _Launch(function.name, tasks, cycles, kernel.can_fail)

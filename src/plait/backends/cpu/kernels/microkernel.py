@@ -14,6 +14,8 @@ from plait.kernel.values import BOOL, I64, PTR, Type, Value, multiply_add
 from plait.lowering.arithmetic import Arithmetic
 
 _LONGEST_UNROLLED = 4
+# Beside more pointers to rows, x86 has no register for the one that fetches them ahead.
+_MOST_ROWS_FETCHED = 8
 
 
 class Microkernel(NamedTuple):
@@ -77,7 +79,7 @@ class Microkernel(NamedTuple):
             next_rows = Variable(starts[-1].offset(length, size))
             for offsets in self._turns(arithmetic, [arithmetic.name(length), *self.lengths], self.strides):
                 here, fetched = panel.get(), ahead.get()
-                if self.strides == (1,):
+                if self.strides == (1,) and rows <= _MOST_ROWS_FETCHED:
                     for line in range(0, turn_bytes := len(offsets) * rows * size, CACHE_LINE):
                         memory.prefetch(next_rows.get().offset(line))
                     next_rows.set(next_rows.get().offset(turn_bytes))
