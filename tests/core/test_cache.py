@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -16,6 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import plait
 from plait import ops
+from plait.api import inputs, loading
 from plait.cache import entries, store
 from plait.ir import sizes
 from plait.ir.sizes import Symbol
@@ -93,6 +95,27 @@ def test_a_file_is_known_by_all_its_content(folder, tmp_path):
             onnx.save(onnx.load(path), path, save_as_external_data=external, location="weights")
             assert_array_equal(plait.load(path).interpret(feeds)["output"], original.interpret(feeds)["output"])
     assert plait.load(path, sizes={"n": 3}).inputs["x"].shape == (3, 600)
+
+
+def test_a_settled_file_is_read_again_only_if_it_has_changed(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "_CLOCK_TICK_NANOSECONDS", 0)
+    monkeypatch.setattr(loading, "file_digest", digest := Mock(wraps=loading.file_digest))
+    path, feeds = tmp_path / "model.onnx", {"x": X, "i": 599}
+    for last in (1, -1):
+        (original := model(last)).save(other := tmp_path / "other.onnx")
+        path.write_bytes(other.read_bytes())
+        os.utime(path, (0, 0))
+        for _ in range(2):
+            assert_array_equal(plait.load(path).interpret(feeds)["output"], original.interpret(feeds)["output"])
+    assert digest.call_count == 2
+
+
+def test_a_model_from_the_cache_takes_inputs_as_they_are(folder, tmp_path, monkeypatch):
+    model().save(path := tmp_path / "model.onnx")
+    fast = [plait.load(path) for _ in range(2)][-1].compile()
+    monkeypatch.setattr(inputs, "on_host", convert := Mock())
+    fast.run({"x": X, "i": np.array(599)})
+    convert.assert_not_called()
 
 
 def test_a_graph_that_calls_python_is_not_kept(folder):

@@ -92,7 +92,9 @@ def as_input(name: str, port: Port, value: Any) -> Array:
     """`value` as a contiguous, aligned array of the input's element type. Its shape is not checked here."""
     if (
         type(value) is np.ndarray
-        and value.dtype is port.dtype
+        # A type that came from the cache is equal to NumPy's own, but is another object.
+        and port.dtype is not None
+        and value.dtype == port.dtype
         and (flags := value.flags).c_contiguous
         and flags.aligned
     ):

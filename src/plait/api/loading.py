@@ -1,10 +1,12 @@
 """`plait.load`: reads a file, cuts it as asked, and keeps the outcome in the cache."""
 
 import os
+import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from plait.api.assembling import Loaded, assembled, with_general_graph
@@ -12,7 +14,7 @@ from plait.api.inputs import Spec
 from plait.api.model import Model
 from plait.api.registration import registrations, uses_registered
 from plait.cache import store
-from plait.cache.keys import file_digest, file_stamp, graph_digest, key_of
+from plait.cache.keys import Stamp, file_digest, file_stamp, graph_digest, key_of
 from plait.errors import ArgumentError, DTypeError, Error
 from plait.formats.onnx.cutting import cut, labels_in, pinned, redeclared, require_inputs, require_pins, require_tensors
 from plait.formats.onnx.importer import require_supported
@@ -21,6 +23,9 @@ from plait.formats.onnx.source import Declaration, Metadata, SourceGraph
 from plait.ir.garbage import collecting_rarely
 from plait.ir.graph import TensorType, calls_python
 from plait.ir.sizes import Size
+
+# The coarsest that a file system has.
+_CLOCK_TICK_NANOSECONDS = 2_000_000_000
 
 
 def load(
@@ -46,7 +51,7 @@ def load(
     if path is None or store.folder() is None or not (stamp := file_stamp(path)):
         return assembled(_import(source, starts, ends, pins, overrides))
     key = key_of(
-        "model", file_digest(path), starts, ends, list(pins.items()), list(overrides.values()), registrations()
+        "model", _digest(path, stamp), starts, ends, list(pins.items()), list(overrides.values()), registrations()
     )
 
     def is_whole(loaded: Loaded) -> bool:
@@ -59,6 +64,13 @@ def load(
     return assembled(
         store.remembered(key, lambda: _import(source, starts, ends, pins, overrides), is_whole, mapped=True)
     )
+
+
+def _digest(path: Path, stamp: Stamp) -> str:
+    """It takes a second a gigabyte, so it is kept under the stamp, if any later write is sure to change that."""
+    is_settled = time.time_ns() - stamp.changed > _CLOCK_TICK_NANOSECONDS
+    key = key_of("digest", os.path.abspath(path), stamp)
+    return store.remembered(key, lambda: file_digest(path), lambda _: is_settled and file_stamp(path) == stamp)
 
 
 @collecting_rarely()

@@ -7,7 +7,7 @@ import sys
 import weakref
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,14 +38,25 @@ def remember_digest(array: Array, digest: str) -> None:
     weakref.finalize(array, _digests.pop, id(array), None).atexit = False
 
 
-def file_stamp(path: Path) -> tuple[int, ...] | None:
-    """What changes when a file does. None unless it is a plain file that can be read."""
+class Stamp(NamedTuple):
+    """What changes when a file does. No program can set `changed`."""
+
+    device: int
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+
+def file_stamp(path: Path) -> Stamp | None:
+    """None unless it is a plain file that can be read."""
     try:
         status = path.stat()
     except (OSError, ValueError):
         return None
     readable = stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK)
-    return (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) if readable else None
+    stamp = Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return stamp if readable else None
 
 
 def file_digest(path: Path) -> str:
