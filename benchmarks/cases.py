@@ -25,6 +25,8 @@ class Race(NamedTuple):
     arguments: tuple[int, ...]
     #: Whether its outputs are compared by angle, since rounding to bytes magnifies last-bit differences.
     quantized: bool = False
+    #: The engine whose outputs the others must match.
+    reference: str = "onnxruntime"
 
 
 class Sweep(NamedTuple):
@@ -42,7 +44,8 @@ RACES = {
     "whisper-enc": Race(WHISPER_ENCODER, noise, WHISPER_ENCODER.input_shape),
     "silero": Race(SILERO, voice, (1, 576, 16000)),
     "ocr-det": Race(OCR_DETECTOR, pages, (1, 480, 640)),
-    "piper": Race(PIPER, phonemes, (60,)),
+    # Here onnxruntime is itself as far from a float64 run as the tolerance allows, and OpenVINO a quarter of that.
+    "piper": Race(PIPER, phonemes, (60,), reference="openvino"),
     "ocr-rec": Race(OCR_READER, pages, (1, 48, 320)),
     "ocr-cls": Race(OCR_TURNER, pages, (6, 48, 192)),
     "minilm-8x37": Race(MINILM, tokens, (8, 37)),

@@ -46,5 +46,10 @@ def load_openvino(path: Path, threads: int) -> Runner:
     return lambda inputs: list(request.infer(inputs, share_inputs=True).values())
 
 
+def load_reference(engine: str, path: Path) -> Runner:
+    """An engine whose outputs others are checked against."""
+    return load_onnxruntime(path, 1, exact=True) if engine == "onnxruntime" else ENGINES[engine](path, 1)
+
+
 #: By the name of the package.
 ENGINES = {"plait": load_plait, "onnxruntime": load_onnxruntime, "openvino": load_openvino}

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.cases import Race
-from benchmarks.engines import ENGINES, load_onnxruntime
+from benchmarks.engines import ENGINES, load_reference
 from benchmarks.worker import EXPECTED_FILE, INPUTS_FILE, MEASUREMENT_FILE, Measurement
 
 #: By engine; None for one whose process failed.
@@ -25,7 +25,7 @@ def run_race(race: Race, threads: int, rounds: int) -> Results:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         np.savez(folder / INPUTS_FILE, **inputs)
-        np.savez(folder / EXPECTED_FILE, *load_onnxruntime(model, 1, exact=True)(inputs))
+        np.savez(folder / EXPECTED_FILE, *load_reference(race.reference, model)(inputs))
         # The engines alternate, so that a drift in the machine's speed falls on all of them.
         for _ in range(rounds):
             for engine, measurements in history.items():

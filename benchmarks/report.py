@@ -41,13 +41,13 @@ def speedups(races: Mapping[str, Results]) -> dict[str, float]:
 def race_report(races: Mapping[str, Results], threads: int, rounds: int) -> str:
     gains = speedups(races)
     speed = table(
-        ["model", *(f"{engine} ms" for engine in ENGINES), "speed-up", "plait error", "openvino error"],
+        ["model", *(f"{engine} ms" for engine in ENGINES), "speed-up", "plait error"],
         [
             [
                 name,
                 *(_median(results[engine]) for engine in ENGINES),
                 f"{gains[name]:.2f}" if name in gains else "-",
-                *(_cell(results[engine], lambda m: f"{m.error:.1e}") for engine in ("plait", "openvino")),
+                _cell(results["plait"], lambda m: f"{m.error:.1e}"),
             ]
             for name, results in races.items()
         ],
@@ -71,7 +71,7 @@ def race_report(races: Mapping[str, Results], threads: int, rounds: int) -> str:
     return (
         f"{_processor()}; threads: {threads}; rounds: {rounds}; {versions}.\n\n"
         "Each engine's best median time. The speed-up is plait's over the faster peer. The error is the\n"
-        "greatest difference from onnxruntime, as a share of the output's largest value.\n\n"
+        "greatest difference from the reference engine, as a share of the output's largest value.\n\n"
         f"{speed}\n\nTime from a new process to the first result, and peak memory:\n\n{start}"
     )
 

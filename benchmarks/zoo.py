@@ -15,7 +15,7 @@ import plait
 from benchmarks import BenchmarkError, cases, tables
 from benchmarks.accuracy import COSINE_TOLERANCE, TOLERANCE, cosine_error, relative_error
 from benchmarks.arguments import make_parser
-from benchmarks.engines import Outputs, load_onnxruntime, load_plait
+from benchmarks.engines import Outputs, load_onnxruntime, load_plait, load_reference
 from benchmarks.inputs import Inputs, noise, pages, phonemes, tokens, voice
 from benchmarks.report import table
 from benchmarks.sources import HubFile, Source, WheelFile, run_module
@@ -96,12 +96,13 @@ class Case(NamedTuple):
     make_inputs: Callable[[], Inputs]
     measure: Measure = CLOSE
     cut: Cut | None = None
+    reference: str = "onnxruntime"
 
     def outputs(self, threads: int) -> tuple[Outputs, Outputs]:
         """plait's and onnxruntime's. The inner tensors where a cut starts have onnxruntime's values in both."""
         path, inputs = self.source.path(), self.make_inputs()
         if self.cut is None:
-            return load_plait(path, threads)(inputs), load_onnxruntime(path, 1, exact=True)(inputs)
+            return load_plait(path, threads)(inputs), load_reference(self.reference, path)(inputs)
         starts, ends = self.cut((proto := onnx.load(path)).graph)
         proto.graph.ClearField("output")
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in (*starts, *ends))
@@ -146,7 +147,7 @@ _ROWS, _GAPS = partial(tables.blends, 500), partial(tables.blends, 500, 0.05)
 _KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 _DISTILBERT = ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "DistilBertForSequenceClassification")
 _CASES = [
-    Case("PyTorch, TorchScript", cases.PIPER, partial(phonemes, 60)),
+    Case("PyTorch, TorchScript", cases.PIPER, partial(phonemes, 60), reference=cases.RACES["piper"].reference),
     Case("PyTorch, TorchScript", HubFile("kokoro", _KOKORO, "onnx/model.onnx"), _speech, cut=_around_the_phases),
     _made("PyTorch, TorchScript", "distilbert", _WORDS, "torch_text", *_DISTILBERT, "torchscript"),
     _made("PyTorch, dynamo", "distilgpt2", _WORDS, "torch_text", "distilbert/distilgpt2", "GPT2Model", "dynamo"),
