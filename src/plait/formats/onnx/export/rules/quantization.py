@@ -14,6 +14,10 @@ def _unshared(zero: Wire) -> Wire:
     return Wire(zero.dtype, zero.array) if zero.dtype == int8 and zero.array is not None else zero
 
 
+def _unsigned(w: Writer, codes: Wire) -> Wire:
+    return w.cast(w.op("Add", w.cast(codes, int32), 128), uint8)
+
+
 def _scaled(w: Writer, op_type: str, node: Node, x: Wire, scale: Wire, zero: Wire | None, codes: DType) -> Wire | None:
     """The zero point is always written: it gives the codes their type, and runtimes fuse nothing without it."""
     if scale.dtype != float32:
@@ -47,4 +51,7 @@ def integer_matmul(w: Writer, node: Node, a: Wire, b: Wire, a_zero: Wire, b_zero
     by_column = right_zero.ndim == 1 and right.ndim == 2
     if (a.dtype, b.dtype) == (int8, uint8) or left_zero.ndim or (right_zero.ndim and not by_column):
         return None
+    if (a.dtype, b.dtype) == (uint8, int8) and b.array is None:
+        # Without VNNI onnxruntime saturates such products, and its setting against that mends only stored weights.
+        b, b_zero = _unsigned(w, b), _unsigned(w, b_zero)
     return w.plain("MatMulInteger", a, b, a_zero, _unshared(b_zero), dtype=int32)
