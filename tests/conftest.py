@@ -1,18 +1,49 @@
 import gc
+import hashlib
 import logging
 import os
+from functools import cache
+from unittest import mock
 
 import pytest
+import sampling
 
 import plait
+from plait.kernel import jit
 
 # Tests neither use nor fill the user's cache. Those of the cache give it a folder of their own.
 os.environ["PLAIT_CACHE_DIR"] = ""
 
 
+def pytest_collection_modifyitems(config, items):
+    left_out = set(sampling.left_out(items))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
 def pytest_collection_finish():
     """Else each full collection would go through all the thousands of tests."""
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _llvm_sees_each_text_once():
+    """Many tests write the very same kernels."""
+    new_machine, emit, made = jit._new_machine, jit._object, {}
+
+    def labelled(target):
+        machine = new_machine(target)
+        machine.target = target
+        return machine
+
+    def remembered(text, machine):
+        key = hashlib.sha256(text.encode()).digest(), machine.target
+        if key not in made:
+            made[key] = emit(text, machine)
+        return made[key]
+
+    with mock.patch.multiple(jit, _new_machine=labelled, _machine=cache(labelled), _object=remembered):
+        yield
 
 
 @pytest.fixture(params=["interpreted", "compiled"])

@@ -24,7 +24,6 @@ from plait.ops.interpreter import interpret
 
 DEVICE = os.environ.get("PLAIT_TEST_DEVICE", "cuda:simulated")
 IS_SIMULATED = DEVICE == "cuda:simulated"
-TRIES_ALL = bool(os.environ.get("PLAIT_TEST_ALL"))
 
 
 def device():

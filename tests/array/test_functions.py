@@ -158,6 +158,7 @@ def test_interpreted(name):
     assert_same(ALL[name](plait, plait.asarray(x), plait.asarray(y)), ALL[name](np, x, y))
 
 
+@pytest.mark.sweep(one_in=4)
 @pytest.mark.parametrize("name", ALL)
 def test_compiles_once_for_all_lengths(name):
     traces = []
@@ -183,6 +184,7 @@ def gives_floats(name):
     return any(np.asarray(x).dtype == np.float64 for x in optree.tree_leaves(ALL[name](np, *operands(4))))
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("name", [name for name in ALL if gives_floats(name) and name != "nextafter"])
 def test_derivatives(name):
     check_grads(lambda x, y: ALL[name](plait, x, y), operands(4), order=2)

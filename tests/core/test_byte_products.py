@@ -29,6 +29,7 @@ def test_the_largest_products_do_not_saturate(target):
     assert found[0, :2].tolist() == [8 * 255 * 127, -8 * 255 * 128]
 
 
+@pytest.mark.sweep(one_in=3)
 @pytest.mark.parametrize("frozen", [(), (1, 3)])
 @pytest.mark.parametrize("types", [("uint8", "int8"), ("int8", "uint8")])
 @pytest.mark.parametrize(("a_zero", "b_zero"), [((), ()), ((13, 1), (70,))])
@@ -51,6 +52,7 @@ def test_what_does_not_fit_in_bytes_is_done_in_full():
     check(lambda a, b: a.astype("int32") @ b, arrays[0], codes("int32", 9, 20) * 3, frozen=[1])
 
 
+@pytest.mark.sweep(one_in=4)
 @pytest.mark.parametrize("frozen", [(), (1, 3), (1, 2, 3)])
 @pytest.mark.parametrize("types", [("uint8", "int8"), ("int8", "uint8")])
 @pytest.mark.parametrize(("channels", "groups"), [(3, 1), (70, 1), (12, 2)])

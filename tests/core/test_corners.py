@@ -22,6 +22,7 @@ def test_gradient_of_a_convolution_whose_padding_fills_a_window(length, stride, 
     assert got.tolist() == [2 / stride] * length
 
 
+@pytest.mark.sweep(one_in=3)
 @pytest.mark.parametrize("target", runnable())
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("above", [0, 1])

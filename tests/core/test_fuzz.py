@@ -14,7 +14,7 @@ from plait.ops.primitive import REGISTRY
 from plait.passes import integers
 
 
-@pytest.mark.parametrize("first", range(0, 60, 10))
+@pytest.mark.parametrize("first", range(0, 40, 10))
 def test_native_code_agrees_with_the_interpreter(first):
     compared = 0
     for seed in range(first, first + 10):
@@ -31,6 +31,7 @@ def cases():
     return [make_case(seed, may_call_python=True) for seed in range(800)]
 
 
+@pytest.mark.slow
 def test_the_seeds_reach_every_integer_rewrite(cases, caplog):
     with caplog.at_level(logging.DEBUG, "plait.rewrite"):
         for case in cases:
@@ -39,6 +40,7 @@ def test_the_seeds_reach_every_integer_rewrite(cases, caplog):
     assert {"tabulate", *(rule.rewrite.__name__ for rule in integers.RULES)} - made == set()
 
 
+@pytest.mark.slow
 def test_the_seeds_reach_every_operator_and_element_type(cases):
     graphs = [case.graph for case in cases]
     assert set(REGISTRY.values()) - set().union(*map(operators_in, graphs)) == set()

@@ -187,6 +187,7 @@ ALLOWED = re.compile(
 )
 
 
+@pytest.mark.sweep(one_in=3)
 @pytest.mark.parametrize("target", ["x86-64", "x86-64-v4", "aarch64"])
 def test_code_needs_only_the_c_library(target, tmp_path):
     """Helpers from the compiler's own library, such as `__truncsfbf2`, are there only by luck."""

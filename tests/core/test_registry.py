@@ -5,6 +5,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 from compiling import DTYPES, assert_same, operands, run_compiled, traced
+from sampling import in_turn
 
 import plait
 from plait import ops
@@ -71,7 +72,8 @@ def test_lazy_tensors_agree_with_the_graph(op, number):
 def test_lowers_with_each_dtype(op, number):
     example = op.examples()[number]
     varied = any(sample.dtype is None for sample in example.operands)
-    for dtype in [name for kind in op.kinds for name in DTYPES[kind]] if varied else [None]:
+    names = [name for kind in op.kinds for name in DTYPES[kind]] if varied else [None]
+    for dtype in in_turn(names, EXAMPLES.index((op, number)), one_in=2):
         arrays = operands(example, dtype)
         assert_lowers(op, traced(example.function, arrays), arrays)
 
@@ -81,10 +83,11 @@ def test_lowers_with_symbolic_sizes_for_each_instruction_set(op, number):
     example = op.examples()[number]
     arrays = operands(example, main_dtype(op))
     graph = traced(example.function, arrays, symbolic=True)
-    for target in runnable().values():
+    for target in in_turn(runnable().values(), EXAMPLES.index((op, number)), one_in=2):
         assert_lowers(op, graph, arrays, target=target)
 
 
+@pytest.mark.sweep(one_in=2)
 @every_example
 def test_axis_map_lets_a_transpose_through(op, number):
     """The operands arrive with their axes reversed, so the rewrites have transposes to move."""
@@ -146,8 +149,7 @@ def test_derivatives_match_finite_differences_to_second_order(op, number):
 
 
 @every_derivative
-@pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
-def test_derivatives_compile(op, number, symbolic):
+def test_derivatives_compile(op, number):
     example = op.examples()[number]
     arrays = operands(example, "float32")
     chosen = float_positions(arrays)
@@ -164,8 +166,9 @@ def test_derivatives_compile(op, number, symbolic):
             *(plait.vjp(function, *primals)[1](list(map(wavy, results))) if "rev" in modes_of(op) else ()),
         ]
 
-    graph = traced(derivatives, arrays, symbolic=symbolic)
-    assert_same(run_compiled(graph, arrays), interpret(graph, *arrays), roundings=64, least_scale=1)
+    for symbolic in in_turn([False, True], DIFFERENTIABLE.index((op, number)), one_in=2):
+        graph = traced(derivatives, arrays, symbolic=symbolic)
+        assert_same(run_compiled(graph, arrays), interpret(graph, *arrays), roundings=64, least_scale=1)
 
 
 @every_example

@@ -1,7 +1,8 @@
 import zlib
 
 import pytest
-from on_gpu import IS_SIMULATED, TRIES_ALL, assemble, device, ptxas
+from on_gpu import IS_SIMULATED, assemble, device, ptxas
+from sampling import TRIES_ALL
 
 import plait
 from plait.backends.cuda import executable, tensors

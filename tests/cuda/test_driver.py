@@ -26,6 +26,7 @@ def test_the_mock_has_the_signatures_of_nvidias_header():
     compile_mock("-fsyntax-only", "-include", HEADERS[-1])
 
 
+@pytest.mark.slow
 def test_every_call_passes_through_the_bindings(tmp_path):
     pytest.importorskip("cuda.bindings")
     compile_mock("-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", tmp_path / "libcuda.so.1")

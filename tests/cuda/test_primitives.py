@@ -3,7 +3,8 @@
 import pytest
 from core.test_registry import DTYPES, EXAMPLES, main_dtype, operands
 from fuzzing import assert_close, make_case, tolerances
-from on_gpu import TRIES_ALL, check, device, each_run
+from on_gpu import check, device, each_run
+from sampling import TRIES_ALL
 
 import plait
 from plait.backends.cuda.executable import Executable
@@ -11,6 +12,7 @@ from plait.ops.interpreter import interpret
 from plait.ops.primitive import Accuracy
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize(("op", "number"), EXAMPLES, ids=str)
 def test_example(op, number):
     """With symbolic sizes in its main type, and with fixed ones in another, which changes from example to example."""
@@ -22,6 +24,7 @@ def test_example(op, number):
         check(example.function, *operands(example, dtype), symbolic=symbolic, exact=op.accuracy is Accuracy.EXACT)
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("seed", range(300 if TRIES_ALL else 16))
 def test_random_graph(seed):
     case = make_case(seed)

@@ -124,6 +124,7 @@ def test_names_stay_text(browse):
     assert seen == {"texts": [ESCAPED, f"{ESCAPED} (Relu)", ESCAPED], "harm": [0, False]}
 
 
+@pytest.mark.slow
 @needs_chromium
 def test_six_thousand_nodes(browse):
     """Residual blocks, each of which also reads the input, as the layers of a transformer read a mask."""

@@ -12,6 +12,7 @@ def emulator(tmp_path_factory):
     return Emulator(tmp_path_factory.mktemp("arm"))
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize(("op", "number", "dtype", "symbolic"), examples()[::23], ids=str)
 def test_examples_of_primitives(emulator, op, number, dtype, symbolic):
     emulator.check_example(op, number, dtype, symbolic)

@@ -64,12 +64,14 @@ def has_derivative(graph):
         return any(tangent is not None for tangent in TRANSFORMS.push(graph, inputs, tangents)[1])
 
 
+@pytest.mark.slow
 def test_what_runs_as_python_is_listed_so(graphs):
     seen = {name for name, each in graphs.items() if any(map(calls_python, each))}
     always = {name for name, how in TOOL["IN_PYTHON"].items() if how == "Python"}
     assert always <= seen <= TOOL["IN_PYTHON"].keys()
 
 
+@pytest.mark.slow
 def test_what_has_a_derivative_is_listed_so(graphs):
     tried = {name for name, each in graphs.items() if any(map(takes_floats, each))}
     seen = {name for name in tried if any(map(has_derivative, graphs[name]))}

@@ -28,6 +28,7 @@ def generator(model):
     return models.Generator(model, context=30, threads=1)
 
 
+@pytest.mark.sweep(one_in=3)
 @pytest.mark.parametrize("case", ["qwen2", "gemma", "phi3 past its original length", "phi", "gpt2"])
 def test_pieces_of_any_length_give_the_logits_of_the_whole_from_two_compilations(case, tmp_path, caplog):
     model = models.load(write(tmp_path, case))

@@ -66,6 +66,7 @@ def test_values(layer, x, expected):
     assert_allclose(np.array(layer(x)), expected, rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.sweep(one_in=3)
 @pytest.mark.parametrize("case", [case for case in LAYERS + LOSSES if "padding_idx" not in case.kwargs], ids=str)
 def test_compiled_gradient_agrees_with_a_difference(case):
     plait.random.seed(0)

@@ -23,6 +23,7 @@ def assert_all_close(got, want, tolerance=1e-10):
         assert_allclose(x, y, rtol=0, atol=tolerance * np.abs(y).max(initial=0))
 
 
+@pytest.mark.sweep(one_in=2)
 def test_batches_of_any_size(run):
     function = run(lambda a, b: everything(linalg, a, b))
     for batch, n in [(2, 5), (3, 19), (4, 40)]:

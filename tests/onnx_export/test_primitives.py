@@ -80,6 +80,7 @@ def test_example_survives(file, op, number, symbolic):
     assert_survives(file, example.function, arrays, symbolic=symbolic, exact=op.accuracy is Accuracy.EXACT)
 
 
+@pytest.mark.sweep(one_in=3)
 @every_example
 def test_example_survives_with_each_dtype(file, op, number):
     example = op.examples()[number]

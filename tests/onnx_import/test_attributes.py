@@ -182,6 +182,7 @@ QUANTISED = [
 # fmt: on
 
 
+@pytest.mark.sweep(one_in=4, always={"path": "interpret"})
 @pytest.mark.parametrize(
     ("op_type", "operands", "options"), [*WINDOWS, *SAMPLING, *MOVING, *ARITHMETIC, *LAYERS, *ORDERED, *QUANTISED]
 )

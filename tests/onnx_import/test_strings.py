@@ -87,6 +87,7 @@ def test_unique_strings(path):
     assert [x.tolist() for x in (y, firsts, inverse, counts)] == [["a", "b", "c"], [1, 0, 2], [1, 0, 2, 0], [2, 1, 1]]
 
 
+@pytest.mark.sweep(one_in=3, always={"path": "interpret"})
 @pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
 def test_ngrams(path, mode):
     tokens = np.random.default_rng(0).choice(texts("a", "b", "c", "d"), (3, 30))

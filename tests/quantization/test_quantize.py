@@ -231,6 +231,7 @@ def test_fine_tuning_recovers_what_rounding_lost(tmp_path):
     assert not any(x.ndim == 2 and x.shape[1] > 2 for x in tunable.convert().parameters().values())
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("method", ["static", "dynamic"])
 def test_derivatives_pass_through_rounded_activations(method):
     tunable, _ = quantize(residual_network(), PICTURES, method=method, trainable=True)

@@ -95,6 +95,7 @@ def check_random_stack(seed):
     check(stack(seed, random.choice(list(LAYERS), random.integers(2, 6))), chunk=int(random.integers(1, 4)))
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("seed", [*range(10), 75, 85])
 def test_random_stacks(seed):
     check_random_stack(seed)

@@ -3,6 +3,7 @@ import gc
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sampling import TRIES_ALL
 
 import plait
 from plait import ops
@@ -79,6 +80,7 @@ def test_where_passes_on_a_nan_from_the_branch_not_taken_unless_its_input_is_mas
     assert_array_equal(run(plait.grad(masked))(f32([-1, -4])), [1, 1])
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("window", [Window(3, 2, 1, 1, 1), Window(2, 3), Window(2, 1, 2), Window(2, 2).rounded_up(5)])
 @pytest.mark.parametrize("pool", [ops.max_pool, ops.average_pool])
@@ -192,7 +194,7 @@ def test_check_grads_finds_a_wrong_rule():
 
 def test_a_long_chain_builds_differentiates_and_frees():
     def chain(x):
-        for _ in range(100_000):
+        for _ in range(100_000 if TRIES_ALL else 10_000):
             x = -x
         return x
 
