@@ -41,7 +41,7 @@ def test_the_steps_that_add_an_operator_work(tmp_path):
         (tmp_path / path).write_text(text, "utf-8")
     walkers = [ROOT / "tests" / name for name in ("core/test_registry.py", "onnx_export/test_primitives.py")]
     for command in ([ROOT / "tests" / "snippets.py", TUTORIAL], ["-m", "pytest", *walkers, "-k", "cbrt"]):
-        python(*command, folder=tmp_path, PYTHONPATH=str(tmp_path / "src"))
+        python(*command, folder=tmp_path, PYTHONPATH=str(tmp_path / "src"), PLAIT_TEST_ALL="1")
 
 
 def prose(page):
