@@ -143,13 +143,14 @@ def main() -> None:
     parser.add_argument("--perplexity", action="store_true", help="measure that, and not speed")
     parser.add_argument("--text", type=Path, help="for perplexity; by default the language reference in Python's help")
     options = parser.parse_args()
-    folder, widths = find_folder(REPOSITORY, "*config.json", "tokenizer.json", "model.safetensors"), options.names
+    folder = find_folder(REPOSITORY, "model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json")
+    widths = list(map(int, options.names))
     peer = None if options.alone else LlamaCpp(options.llama, folder, options.threads)
     if options.perplexity:
         text = options.text.read_text("utf-8") if options.text else "\n".join(topics.values())
-        report_perplexity(folder, list(map(int, widths)), options.threads, text, peer)
+        report_perplexity(folder, widths, options.threads, text, peer)
     else:
-        report_speed(folder, list(map(int, widths)), options.threads, options.runs, peer)
+        report_speed(folder, widths, options.threads, options.runs, peer)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from huggingface_hub.errors import EntryNotFoundError
 from numpy.testing import assert_allclose, assert_array_equal
 from small_models import IDS, write
 
@@ -116,6 +117,26 @@ def test_bad_folders_and_arguments(tmp_path):
         models.load(tmp_path, settings="use_cache")
     with pytest.raises(plait.ArgumentError, match="int3"):
         models.load(tmp_path, weights="int3")
+
+
+def test_a_repository_is_fetched_by_name_and_at_one_commit(tmp_path, monkeypatch):
+    (folder := tmp_path / ("a" * 40)).mkdir()
+    shards, asked = shard(write(folder, "llama"), np.float32), []
+
+    def download(repository, name, revision, local_files_only):
+        asked.append((name, revision))
+        if repository != "owner/name" or not (folder / name).exists():
+            raise EntryNotFoundError(name)
+        return str(folder / name)
+
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", lambda url: None)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert models.load("owner/name@next").vocab_size == 40
+    assert asked[:2] == [("config.json", "next"), ("generation_config.json", folder.name)]
+    assert asked[-len(shards) :] == [(path.name, folder.name) for path in shards]
+    shards[1].unlink()
+    with pytest.raises(plait.MissingFileError, match=shards[1].name):
+        models.load("owner/name")
 
 
 def test_with_no_network_a_cached_model_loads_and_another_is_refused(tmp_path):

@@ -73,8 +73,11 @@ def compress(model: nn.Module, kind: type[Int8 | Int4]) -> None:
                 )
             matrix = tables.get(layer.weight) or chosen(np.asarray(layer.weight))
             setattr(owner, name, CompressedLinear(matrix, layer.bias))
+    # With these few copied, the file is no longer needed. Reading even a small one may map a huge page.
     for parameter in model.parameters().values():
-        parameter.value = np.array(parameter)  # With these few copied, the file is no longer needed.
+        stored = np.asarray(parameter)
+        parameter.value = stored.copy()
+        _let_go(stored)
 
 
 _compiled = functools.partial(plait.jit, threads=1, dynamic=True)

@@ -10,7 +10,7 @@ from plait.models.base import Pretrained, Weights
 from plait.models.bert import Bert, BertClassifier, MaskedBert
 from plait.models.compression import Int4, Int8, compress
 from plait.models.config import Config
-from plait.models.folders import Source, find_folder, read_json
+from plait.models.folders import Source, find_folder, find_weights, read_json
 from plait.models.gpt2 import GPT2
 from plait.models.llama import Llama
 from plait.models.phi import Phi
@@ -53,7 +53,7 @@ def load(source: Source, *, weights: str | None = None, settings: Mapping[str, A
     # The model is built first, so that one that is refused costs no long download.
     with nn.init.skipped():
         model = build(_settings(find_folder(source, "config.json", "generation_config.json")) | dict(settings or {}))
-    arrays = model.adapt(nn.read_weights(find_folder(source, "model*.safetensors", "model.safetensors.index.json")))
+    arrays = model.adapt(nn.read_weights(find_weights(source)))
     _set_types(model, arrays, weights if weights in _FLOATS else None)
     nn.load_weights(model, {name: plait.asarray(array, copy=False) for name, array in arrays.items()})
     if weights in _INTEGERS:
