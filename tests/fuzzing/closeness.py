@@ -3,6 +3,7 @@
 import math
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 
 from plait import ops
@@ -69,7 +70,9 @@ def assert_close(got, wanted, allowed):
     for position, (a, b, tolerance) in enumerate(zip(got, wanted, allowed, strict=True)):
         assert (a.dtype, a.shape) == (b.dtype, b.shape), f"output {position}"
         if dtypes.is_float(a.dtype):
-            a, b = a.astype(np.float64), b.astype(np.float64)
+            # One rounding can take the greatest float to infinity.
+            greatest = float(ml_dtypes.finfo(a.dtype).max) if tolerance else math.inf
+            a, b = (np.clip(x.astype(np.float64), -greatest, greatest) for x in (a, b))
             np.testing.assert_allclose(a, b, rtol=0, atol=tolerance, err_msg=f"output {position}")
         else:
             np.testing.assert_array_equal(a, b, err_msg=f"output {position}")

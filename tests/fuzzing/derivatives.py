@@ -27,11 +27,10 @@ def check_derivatives(case, seed):
     arrays, floats = list(map(np.asarray, arrays)), [i for i, x in enumerate(case.runs[0]) if dtypes.is_float(x.dtype)]
     try:
         graph = with_floats(case.graph, dtypes.float64)
-        every_value = (*graph.outputs, *(value for node in graph.nodes for value in node.results))
-        values = interpret(Graph(graph.inputs, graph.nodes, every_value), *arrays)
+        outputs, values = _with_every_value(graph, arrays)
     except plait.Error:
         return False
-    results = _floats(values[: len(graph.outputs)])
+    results = _floats(outputs)
     # An infinity on the way makes a derivative NaN, even where the outputs do not show it.
     if not floats or not results or not all(np.isfinite(y).all() for y in _floats(values)):
         return False
@@ -52,9 +51,8 @@ def check_derivatives(case, seed):
         outputs, pull = plait.vjp(function, *primals)
         return [*slopes, *map(direction, slopes), *pull(list(map(direction, outputs)))]
 
-    found = interpret(
-        record(derived, [*graph.input_types, *(graph.input_types[i] for i in floats)]), *arrays, *tangents
-    )
+    types = [*graph.input_types, *(graph.input_types[i] for i in floats)]
+    found, on_the_way = _with_every_value(record(derived, types), [*arrays, *tangents])
     slopes, cotangents, pulled = (
         found[: len(results)],
         found[len(results) : 2 * len(results)],
@@ -63,12 +61,20 @@ def check_derivatives(case, seed):
     if pulled:
         forward, reverse = _products(slopes, cotangents), _products(tangents, pulled)
         room = 1e-9 * (1 + abs(forward).sum() + abs(reverse).sum())
+        # Large terms that cancel, as near a pole, leave their rounding errors behind.
+        room += 1e-14 * max(abs(y[np.isfinite(y)]).max(initial=0) for y in _floats(on_the_way))
         assert abs(forward.sum() - reverse.sum()) <= room, "reverse mode is not the transpose of forward mode"
     if ops.stop_gradient not in used:
         moves = dict(zip(floats, tangents, strict=True))
         matches = any(_match_differences(graph, arrays, moves, results, slopes, step) for step in _STEPS)
         assert matches, "the derivative is not the slope"
     return True
+
+
+def _with_every_value(graph, arrays):
+    every_value = (*graph.outputs, *(value for node in graph.nodes for value in node.results))
+    values = interpret(Graph(graph.inputs, graph.nodes, every_value), *arrays)
+    return values[: len(graph.outputs)], values
 
 
 def _floats(values):
