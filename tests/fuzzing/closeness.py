@@ -56,20 +56,26 @@ def interpret_with_noise(graph, arrays, seed):
 
 
 def tolerances(graph, arrays, wanted):
-    """For each output, how far it may be off. That is zero unless it depends on something that rounds."""
+    """For each output, how far it may be off. That is zero unless it depends on something that rounds.
+
+    With it come the elements that have no finite value, and for which rounding chooses among infinities and NaN.
+    """
     trials = [interpret_with_noise(graph, arrays, seed) for seed in range(3)]
     allowed = []
     for want, *others in zip(wanted, *trials, strict=True):
+        exact, noisy = want.astype(np.float64), np.array(others, np.float64)
         with np.errstate(all="ignore"):
-            spread = np.abs(np.array(others, np.float64) - want.astype(np.float64))
-        allowed.append(4 * spread[np.isfinite(spread)].max(initial=0))
+            spread = np.abs(noisy - exact)
+        wavers = ~np.isfinite(exact) & ~np.isclose(noisy, exact, equal_nan=True).all(axis=0)
+        allowed.append((4 * spread[np.isfinite(spread)].max(initial=0), wavers))
     return allowed
 
 
 def assert_close(got, wanted, allowed):
-    for position, (a, b, tolerance) in enumerate(zip(got, wanted, allowed, strict=True)):
+    for position, (a, b, (tolerance, wavers)) in enumerate(zip(got, wanted, allowed, strict=True)):
         assert (a.dtype, a.shape) == (b.dtype, b.shape), f"output {position}"
         if dtypes.is_float(a.dtype):
+            a = np.where(wavers & ~np.isfinite(a), b, a)
             # One rounding can take the greatest float to infinity.
             greatest = float(ml_dtypes.finfo(a.dtype).max) if tolerance else math.inf
             a, b = (np.clip(x.astype(np.float64), -greatest, greatest) for x in (a, b))
