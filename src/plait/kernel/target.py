@@ -1,5 +1,6 @@
 """What code generation needs to know about a processor."""
 
+import ctypes
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -53,6 +54,10 @@ class Target:
         return not self.is_x86 or "fma" in self.features
 
     @property
+    def has_byte_matrices(self) -> bool:
+        return {"amx-tile", "amx-int8", "avx512vl", "avx512vnni"} <= self.features
+
+    @property
     def converts_float16(self) -> bool:
         return not self.is_x86 or "f16c" in self.features
 
@@ -91,7 +96,15 @@ def host() -> Target:
         raise UnsupportedError(f"plait makes code for x86-64 and AArch64 on Linux and macOS, not for {triple}.")
     features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     target = Target(triple, llvm.get_host_cpu_name(), features)
-    return replace(target, level2=_cache_size(2) or target.level2)
+    if target.has_byte_matrices and not (target.is_linux and _may_use_matrices()):
+        features -= {"amx-int8"}
+    return replace(target, features=features, level2=_cache_size(2) or target.level2)
+
+
+def _may_use_matrices() -> bool:
+    """Linux gives AMX's registers only to a process that asks for them, since they make signal frames larger."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return not ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data)))
 
 
 def standard_on_host() -> dict[str, Target]:

@@ -7,6 +7,7 @@ from types import ModuleType
 from plait.backends.cpu.kernels import ordered, packing, pipeline, pointwise, serial
 from plait.backends.cpu.kernels.contraction import Contraction
 from plait.backends.cpu.kernels.kernel import Kernel
+from plait.backends.cpu.kernels.matrix_contraction import MatrixContraction, suits_matrices
 from plait.backends.cpu.kernels.reduction import Reductions
 from plait.ir.graph import Graph, Node, Operator
 from plait.ir.sizes import Size
@@ -51,7 +52,9 @@ def writers(node: Node) -> Sequence[Callable[[Kernel], None]]:
 
 def _write_anchored(kernel: Kernel, program: Program) -> None:
     assert program.anchor is not None
-    (Contraction if program.anchor.op is CONTRACT else Reductions)(kernel, program).write()
+    if program.anchor.op is not CONTRACT:
+        return Reductions(kernel, program).write()
+    return (MatrixContraction if suits_matrices(program, kernel.target) else Contraction)(kernel, program).write()
 
 
 def _concat_of(placed: Graph) -> Node:

@@ -18,23 +18,33 @@ class Blocking:
     """A quarter of the cache is for the panel in use, a quarter for the next, and most of the rest for rows.
 
     The depth is cut into `slices`: its taps, or if it has none, the steps of its first run.
-    A task that `packs` its panel has only that one.
+    A task that `packs` its panel has only that one. With `panels_each`, the kernel cuts the depth for itself.
     """
 
     def __init__(
-        self, depth: Depth, tile: Tile, itemsize: int, panels: Size, rows: Size, cache: int, *, packs: bool
+        self,
+        depth: Depth,
+        tile: Tile,
+        itemsize: int,
+        panels: Size,
+        rows: Size,
+        cache: int,
+        *,
+        packs: bool = False,
+        panels_each: Size | None = None,
     ) -> None:
         for_panel, for_rows, step_bytes = cache // (2 if packs else 4), cache * 3 // 8, tile.columns * itemsize
         self.slices = depth.tap_count if depth.taps else depth.runs[0]
         self.slice_length = sizes.product(depth.runs if depth.taps else depth.runs[1:])
-        self.depth_blocks = maximum(
-            ceil_divide(self.slices, maximum(for_panel // (self.slice_length * step_bytes), 1)), 1
-        )
+        most_slices = maximum(for_panel // (self.slice_length * step_bytes), 1)
+        self.depth_blocks = maximum(ceil_divide(self.slices, most_slices), 1) if panels_each is None else 1
         assert not packs or self.depth_blocks == 1
         self.slices_each = ceil_divide(self.slices, self.depth_blocks)
 
         self.panels_each: Size = 1
-        if not packs and self.depth_blocks == 1 and isinstance(length := maximum(depth.nest.count, 1), int):
+        if panels_each is not None:
+            self.panels_each = panels_each
+        elif not packs and self.depth_blocks == 1 and isinstance(length := maximum(depth.nest.count, 1), int):
             fitting = max(for_panel // 2 // (length * step_bytes), 1)
             self.panels_each = (
                 maximum(panels, 1) if sizes.at_most(panels, fitting) else min(fitting, max(_GROUP_DEPTH // length, 1))

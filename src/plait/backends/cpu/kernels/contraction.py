@@ -22,6 +22,16 @@ from plait.lowering.scalars import Load, Program
 _LONGEST_UNROLLED_TAPS = 3
 
 
+def first_operand(program: Program) -> tuple[Load, Depth]:
+    """Where a contraction reads an element of its rows, and how it walks along one."""
+    assert program.anchor is not None
+    a, free = program.anchor.operands[0], program.space[:-1]
+    index = any_index(a.type.shape[len(free) :])
+    load = program.at(a, (*free, *index))
+    assert isinstance(load, Load)
+    return load, Depth(index, load.offset, load.guards)
+
+
 class Contraction:
     """A task is a block of rows by a group of panels. The group stays in the second-level cache, and the
     next one is fetched while the tiles of the block pass over it."""
@@ -35,9 +45,7 @@ class Contraction:
         self._operands = Operands(program, kernel.arithmetic, kernel.buffers)
         (a, packed), batch = anchor.operands, anchor.attrs["batch"]
         *free, self._column = program.space
-        depth_index = any_index(a.type.shape[len(free) :])
-        load = program.at(a, (*free, *depth_index))
-        assert isinstance(load, Load)
+        load, self._depth = first_operand(program)
         self._load, self._size = load, load.dtype.itemsize
         self._result, self._offset = program.result()
         self._product = program.at(anchor.result, program.space)
@@ -47,14 +55,11 @@ class Contraction:
         # Rows are counted flat. Operand and result each take them apart only as far as they need to.
         self._rows_read = Nest(loops_of(free[batch:]), load.expressions)
         self._rows_written = Nest(loops_of(free[batch:]), [self._offset, *program.expressions(self._result)])
-        self._depth = Depth(depth_index, load.offset, load.guards)
         self._rows, self._columns = self._rows_read.count, anchor.attrs["columns"]
         self._panels, width = packed.type.shape[batch], packed.type.shape[-1]
         assert isinstance(width, int)
         self._of_bytes = anchor.attrs["of_bytes"]
         self._tile = tile_of_width(width, load.dtype, kernel.target, of_bytes=self._of_bytes)
-        #: The table has room for a whole vector of pointers for each tap.
-        self._table_rows = 1 << (self._tile.rows - 1).bit_length()
         self._blocking = Blocking(
             self._depth, self._tile, self._size, self._panels, self._rows, kernel.target.level2, packs=pack is not None
         )
@@ -76,11 +81,10 @@ class Contraction:
         kernel, arithmetic, tile, blocking = self._kernel, self._arithmetic, self._tile, self._blocking
         tile_bytes, in_one_go = tile.rows * tile.columns * self._size, blocking.depth_blocks == 1
         sums = kernel.function.stack(tile_bytes if in_one_go else MOST_SUM_BYTES)
-        table = kernel.function.stack(8 * self._table_rows * max(int(self._depth.tap_count), 1))
+        table, at = self._table(), self._member(batch)
         beyond_cache = self._program.output.type.nbytes - kernel.target.level2 // 4
         if self._pack:
             self._pack(group)
-        at = {loop: position for loop, position in zip(self._batch, batch, strict=True) if isinstance(loop, Symbol)}
         with (
             arithmetic.loop(0, blocking.depth_blocks) as depth_block,
             arithmetic.loop(0, arithmetic.opaque(tiles[1] - tiles[0])) as number,
@@ -98,6 +102,17 @@ class Contraction:
                 self._multiply(table, start, here, rows, slices, number)
                 with kernel.function.when(is_last):
                     self._finish(here, at, rows, panel)
+
+    @property
+    def _table_rows(self) -> int:
+        """The table has room for a whole vector of pointers for each tap."""
+        return 1 << (self._tile.rows - 1).bit_length()
+
+    def _table(self) -> Value:
+        return self._kernel.function.stack(8 * self._table_rows * max(int(self._depth.tap_count), 1))
+
+    def _member(self, batch: Sequence[Size]) -> dict[Symbol, Size]:
+        return {loop: position for loop, position in zip(self._batch, batch, strict=True) if isinstance(loop, Symbol)}
 
     def _cycles(self) -> Size:
         vectors = sizes.product(self._batch_shape) * self._panels * self._tile.vectors
