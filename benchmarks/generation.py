@@ -19,7 +19,7 @@ from benchmarks import BenchmarkError
 from benchmarks.arguments import make_parser, positive
 from benchmarks.llama_cpp import HOW_TO_GET, TYPES, LlamaCpp
 from benchmarks.report import table
-from benchmarks.timing import best_medians
+from benchmarks.timing import times
 from benchmarks.worker import peak_bytes
 from plait.models.folders import find_folder
 
@@ -29,12 +29,16 @@ PROMPT, DECODED, CONTEXT = 128, 128, 512
 PIECES = 8
 # Far more than any cache holds.
 STREAMED_BYTES = 1 << 29
+PROBE_SECONDS = 0.5
 
 
 class Measurement(NamedTuple):
     #: Tokens a second.
     prompt: float
     decode: float
+    #: Bytes a second from memory, and the share of them at which decoding reads the weights.
+    bandwidth: float
+    share: float
     #: Seconds from `load` to the second token.
     start: float
     #: Bytes.
@@ -63,24 +67,25 @@ def measure(folder: Path, bits: int, threads: int, runs: int) -> Measurement:
         tokens = generator.generate(prompt[:2], DECODED + 1, stop=())
         return rate(DECODED, lambda: list(tokens))
 
-    return Measurement(
-        statistics.median(rate(PROMPT, lambda: generator.generate(prompt)) for _ in range(runs)),
-        statistics.median(decode() for _ in range(runs)),
-        start,
-        sum(variable.size * variable.dtype.itemsize for variable in model.variables().values()),
-        2 * math.prod(model.cache_sizes) * CONTEXT * 4,
-        interpreter,
-        peak_bytes(),
-    )
+    reading = statistics.median(rate(PROMPT, lambda: generator.generate(prompt)) for _ in range(runs))
+    decode()
+    peak, weights = peak_bytes(), sum(x.size * x.dtype.itemsize for x in model.variables().values())
+    # They alternate, since other tenants of a machine change what its memory gives from one second to the next.
+    bandwidth = bandwidth_probe(threads)
+    rounds = [(decode(), bandwidth()) for _ in range(runs)]
+    decoding, limit = map(statistics.median, zip(*rounds, strict=True))
+    share = statistics.median(tokens * weights / limit for tokens, limit in rounds)
+    cache = 2 * math.prod(model.cache_sizes) * CONTEXT * 4
+    return Measurement(reading, decoding, limit, share, start, weights, cache, interpreter, peak)
 
 
-def bandwidth(threads: int) -> float:
-    """Bytes a second from memory, by the faster of NumPy's maximum and plait's sums of rows."""
+def bandwidth_probe(threads: int) -> Callable[[], float]:
+    """What measures bytes a second from memory, by the faster of NumPy's maximum and plait's sums of rows."""
     data = np.ones((STREAMED_BYTES // 4 // 4096, 4096), np.float32)
-    sums = plait.jit(lambda x: plait.sum(x, axis=1), threads=threads)
-    with ThreadPoolExecutor(threads) as pool:
-        parts = np.array_split(data.view(np.uint32), threads)
-        return data.nbytes / min(best_medians(lambda: sums(data), lambda: list(pool.map(np.max, parts)), seconds=0))
+    sums, parts = plait.jit(lambda x: plait.sum(x, axis=1), threads=threads), np.array_split(data.view("u4"), threads)
+    pool = ThreadPoolExecutor(threads)
+    readers = (lambda: sums(data), lambda: list(pool.map(np.max, parts)))
+    return lambda: data.nbytes / min(statistics.median(times(read, PROBE_SECONDS)) for read in readers)
 
 
 def perplexity(folder: Path, bits: int, threads: int, text: str) -> float:
@@ -99,25 +104,23 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def report_speed(folder: Path, widths: list[int], threads: int, runs: int, peer: LlamaCpp | None) -> None:
-    measured, limits = {}, [in_new_process(bandwidth, threads)]
+    measured = {}
     for bits in widths:
         in_new_process(measure, folder, bits, threads, 1)  # It fills the cache of compiled code.
         measured[bits] = in_new_process(measure, folder, bits, threads, runs)
-        limits.append(in_new_process(bandwidth, threads))
     speed, memory = [], []
     for bits, own in measured.items():
         theirs = peer.speeds(bits, PROMPT, DECODED, runs) if peer else (math.nan, math.nan)
         rates = (f"{rate:.0f}" for rate in (own.prompt, theirs[0], own.decode, theirs[1]))
-        share = f"{own.decode * own.weights / max(limits):.0%}"
-        speed.append([WEIGHTS[bits], *rates, f"{own.decode / theirs[1]:.2f}", share])
+        limit = f"{own.bandwidth / 1e9:.1f}", f"{own.share:.0%}"
+        speed.append([WEIGHTS[bits], *rates, f"{own.decode / theirs[1]:.2f}", *limit])
         sizes = (f"{size / 1e6:.0f}" for size in (own.weights, own.cache, own.interpreter, own.peak))
         excess = (own.peak - own.cache - own.interpreter) / own.weights
         memory.append([WEIGHTS[bits], *sizes, f"{excess:.2f}", f"{own.start:.1f}"])
-    print(f"Memory gave {min(limits) / 1e9:.1f} to {max(limits) / 1e9:.1f} GB/s; the most is taken as its limit.")
     if peer:
         print(f"llama.cpp is built with {peer.features()}.")
     print(f"Tokens a second on {threads} threads, for a prompt of {PROMPT} and for {DECODED} single tokens.\n")
-    print(table(["weights", "prompt", "llama.cpp", "decode", "llama.cpp", "decode ratio", "share of the limit"], speed))
+    print(table(["weights", "prompt", "llama.cpp", "decode", "llama.cpp", "ratio", "memory, GB/s", "share"], speed))
     print("\nMB, with the compiled code in the disk cache. The last column is seconds from `load` to two tokens.\n")
     print(table(["weights", "their size", "cache", "interpreter", "peak", "rest / weights", "start"], memory))
 
@@ -135,7 +138,7 @@ def report_perplexity(folder: Path, widths: list[int], threads: int, text: str, 
 
 def main() -> None:
     parser = make_parser("benchmarks.generation", __doc__, [str(bits) for bits in WEIGHTS])
-    parser.add_argument("--runs", type=positive, default=3, metavar="N", help="default: %(default)s")
+    parser.add_argument("--runs", type=positive, default=7, metavar="N", help="default: %(default)s")
     parser.add_argument(
         "--llama", metavar="DIR", help=f"llama.cpp's programs, if not on PATH. To get them: {HOW_TO_GET}"
     )

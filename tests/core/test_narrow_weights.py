@@ -82,3 +82,14 @@ def test_a_model_keeps_its_narrow_weights_in_the_order_of_the_panels(format):
     (executable,) = fast._executables.values()
     stored, packed = np.asarray(variables[0]), executable._image.storage.tobytes()
     assert not executable._image.borrowed and stored.tobytes() not in packed and len(packed) < 2.1 * stored.nbytes
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int32", "uint64"])
+@pytest.mark.parametrize("shift", [0, 4, 9])
+def test_a_function_of_four_bits_is_the_same_from_a_table(dtype, shift):
+    def decoded(codes, scales):
+        return ((codes >> shift & 15) - 3).astype("float32") * scales
+
+    codes = RANDOM.integers(0, 1 << 16, (4, 37)).astype(dtype)
+    check(decoded, codes, np.float32([[0.3], [-2], [np.inf], [0]]), exact=True)
+    check(decoded, codes, FLOATS[:4, :37].copy(), exact=True)

@@ -205,6 +205,10 @@ def test_a_long_chain_builds_differentiates_and_frees():
     gc.collect()
 
 
+def test_an_angle_has_no_slope_at_the_origin():
+    assert np.asarray(plait.grad(lambda p: plait.atan2(p[0], p[1]))(np.zeros(2))).tolist() == [0, 0]
+
+
 def test_derivatives_of_16_bit_floats_neither_overflow_nor_stop_counting():
     assert plait.grad(lambda y: plait.atan2(y, 300))(np.float16(300)) == np.float16(1 / 600)
     assert plait.grad(plait.max)(np.zeros(1 << 16, np.float16))[0] == 2**-16

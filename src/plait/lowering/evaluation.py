@@ -10,6 +10,7 @@ from plait.ir.sizes import Size, Symbol
 from plait.kernel import memory
 from plait.kernel.values import Value, multiply_add, select
 from plait.lowering.arithmetic import Arithmetic
+from plait.lowering.nibbles import Tables, may_look_up
 from plait.lowering.scalar_code import CODE, cast, from_memory, memory_type, register_type, rounded, to_memory
 from plait.lowering.scalars import Apply, Guarded, Literal, Load, Mixed, Position, Program, Scalar
 from plait.ops.elementwise import BITCAST, CAST
@@ -34,6 +35,14 @@ class Operands(NamedTuple):
     buffers: Sequence[Value]
 
 
+def _applied(scalar: Apply, operands: Sequence[Value]) -> Value:
+    if scalar.op is BITCAST:
+        bits = to_memory(operands[0], scalar.operands[0].dtype).viewed(memory_type(scalar.dtype))
+        return from_memory(bits, scalar.dtype)
+    result = cast(operands[0], scalar.dtype) if scalar.op is CAST else CODE[scalar.op](*operands)
+    return rounded(result, scalar.dtype)
+
+
 class Point:
     """The program where its loops have the values `at`. What is the same in every lane stays scalar."""
 
@@ -49,6 +58,7 @@ class Point:
         self._at, self.lanes = dict(at), lanes
         #: The scalars computed so far. A kernel puts in those that it computes itself.
         self.values = dict(given or {})
+        self._tables = Tables(self.value, _applied) if may_look_up(self._program, self._function.target) else None
 
     def value(self, scalar: Scalar) -> Value:
         if scalar not in self.values:
@@ -70,12 +80,9 @@ class Point:
             case Mixed():
                 return self._mixed(scalar)
             case Apply():
-                operands = [self.value(operand) for operand in scalar.operands]
-                if scalar.op is BITCAST:
-                    bits = to_memory(operands[0], scalar.operands[0].dtype).viewed(memory_type(scalar.dtype))
-                    return from_memory(bits, scalar.dtype)
-                result = cast(operands[0], scalar.dtype) if scalar.op is CAST else CODE[scalar.op](*operands)
-                return rounded(result, scalar.dtype)
+                if self._tables and (found := self._tables.look_up(scalar)) is not None:
+                    return found
+                return _applied(scalar, [self.value(operand) for operand in scalar.operands])
         raise AssertionError(f"the kernel has not supplied its {scalar}")
 
     def _mixed(self, scalar: Mixed) -> Value:
@@ -135,11 +142,11 @@ class Point:
             memory.load(element.times(width), pointers, holds if mask is None else mask, constant=constant), dtype
         )
 
-    def prefetch(self, load: Load, bytes_ahead: int) -> None:
+    def prefetch(self, load: Load, bytes_ahead: int, level: int) -> None:
         """Asks for what lies some way past the first lane of a load."""
         if found := self._lane_stride(self.resolve(load.offset)):
             here = self._arithmetic.address(self._buffers[load.buffer], found[1], load.dtype.itemsize)
-            memory.prefetch(here.offset(bytes_ahead))
+            memory.prefetch(here.offset(bytes_ahead), level=level)
 
     def _or_zeros(self, pointer: Value, holds: Value | None) -> Value:
         if holds is None:

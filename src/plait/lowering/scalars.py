@@ -147,7 +147,7 @@ class Program:
         Without an anchor, `space` may be the index of only a part of the result.
         """
         self.body, self._place = body, place
-        self.anchor = anchor_of(body)
+        self.anchor, self.operators = anchor_of(body), {node.op for node in body.nodes}
         #: Symbols that stand for indices read from data.
         self.lookups: dict[Symbol, Scalar] = {}
         self._scalars: dict[tuple[Value, Index, Guards], Scalar] = {}

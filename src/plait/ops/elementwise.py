@@ -206,9 +206,10 @@ def _share_of_extreme(tangent: Tensor, result: Tensor, own: Tensor, other: Tenso
 
 
 def _over_squares(own: Tensor, other: Tensor) -> Tensor:
-    """`own / (own**2 + other**2)`. In float16 a square overflows from 256."""
+    """`own / (own**2 + other**2)`. In float16 a square overflows from 256. At the origin it is 0, as in PyTorch."""
     a, b = widened(own), widened(other)
-    return astype(a / (a * a + b * b), own.dtype)
+    squares = a * a + b * b
+    return astype(a / where(squares == 0, 1, squares), own.dtype)
 
 
 def _product_transposed(cotangent: Tensor, a: Tensor | None, b: Tensor | None) -> Sparse | None:

@@ -31,8 +31,8 @@ _CHAINS = 4
 # Neighbouring windows computed together, which share their loads.
 _WINDOWS = 8
 _LONGEST_UNROLLED = 11
-# What memory delivers to one core in the time that it takes to answer. Processors' own prefetchers look less far.
-_BYTES_AHEAD = 4096
+# By level of cache, what the next one delivers in the time that it takes to answer. Processors look less far.
+_BYTES_AHEAD = {2: 8192, 1: 1024}
 
 
 class _Totals:
@@ -171,7 +171,8 @@ class Reductions:
                     point = Point(self._operands, at | term, vector.lanes)
                     for load in streams:
                         if which * width * load.dtype.itemsize % CACHE_LINE == 0:
-                            point.prefetch(load, _BYTES_AHEAD)
+                            for level, distance in _BYTES_AHEAD.items():
+                                point.prefetch(load, distance, level)
                     totals.add(which, point, vector.lanes.mask)
                 memory.store(totals.joined(), arithmetic.address(square, column - number * width, nbytes))
             total = fold_each([memory.load(type, square.offset(i, nbytes)) for i in range(width)], totals.combine)
@@ -190,22 +191,25 @@ class Reductions:
         count = sizes.ceil_divide(extent(along), width)
         others = [loop for loop in loops if loop is not along]
         short = [loop for loop in others if sizes.at_most(extent(loop), _CHAINS)][-1:]
-        rolled = [loop for loop in others if loop not in short]
+        rolled, short_extents = [loop for loop in others if loop not in short], list(map(extent, short))
 
-        def turn(positions: list[Size], vectors: list[Vector]) -> Iterator[tuple[int, dict[Symbol, Size], Vector]]:
-            steps = arithmetic.nested_steps(list(map(extent, short)), _CHAINS)
+        def turn(places: list[list[Size]], vectors: list[Vector]) -> Iterator[tuple[int, dict[Symbol, Size], Vector]]:
+            steps = ([*at, *step] for at in places for step in arithmetic.nested_steps(short_extents, _CHAINS))
             for which, (step, vector) in enumerate((step, vector) for step in steps for vector in vectors):
-                where = dict(zip([*rolled, *short, along], [*positions, *step, vector.position], strict=True))
+                where = dict(zip([*rolled, *short, along], [*step, vector.position], strict=True))
                 yield which % _CHAINS, self._reduced.at([where[loop] for loop in loops]), vector
 
         if rolled and isinstance(count, int) and count <= _CHAINS:
             *outer, inner = map(extent, rolled)
-            with arithmetic.loops(outer) as positions, totals.blocks(inner) as span, arithmetic.loop(*span) as step:
-                yield from turn([*positions, step], [kernel.vector(i, width, extent(along)) for i in range(count)])
+            vectors = [kernel.vector(i, width, extent(along)) for i in range(count)]
+            unroll = 2 if sizes.at_most(2 * count * sizes.product(short_extents), _CHAINS) else 1
+            with arithmetic.loops(outer) as positions, totals.blocks(inner) as span:
+                for steps in kernel.blocks(span, inner, unroll):
+                    yield from turn([[*positions, step] for step in steps], vectors)
             return
         with arithmetic.loops(list(map(extent, rolled))) as positions, totals.blocks(count, _CHAINS) as span:
             for group in kernel.vectors(span, extent(along), width, _CHAINS):
-                yield from turn(positions, group)
+                yield from turn([positions], group)
 
     def write_rows(self, rows: Range) -> None:
         """Only some of the rows, counted flat."""
