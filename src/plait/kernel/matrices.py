@@ -1,6 +1,6 @@
 """The eight matrix registers of Intel's AMX, each of 16 rows of 16 words. The caller allots them, by number."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from plait.kernel.function import Function
@@ -20,16 +20,23 @@ def in_use(function: Function) -> Iterator[None]:
     function.run_external("llvm.x86.tilerelease")
 
 
-def clear(function: Function, register: int) -> None:
-    _run(function, "tilezero", [register])
+@contextmanager
+def summing(places: Mapping[int, Value], row_stride: int, resume: Value) -> Iterator[None]:
+    """These registers start from zero, or with `resume`, from their places in memory. At the end they go there."""
+    function = resume.function
+    with function.when(resume):
+        for register, place in places.items():
+            load(register, place, row_stride)
+    with function.when(~resume):
+        for register in places:
+            _run(function, "tilezero", [register])
+    yield
+    for register, place in places.items():
+        _run(function, "tilestored64", [register], place, function.index(row_stride))
 
 
 def load(register: int, pointer: Value, row_stride: int) -> None:
     _run(pointer.function, "tileloadd64", [register], pointer, pointer.function.index(row_stride))
-
-
-def store(register: int, pointer: Value, row_stride: int) -> None:
-    _run(pointer.function, "tilestored64", [register], pointer, pointer.function.index(row_stride))
 
 
 def add_byte_products(function: Function, unsigned: int, signed: int, total: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from plait.ir import sizes
 from plait.ir.sizes import Size
+from plait.lowering.arithmetic import Arithmetic
 from plait.lowering.indexing import Index, loops_of, stride
 from plait.lowering.nests import Nest
 
@@ -40,6 +41,12 @@ class Depth:
     @property
     def run_length(self) -> Size:
         return sizes.product(self.runs)
+
+    def locate(self, arithmetic: Arithmetic, piece: Size, length: int) -> tuple[Size, Size]:
+        """With the last run cut into pieces of `length`: the tap of one, and its offset from that tap's pointer."""
+        counts = [self.tap_count, *self.runs[:-1], sizes.ceil_divide(self.runs[-1], length)]
+        tap, *runs, last = arithmetic.unflatten(piece, counts)
+        return tap, sizes.total(i * step for i, step in zip([*runs, last * length], self.strides, strict=True))
 
 
 def reads_in_place(index: Index, offset: Size, guards: Sequence[Size]) -> bool:

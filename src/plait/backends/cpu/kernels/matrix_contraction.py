@@ -85,8 +85,7 @@ class MatrixContraction(Contraction):
         """Rows beyond the last keep what they held. Their sums are never read."""
         arithmetic, depth = self._arithmetic, self._depth
         with arithmetic.loop(*steps) as step, arithmetic.loop(0, rows[1] - rows[0]) as row:
-            tap, *runs, last = arithmetic.unflatten(step, [depth.tap_count, *depth.runs[:-1], depth.runs[-1] // SIDE])
-            offset = sizes.total(i * stride for i, stride in zip([*runs, last * SIDE], depth.strides, strict=True))
+            tap, offset = depth.locate(arithmetic, step, SIDE)
             start = memory.load(PTR, arithmetic.address(table, tap * _ROWS + row, 8))
             words = memory.load(I32.times(SIDE), arithmetic.address(start, offset, self._size))
             memory.store(words, arithmetic.address(copy, (step - steps[0]) * _ROWS + row, ROW_BYTES))
@@ -122,12 +121,7 @@ class MatrixMicrokernel(NamedTuple):
         stride, share = self.width * ROW_BYTES, matrices.BYTES // _SHARES
         totals = {(row, column): 2 * row + column % 2 for row, column in product(range(self.height), columns)}
         places = {total: sums.offset(row * SIDE * stride + c * ROW_BYTES) for (row, c), total in totals.items()}
-        for total, place in places.items():
-            with function.when(resume):
-                matrices.load(total, place, stride)
-            with function.when(~resume):
-                matrices.clear(function, total)
-        with function.loop(0, steps) as step:
+        with matrices.summing(places, stride, resume), function.loop(0, steps) as step:
             for (row, column), total in totals.items():
                 left, right = _LEFT + row, _RIGHT + column % 2
                 if column == columns[0]:
@@ -137,5 +131,3 @@ class MatrixMicrokernel(NamedTuple):
                     for line in range(column * share, (column + 1) * share, CACHE_LINE):
                         memory.prefetch(ahead.offset(step, self.width * share).offset(line))
                 matrices.add_byte_products(function, left, right, total)
-        for total, place in places.items():
-            matrices.store(total, place, stride)
