@@ -59,23 +59,26 @@ def _clamp(x: Value, low: float, high: float) -> Value:
     return minimum(maximum(x, low), high)
 
 
-def _nearest(x: Value, scale: float) -> tuple[Value, Value]:
-    """The whole number nearest `x * scale`, as a float and as an integer. Adding a huge number rounds it."""
-    shift = x.like(1.5 * 2.0 ** _FORMATS[x.type.bits].fraction_bits)
+def _nearest(x: Value, scale: float, bias: int = 0) -> tuple[Value, Value]:
+    """The whole number nearest `x * scale`, and an integer whose low bits are that plus `bias`.
+
+    Adding a huge number rounds it.
+    """
+    shift = x.like(1.5 * 2.0 ** _FORMATS[x.type.bits].fraction_bits + bias)
     shifted = multiply_add(x, scale, shift)
-    return shifted - shift, shifted.viewed(_integers(x)) - shift.viewed(_integers(x))
+    return shifted - shift, shifted.viewed(_integers(x))
 
 
-def _power_of_two(exponent: Value) -> Value:
-    form = _FORMATS[exponent.type.bits]
-    return ((exponent + form.bias) << form.fraction_bits).viewed(Type("f", exponent.type.bits))
+def _with_exponent(bits: Value) -> Value:
+    """The power of two whose biased exponent is the low bits."""
+    return (bits << _FORMATS[bits.type.bits].fraction_bits).viewed(Type("f", bits.type.bits))
 
 
-def _reduced(x: Value) -> tuple[Value, Value, Value]:
-    """A small `r`, and `n` as a float and an integer, with `x == r + n * ln 2`."""
+def _reduced(x: Value, bias: int) -> tuple[Value, Value, Value]:
+    """A small `r`, and `n` in the two forms that `_nearest` gives, with `x == r + n * ln 2`."""
     form = _FORMATS[x.type.bits]
-    n, whole = _nearest(x, 1 / math.log(2))
-    return multiply_add(n, -form.ln2[1], multiply_add(n, -form.ln2[0], x)), n, whole
+    n, bits = _nearest(x, 1 / math.log(2), bias)
+    return multiply_add(n, -form.ln2[1], multiply_add(n, -form.ln2[0], x)), n, bits
 
 
 def exp(x: Value) -> Value:
@@ -85,21 +88,32 @@ def exp(x: Value) -> Value:
     vanishes = x < -(form.bias + form.fraction_bits) * math.log(2)
     x = minimum(x, (form.bias + 2) * math.log(2))
     can_scale = x.type == F32.times(16) and "avx512f" in function.target.features
-    r, n, whole = _reduced(x if can_scale else select(vanishes, 0, x))
+    r, n, bits = _reduced(x if can_scale else select(vanishes, 0, x), 2 * form.bias)
     near = _polynomial(r, (1, 1, *form.expm1))
     if can_scale:
         kept, current_rounding = (~vanishes).viewed(Type("i", 16)), function.constant(Type("i", 32), 4)
         scale = "llvm.x86.avx512.mask.scalef.ps.512"
         return function.call_external(scale, x.type, near, n, x.like(0), kept, current_rounding)
     # The power alone may be out of range.
-    half = whole >> 1
-    return select(vanishes, 0, near * _power_of_two(half) * _power_of_two(whole - half))
+    half = bits >> 1
+    return select(vanishes, 0, near * _with_exponent(half) * _with_exponent(bits - half))
+
+
+def decay(x: Value) -> Value:
+    """2 ulp. `exp` for an `x` that is not positive."""
+    form = _FORMATS[x.type.bits]
+    # The power is raised by so many bits, and the polynomial lowered, so that a subnormal result is in range.
+    # At the floor, the power is 0 and nothing underflows.
+    lift = form.fraction_bits + 3
+    r, _, bits = _reduced(maximum(x, -(form.bias + lift) * math.log(2)), form.bias + lift)
+    return _polynomial(r, [term / 2**lift for term in (1, 1, *form.expm1)]) * _with_exponent(bits)
 
 
 def expm1(x: Value) -> Value:
     """3 ulp."""
-    r, _, whole = _reduced(_clamp(x, -40, 40))
-    p, scale = multiply_add(_polynomial(r, _FORMATS[x.type.bits].expm1), r * r, r), _power_of_two(whole)
+    form = _FORMATS[x.type.bits]
+    r, _, bits = _reduced(_clamp(x, -40, 40), form.bias)
+    p, scale = multiply_add(_polynomial(r, form.expm1), r * r, r), _with_exponent(bits)
     return select(x > 40, exp(x), select(x.eq(0), x, multiply_add(p, scale, scale - 1)))
 
 

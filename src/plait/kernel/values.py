@@ -242,6 +242,15 @@ def _extreme(beats: Callable[[Value, Value], Value], a: Operand, b: Operand) -> 
     return select(first.ne(first), first, result.function.pure(result.type, f"freeze {result}", result))
 
 
+def joined(vectors: Sequence[Value]) -> Value:
+    """Vectors of one type, end to end."""
+    whole, *rest = vectors
+    for vector in rest:
+        padded = vector.shuffle([lane % vector.lanes for lane in range(whole.lanes)])
+        whole = whole.shuffle(range(whole.lanes + vector.lanes), padded)
+    return whole
+
+
 def fold_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """Combines the lanes of a vector, whose number is a power of two, by halves."""
     while vector.lanes > 1:

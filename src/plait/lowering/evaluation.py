@@ -53,7 +53,7 @@ class Point:
         lanes: Lanes | None = None,
         given: Mapping[Scalar, Value] | None = None,
     ) -> None:
-        self._program, self._arithmetic, self._buffers = operands
+        self._program, self._arithmetic, self._buffers = self.operands = operands
         self._function = self._arithmetic.function
         self._at, self.lanes = dict(at), lanes
         #: The scalars computed so far. A kernel puts in those that it computes itself.

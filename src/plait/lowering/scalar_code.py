@@ -11,6 +11,7 @@ from plait.ir.graph import Operator
 from plait.kernel import conversion, maths, values
 from plait.kernel.function import Variable
 from plait.kernel.values import BOOL, U8, U16, Type, Value, intrinsic, select, unify
+from plait.lowering.decay import DECAY
 from plait.ops.elementwise import WHERE
 
 
@@ -90,6 +91,7 @@ CODE: dict[Operator, Callable[..., Value]] = {
     ops.round: _rounding("rint"),
     ops.sqrt: partial(intrinsic, "sqrt"),
     ops.exp: maths.exp,
+    DECAY: maths.decay,
     ops.expm1: maths.expm1,
     ops.log: maths.log,
     ops.log1p: maths.log1p,

@@ -54,12 +54,13 @@ class Elementwise(Primitive):
         predicate: bool = False,
         rounds: bool = False,
         domain: tuple[float, float] = (-3, 3),
+        registered: bool = True,
     ) -> None:
         """Each of `partials` takes one operand's tangent, the result and all operands, and gives that
         operand's share of the result's tangent. Without them the derivative is zero. `transposed` takes the
         cotangent and the operands, with None for the linear ones. `symbolic` computes on sizes.
         """
-        super().__init__(name)
+        super().__init__(name, registered=registered)
         self._partials, self._transposed = partials, transposed
         self.arity, self.kinds, self.predicate, self.domain = arity, kinds, predicate, domain
         self.accuracy = Accuracy.ROUNDING if rounds else Accuracy.EXACT

@@ -77,6 +77,11 @@ def producer(x: Tensor, op: Operator) -> Call | None:
     return Call(op, [x._trace.tensor(value) for value in node.operands], node.attrs)
 
 
+def is_same(a: Tensor, b: Tensor) -> bool:
+    """Whether two operands that a rule has found are one value of the graph."""
+    return a._value is not None and a._value is b._value
+
+
 def uniform_value(x: Tensor) -> float | None:
     """The number that every element of `x` is, if it is a constant of one element or a broadcast of one."""
     while call := producer(x, BROADCAST) or producer(x, RESHAPE):

@@ -55,7 +55,7 @@ def _height(registers: int, vectors: int) -> int:
 
 
 def possible_tiles(dtype: DType, target: Target, *, of_bytes: bool = False) -> list[Tile]:
-    widest = 2 if of_bytes and not has_byte_dots(target) else target.registers // 8
+    widest = 2 if of_bytes and not has_byte_dots(target) else max(target.registers // 8, 3)
     return [tile_of_width(n * _lanes(dtype, target), dtype, target, of_bytes=of_bytes) for n in range(1, widest + 1)]
 
 

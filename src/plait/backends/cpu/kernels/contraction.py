@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from plait.backends.cpu.kernels.blocking import MOST_SUM_BYTES, Blocking
 from plait.backends.cpu.kernels.depth import Depth
@@ -15,11 +16,21 @@ from plait.kernel import memory
 from plait.kernel.values import Value, minimum, select
 from plait.lowering.evaluation import Operands, Point
 from plait.lowering.indexing import any_index, flatten, loops_of
+from plait.lowering.interleaving import interleaved
 from plait.lowering.nests import Nest
 from plait.lowering.scalar_code import register_type
 from plait.lowering.scalars import Load, Program
 
 _LONGEST_UNROLLED_TAPS = 3
+
+
+class HandedRows(NamedTuple):
+    """How the rows of a first operand differ from what its graph says, when the same kernel has made them."""
+
+    #: The elements that are skipped after each.
+    padding: Size = 0
+    #: For each, a number by which it has yet to be multiplied.
+    factors: Value | None = None
 
 
 def first_operand(program: Program) -> tuple[Load, Depth]:
@@ -36,9 +47,15 @@ class Contraction:
     """A task is a block of rows by a group of panels. The group stays in the second-level cache, and the
     next one is fetched while the tiles of the block pass over it."""
 
-    def __init__(self, kernel: Kernel, program: Program, pack: Callable[[Size], None] | None = None) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        program: Program,
+        pack: Callable[[Size], None] | None = None,
+        handed: HandedRows | None = None,
+    ) -> None:
         """With `pack`, the second operand has room for only one panel, and that function brings it there."""
-        self._pack = pack
+        self._pack, self._handed = pack, handed or HandedRows()
         anchor = program.anchor
         assert anchor is not None
         self._kernel, self._arithmetic, self._program = kernel, kernel.arithmetic, program
@@ -135,7 +152,8 @@ class Contraction:
         place = at | self._rows_read.at(arithmetic.unflatten(flat, self._rows_read.extents))
         for taps in arithmetic.nested_steps(depth.taps, _LONGEST_UNROLLED_TAPS):
             point = Point(self._operands, place | depth.nest.at([*taps, *runs]))
-            pointers = arithmetic.address(self._kernel.buffers[load.buffer], point.resolve(load.offset), self._size)
+            offset = point.resolve(load.offset) + flat * self._handed.padding
+            pointers = arithmetic.address(self._kernel.buffers[load.buffer], offset, self._size)
             if (inside := point.holds(map(point.resolve, load.guards))) is not None:
                 zeros = function.module.zeros(int(depth.run_length) * self._size)
                 pointers = select(inside, pointers, function.address_of(zeros))
@@ -201,14 +219,20 @@ class Contraction:
                     memory.prefetch(start.offset(line), level=1, write=buffer is buffers[-1])
 
     def _finish(self, sums: Value, at: dict[Symbol, Size], rows: Range, panel: Size) -> None:
-        kernel, arithmetic, tile = self._kernel, self._arithmetic, self._tile
+        kernel, tile = self._kernel, self._tile
         span = kernel.chunk(panel, tile.vectors, ceil_divide(self._columns, tile.lanes))
-        vector_type = register_type(self._load.dtype).times(tile.lanes)
         with self._each_row(at, rows) as (row, place):
             for group in kernel.vectors(span, self._columns, tile.lanes, tile.vectors):
+                points = []
                 for position, lanes in group:
-                    offset = (row - panel) * tile.columns + position - lanes.symbol
-                    product = memory.load(vector_type, arithmetic.address(sums, offset, self._size))
+                    product = self._sums(sums, (row - panel) * tile.columns + position - lanes.symbol, rows[0] + row)
                     column = dict.fromkeys(loops_of([self._column]), position)
-                    point = Point(self._operands, place | column, lanes, {self._product: product})
+                    points.append(Point(self._operands, place | column, lanes, {self._product: product}))
+                for point in interleaved(points, self._result):
                     point.store(point.value(self._result), kernel.buffers[-1], self._offset, self._result.dtype)
+
+    def _sums(self, sums: Value, offset: Size, row: Size) -> Value:
+        """One vector of a finished tile."""
+        address, type, factors = self._arithmetic.address, register_type(self._load.dtype), self._handed.factors
+        vector = memory.load(type.times(self._tile.lanes), address(sums, offset, self._size))
+        return vector if factors is None else vector * memory.load(type, address(factors, row, self._size))

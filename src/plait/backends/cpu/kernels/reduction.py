@@ -5,8 +5,10 @@ Softmax and the norms are of the first kind, with several passes over each row. 
 convolution are of the second.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
+from typing import NamedTuple, TypeAlias
 
 from plait import ops
 from plait.backends.cpu.kernels.grid import Grid, cycles_per_vector, is_costly, vector_cost, vector_width
@@ -19,6 +21,7 @@ from plait.kernel.memory import CACHE_LINE
 from plait.kernel.values import F32, F64, Value, fold_each, fold_lanes, multiply_add, select
 from plait.lowering.evaluation import Operands, Point
 from plait.lowering.indexing import extent, loops_of, stride
+from plait.lowering.interleaving import interleaved
 from plait.lowering.nests import Nest
 from plait.lowering.scalar_code import CODE, register_type, rounded
 from plait.lowering.scalars import Apply, Load, Program, Reduction, Scalar
@@ -33,6 +36,16 @@ _WINDOWS = 8
 _LONGEST_UNROLLED = 11
 # By level of cache, what the next one delivers in the time that it takes to answer. Processors look less far.
 _BYTES_AHEAD = {2: 8192, 1: 1024}
+
+_Points: TypeAlias = Callable[[dict[Symbol, Size], Vector], Point]
+
+
+class _Terms(NamedTuple):
+    """One vector of them, and which running value it joins."""
+
+    chain: int
+    at: dict[Symbol, Size]
+    vector: Vector
 
 
 class _Totals:
@@ -167,7 +180,7 @@ class Reductions:
         ):
             with arithmetic.loop(*kernel.chunk(number, width, extent(grid.column))) as column:
                 at, totals = grid.at(patch, row, column), self._totals(reduction, width)
-                for which, term, vector in self._terms(along, totals):
+                for which, term, vector in chain.from_iterable(self._turns(along, totals)):
                     point = Point(self._operands, at | term, vector.lanes)
                     for load in streams:
                         if which * width * load.dtype.itemsize % CACHE_LINE == 0:
@@ -184,8 +197,8 @@ class Reductions:
         long = not sizes.at_most(self._reduced.count, _TERMS_PER_BLOCK * width)
         return _Totals(self._kernel, reduction, _CHAINS, width, long=long)
 
-    def _terms(self, along: Symbol, totals: _Totals) -> Iterator[tuple[int, dict[Symbol, Size], Vector]]:
-        """Writes the reduced loops. Each item is one vector of terms: its chain, where it lies, and its lanes."""
+    def _turns(self, along: Symbol, totals: _Totals) -> Iterator[list[_Terms]]:
+        """Writes the reduced loops. Each item is the body of an innermost one."""
         kernel, arithmetic, loops = self._kernel, self._kernel.arithmetic, self._reduced.loops
         width = vector_width(along, kernel.target.lanes)
         count = sizes.ceil_divide(extent(along), width)
@@ -193,11 +206,11 @@ class Reductions:
         short = [loop for loop in others if sizes.at_most(extent(loop), _CHAINS)][-1:]
         rolled, short_extents = [loop for loop in others if loop not in short], list(map(extent, short))
 
-        def turn(places: list[list[Size]], vectors: list[Vector]) -> Iterator[tuple[int, dict[Symbol, Size], Vector]]:
+        def turn(places: list[list[Size]], vectors: list[Vector]) -> Iterator[_Terms]:
             steps = ([*at, *step] for at in places for step in arithmetic.nested_steps(short_extents, _CHAINS))
             for which, (step, vector) in enumerate((step, vector) for step in steps for vector in vectors):
                 where = dict(zip([*rolled, *short, along], [*step, vector.position], strict=True))
-                yield which % _CHAINS, self._reduced.at([where[loop] for loop in loops]), vector
+                yield _Terms(which % _CHAINS, self._reduced.at([where[loop] for loop in loops]), vector)
 
         if rolled and isinstance(count, int) and count <= _CHAINS:
             *outer, inner = map(extent, rolled)
@@ -205,19 +218,31 @@ class Reductions:
             unroll = 2 if sizes.at_most(2 * count * sizes.product(short_extents), _CHAINS) else 1
             with arithmetic.loops(outer) as positions, totals.blocks(inner) as span:
                 for steps in kernel.blocks(span, inner, unroll):
-                    yield from turn([[*positions, step] for step in steps], vectors)
+                    yield list(turn([[*positions, step] for step in steps], vectors))
             return
         with arithmetic.loops(list(map(extent, rolled))) as positions, totals.blocks(count, _CHAINS) as span:
             for group in kernel.vectors(span, extent(along), width, _CHAINS):
-                yield from turn([positions], group)
+                yield list(turn([positions], group))
 
-    def write_rows(self, rows: Range) -> None:
-        """Only some of the rows, counted flat."""
-        arithmetic = self._kernel.arithmetic
-        with arithmetic.loop(*rows) as row:
-            self._write_row(self._kept.at(arithmetic.unflatten(row, self._kept.extents)), self._reduced.loops[-1])
+    def write_row(self, row: Size) -> Value | None:
+        """Only one of the rows, counted flat. If its last pass would only scale it, the factor is returned instead."""
+        at = self._kept.at(self._kernel.arithmetic.unflatten(row, self._kept.extents))
+        if (factor := self._last_factor()) is None:
+            self._write_row(at, self._reduced.loops[-1])
+            return None
+        given, _ = self._reduce_row(at, self._reduced.loops[-1])
+        return Point(self._operands, at, None, given).value(factor)
 
-    def _write_row(self, at: dict[Symbol, Size], along: Symbol) -> None:
+    def _last_factor(self) -> Scalar | None:
+        """What the result's parked value is multiplied by, if that follows from the reductions alone."""
+        result, (parked, _) = self._result, self._worth_parking()
+        if not (isinstance(result, Apply) and result.op is ops.multiply and result.operands[0] is parked):
+            return None
+        factor = result.operands[1]
+        return None if any(x.expressions for x in self._program.walk([factor], into_reductions=False)) else factor
+
+    def _reduce_row(self, at: dict[Symbol, Size], along: Symbol) -> tuple[dict[Scalar, Value], _Points]:
+        """Writes a pass for each reduction. Returns their values, and what makes the points of a later pass."""
         kernel, width = self._kernel, vector_width(along, self._kernel.target.lanes)
         parked, parked_by = self._worth_parking()
         given: dict[Scalar, Value] = {}
@@ -230,13 +255,18 @@ class Reductions:
 
         for reduction in self._reductions:
             totals = self._totals(reduction, width)
-            for which, term, vector in self._terms(along, totals):
-                here = point(term, vector)
-                if parked and reduction is parked_by:
-                    here.store(here.value(parked), kernel.buffers[-1], self._offset, parked.dtype)
-                totals.add(which, here, vector.lanes.mask)
+            for turn in self._turns(along, totals):
+                points = interleaved([point(terms.at, terms.vector) for terms in turn], reduction.term)
+                for terms, here in zip(turn, points, strict=True):
+                    if parked and reduction is parked_by:
+                        here.store(here.value(parked), kernel.buffers[-1], self._offset, parked.dtype)
+                    totals.add(terms.chain, here, terms.vector.lanes.mask)
             given[reduction] = rounded(fold_lanes(totals.joined(), totals.combine), reduction.dtype)
+        return given, point
 
+    def _write_row(self, at: dict[Symbol, Size], along: Symbol) -> None:
+        kernel, width = self._kernel, vector_width(along, self._kernel.target.lanes)
+        given, point = self._reduce_row(at, along)
         if not self._fills_rows:
             self._store(Point(self._operands, at | self._reduced.at_step(0), None, given))
             return
