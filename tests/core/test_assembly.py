@@ -8,9 +8,10 @@ from plait.backends.cpu.kernels.microkernel import Microkernel
 from plait.backends.cpu.tiles import possible_tiles
 from plait.ir import dtypes
 from plait.kernel import jit
+from plait.kernel.dots import multiplies_halves
 from plait.kernel.function import Module
 from plait.kernel.target import STANDARD
-from plait.kernel.values import BOOL, F32, I32, PTR
+from plait.kernel.values import BOOL, F32, I32, I64, PTR
 from plait.lowering.arithmetic import Arithmetic
 
 MULTIPLY = re.compile(r"\b(vfmadd\w+|mulps|v?pmaddwd|vpdpbusd|fmla|u?sdot|mul\s+v\d+)")
@@ -35,7 +36,8 @@ def test_no_vector_is_spilled_in_the_inner_loop(name, of_bytes):
         module = Module(target)
         with module.function("entry", [PTR, BOOL], export=True) as function:
             anywhere, resume = function.parameters
-            micro = Microkernel(I32 if of_bytes else F32, of_bytes, tile, 16, (1,), ())
+            element = F32 if not of_bytes else I64 if multiplies_halves(target) else I32
+            micro = Microkernel(element, of_bytes, tile, 16, (1,), ())
             micro.call(Arithmetic(function), anywhere, 1, 384, anywhere, anywhere, resume, anywhere)
         loops = inner_loops(jit.assembly(module))
         assert loops

@@ -8,9 +8,11 @@ import pytest
 from compiling import run_compiled, traced
 
 from plait import ops
+from plait.backends.cpu.building import lower
 from plait.ir import dtypes
 from plait.kernel import maths
 from plait.kernel.target import runnable
+from plait.lowering.decay import DECAY
 
 every_target = pytest.mark.parametrize("target", runnable().values(), ids=runnable())
 both_widths = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -72,6 +74,42 @@ def test_error_is_within_the_documented_bound(name, dtype, target):
     x = arguments(dtype, 10_000)
     (got,) = run(getattr(ops, name), x, target=target)
     assert greatest_error(got, reference(name, x)) <= documented_bound(name)
+
+
+@every_target
+@both_widths
+def test_powers_of_a_softmax_are_within_the_documented_bound(dtype, target):
+    x = -abs(arguments(dtype, 10_000))
+    x = np.concatenate([x[~np.isnan(x)], np.linspace(-760, -80, 50_000, dtype=dtype)])
+    rows = np.stack([x, np.where(np.arange(len(x)) == 5, np.nan, x)]).astype(dtype)
+
+    def powers(x):
+        below = ops.exp(x - ops.max(x, -1, keepdims=True))
+        return below, ops.sum(below, -1)
+
+    fused = lower(traced(powers, [rows]), {}, target)
+    assert any(
+        node.op is DECAY for kernel in fused.nodes if "body" in kernel.attrs for node in kernel.attrs["body"].nodes
+    )
+    got, _ = run(powers, rows, target=target)
+    assert greatest_error(got[0], reference("exp", x)) <= documented_bound("decay")
+    assert np.isnan(got[1]).all()
+
+
+def test_a_peak_of_something_else_does_not_bound_a_power():
+    x, y = np.float32([[100, 3, 60]]), np.float32([[0, 1, -1]])
+    (got,) = run(lambda x, y: ops.exp(x - ops.max(y, -1, keepdims=True)), x, y)
+    np.testing.assert_allclose(got, [[np.inf, math.exp(2), math.exp(59)]], rtol=1e-6)
+
+
+@every_target
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions_after_a_product_and_under_a_sum_are_the_same_as_alone(name, target):
+    function, x = getattr(ops, name), np.random.default_rng(0).uniform(0.1, 9, (7, 101)).astype(np.float32)
+    (alone,) = run(function, x, target=target)
+    after, greatest = run(lambda x: [function(x @ np.eye(101, dtype="f")), ops.max(function(x), -1)], x, target=target)
+    assert_same_bits(after, alone)
+    assert_same_bits(greatest, alone.max(-1))
 
 
 @every_target

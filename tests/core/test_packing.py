@@ -75,10 +75,10 @@ def test_an_update_does_not_overwrite_what_is_still_to_be_packed():
 
 def test_what_the_epilogue_reads_too_is_packed_whole():
     def function(x, w):
-        return ops.reshape(x @ w, (1024 // width, 128, width)) + ops.moveaxis(ops.reshape(w, (128, -1, width)), 1, 0)
+        return ops.reshape(x @ w, (960 // width, 128, width)) + ops.moveaxis(ops.reshape(w, (128, -1, width)), 1, 0)
 
-    width = choose_tile(1024, np.dtype("float32"), host()).columns
-    arrays = [RANDOM.standard_normal(shape, np.float32) for shape in ((128, 128), (128, 1024))]
+    width = choose_tile(960, np.dtype("float32"), host()).columns
+    arrays = [RANDOM.standard_normal(shape, np.float32) for shape in ((128, 128), (128, 960))]
     check(function, *arrays, target=small_cache(host()), roundings=64)
 
 

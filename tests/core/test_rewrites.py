@@ -46,6 +46,7 @@ REWRITES = [
     ("divide_by_power_of_two", lambda x: x / 8, [(3,)], "broadcast multiply"),
     ("small_power", lambda x: x**3, [(3,)], "multiply multiply"),
     ("scale_before_erf", lambda x: ops.erf(x / 2**0.5), [(3,)], "broadcast multiply erf"),
+    ("exp_below_peak", lambda x: ops.exp(x - ops.max(x, 1, keepdims=True)), [(2, 3)], "max broadcast subtract decay"),
     ("merge_reshapes", lambda x: ops.reshape(ops.reshape(x, 6), (3, 2)), [(2, 3)], "reshape"),
     ("merge_transposes", lambda x: x.mT.mT, [(2, 3)], ""),
     ("merge_broadcasts", lambda x: spread(spread(x, 2, 1), 2, 3), [(1, 1)], "broadcast"),

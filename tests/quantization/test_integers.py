@@ -11,7 +11,7 @@ from plait import ops
 from plait.backends.cpu.building import lower
 from plait.ir import dtypes
 from plait.ir.verifier import verify
-from plait.kernel.target import host, runnable
+from plait.kernel.target import STANDARD, host, runnable
 from plait.ops.interpreter import interpret
 from plait.passes.integers import keep_integers
 
@@ -52,8 +52,8 @@ def types_of(graph, name):
     return [node.operands[0].type.dtype.name for node in graph.nodes if node.op.name == name]
 
 
-def kernels(graph):
-    return [node for node in lower(graph, {}, host()).nodes if "body" in node.attrs]
+def kernels(graph, target=None):
+    return [node for node in lower(graph, {}, target or host()).nodes if "body" in node.attrs]
 
 
 def is_of_bytes(kernel):
@@ -185,9 +185,11 @@ def test_a_residual_block_is_two_byte_kernels(zero, dtype):
 
     x = codes(dtype, 2, 5, 6, 64)
     graph = traced(block, [x])
-    found = kernels(graph)
-    assert sum(map(is_of_bytes, found)) == 2 and all(k.result.type.dtype.itemsize == 1 for k in found)
-    assert len(found) == 2 or (zero, dtype) != (0, "uint8")
+    # Without a dot product of bytes, the codes are widened: by a kernel more for the first, and in its epilogue.
+    for target, itemsize, count in [("x86-64-v4+vnni", 1, 2), ("x86-64-v3", 2, 3)]:
+        found = kernels(graph, STANDARD[target])
+        assert sum(map(is_of_bytes, found)) == 2 and all(k.result.type.dtype.itemsize <= itemsize for k in found)
+        assert len(found) == count or (zero, dtype) != (0, "uint8")
     assert_same_codes(on_every_target(graph, x), *interpret(graph, x))
 
 

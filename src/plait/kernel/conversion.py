@@ -1,12 +1,16 @@
 """Conversions that LLVM leaves undefined, or would hand to helper libraries that may not be loaded."""
 
-from plait.kernel.values import F16, F32, U16, U32, Type, Value, select
+from plait.kernel.values import F16, F32, I32, U16, U32, Type, Value, minimum, select
 
 
 def saturate(x: Value, integer: Type) -> Value:
     """A float as an integer: towards zero, held within the type's range, with NaN as 0."""
     low = -(1 << (integer.bits - 1)) if integer.kind == "i" else 0
     beyond = low + (1 << integer.bits)
+    if integer.bits < 32:
+        # A float holds both ends of so short a range. NaN goes to the lower.
+        number = select(x.eq(x), x, 0) if low else x
+        return minimum(select(number > low, number, low), beyond - 1).to(I32).to(integer)
     whole = select((x > low) & (x < beyond), x, 0).to(integer)
     return select(x <= low, low, select(x >= beyond, beyond - 1, whole))
 

@@ -20,6 +20,7 @@ class Contract(Primitive):
 
     `batch` and `depth` count axes. A batch axis of the packed operand may have length 1, and is then shared.
     With `of_bytes`, each int32 holds four bytes along the depth: unsigned in `a`, and signed in `packed`.
+    Those of `a` may have been widened to 16 bits each, in an int64.
     """
 
     kinds = NUMBER
@@ -28,15 +29,15 @@ class Contract(Primitive):
     def infer(
         self, a: TensorType, packed: TensorType, *, batch: int, depth: int, columns: Size, of_bytes: bool
     ) -> TensorType:
-        self.check_kind(a, packed)
+        self.check_kind(*([packed] if of_bytes else [a, packed]))
         assert a.shape[a.ndim - depth :] == packed.shape[batch + 1 : -1]
-        return TensorType(a.dtype, (*a.shape[: a.ndim - depth], columns))
+        return TensorType(packed.dtype, (*a.shape[: a.ndim - depth], columns))
 
     def reference(self, a: Array, packed: Array, *, batch: int, depth: int, columns: int, of_bytes: bool) -> Array:
         b = np.moveaxis(packed, batch, -2)
         b = b.reshape(*b.shape[:-2], b.shape[-2] * b.shape[-1])[..., :columns]
         if of_bytes:
-            a, b = _bytes_of(a, np.uint8), np.moveaxis(_bytes_of(b, np.int8), -1, -2)
+            a, b = _quarters(a, "u"), np.moveaxis(_quarters(b, "i"), -1, -2)
             depth += 1
         free, summed = range(a.ndim - depth), range(a.ndim - depth, a.ndim)
         product = np.einsum(a, [*free, *summed], b, [*range(batch), *summed, a.ndim], [*free, a.ndim], optimize=True)
@@ -47,25 +48,25 @@ class Contract(Primitive):
 
 
 class Words(Primitive):
-    """The same memory, with each four bytes along the last axis read as one int32."""
+    """The same memory, with the four integers along the last axis read as one."""
 
     def infer(self, x: TensorType) -> TensorType:
-        assert x.dtype.itemsize == 1 and x.shape[-1] == 4
-        return TensorType(dtypes.int32, x.shape[:-1])
+        assert x.dtype.itemsize <= 2 and x.shape[-1] == 4
+        return TensorType(dtypes.int32 if x.dtype.itemsize == 1 else dtypes.int64, x.shape[:-1])
 
     def reference(self, x: Array) -> Array:
-        return np.ascontiguousarray(x).view(np.int32)[..., 0]
+        return np.ascontiguousarray(x).view(f"i{4 * x.itemsize}")[..., 0]
 
 
 CONTRACT, WORDS = Contract("contract", registered=False), Words("words", registered=False)
 
 
-def _bytes_of(words: Array, dtype: type) -> Array:
-    return np.ascontiguousarray(words[..., None]).view(dtype).astype(np.int32)
+def _quarters(words: Array, kind: str) -> Array:
+    return np.ascontiguousarray(words[..., None]).view(f"{kind}{words.itemsize // 4}").astype(np.int32)
 
 
 def words(x: Tensor, axis: int) -> Tensor:
-    """Bytes in fours along an axis, counted from the end, which is padded with zeros."""
+    """Small integers in fours along an axis, counted from the end, which is padded with zeros."""
     axis, count = x.ndim + axis, sizes.ceil_divide(x.shape[axis], 4)
     padded = ops.pad(x, {axis: ops.Padding(0, 4 * count - x.shape[axis])})
     return apply(

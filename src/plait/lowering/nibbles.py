@@ -21,7 +21,7 @@ def may_look_up(program: Program, target: Target) -> bool:
 
 class _Table(NamedTuple):
     #: Only the lowest four bits count.
-    index: Value
+    codes: Value
     entries: Value
 
 
@@ -35,8 +35,8 @@ class Tables:
     def look_up(self, scalar: Apply) -> Value | None:
         if register_type(scalar.dtype) != F32 or (table := self._table(scalar)) is None:
             return None
-        function, type = table.index.function, table.entries.type
-        return function.call_external("llvm.x86.avx512.permvar.sf.512", type, table.entries, table.index)
+        function, type = table.codes.function, table.entries.type
+        return function.call_external("llvm.x86.avx512.permvar.sf.512", type, table.entries, table.codes)
 
     def _table(self, scalar: Scalar) -> _Table | None:
         if scalar not in self._found:
@@ -54,7 +54,7 @@ class Tables:
             return None
         (table,) = tables.values()
         operands = [table.entries if x in tables else self._value(x) for x in scalar.operands]
-        return _Table(table.index, self._apply(scalar, operands))
+        return _Table(table.codes, self._apply(scalar, operands))
 
     def _index(self, bits: Scalar) -> Value:
         """A byte is widened before it is shifted, so that its two halves share the widening."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from plait.ir.dtypes import DType
 from plait.ir.sizes import Size, ceil_divide
-from plait.kernel.dots import has_byte_dots
+from plait.kernel.dots import has_byte_dots, multiplies_halves
 from plait.kernel.target import Target
 
 #: Every tile's height divides this.
@@ -37,16 +37,10 @@ def tile_of_width(columns: int, dtype: DType, target: Target, *, of_bytes: bool 
         roomy = target.is_x86 and (vectors > 1 or target.registers > 16)
         return Tile(rows, vectors, lanes, min(4, _PRODUCTS_PER_TURN // (rows * vectors)) if roomy else 1)
     # A product needs a register of its own, and bytes are first widened into twice as many.
+    if of_bytes and multiplies_halves(target):
+        return Tile(min(_height(target.registers - 2 * vectors - 2, 2 * vectors), 6), vectors, lanes, 1)
     if of_bytes:
-        return Tile(
-            min(
-                _height(target.registers - 3 * vectors - 4, vectors),
-                6 if target.is_x86 or "dotprod" in target.features else 2,
-            ),
-            vectors,
-            lanes,
-            1,
-        )
+        return Tile(6 if "dotprod" in target.features else 2, vectors, lanes, 1)
     return Tile(_height(target.registers - vectors - 2, vectors), vectors, lanes, 1)
 
 
@@ -55,7 +49,7 @@ def _height(registers: int, vectors: int) -> int:
 
 
 def possible_tiles(dtype: DType, target: Target, *, of_bytes: bool = False) -> list[Tile]:
-    widest = 2 if of_bytes and not has_byte_dots(target) else max(target.registers // 8, 3)
+    widest = target.registers // 16 if of_bytes and not has_byte_dots(target) else max(target.registers // 8, 3)
     return [tile_of_width(n * _lanes(dtype, target), dtype, target, of_bytes=of_bytes) for n in range(1, widest + 1)]
 
 
@@ -63,7 +57,7 @@ def choose_tile(columns: Size, dtype: DType, target: Target, *, of_bytes: bool =
     """The tile that wastes least, on padding the last panel and on loads."""
     tiles = possible_tiles(dtype, target, of_bytes=of_bytes)
     if not isinstance(columns, int):
-        return tiles[1]
+        return tiles[:2][-1]
 
     def cost(tile: Tile) -> float:
         padded = ceil_divide(columns, tile.columns) * tile.columns

@@ -63,7 +63,7 @@ class Contraction:
         (a, packed), batch = anchor.operands, anchor.attrs["batch"]
         *free, self._column = program.space
         load, self._depth = first_operand(program)
-        self._load, self._size = load, load.dtype.itemsize
+        self._load, self._size = load, packed.type.dtype.itemsize
         self._result, self._offset = program.result()
         self._product = program.at(anchor.result, program.space)
         self._batch, self._batch_shape = free[:batch], a.type.shape[:batch]
@@ -76,7 +76,7 @@ class Contraction:
         self._panels, width = packed.type.shape[batch], packed.type.shape[-1]
         assert isinstance(width, int)
         self._of_bytes = anchor.attrs["of_bytes"]
-        self._tile = tile_of_width(width, load.dtype, kernel.target, of_bytes=self._of_bytes)
+        self._tile = tile_of_width(width, packed.type.dtype, kernel.target, of_bytes=self._of_bytes)
         self._blocking = Blocking(
             self._depth, self._tile, self._size, self._panels, self._rows, kernel.target.level2, packs=pack is not None
         )
@@ -153,9 +153,9 @@ class Contraction:
         for taps in arithmetic.nested_steps(depth.taps, _LONGEST_UNROLLED_TAPS):
             point = Point(self._operands, place | depth.nest.at([*taps, *runs]))
             offset = point.resolve(load.offset) + flat * self._handed.padding
-            pointers = arithmetic.address(self._kernel.buffers[load.buffer], offset, self._size)
+            pointers = arithmetic.address(self._kernel.buffers[load.buffer], offset, load.dtype.itemsize)
             if (inside := point.holds(map(point.resolve, load.guards))) is not None:
-                zeros = function.module.zeros(int(depth.run_length) * self._size)
+                zeros = function.module.zeros(int(depth.run_length) * load.dtype.itemsize)
                 pointers = select(inside, pointers, function.address_of(zeros))
             memory.store(
                 pointers.splat(self._table_rows),
@@ -233,6 +233,6 @@ class Contraction:
 
     def _sums(self, sums: Value, offset: Size, row: Size) -> Value:
         """One vector of a finished tile."""
-        address, type, factors = self._arithmetic.address, register_type(self._load.dtype), self._handed.factors
+        address, type, factors = self._arithmetic.address, register_type(self._product.dtype), self._handed.factors
         vector = memory.load(type.times(self._tile.lanes), address(sums, offset, self._size))
         return vector if factors is None else vector * memory.load(type, address(factors, row, self._size))

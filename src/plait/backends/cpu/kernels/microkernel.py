@@ -7,10 +7,10 @@ from plait.backends.cpu.tiles import Tile
 from plait.ir import sizes
 from plait.ir.sizes import Size, Symbol
 from plait.kernel import memory
-from plait.kernel.dots import add_byte_products
+from plait.kernel.dots import add_byte_products, add_half_products, add_neighbours
 from plait.kernel.function import Function, Module, Variable
 from plait.kernel.memory import CACHE_LINE
-from plait.kernel.values import BOOL, I64, PTR, Type, Value, multiply_add
+from plait.kernel.values import BOOL, I32, I64, PTR, Type, Value, multiply_add
 from plait.lowering.arithmetic import Arithmetic
 
 _LONGEST_UNROLLED = 4
@@ -25,6 +25,7 @@ class Microkernel(NamedTuple):
     walks on with `strides`. The first loop's length is an argument, and the others' are `lengths`.
     """
 
+    #: What a row is made of. With `of_bytes` that is four bytes, which in 64 bits have been widened.
     element: Type
     of_bytes: bool
     tile: Tile
@@ -66,12 +67,11 @@ class Microkernel(NamedTuple):
         for symbol, number in zip(self.symbols, numbers, strict=True):
             arithmetic.bind(symbol, number)
         rows, vectors, lanes, _ = self.tile
-        vector, size = self.element.times(lanes), self.element.bits // 8
-        places = [sums.offset(i, lanes * size) for i in range(rows * vectors)]
-        totals = [Variable(function.constant(vector, 0)) for _ in places]
+        vector, size, is_widened = self._vector, self.element.bits // 8, self.of_bytes and self.element == I64
+        places = [sums.offset(i, self._vector_bytes) for i in range(rows * vectors)]
+        totals = [Variable(function.constant(vector.times(2 * lanes if is_widened else lanes), 0)) for _ in places]
 
-        accumulate = add_byte_products if self.of_bytes else multiply_add
-        row_bytes = self.tile.columns * size
+        accumulate = add_half_products if is_widened else add_byte_products if self.of_bytes else multiply_add
         panel, ahead = Variable(first_row), Variable(first_ahead)
         with function.loop(0, taps) as tap:
             starts = [memory.load(PTR, table.offset(tap * self.table_rows + row, 8)) for row in range(rows)]
@@ -84,17 +84,20 @@ class Microkernel(NamedTuple):
                         memory.prefetch(next_rows.get().offset(line))
                     next_rows.set(next_rows.get().offset(turn_bytes))
                 for step, offset in enumerate(offsets):
-                    if step * self.fetch_bytes % CACHE_LINE == 0:
-                        memory.prefetch(fetched.offset(step * self.fetch_bytes))
+                    # It fetches one vector ahead for each row of them that it reads.
+                    if step * self._vector_bytes % CACHE_LINE == 0:
+                        memory.prefetch(fetched.offset(step, self._vector_bytes))
                     columns = [
-                        memory.load(vector, here.offset(step * vectors + v, lanes * size)) for v in range(vectors)
+                        memory.load(vector, here.offset(step * vectors + v, self._vector_bytes)) for v in range(vectors)
                     ]
                     for row, start in enumerate(starts):
                         element = memory.load(self.element, arithmetic.address(start, offset, size))
                         for column, total in zip(columns, totals[row * vectors :], strict=False):
                             total.set(accumulate(element, column, total.get()))
-                panel.set(here.offset(len(offsets) * row_bytes))
-                ahead.set(fetched.offset(len(offsets) * self.fetch_bytes))
+                panel.set(here.offset(len(offsets) * vectors, self._vector_bytes))
+                ahead.set(fetched.offset(len(offsets), self._vector_bytes))
+        if is_widened:
+            totals = [Variable(add_neighbours(total.get())) for total in totals]
         # Earlier blocks are added last, so that rounding errors grow with a block and not the whole depth.
         with function.when(resume):
             for total, place in zip(totals, places, strict=True):
@@ -103,9 +106,13 @@ class Microkernel(NamedTuple):
             memory.store(total.get(), place)
 
     @property
-    def fetch_bytes(self) -> int:
-        """How far it fetches ahead for each step of the depth: one vector, while it reads a row of them."""
-        return self.tile.lanes * self.element.bits // 8
+    def _vector(self) -> Type:
+        """What the panel and the sums are made of."""
+        return (I32 if self.of_bytes else self.element).times(self.tile.lanes)
+
+    @property
+    def _vector_bytes(self) -> int:
+        return self._vector.lanes * self._vector.bits // 8
 
     def _turns(
         self, arithmetic: Arithmetic, lengths: Sequence[Size], strides: Sequence[Size], base: Size = 0

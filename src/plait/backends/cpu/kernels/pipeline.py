@@ -81,5 +81,7 @@ def write(kernel: Kernel, body: Graph) -> None:
 
         padding = pitches[middle] - shape.columns
         enter(last, {middle: first_row * shape.columns + start * padding})
-        handed = HandedRows(padding, None if factors is None else arithmetic.address(factors, -start, _itemsize(middle)))
+        handed = HandedRows(
+            padding, None if factors is None else arithmetic.address(factors, -start, _itemsize(middle))
+        )
         Contraction(kernel, Program(last.attrs["body"]), handed=handed).write_rows(member, (start, stop))

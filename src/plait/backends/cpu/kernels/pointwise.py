@@ -116,14 +116,14 @@ class _Pointwise:
             if sizes.symbols_in([offset]).isdisjoint(lookups)
         ]
 
-    def _steady(self, loop: Symbol) -> list[Load]:
-        """The loads that do not change along a loop."""
+    def _steady(self, loop: Symbol, start: Point) -> dict[Scalar, Value]:
+        """The loads that do not change along a loop, made before it. What follows from them then stays outside too."""
         varying = {loop, *self._operands.program.lookups}
-        return [
-            load
+        return {
+            load: start.value(load)
             for load in self._loads
             if sizes.symbols_in(map(self._nest.restated, load.expressions)).isdisjoint(varying)
-        ]
+        }
 
     def _store(self, at: dict[Symbol, Size], vector: Vector, given: dict[Scalar, Value] | None = None) -> None:
         point = Point(self._operands, at, vector.lanes, given)
@@ -132,8 +132,9 @@ class _Pointwise:
     def _write_rows(self, grid: Grid) -> None:
         kernel = self._kernel
         with grid.patches(kernel, self._cycles) as patch, kernel.arithmetic.loop(*patch.rows) as row:
+            steady = self._steady(grid.column, Point(self._operands, grid.at(patch, row, 0)))
             for (vector,) in kernel.vectors(patch.vectors, extent(grid.column), grid.width):
-                self._store(grid.at(patch, row, vector.position), vector)
+                self._store(grid.at(patch, row, vector.position), vector, steady)
 
     def _write_squares(self, grid: Grid, crossing: list[Load]) -> None:
         """Loads squares down the rows and turns them in registers, in place of a gather for each vector."""
@@ -151,7 +152,7 @@ class _Pointwise:
             first, last = kernel.chunk(down, width, height)
             # What is the same all down a square, such as the scale of a block of codes, may be a gather too.
             top = Point(self._operands, grid.at(patch, first, vector.position), vector.lanes)
-            steady: dict[Scalar, Value] = {load: top.value(load) for load in self._steady(grid.row)}
+            steady = self._steady(grid.row, top)
             with arithmetic.loop(0, last - first) as row:
                 given = dict(steady)
                 for load, square in squares.items():
