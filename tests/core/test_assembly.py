@@ -2,17 +2,19 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from plait.backends.cpu.kernels.microkernel import Microkernel
 from plait.backends.cpu.tiles import possible_tiles
 from plait.ir import dtypes
 from plait.kernel import jit
-from plait.kernel.dots import multiplies_halves
+from plait.kernel.dots import must_widen
 from plait.kernel.function import Module
 from plait.kernel.target import STANDARD
-from plait.kernel.values import BOOL, F32, I32, I64, PTR
+from plait.kernel.values import BOOL, PTR
 from plait.lowering.arithmetic import Arithmetic
+from plait.lowering.scalar_code import register_type
 
 MULTIPLY = re.compile(r"\b(vfmadd\w+|mulps|v?pmaddwd|vpdpbusd|fmla|u?sdot|mul\s+v\d+)")
 VECTOR_ON_STACK = re.compile(r"%[xyz]mm.*\(%r[sb]p\)|\(%r[sb]p\).*%[xyz]mm|\bq\d+, \[sp")
@@ -28,16 +30,17 @@ def inner_loops(assembly):
     ]
 
 
-@pytest.mark.parametrize("of_bytes", [False, True], ids=["float32", "bytes"])
+@pytest.mark.parametrize("weights", [None, 0x3F3F3F3F, 0x7F7F7F7F], ids=["float32", "seven bits", "bytes"])
 @pytest.mark.parametrize("name", STANDARD)
-def test_no_vector_is_spilled_in_the_inner_loop(name, of_bytes):
-    target = STANDARD[name]
-    for tile in possible_tiles(dtypes.int32 if of_bytes else dtypes.float32, target, of_bytes=of_bytes):
+def test_no_vector_is_spilled_in_the_inner_loop(name, weights):
+    target, of_bytes, dtype = STANDARD[name], weights is not None, dtypes.float32
+    if of_bytes:
+        dtype = dtypes.int64 if must_widen(target, np.int32([weights])) else dtypes.int32
+    for tile in possible_tiles(dtype, target, of_bytes=of_bytes):
         module = Module(target)
         with module.function("entry", [PTR, BOOL], export=True) as function:
             anywhere, resume = function.parameters
-            element = F32 if not of_bytes else I64 if multiplies_halves(target) else I32
-            micro = Microkernel(element, of_bytes, tile, 16, (1,), ())
+            micro = Microkernel(register_type(dtype), of_bytes, tile, 16, (1,), ())
             micro.call(Arithmetic(function), anywhere, 1, 384, anywhere, anywhere, resume, anywhere)
         loops = inner_loops(jit.assembly(module))
         assert loops

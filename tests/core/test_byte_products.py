@@ -6,7 +6,8 @@ from compiling import check, traced
 
 from plait import ops
 from plait.backends.cpu.building import lower
-from plait.kernel.target import host, runnable
+from plait.kernel.dots import must_widen
+from plait.kernel.target import STANDARD, host, runnable
 
 
 def centred(a, b, a_zero, b_zero):
@@ -27,6 +28,17 @@ def test_the_largest_products_do_not_saturate(target):
     a, b = np.full((7, 8), 255, np.uint8), np.tile(np.int8([127, -128]), (8, 20))
     (found,) = check(lambda a, b: a.astype("int32") @ b.astype("int32"), a, b, target=runnable()[target])
     assert found[0, :2].tolist() == [8 * 255 * 127, -8 * 255 * 128]
+
+
+@pytest.mark.parametrize("target", runnable())
+@pytest.mark.parametrize("pair", [(64, 64), (64, 65), (-64, -64), (-64, -65), (127, 1), (127, -128), (-128, -128)])
+def test_one_pair_of_known_weights_decides_whether_bytes_are_widened(pair, target):
+    a, b = np.full((7, 8), 255, np.uint8), np.ones((8, 40), np.int8)
+    b[6:, 37] = pair
+    (found,) = check(lambda a: a.astype("int32") @ b.astype("int32"), a, target=runnable()[target])
+    assert found[0, 37] == 255 * (6 + sum(pair))
+    words = np.ascontiguousarray(b.T).view(np.int32)
+    assert must_widen(STANDARD["x86-64-v3"], words) == (abs(sum(pair)) > 128)
 
 
 @pytest.mark.sweep(one_in=3)

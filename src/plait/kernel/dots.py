@@ -1,10 +1,14 @@
 """Exact dot products of bytes: four unsigned by four signed, in each 32-bit lane."""
 
+import numpy as np
+
+from plait.ir.dtypes import Array
 from plait.kernel.target import Target
 from plait.kernel.values import I32, U16, Type, Value, joined, unify
 
 _I8, _I16 = Type("i", 8), Type("i", 16)
-_PAIRWISE = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
+_OF_BYTES = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
+_OF_HALVES = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
 
 
 def has_byte_dots(target: Target) -> bool:
@@ -16,20 +20,33 @@ def has_byte_dots(target: Target) -> bool:
     )
 
 
-def multiplies_halves(target: Target) -> bool:
-    """Whether the unsigned bytes are better widened to 16 bits beforehand, for `add_half_products`."""
-    return target.is_x86 and not has_byte_dots(target)
+def must_widen(target: Target, signed: Array | None) -> bool:
+    """Whether only `add_half_products` is exact, given the words of signed bytes if they are known.
+
+    Without a dot product, x86 adds two products in 16 bits. Weights of seven bits, for one, cannot overflow that.
+    """
+    if not target.is_x86 or has_byte_dots(target):
+        return False
+    if signed is None or "ssse3" not in target.features:
+        return True
+    octets = np.ascontiguousarray(signed).reshape(-1).view(np.int8)
+    return bool(np.abs(np.add(octets[::2], octets[1::2], dtype=np.int16)).max(initial=0) * np.int32(255) >= 1 << 15)
+
+
+def _pairwise(names: dict[int, str], a: Value, b: Value, result: Type) -> Value:
+    """The sums of neighbouring products, by an instruction of x86 for each register."""
+    function = a.function
+    bits = 8 * function.target.vector_bytes if "avx2" in function.target.features else 128
+    count, pieces = bits // b.type.bits, []
+    for start in range(0, b.lanes, count):
+        left, right = (x.shuffle(range(start, start + count)) for x in (a, b))
+        pieces.append(function.call_external(f"llvm.x86.{names[bits]}", result.times(count // 2), left, right))
+    return joined(pieces)
 
 
 def add_half_products(widened: Value, signed: Value, total: Value) -> Value:
     """As `add_byte_products`, for one 64-bit word of four widened bytes. Each lane has two neighbouring totals."""
-    function = total.function
-    bits = 8 * function.target.vector_bytes if "avx2" in function.target.features else 128
-    a, b, count = widened.splat(bits // 64).viewed(_I16), signed.viewed(_I8), bits // 16
-    pieces = (b.shuffle(range(start, start + count)).to(_I16) for start in range(0, b.lanes, count))
-    return total + joined(
-        [function.call_external(f"llvm.x86.{_PAIRWISE[bits]}", I32.times(bits // 32), a, piece) for piece in pieces]
-    )
+    return total + _pairwise(_OF_HALVES, widened.splat(signed.lanes).viewed(_I16), signed.viewed(_I8).to(_I16), I32)
 
 
 def add_neighbours(vector: Value) -> Value:
@@ -37,7 +54,7 @@ def add_neighbours(vector: Value) -> Value:
 
 
 def add_byte_products(unsigned: Value, signed: Value, total: Value) -> Value:
-    """`total` plus the four products in each lane. Nothing saturates, so every processor agrees."""
+    """`total` plus the four products in each lane. Every processor agrees, unless it `must_widen`."""
     a, b, total = unify(unsigned, signed, total)
     function, bits = total.function, 32 * total.lanes
     target = function.target
@@ -46,6 +63,9 @@ def add_byte_products(unsigned: Value, signed: Value, total: Value) -> Value:
     if has_byte_dots(target):
         octets = (x.viewed(_I8) for x in (a, b))
         return function.call_external("llvm.aarch64.neon.usdot.v4i32.v16i8", total.type, total, *octets)
+    if target.is_x86:
+        pairs = _pairwise(_OF_BYTES, a.viewed(_I8), b.viewed(_I8), _I16)
+        return total + _pairwise(_OF_HALVES, pairs, pairs.like(1), I32)
     if "dotprod" in target.features:
         # It multiplies only like signs, so 128 is taken from the unsigned bytes and made up for by itself.
         shift = a.like(0x80808080)

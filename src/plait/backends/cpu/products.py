@@ -8,7 +8,7 @@ from plait.backends.cpu.bytes import as_bytes
 from plait.backends.cpu.tiles import choose_tile
 from plait.backends.cpu.winograd import square_side, winograd
 from plait.ir import dtypes, sizes
-from plait.kernel.dots import multiplies_halves
+from plait.kernel.dots import must_widen
 from plait.kernel.target import Target
 from plait.lowering.contraction import contract, words
 from plait.lowering.products import as_sums, dense, depthwise, is_depthwise, row_count, shared
@@ -32,7 +32,8 @@ class Products:
         b = shared(b)
         if not ((right := as_bytes(b, [-2], dtypes.int8)) and (left := as_bytes(a, [-1], dtypes.uint8))):
             return self._contract(ops.widened(a), ops.widened(b), a.ndim - 2).astype(a.dtype)
-        result = self._contract(self._row_words(left.codes), words(right.codes, -2), a.ndim - 2, of_bytes=True)
+        weights = words(right.codes, -2)
+        result = self._contract(self._row_words(left.codes, weights), weights, a.ndim - 2, of_bytes=True)
         if left.offset is not None:
             result = result + left.offset * ops.sum(b, -2, keepdims=True)
         if right.offset is not None:
@@ -66,11 +67,11 @@ class Products:
         is_thin = b.shape[-1] == 1 or (sizes.at_most(row_count(a, b, batch), _FEW_ROWS) and ops.known(b) is None)
         if is_thin and not of_bytes:
             return as_sums(a, b, batch)
-        tile = choose_tile(b.shape[-1], b.dtype, self._target, of_bytes=of_bytes)
+        tile = choose_tile(b.shape[-1], a.dtype, self._target, of_bytes=of_bytes)
         return contract(a, b, batch, tile.columns, of_bytes=of_bytes)
 
-    def _row_words(self, codes: Tensor) -> Tensor:
-        return words(codes.astype(dtypes.uint16) if multiplies_halves(self._target) else codes, -1)
+    def _row_words(self, codes: Tensor, weights: Tensor) -> Tensor:
+        return words(codes.astype(dtypes.uint16) if must_widen(self._target, ops.known(weights)) else codes, -1)
 
     def _conv_of_bytes(self, x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int) -> Tensor | None:
         summed = range(1 - x.ndim, 0)
@@ -82,9 +83,9 @@ class Products:
             codes = ops.pad(codes, {axis: ops.Padding(*slide[2:]) for axis, slide in enumerate(slides, 2)}, fill)
             slides = [slide._replace(low=0, high=0) for slide in slides]
         places = (codes.shape[0], *codes.shape[2:])
-        data = self._row_words(ops.reshape(ops.moveaxis(codes, 1, -1), (*places, groups, inputs)))
-        data = ops.reshape(data, (*places, groups * data.shape[-1]))
         weights = ops.moveaxis(words(ops.moveaxis(right.codes, 1, -1), -1), -1, 1)
+        data = self._row_words(ops.reshape(ops.moveaxis(codes, 1, -1), (*places, groups, inputs)), weights)
+        data = ops.reshape(data, (*places, groups * data.shape[-1]))
         result = ops.moveaxis(dense(data, weights, slides, groups, partial(self._contract, of_bytes=True)), -1, 1)
         if left.offset is not None:
             # Padding has no offset, so beside it the correction is a convolution too, but of one channel.

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from plait.ir.dtypes import DType
 from plait.ir.sizes import Size, ceil_divide
-from plait.kernel.dots import has_byte_dots, multiplies_halves
+from plait.kernel.dots import has_byte_dots
 from plait.kernel.target import Target
 
 #: Every tile's height divides this.
@@ -28,20 +28,28 @@ class Tile(NamedTuple):
 
 
 def tile_of_width(columns: int, dtype: DType, target: Target, *, of_bytes: bool = False) -> Tile:
-    """The tallest tile that leaves registers for one row of the panel and one broadcast element."""
-    lanes = _lanes(dtype, target)
+    """The tallest tile that leaves registers for one row of the panel and one broadcast element of `dtype`."""
+    lanes = _lanes(dtype, target, of_bytes)
     vectors = columns // lanes
     if has_byte_dots(target) if of_bytes else target.has_multiply_add and dtype.kind == "f":
         rows = _height(target.registers - vectors - 1, vectors)
         # Given the chance, LLVM loads the next step early. Only x86 with a wide tile has registers for that.
         roomy = target.is_x86 and (vectors > 1 or target.registers > 16)
         return Tile(rows, vectors, lanes, min(4, _PRODUCTS_PER_TURN // (rows * vectors)) if roomy else 1)
-    # A product needs a register of its own, and bytes are first widened into twice as many.
-    if of_bytes and multiplies_halves(target):
-        return Tile(min(_height(target.registers - 2 * vectors - 2, 2 * vectors), 6), vectors, lanes, 1)
-    if of_bytes:
-        return Tile(6 if "dotprod" in target.features else 2, vectors, lanes, 1)
-    return Tile(_height(target.registers - vectors - 2, vectors), vectors, lanes, 1)
+    # A product needs a register of its own. Bytes need one of ones too, or once widened, twice as many in all.
+    if not of_bytes:
+        rows = _height(target.registers - vectors - 2, vectors)
+    elif not target.is_x86:
+        rows = 6 if "dotprod" in target.features else 2
+    elif _is_widened(dtype):
+        rows = min(_height(target.registers - 2 * vectors - 2, 2 * vectors), 6)
+    else:
+        rows = min(_height(target.registers - vectors - 3, vectors), 6)
+    return Tile(rows, vectors, lanes, 1)
+
+
+def _is_widened(words: DType) -> bool:
+    return words.itemsize == 8
 
 
 def _height(registers: int, vectors: int) -> int:
@@ -49,8 +57,11 @@ def _height(registers: int, vectors: int) -> int:
 
 
 def possible_tiles(dtype: DType, target: Target, *, of_bytes: bool = False) -> list[Tile]:
-    widest = target.registers // 16 if of_bytes and not has_byte_dots(target) else max(target.registers // 8, 3)
-    return [tile_of_width(n * _lanes(dtype, target), dtype, target, of_bytes=of_bytes) for n in range(1, widest + 1)]
+    widest = max(target.registers // 8, 3)
+    if of_bytes and not has_byte_dots(target):
+        widest = target.registers // 16 if _is_widened(dtype) else 2
+    widths = (vectors * _lanes(dtype, target, of_bytes) for vectors in range(1, widest + 1))
+    return [tile_of_width(width, dtype, target, of_bytes=of_bytes) for width in widths]
 
 
 def choose_tile(columns: Size, dtype: DType, target: Target, *, of_bytes: bool = False) -> Tile:
@@ -68,5 +79,5 @@ def choose_tile(columns: Size, dtype: DType, target: Target, *, of_bytes: bool =
     return min(tiles, key=cost)
 
 
-def _lanes(dtype: DType, target: Target) -> int:
-    return target.vector_bytes // max(dtype.itemsize, 4)
+def _lanes(dtype: DType, target: Target, of_bytes: bool) -> int:
+    return target.lanes if of_bytes else target.vector_bytes // max(dtype.itemsize, 4)

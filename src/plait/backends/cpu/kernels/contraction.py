@@ -76,7 +76,7 @@ class Contraction:
         self._panels, width = packed.type.shape[batch], packed.type.shape[-1]
         assert isinstance(width, int)
         self._of_bytes = anchor.attrs["of_bytes"]
-        self._tile = tile_of_width(width, packed.type.dtype, kernel.target, of_bytes=self._of_bytes)
+        self._tile = tile_of_width(width, load.dtype, kernel.target, of_bytes=self._of_bytes)
         self._blocking = Blocking(
             self._depth, self._tile, self._size, self._panels, self._rows, kernel.target.level2, packs=pack is not None
         )
