@@ -56,7 +56,7 @@ class Products:
             result = depthwise(ops.moveaxis(x, 1, -1), kernel, slides, groups)
         elif (exact := self._conv_of_bytes(x, kernel, slides, groups)) is not None:
             return exact
-        elif groups == 1 and self._use_winograd and (side := square_side(x, kernel, slides)):
+        elif groups == 1 and self._use_winograd and (side := square_side(x, kernel, slides, self._target.lanes)):
             result = winograd(x, kernel, slides, side, self._contract)
         else:
             result = dense(ops.moveaxis(x, 1, -1), kernel, slides, groups, self._contract)

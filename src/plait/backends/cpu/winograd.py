@@ -18,8 +18,6 @@ from plait.ops import Slide, Tensor, Window
 
 # Where the polynomials are evaluated, besides at infinity. These round less than 0, 1, -1, 2, -2 do.
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}
-# With fewer channels the transforms cost more than is saved, and with fewer squares, reading the weights does.
-_FEWEST_CHANNELS, _FEWEST_SQUARES = 64, 32
 # Where the image's size is not known, this many channels suggest a late layer, and so a small image.
 _MANY_CHANNELS = 256
 
@@ -40,19 +38,20 @@ def _transforms(side: int) -> _Transforms:
     return _Transforms(data, np.array([*kernel, (0, 0, 1)]), result)
 
 
-def square_side(x: Tensor, kernel: Tensor, slides: Sequence[Slide]) -> int | None:
+def square_side(x: Tensor, kernel: Tensor, slides: Sequence[Slide], lanes: int) -> int | None:
     """The side of the squares for which a convolution in one group is fastest, or None for doing it directly."""
     if x.dtype != dtypes.float32 or kernel.shape[2:] != (3, 3) or any(slide[:2] != (1, 1) for slide in slides):
         return None
-    if (weights := ops.known(kernel)) is None or min(weights.shape[:2]) < _FEWEST_CHANNELS:
+    if (weights := ops.known(kernel)) is None:
+        return None
+    # The transforms must be repaid by the products of each channel, and reading the weights by those of each square.
+    # Both wait for memory, so the faster the arithmetic, the more it takes.
+    (outputs, inputs), fewest = weights.shape[:2], 2 * max(lanes, 8)
+    if outputs * inputs < fewest * (outputs + inputs):
         return None
     for side in (4, 2):
         squares = sizes.product(sizes.ceil_divide(n, side) for n in x.shape[2:])
-        if (
-            squares >= _FEWEST_SQUARES
-            if isinstance(squares, int)
-            else side == 2 or min(weights.shape[:2]) < _MANY_CHANNELS
-        ):
+        if squares >= fewest if isinstance(squares, int) else side == 2 or min(outputs, inputs) < _MANY_CHANNELS:
             return side
     return None
 
