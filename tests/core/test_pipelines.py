@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from compiling import check, traced
+from compiling import check, run_compiled, traced
 
 from plait import ops
 from plait.backends.cpu.building import lower
@@ -50,6 +50,21 @@ def test_each_spelling_is_joined(attention, symbolic):
 @pytest.mark.parametrize(("queries", "keys"), [(1, 5), (24, 64), (25, 4500)])
 def test_sizes_and_instruction_sets(queries, keys, target):
     check(SPELLINGS[0], *operands(queries, keys), target=runnable()[target], threads=3, roundings=64)
+
+
+def test_attending_to_no_keys_gives_zeros():
+    graph = traced(SPELLINGS[0], operands(53, 70), symbolic=True)
+    (result,) = run_compiled(graph, operands(53, 0))
+    np.testing.assert_array_equal(result, np.zeros((2, 3, 53, 20)))
+
+
+def test_huge_powers_are_scaled_before_the_second_product():
+    def attention(q, k, v, mask):
+        powers = ops.exp(q @ k.mT * 0.01 + 80)
+        return powers * (1 / ops.sum(powers, -1, keepdims=True)) @ (v * 1e6)
+
+    assert pipelines(attention, operands(5, 70)) == 1
+    assert np.isfinite(check(attention, *operands(5, 70), roundings=256)).all()
 
 
 @pytest.mark.parametrize(

@@ -24,13 +24,14 @@ from plait.lowering.scalars import Load, Program
 _LONGEST_UNROLLED_TAPS = 3
 
 
-class HandedRows(NamedTuple):
-    """How the rows of a first operand differ from what its graph says, when the same kernel has made them."""
+class Handover(NamedTuple):
+    """How rows differ from what the graph says, where they pass between the stages of one kernel."""
 
-    #: The elements that are skipped after each.
-    padding: Size = 0
-    #: For each, a number by which it has yet to be multiplied.
+    #: The elements that are skipped after each row of the first operand.
+    operand_gap: Size = 0
+    #: For each of those rows, a number by which it has yet to be multiplied.
     factors: Value | None = None
+    result_gap: Size = 0
 
 
 def first_operand(program: Program) -> tuple[Load, Depth]:
@@ -52,10 +53,10 @@ class Contraction:
         kernel: Kernel,
         program: Program,
         pack: Callable[[Size], None] | None = None,
-        handed: HandedRows | None = None,
+        handover: Handover | None = None,
     ) -> None:
         """With `pack`, the second operand has room for only one panel, and that function brings it there."""
-        self._pack, self._handed = pack, handed or HandedRows()
+        self._pack, self._handover = pack, handover or Handover()
         anchor = program.anchor
         assert anchor is not None
         self._kernel, self._arithmetic, self._program = kernel, kernel.arithmetic, program
@@ -152,7 +153,7 @@ class Contraction:
         place = at | self._rows_read.at(arithmetic.unflatten(flat, self._rows_read.extents))
         for taps in arithmetic.nested_steps(depth.taps, _LONGEST_UNROLLED_TAPS):
             point = Point(self._operands, place | depth.nest.at([*taps, *runs]))
-            offset = point.resolve(load.offset) + flat * self._handed.padding
+            offset = point.resolve(load.offset) + flat * self._handover.operand_gap
             pointers = arithmetic.address(self._kernel.buffers[load.buffer], offset, load.dtype.itemsize)
             if (inside := point.holds(map(point.resolve, load.guards))) is not None:
                 zeros = function.module.zeros(int(depth.run_length) * load.dtype.itemsize)
@@ -228,11 +229,12 @@ class Contraction:
                     product = self._sums(sums, (row - panel) * tile.columns + position - lanes.symbol, rows[0] + row)
                     column = dict.fromkeys(loops_of([self._column]), position)
                     points.append(Point(self._operands, place | column, lanes, {self._product: product}))
+                offset = self._offset + (rows[0] + row) * self._handover.result_gap
                 for point in interleaved(points, self._result):
-                    point.store(point.value(self._result), kernel.buffers[-1], self._offset, self._result.dtype)
+                    point.store(point.value(self._result), kernel.buffers[-1], offset, self._result.dtype)
 
     def _sums(self, sums: Value, offset: Size, row: Size) -> Value:
         """One vector of a finished tile."""
-        address, type, factors = self._arithmetic.address, register_type(self._product.dtype), self._handed.factors
+        address, type, factors = self._arithmetic.address, register_type(self._product.dtype), self._handover.factors
         vector = memory.load(type.times(self._tile.lanes), address(sums, offset, self._size))
         return vector if factors is None else vector * memory.load(type, address(factors, row, self._size))

@@ -1,17 +1,16 @@
 """The kernel of a pipeline: each task takes a few rows through a contraction, a row kernel and a contraction."""
 
-from plait.backends.cpu.kernels.contraction import Contraction, HandedRows
+from plait.backends.cpu.kernels.contraction import Contraction, Handover
 from plait.backends.cpu.kernels.kernel import Kernel
 from plait.backends.cpu.kernels.reduction import Reductions
 from plait.backends.cpu.tiles import COMMON_HEIGHT
 from plait.ir.graph import Graph, Node
-from plait.ir.sizes import Size, Symbol, ceil_divide
+from plait.ir.sizes import Size, ceil_divide
 from plait.kernel import memory
 from plait.kernel.memory import CACHE_LINE
-from plait.kernel.values import Value
+from plait.kernel.values import select
 from plait.lowering.contraction import CONTRACT, Dimensions, dimensions
 from plait.lowering.fusion import owner, stages_of
-from plait.lowering.indexing import Index, extent, flatten
 from plait.lowering.scalars import Program
 
 # More rows would push the keys and values out of the cache.
@@ -37,51 +36,38 @@ def scratch_bytes(body: Graph) -> Size:
     return 2 * _ROWS * _row_bytes(body)
 
 
-def _with_pitch(stage: Node, pitch: Size) -> Program:
-    """A contraction that writes in order, with its rows so many elements apart."""
-
-    def place(_: Index) -> Size:
-        *rows, column = program.space
-        return flatten(rows, [extent(i) if isinstance(i, Symbol) else 1 for i in rows]) * pitch + column
-
-    program = Program(stage.attrs["body"], place)
-    return program
-
-
 def write(kernel: Kernel, body: Graph) -> None:
     arithmetic, shape, row_bytes = kernel.arithmetic, _dimensions(body), _row_bytes(body)
     (first, middle, last), (*operands, result, scratch) = stages_of(body), kernel.buffers
     buffers = {**dict(zip(body.inputs, operands, strict=True)), body.outputs[0]: result}
-    blocks = {
-        stage: arithmetic.address(scratch, (2 * kernel.thread + i) * _ROWS * row_bytes, 1)
-        for i, stage in enumerate([first, middle])
-    }
-    pitches = {stage: row_bytes // _itemsize(stage) for stage in blocks}
+    gaps = {stage: row_bytes // _itemsize(stage) - shape.columns for stage in (first, middle)}
 
-    def enter(stage: Node, handed: dict[Node, Size]) -> None:
+    def enter(stage: Node, offsets: dict[Node, Size]) -> Program:
         """A stage counts from the start of a whole value. So each block is moved back by the offset of its own rows."""
-        for maker, offset in handed.items():
-            buffers[maker.result] = arithmetic.address(blocks[maker], -offset, _itemsize(maker))
+        for maker, offset in offsets.items():
+            block = arithmetic.address(scratch, (2 * kernel.thread + int(maker is middle)) * _ROWS * row_bytes, 1)
+            buffers[maker.result] = arithmetic.address(block, -offset, _itemsize(maker))
         kernel.buffers = [buffers[owner(value)] for value in (*stage.operands, stage.result)]
+        return Program(stage.attrs["body"])
 
     cycles = shape.batch * shape.rows * shape.columns * (shape.depth + 16) // kernel.target.lanes
     with kernel.tasks([shape.batch, ceil_divide(shape.rows, _ROWS)], cycles) as (member, block):
         start, stop = kernel.chunk(block, _ROWS, shape.rows)
         first_row = member * shape.rows + start
-        enter(first, {first: first_row * pitches[first]})
-        Contraction(kernel, _with_pitch(first, pitches[first])).write_rows(member, (start, stop))
+        program = enter(first, {first: first_row * shape.columns + start * gaps[first]})
+        Contraction(kernel, program, handover=Handover(result_gap=gaps[first])).write_rows(member, (start, stop))
 
-        factors: Value | None = None
+        factors = None
         with arithmetic.loop(0, stop - start) as i:
             row = arithmetic.opaque(first_row + i, shape.batch * shape.rows)
-            enter(middle, {stage: row * shape.columns - i * pitch for stage, pitch in pitches.items()})
-            if (factor := Reductions(kernel, Program(middle.attrs["body"])).write_row(row)) is not None:
-                factors = kernel.function.stack(_ROWS * _itemsize(middle))
-                memory.store(factor, arithmetic.address(factors, i, _itemsize(middle)))
+            program = enter(middle, {stage: (row - i) * shape.columns - i * gap for stage, gap in gaps.items()})
+            if (factor := Reductions(kernel, program).write_row(row)) is not None:
+                factors = arithmetic.address(
+                    kernel.function.stack(_ROWS * _itemsize(middle)), -start, _itemsize(middle)
+                )
+                # The factor of an empty row is infinite.
+                factor = select(arithmetic.value(shape.columns) > 0, factor, 0)
+                memory.store(factor, arithmetic.address(factors, start + i, _itemsize(middle)))
 
-        padding = pitches[middle] - shape.columns
-        enter(last, {middle: first_row * shape.columns + start * padding})
-        handed = HandedRows(
-            padding, None if factors is None else arithmetic.address(factors, -start, _itemsize(middle))
-        )
-        Contraction(kernel, Program(last.attrs["body"]), handed=handed).write_rows(member, (start, stop))
+        program = enter(last, {middle: first_row * shape.columns + start * gaps[middle]})
+        Contraction(kernel, program, handover=Handover(gaps[middle], factors)).write_rows(member, (start, stop))

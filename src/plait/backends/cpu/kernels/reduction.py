@@ -19,6 +19,7 @@ from plait.kernel import memory
 from plait.kernel.function import Variable
 from plait.kernel.memory import CACHE_LINE
 from plait.kernel.values import F32, F64, Value, fold_each, fold_lanes, multiply_add, select
+from plait.lowering.decay import DECAY
 from plait.lowering.evaluation import Operands, Point
 from plait.lowering.indexing import extent, loops_of, stride
 from plait.lowering.interleaving import interleaved
@@ -234,12 +235,13 @@ class Reductions:
         return Point(self._operands, at, None, given).value(factor)
 
     def _last_factor(self) -> Scalar | None:
-        """What the result's parked value is multiplied by, if that follows from the reductions alone."""
+        """What the powers of a softmax are multiplied by. Being at most 1, they can go through a product without it."""
         result, (parked, _) = self._result, self._worth_parking()
         if not (isinstance(result, Apply) and result.op is ops.multiply and result.operands[0] is parked):
             return None
-        factor = result.operands[1]
-        return None if any(x.expressions for x in self._program.walk([factor], into_reductions=False)) else factor
+        powers, factor = result.operands
+        varies = any(x.expressions for x in self._program.walk([factor], into_reductions=False))
+        return factor if isinstance(powers, Apply) and powers.op is DECAY and not varies else None
 
     def _reduce_row(self, at: dict[Symbol, Size], along: Symbol) -> tuple[dict[Scalar, Value], _Points]:
         """Writes a pass for each reduction. Returns their values, and what makes the points of a later pass."""
