@@ -36,3 +36,9 @@ def test_padding_a_transpose_of_few_rows_reads_only_its_operand(rows, above, dty
 def test_a_convolution_by_each_of_no_kernels():
     convolve = plait.vmap(lambda kernel: ops.conv(plait.ones((1, 2, 8)), kernel, [ops.Slide()]))
     assert plait.jit(convolve)(np.zeros((0, 4, 2, 3), np.float32)).shape == (0, 1, 4, 6)
+
+
+def test_a_sum_over_an_axis_that_is_short_but_not_fixed():
+    x = np.random.default_rng(0).standard_normal((5, 70), np.float32)
+    check(lambda x: ops.sum(ops.exp(x[:3, 1:])), x, symbolic=True)
+    check(lambda x: ops.log_softmax(x[:3, 1:], (0, 1)), x, symbolic=True)

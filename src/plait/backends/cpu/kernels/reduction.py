@@ -204,7 +204,7 @@ class Reductions:
         width = vector_width(along, kernel.target.lanes)
         count = sizes.ceil_divide(extent(along), width)
         others = [loop for loop in loops if loop is not along]
-        short = [loop for loop in others if sizes.at_most(extent(loop), _CHAINS)][-1:]
+        short = [loop for loop in others if isinstance(length := extent(loop), int) and length <= _CHAINS][-1:]
         rolled, short_extents = [loop for loop in others if loop not in short], list(map(extent, short))
 
         def turn(places: list[list[Size]], vectors: list[Vector]) -> Iterator[_Terms]:
