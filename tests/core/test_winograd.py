@@ -9,7 +9,7 @@ from plait.backends.cpu.executable import CheckedExecutable
 from plait.backends.cpu.image import Options
 from plait.ir.graph import TensorType
 from plait.ir.sizes import Symbol
-from plait.kernel.target import host, runnable
+from plait.kernel.target import STANDARD, host, runnable
 from plait.ops.interpreter import interpret
 from plait.ops.tracing import record
 
@@ -23,8 +23,8 @@ def layer(x, kernel=KERNEL):
     return ops.relu(ops.conv(x, ops.asarray(kernel), [ops.Slide(low=1, high=1), ops.Slide(low=2)]) + 0.5)
 
 
-def mixes(graph):
-    bodies = [node.attrs["body"] for node in lower(graph, {}, host()).nodes if "body" in node.attrs]
+def mixes(graph, target="x86-64-v4"):
+    bodies = [node.attrs["body"] for node in lower(graph, {}, STANDARD[target]).nodes if "body" in node.attrs]
     return sorted({len(node.attrs["matrix"]) for body in bodies for node in body.nodes if node.op.name == "mix"})
 
 
@@ -44,6 +44,14 @@ def test_is_used_where_it_pays_and_keeps_its_error_bound(size, rows):
     graph = traced(layer, [x])
     assert mixes(graph) == rows
     assert_close(graph, x, in_float64(x))
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "size"), [(32, 32, 24), (66, 24, 24), (66, 70, 7)])
+def test_narrower_vectors_make_it_pay_sooner(inputs, outputs, size):
+    x, kernel = RANDOM.standard_normal((1, inputs, size, size), np.float32), KERNEL[:outputs, :inputs]
+    graph = traced(lambda x: layer(x, kernel), [x])
+    assert mixes(graph, "x86-64-v3") and not mixes(graph, "x86-64-v4")
+    assert_close(graph, x, np.asarray(layer(ops.asarray(x, "float64"), kernel.astype(np.float64))))
 
 
 @pytest.mark.parametrize("target", runnable())
