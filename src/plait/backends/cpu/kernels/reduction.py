@@ -37,6 +37,8 @@ _WINDOWS = 8
 _LONGEST_UNROLLED = 11
 # By level of cache, what the next one delivers in the time that it takes to answer. Processors look less far.
 _BYTES_AHEAD = {2: 8192, 1: 1024}
+# AMD's do fill the second level in time, and are only slowed by being asked to.
+_BYTES_AHEAD_ON_ZEN = {1: 1024}
 
 _Points: TypeAlias = Callable[[dict[Symbol, Size], Vector], Point]
 
@@ -169,6 +171,7 @@ class Reductions:
         type = register_type(reduction.dtype).times(width)
         nbytes = width * type.bits // 8
         square = kernel.function.stack(width * nbytes)
+        ahead = _BYTES_AHEAD_ON_ZEN if kernel.target.cpu.startswith("znver") else _BYTES_AHEAD
         streams = [
             load
             for load, offset in self._offsets().items()
@@ -185,7 +188,7 @@ class Reductions:
                     point = Point(self._operands, at | term, vector.lanes)
                     for load in streams:
                         if which * width * load.dtype.itemsize % CACHE_LINE == 0:
-                            for level, distance in _BYTES_AHEAD.items():
+                            for level, distance in ahead.items():
                                 point.prefetch(load, distance, level)
                     totals.add(which, point, vector.lanes.mask)
                 memory.store(totals.joined(), arithmetic.address(square, column - number * width, nbytes))
