@@ -30,7 +30,8 @@ def must_widen(target: Target, signed: Array | None) -> bool:
     if signed is None or "ssse3" not in target.features:
         return True
     octets = np.ascontiguousarray(signed).reshape(-1).view(np.int8)
-    return bool(np.abs(np.add(octets[::2], octets[1::2], dtype=np.int16)).max(initial=0) * np.int32(255) >= 1 << 15)
+    greatest_pair = int(np.abs(np.add(octets[::2], octets[1::2], dtype=np.int16)).max(initial=0))
+    return 255 * greatest_pair >= 1 << 15
 
 
 def _pairwise(names: dict[int, str], a: Value, b: Value, result: Type) -> Value:
