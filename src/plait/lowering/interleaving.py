@@ -7,7 +7,6 @@ itself. Joined into one long vector, the points take each step in turn, and shar
 from collections.abc import Sequence
 
 from plait import ops
-from plait.kernel.target import Target
 from plait.kernel.values import F32, joined
 from plait.lowering.decay import DECAY
 from plait.lowering.evaluation import Point
@@ -17,19 +16,17 @@ from plait.lowering.scalars import Apply, Scalar
 _LONG_CHAINS = (ops.exp, DECAY, ops.log, ops.tanh, ops.erf)
 
 
-def is_worth_interleaving(scalar: Scalar, target: Target) -> bool:
-    """Processors with AVX-512 see far enough ahead."""
-    is_long = isinstance(scalar, Apply) and scalar.op in _LONG_CHAINS
-    return is_long and register_type(scalar.dtype) == F32 and target.vector_bytes < 64
-
-
 def interleaved(points: Sequence[Point], root: Scalar) -> Sequence[Point]:
     """The points, which now have the values of the elementary functions under `root`."""
     program, arithmetic, _ = points[0].operands
-    for scalar in program.walk([root] if len(points) > 1 else [], into_reductions=False):
-        if scalar in points[0].values or not is_worth_interleaving(scalar, arithmetic.function.target):
+    # Processors with AVX-512 see far enough ahead.
+    if len(points) == 1 or arithmetic.function.target.vector_bytes == 64:
+        return points
+    for scalar in program.walk([root], into_reductions=False):
+        if not (isinstance(scalar, Apply) and scalar.op in _LONG_CHAINS):
             continue
-        assert isinstance(scalar, Apply)
+        if scalar in points[0].values or register_type(scalar.dtype) != F32:
+            continue
         operands = [point.value(scalar.operands[0]) for point in points]
         if (lanes := operands[0].lanes) > 1 and all(operand.lanes == lanes for operand in operands):
             results = CODE[scalar.op](joined(operands))

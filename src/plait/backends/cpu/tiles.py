@@ -36,7 +36,7 @@ def tile_of_width(columns: int, dtype: DType, target: Target, *, of_bytes: bool 
         # Given the chance, LLVM loads the next step early. Only x86 with a wide tile has registers for that.
         roomy = target.is_x86 and (vectors > 1 or target.registers > 16)
         return Tile(rows, vectors, lanes, min(4, _PRODUCTS_PER_TURN // (rows * vectors)) if roomy else 1)
-    # A product needs a register of its own. Bytes need one of ones too, or once widened, twice as many in all.
+    # A product needs a register of its own. Bytes need a constant too, or once widened, twice the registers.
     if not of_bytes:
         rows = _height(target.registers - vectors - 2, vectors)
     elif not target.is_x86:
@@ -68,7 +68,8 @@ def choose_tile(columns: Size, dtype: DType, target: Target, *, of_bytes: bool =
     """The tile that wastes least, on padding the last panel and on loads."""
     tiles = possible_tiles(dtype, target, of_bytes=of_bytes)
     if not isinstance(columns, int):
-        return tiles[:2][-1]
+        # Two vectors, where that is possible, pad little and still share their loads.
+        return tiles[min(1, len(tiles) - 1)]
 
     def cost(tile: Tile) -> float:
         padded = ceil_divide(columns, tile.columns) * tile.columns
