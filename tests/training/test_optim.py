@@ -191,3 +191,19 @@ def test_moments_fade_to_zero_and_not_to_subnormal_numbers(make):
 def test_a_variance_that_has_faded_is_not_negative():
     steps = path(optim.RMSprop(alpha=0.5, centered=True), np.full((9, 1), 5e-20), start=np.ones(1, np.float32))
     assert (steps == 1).all()
+
+
+def test_lowering_accumulate_still_gives_the_mean(run):
+    p, opt = plait.Parameter([0.0]), optim.SGD(1.0, accumulate=4)
+    step = run(lambda opt: opt.update(p, np.ones(1)))
+    for opt.accumulate in (4, 4, 4, 2):
+        step(opt)
+    assert np.array(p) == [-1]
+
+
+def test_a_parameter_in_two_modules_moves_by_its_whole_gradient(run):
+    first, second, opt = plait.nn.Module(), plait.nn.Module(), optim.SGD(1.0)
+    first.w = second.w = plait.Parameter([0.0])
+    gradient = plait.grad(lambda pair: plait.sum(pair[0].w + 2 * pair[1].w))
+    run(lambda: opt.update((first, second), gradient((first, second))))()
+    assert np.array(first.w) == [-3]

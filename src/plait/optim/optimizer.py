@@ -1,7 +1,7 @@
-"""What all optimisers share: the rate, clipping, accumulation, and state that is made on first use."""
+"""What all optimisers share: the rate, clipping, accumulation, master weights, and state that is made on first use."""
 
 import contextvars
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias, TypedDict
 
@@ -18,6 +18,8 @@ from plait.state.module import Module
 Schedule: TypeAlias = Callable[[Tensor, Tensor], Any]
 #: What is kept for one parameter, by PyTorch's names.
 State: TypeAlias = dict[str, Variable]
+#: The float32 copy of a 16-bit parameter, in which steps add up that the parameter itself would round away.
+_MASTER = "master"
 
 
 class Options(TypedDict, total=False):
@@ -85,7 +87,9 @@ class Optimizer(Module):
         self._waiting += 1
 
         def flush() -> None:
-            self._apply({p: total * (1 / self.accumulate) for p, total in sums.items()})
+            # More than `accumulate` are waiting if that has just been lowered.
+            share = 1 / self._waiting.value.astype(plait.float64)
+            self._apply({p: total * share.astype(total.dtype) for p, total in sums.items()})
             for variable in (*sums.values(), self._waiting):
                 variable.value = plait.zeros_like(variable.value)
 
@@ -93,15 +97,18 @@ class Optimizer(Module):
 
     def state_dict(self, net: Any) -> dict[str, Tensor]:
         """The rate, the counts, and "state.<parameter>.<moment>" for each parameter of `net` that has been updated."""
-        return {name: variable.value for name, variable in self._named(net).items()}
+        state = {name: variable.value for name, variable in self._named(net).items()}
+        masters = {f"{name}.{_MASTER}": p for name, p in _by_key(net).items()}
+        return state | {key: self._unrounded(p) for key, p in masters.items() if key in state}
 
     def load_state_dict(self, net: Any, state: Mapping[str, Any]) -> None:
         """Goes back to what `state_dict` gave. If that does not fit, nothing changes."""
         if not isinstance(state, Mapping):
             raise plait.DTypeError(f"load_state_dict needs what state_dict gave, but got a {type(state).__name__}.")
         arrays = {name: np.asarray(value) for name, value in state.items()}
-        if faults := misfits(self._expected(net, arrays), arrays):
+        if faults := self._misfits(net, arrays):
             raise plait.ArgumentError("\n  ".join([f"the state does not fit the {type(self).__name__}:", *faults]))
+        arrays = _with_masters(net, arrays)
         parameters = _by_key(net)
         steps = {p: int(arrays[key]) for name, p in parameters.items() if (key := f"{name}.step") in arrays}
         clocks = {p: self._states[p]["step"] for p in parameters.values() if p in self._states}
@@ -119,23 +126,25 @@ class Optimizer(Module):
             variable.value = arrays[name]
 
     def _named(self, net: Any) -> dict[str, Variable]:
-        states = {name: self._states.get(p, {}) for name, p in _by_key(net).items()}
-        kinds = ("step", *self._fills())
-        moments = {f"{name}.{kind}": x for name in states for kind, x in states[name].items() if kind in kinds}
-        return self._counters() | moments
+        variables = self._counters()
+        for name, p in _by_key(net).items():
+            kinds = ("step", *self._fills(p))
+            variables |= {f"{name}.{kind}": x for kind, x in self._states.get(p, {}).items() if kind in kinds}
+        return variables
 
     def _counters(self) -> dict[str, Variable]:
         return {"lr": self._lr, "steps": self._steps, "waiting": self._waiting}
 
-    def _expected(self, net: Any, names: Iterable[str]) -> dict[str, Kind]:
-        """What a state dict must hold, given that it says something of the parameters in `names`."""
+    def _misfits(self, net: Any, arrays: Mapping[str, Any], prefix: str = "") -> list[str]:
+        """A line for each entry of a state dict that keeps it from being loaded."""
+        arrays = _with_masters(net, arrays)
         expected = {name: kind_of(variable) for name, variable in self._counters().items()}
-        present = {name.rpartition(".")[0] for name in names}
+        present = {name.rpartition(".")[0] for name in arrays}
         for name, p in _by_key(net).items():
             if name in present:
                 expected[f"{name}.step"] = kind_of(self._steps)
-                expected |= {f"{name}.{moment}": Kind(working_type(p), p.shape) for moment in self._fills()}
-        return expected
+                expected |= {f"{name}.{moment}": Kind(working_type(p), p.shape) for moment in self._fills(p)}
+        return misfits(expected, arrays, prefix)
 
     def _apply(self, gradients: Gradients) -> None:
         rate = self.lr
@@ -152,30 +161,46 @@ class Optimizer(Module):
 
         for p, g in clipped(gradients, self.clip_norm, self.clip_value).items():
             state = self._states[p]
-            p.value = self._moved(p.value.astype(g.dtype), g, state, scalars(state["step"], g.dtype)).astype(p.dtype)
+            moved = self._moved(self._unrounded(p), g, state, scalars(state["step"], g.dtype))
+            if _has_master(p):
+                state[_MASTER].value = moved
+            p.value = moved.astype(p.dtype)
+
+    def _unrounded(self, p: Variable) -> Tensor:
+        """The parameter in its working type. An element that is no longer its master's rounding has been assigned."""
+        widened = p.value.astype(working_type(p))
+        if not _has_master(p):
+            return widened
+        master = self._states[p][_MASTER].value
+        unrounded: Tensor = plait.where(master.astype(p.dtype) == p.value, master, widened)
+        return unrounded
 
     def _make_state(self, parameters: Sequence[Variable]) -> None:
         """State is as old as the optimiser, so the trace that first needs it is no different from the next.
 
         Parameters that start together share one count of steps, and so their bias corrections.
         """
-        fills = self._fills()
         lacking = [
-            (p, name, p.shape) for p in parameters for name in ("step", *fills) if name not in self._states.get(p, ())
+            (p, name, p.shape, fill)
+            for p in parameters
+            for name, fill in ({"step": 0} | self._fills(p)).items()
+            if name not in self._states.get(p, ())
         ]
 
         def make() -> None:
             clock = Variable(0)
-            for p, name, shape in lacking:
+            for p, name, shape, fill in lacking:
                 # A broadcast takes no memory, which the first update would only replace.
-                made = clock if name == "step" else Variable(plait.full(shape, fills[name], dtype=working_type(p)))
+                made = clock if name == "step" else Variable(plait.full(shape, fill, dtype=working_type(p)))
                 self._states.setdefault(p, {})[name] = made
 
         if lacking:
             self._birthplace.copy().run(make)
 
-    def _fills(self) -> dict[str, float]:
-        return self._moments() | ({"accumulated": 0} if self.accumulate > 1 else {})
+    def _fills(self, p: Variable) -> dict[str, float]:
+        """The first value of each tensor that is kept for `p`. A master of zeros yields to the parameter."""
+        is_kept = {"accumulated": self.accumulate > 1, _MASTER: _has_master(p)}
+        return self._moments() | {name: 0 for name in is_kept if is_kept[name]}
 
     def _decayed(self, p: Tensor, g: Tensor) -> Tensor:
         return g + self.weight_decay * p if self.weight_decay else g
@@ -210,3 +235,18 @@ class Optimizer(Module):
 def _by_key(net: Any) -> dict[str, Variable]:
     """Each parameter, under the start of its keys in a state dict. One that stands alone has no name."""
     return {f"state.{name}" if name else "state": p for name, p in named(net, frozen_too=True)}
+
+
+def _has_master(p: Variable) -> bool:
+    return p.dtype in (plait.float16, plait.bfloat16)
+
+
+def _with_masters(net: Any, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """A state dict with just the masters that `net` needs. It may have been saved without, or for other types."""
+    fitted = dict(arrays)
+    for name, p in _by_key(net).items():
+        if not _has_master(p):
+            fitted.pop(f"{name}.{_MASTER}", None)
+        elif f"{name}.step" in arrays:
+            fitted.setdefault(f"{name}.{_MASTER}", np.broadcast_to(np.float32(0), p.shape))
+    return fitted

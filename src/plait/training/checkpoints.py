@@ -59,7 +59,7 @@ def restore(net: Module, opt: Optimizer, state: State, source: str) -> None:
     if state.optimizer_kind != type(opt).__name__:
         faults.append(f"its optimiser is {state.optimizer_kind!r}, but this one is {type(opt).__name__!r}")
     else:
-        faults += misfits(opt._expected(net, state.optimizer), state.optimizer, "optimizer.")
+        faults += opt._misfits(net, state.optimizer, "optimizer.")
     if faults:
         raise plait.ArgumentError("\n  ".join([f"{source} does not fit this run, so nothing has changed:", *faults]))
     opt.load_state_dict(net, state.optimizer)
