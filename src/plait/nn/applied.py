@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from plait.errors import ArgumentError
+from plait.nn.arguments import bind
 from plait.state.module import Module
 
 
@@ -14,18 +14,16 @@ class Applied(Module):
     _function: ClassVar[Callable[..., Any]]
     __signature__: ClassVar[inspect.Signature]
 
-    def __init_subclass__(cls, function: Callable[..., Any] | None = None) -> None:
+    def __init_subclass__(cls, function: Callable[..., Any] | None = None, last: str | None = None) -> None:
+        """`last` names a setting that the layer takes after all the others, though the function does not."""
         if function is not None:
             _, *settings = inspect.signature(function).parameters.values()
+            settings.sort(key=lambda setting: setting.name == last)
             cls._function, cls.__signature__ = function, inspect.Signature(settings)
             cls.__doc__ = f"`{function.__name__}` as a layer."
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        try:
-            settings = self.__signature__.bind(*args, **kwargs)
-        except TypeError as error:
-            names = ", ".join(self.__signature__.parameters) or "no arguments"
-            raise ArgumentError(f"{type(self).__name__} takes {names}: {error}.") from None
+        settings = bind(type(self).__name__, self.__signature__, args, kwargs)
         settings.apply_defaults()
         for name, value in settings.arguments.items():
             setattr(self, name, value)

@@ -10,7 +10,7 @@ from plait.errors import DTypeError
 from plait.ir import dtypes
 from plait.ir.sizes import Size
 from plait.nn import init
-from plait.nn.arguments import divisor, probability
+from plait.nn.arguments import divisor, probability, strict
 from plait.nn.dense import Linear, linear
 from plait.nn.dropping import dropout as drop
 from plait.ops import Tensor
@@ -20,6 +20,7 @@ from plait.state.module import Module
 from plait.state.variable import Parameter
 
 
+@strict
 def scaled_dot_product_attention(
     query: TensorLike,
     key: TensorLike,
@@ -72,6 +73,7 @@ def _as_bias(given: TensorLike, *, allows: bool) -> Tensor:
 class MultiheadAttention(Module):
     """Attention with several heads between projections. Keys and values may have sizes of their own."""
 
+    @strict
     def __init__(
         self,
         embed_dim: int,

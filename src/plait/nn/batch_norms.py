@@ -8,6 +8,7 @@ from plait import ops
 from plait.errors import ArgumentError, DTypeError
 from plait.ir import sizes
 from plait.nn import init
+from plait.nn.arguments import strict
 from plait.nn.channels import per_channel, require_channels
 from plait.nn.normalization import Normalization, by_channel
 from plait.nn.spatial import Space
@@ -17,6 +18,7 @@ from plait.settings import count
 from plait.state.variable import Variable
 
 
+@strict
 def batch_norm(
     input: TensorLike,
     running_mean: TensorLike | None,
@@ -33,6 +35,7 @@ def batch_norm(
     return by_channel("batch_norm", y, weight, bias).astype(x.dtype)
 
 
+@strict
 def instance_norm(
     input: TensorLike,
     running_mean: TensorLike | None = None,
@@ -97,6 +100,7 @@ class _Running(Normalization):
 class _BatchNorm(_Running):
     """`batch_norm` as a layer. With `momentum=None`, the running statistics are plain means over all batches."""
 
+    @strict
     def __init__(
         self,
         num_features: int,
@@ -123,6 +127,7 @@ class _BatchNorm(_Running):
 class _InstanceNorm(_Running):
     """`instance_norm` as a layer."""
 
+    @strict
     def __init__(
         self,
         num_features: int,

@@ -86,7 +86,10 @@ class Flatten(Applied, function=flatten): ...
 
 
 class Identity(Module):
-    """Returns its input: it stands where a layer has been taken out."""
+    """Returns its input: it stands where a layer has been taken out, and ignores that layer's arguments."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
 
     def forward(self, input: Any) -> Any:
         return input

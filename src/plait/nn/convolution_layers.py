@@ -7,7 +7,7 @@ from plait import ops
 from plait.array import pad
 from plait.array.arguments import require_choice
 from plait.nn import init
-from plait.nn.arguments import divisor
+from plait.nn.arguments import divisor, strict
 from plait.nn.convolution import conv, conv_transpose, margins
 from plait.nn.spatial import PerAxis, Space
 from plait.ops import Tensor
@@ -41,6 +41,7 @@ class _Filters(Module):
 class _Conv(_Filters):
     """A convolution with a `weight` [out_channels, in_channels / groups, *kernel_size]."""
 
+    @strict
     def __init__(
         self,
         in_channels: int,
@@ -71,6 +72,7 @@ class _Conv(_Filters):
 class _ConvTranspose(_Filters):
     """A transposed convolution with a `weight` [in_channels, out_channels / groups, *kernel_size]."""
 
+    @strict
     def __init__(
         self,
         in_channels: int,
@@ -89,6 +91,7 @@ class _ConvTranspose(_Filters):
         self.stride, self.padding, self.output_padding, self.dilation = stride, padding, output_padding, dilation
         self._initialize((in_channels, out_channels), bias, dtype)
 
+    @strict
     def forward(self, input: TensorLike) -> Tensor:
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
         return conv_transpose(self._space, input, self.weight, self.bias, *settings)

@@ -7,6 +7,7 @@ from plait import ops
 from plait.api.adapters import Adapter
 from plait.ir.sizes import Size
 from plait.nn import init
+from plait.nn.arguments import strict
 from plait.ops import Tensor
 from plait.ops.axes import as_integer
 from plait.ops.sources import TensorLike
@@ -15,6 +16,7 @@ from plait.state.module import Module
 from plait.state.variable import Parameter, Variable, setting
 
 
+@strict
 def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
     """`input @ weight.T + bias`."""
     if (matrix := ops.asarray(weight)).ndim not in (1, 2):
@@ -23,6 +25,7 @@ def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None
     return product if bias is None else product + bias
 
 
+@strict
 def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = None) -> Tensor:
     """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient."""
     indices, table = ops.asarray(input), ops.asarray(weight)
@@ -47,6 +50,7 @@ class Linear(Module):
 
     lora: Adapter | None = None
 
+    @strict
     def __init__(self, in_features: int, out_features: int, bias: bool = True, *, dtype: Any = None) -> None:
         self.in_features = count("in_features", in_features, least=0)
         self.out_features = count("out_features", out_features, least=0)
@@ -68,6 +72,7 @@ class Linear(Module):
 class Embedding(Module):
     """`embedding`, with a `weight` [num_embeddings, embedding_dim]. The row `padding_idx` starts as zeros."""
 
+    @strict
     def __init__(
         self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None, *, dtype: Any = None
     ) -> None:

@@ -7,7 +7,7 @@ from plait import ops
 from plait.array import finfo
 from plait.ir import sizes
 from plait.nn import init
-from plait.nn.arguments import divisor
+from plait.nn.arguments import divisor, strict
 from plait.nn.channels import per_channel, require_channels
 from plait.ops import Tensor
 from plait.ops.shapes import as_shape
@@ -17,6 +17,7 @@ from plait.state.module import Module
 from plait.state.variable import Parameter
 
 
+@strict
 def layer_norm(
     input: TensorLike,
     normalized_shape: int | Sequence[int],
@@ -29,6 +30,7 @@ def layer_norm(
     return _affine(ops.standardize(x, axes, eps), weight, bias)
 
 
+@strict
 def rms_norm(
     input: TensorLike, normalized_shape: int | Sequence[int], weight: TensorLike | None = None, eps: float | None = None
 ) -> Tensor:
@@ -39,6 +41,7 @@ def rms_norm(
     return _affine((wide * (1 / ops.sqrt(square))).astype(x.dtype), weight, None)
 
 
+@strict
 def group_norm(
     input: TensorLike,
     num_groups: int,
@@ -82,6 +85,7 @@ class Normalization(Module):
 class LayerNorm(Normalization):
     """`layer_norm` as a layer."""
 
+    @strict
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -101,6 +105,7 @@ class LayerNorm(Normalization):
 class RMSNorm(Normalization):
     """`rms_norm` as a layer."""
 
+    @strict
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -119,6 +124,7 @@ class RMSNorm(Normalization):
 class GroupNorm(Normalization):
     """`group_norm` as a layer."""
 
+    @strict
     def __init__(
         self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True, *, dtype: Any = None
     ) -> None:

@@ -9,7 +9,7 @@ from plait.array.arguments import require_choice
 from plait.errors import ArgumentError
 from plait.ir import dtypes
 from plait.nn import init
-from plait.nn.arguments import probability
+from plait.nn.arguments import probability, strict
 from plait.nn.dense import linear
 from plait.nn.dropping import dropout as drop
 from plait.ops import Tensor
@@ -36,6 +36,7 @@ class _Recurrent(Module):
     _gates: ClassVar[int]
     proj_size = 0
 
+    @strict
     def __init__(
         self,
         input_size: int,
@@ -126,17 +127,22 @@ class RNN(_Recurrent):
 
     _gates = 1
 
+    @strict
     def __init__(
         self,
         input_size: int,
         hidden_size: int,
         num_layers: int = 1,
         nonlinearity: str = "tanh",
-        *args: Any,
-        **kwargs: Any,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        dtype: Any = None,
     ) -> None:
         require_choice("RNN", "nonlinearity", nonlinearity, ("tanh", "relu"))
-        super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
+        super().__init__(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, dtype=dtype)
         self.nonlinearity = nonlinearity
 
     def _step(self, projected: Tensor, state: _State, weights: _Weights) -> _State:
@@ -165,11 +171,24 @@ class LSTM(_Recurrent):
 
     _gates = 4
 
-    def __init__(self, input_size: int, hidden_size: int, *args: Any, proj_size: int = 0, **kwargs: Any) -> None:
+    @strict
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        *,
+        dtype: Any = None,
+    ) -> None:
         if count("proj_size", proj_size, least=0) >= count("hidden_size", hidden_size):
             raise ops.complain("LSTM", "a proj_size below hidden_size", proj_size, kind=ArgumentError)
         self.proj_size = proj_size
-        super().__init__(input_size, hidden_size, *args, **kwargs)
+        super().__init__(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, dtype=dtype)
 
     @property
     def _widths(self) -> tuple[int, ...]:

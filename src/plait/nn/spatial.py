@@ -8,6 +8,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 from plait import ops
 from plait.errors import ArgumentError
+from plait.nn.arguments import strict
 from plait.ops import Tensor
 
 #: One number for all spatial axes, or one for each.
@@ -45,4 +46,4 @@ def of_rank(rank: int, function: Callable[Concatenate[Space, _P], _R]) -> Callab
     bound.__name__ = bound.__qualname__ = space.name
     bound.__doc__, bound.__module__ = function.__doc__, function.__module__
     vars(bound)["__signature__"] = inspect.signature(functools.partial(function, space))
-    return bound
+    return strict(bound)

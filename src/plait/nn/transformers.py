@@ -12,6 +12,7 @@ from plait.errors import DTypeError
 from plait.ir.sizes import Size
 from plait.nn import init
 from plait.nn.activations import gelu, relu
+from plait.nn.arguments import strict
 from plait.nn.attention import MultiheadAttention, is_later
 from plait.nn.dense import Linear
 from plait.nn.dropping import dropout as drop
@@ -29,6 +30,7 @@ _ACTIVATIONS: dict[str, _Function] = {"relu": relu, "gelu": gelu}
 class _Block(Module):
     _decodes: ClassVar[bool]
 
+    @strict
     def __init__(
         self,
         d_model: int,
@@ -126,6 +128,7 @@ class _Stack(Module):
 class TransformerEncoder(_Stack):
     """Copies of one layer, and perhaps a last norm."""
 
+    @strict
     def __init__(self, encoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
         super().__init__(encoder_layer, num_layers, norm)
 
@@ -138,6 +141,7 @@ class TransformerEncoder(_Stack):
 class TransformerDecoder(_Stack):
     """Copies of one layer, and perhaps a last norm. It is called with that layer's arguments."""
 
+    @strict
     def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
         super().__init__(decoder_layer, num_layers, norm)
 
@@ -148,6 +152,7 @@ class TransformerDecoder(_Stack):
 class Transformer(Module):
     """An encoder and a decoder, without embeddings. The matrices start by `xavier_uniform`."""
 
+    @strict
     def __init__(
         self,
         d_model: int = 512,
