@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -40,7 +42,9 @@ def test_compiled(n, dtype):
 
 def test_the_work_is_n_log_n():
     for n in (1 << 16, 65537, 1 << 40):
-        assert cost_of(record(fft.fft, [TensorType(np.dtype("float32"), (n,))])) < 1000 * n * np.log2(n)
+        assert cost_of(record(lambda x: fft.fft(x).real, [TensorType(np.dtype("float32"), (n,))])) < 1000 * n * np.log2(
+            n
+        )
 
 
 @pytest.mark.parametrize("norm", [None, "ortho", "forward"])
@@ -74,7 +78,7 @@ def test_transforms(run):
     def filtered(x, h):
         return fft.irfft(fft.rfft(x) * fft.rfft(h), 36)
 
-    x, h = signal(2, 36)
+    x, h = signal(2, 36).real, signal(2, 36).imag
     want = np.fft.irfft(np.fft.rfft(x) * np.fft.rfft(h[0]))
     assert_close(run(plait.vmap(filtered, (0, None)))(x, h[0]), want)
     # Parseval's theorem.
@@ -96,6 +100,38 @@ def test_complex_arithmetic(run):
     extremes = Complex(np.float32([3e30, 3e-30, 0, np.inf]), np.float32([4e30, 4e-30, 0, 1]))
     assert_allclose(run(abs)(extremes), [5e30, 5e-30, 0, np.inf], rtol=1e-6)
     assert_array_equal(run(plait.grad(abs))(Complex(0.0, 0.0)), 0)
+
+
+def test_a_spectrum_is_indexed_as_an_array_is(run):
+    def function(z):
+        return z[:10], z[0], z[..., None, -3:], z[np.array([2, 0]), 1:], z[abs(z) > 5], *z[:2]
+
+    x = signal(3, 32).real
+    got, want = run(lambda x: function(fft.rfft(x)))(x), function(np.fft.rfft(x))
+    for part, expected in zip(got, want, strict=True):
+        assert (type(part), len(part), part.shape, part.ndim) == (Complex, len(expected), expected.shape, expected.ndim)
+        assert_close(part, expected)
+    assert_close(run(lambda x: fft.rfft(x)[:10])(x[0]), np.fft.rfft(x[0])[:10])
+
+
+def test_a_complex_is_no_tuple():
+    z = Complex(np.array([1.0, 0]), 2.0)
+    assert_array_equal(z * 2, [2 + 4j, 4j])
+    assert_array_equal(np.array([1, 2]) * z + (1, 2), [2 + 2j, 2 + 4j])
+    assert_array_equal([z == 2j, z != z[0]], [[False, True], [False, True]])
+    assert [bool(z[1]), bool(z[1] * 0), 2j in z] == [True, False, True]
+    assert_array_equal(fft.ifft([z, z]), np.fft.ifft([np.asarray(z)] * 2))
+    assert_array_equal(pickle.loads(pickle.dumps(z)), z)
+
+
+def test_a_complex_is_a_tree(run):
+    z = signal(2, 3)
+    gradient = run(plait.grad(lambda z: ops.sum(abs(z[1]) ** 2)))(z)
+    assert_close(gradient, 2 * np.asarray(z) * [[0], [1]])
+    assert_close(run(plait.vmap(lambda row: row * row[0]))(z), np.asarray(z) * np.asarray(z)[:, :1])
+    total, _ = run(lambda z: plait.scan(lambda total, row: (total + row, None), z[0] * 0, z))(z)
+    assert_close(total, np.asarray(z).sum(0))
+    assert_array_equal(plait.stack([z[1], z[0]]), np.asarray(z)[::-1])
 
 
 @pytest.mark.parametrize("n", [1, 5, 6])
@@ -124,7 +160,7 @@ def test_frequencies_of_a_symbolic_length():
         (lambda: fft.fftn(np.ones((2, 2)), (2,), (0, 1)), "a length for each"),
         (lambda: fft.fft(Complex(np.ones(2), np.ones(3))), "equal or 1"),
         (lambda: fft.fftfreq(0), "at least 1"),
-        (lambda: ops.multiply(np.ones(4), fft.fft(np.ones(4))), "a complex pair"),
+        (lambda: ops.multiply(np.ones(4), fft.fft(np.ones(4))), "[Cc]omplex"),
     ],
 )
 def test_errors(function, message):
