@@ -56,14 +56,14 @@ def test_pivots_and_inputs_of_other_kinds():
 def test_a_singular_matrix_spoils_only_its_own_results(run):
     a = np.array([[[1.0, 2], [2, 4]], [[0, 1], [0, 1]], [[2, 0], [0, 2]]])
     x, inverse, det, sign, log, factor = map(np.asarray, run(lambda a: everything(linalg, a, np.ones(2)))(a))
-    assert [np.isfinite(m).all() for m in (*x, *inverse)] == [False, False, True] * 2
+    assert [np.isnan(m).mean() for m in (*x, *inverse)] == [1, 1, 0] * 2
     assert_array_equal([det, sign], [[0, 0, 4], [0, 0, 1]])
     assert_allclose(log, [-np.inf, -np.inf, np.log(4)])
     assert_array_equal(factor[1:], [np.full((2, 2), np.nan), a[2]])
 
 
 def test_one_model_serves_every_size():
-    slope = plait.grad(lambda a: linalg.slogdet(a)[1] + ops.sum(linalg.solve(a, a[0])))
+    slope = plait.grad(lambda a: linalg.slogdet(a)[1] + linalg.det(a) + ops.sum(linalg.solve(a, a[0])))
     model = plait.trace(slope, a=plait.spec("float64", "n", "n"))
     for a in (normal(1, 1), normal(7, 7)):
         assert_allclose(model.run({"a": a})["output"], slope(a))
@@ -92,6 +92,46 @@ def test_the_graph_does_not_grow_with_the_matrix():
 )
 def test_finite_differences(function):
     check_grads(function, [normal(2, 3, 3) + 3 * np.eye(3)[::-1]])
+
+
+def cofactors(a):
+    """Row by row, a determinant is linear."""
+    units = np.eye(len(a))
+    return np.array([[np.linalg.det(np.where(i[:, None], j, a)) for j in units] for i in units])
+
+
+def second_derivatives_of_det(a):
+    units = np.eye(len(a))
+    return np.array([[cofactors(np.where(i[:, None], j, a)) * (1 - i[:, None]) for j in units] for i in units])
+
+
+def test_the_derivatives_of_det_at_any_rank(run):
+    assert_array_equal(run(plait.grad(linalg.det))(np.float32([[1, 2], [2, 4]])), [[4, -2], [-2, 1]])
+    integers = np.random.default_rng(0).integers(-2, 3, (2, 5, 5)).astype(float)
+    # Rounding hides the rank of the second kind, and the third has no pivot in the first columns.
+    matrices = [x[0][:, :rank] @ x[1][:rank] for x in (integers, normal(2, 5, 5)) for rank in range(6)]
+    matrices += [np.eye(5, k=k) for k in (1, 2, 3)]
+    both = run(plait.vmap(lambda a: (plait.grad(linalg.det)(a), plait.hessian(linalg.det)(a))))
+    for a, gradient, hessian in zip(matrices, *both(np.array(matrices)), strict=True):
+        size = np.linalg.norm(a, 2)
+        assert_allclose(gradient, cofactors(a), rtol=0, atol=1e-14 * size**4)
+        assert_allclose(hessian, second_derivatives_of_det(a), rtol=0, atol=1e-14 * size**3)
+
+
+def test_the_derivatives_of_det_of_the_smallest_matrices():
+    assert plait.grad(linalg.det)(np.zeros((0, 0))).shape == (0, 0)
+    assert_array_equal(plait.grad(linalg.det)(np.zeros((1, 1))), [[1]])
+    assert_array_equal(plait.hessian(linalg.det)(np.zeros((2, 2))), second_derivatives_of_det(np.zeros((2, 2))))
+
+
+def test_the_third_derivative_of_det_is_right_or_not_finite():
+    third = plait.grad(plait.grad(plait.grad(lambda t, a: linalg.det(a + t * np.eye(3)))))
+    assert_allclose(third(np.float64(0), np.ones((3, 3))), 6)
+    assert not np.isfinite(third(np.float64(0), np.zeros((3, 3))))
+
+
+def test_slogdet_has_no_derivative_at_a_singular_matrix(run):
+    assert_array_equal(run(plait.grad(lambda a: linalg.slogdet(a)[1]))(np.array([[0.0, 1], [0, 3]])), np.nan)
 
 
 def test_third_order():

@@ -6,6 +6,7 @@ from typing import Any
 
 from plait import ops
 from plait.array.arguments import ShapeLike, dtype_or, flattened, new_shape, one_size, require_choice, require_matrices
+from plait.array.scaling import lerp
 from plait.errors import ArgumentError, DTypeError
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import DType
@@ -125,7 +126,7 @@ def linspace(
     first, last = ops.asarray(start, dtypes.float64), ops.asarray(stop, dtypes.float64)
     steps = sizes.maximum(num - 1 if endpoint else num, 1)
     places = ops.positions((num, *(1,) * max(first.ndim, last.ndim)), 0)
-    between = first + places * ((last - first) / steps)
+    between = lerp(first, last, places, steps)
     exact_at_ends = ops.where(places == 0, first, ops.where(places == steps, last, between))
     return exact_at_ends.astype(dtype)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from plait import ops
 from plait.array.arithmetic import Binary, Unary, binary, unary
 from plait.array.floats import as_floats, isfinite, isinf
+from plait.array.scaling import root
 from plait.ir import dtypes
 from plait.ops import Tensor, trigonometry
 from plait.ops.sources import TensorLike
@@ -40,11 +41,10 @@ def _logarithm(x: Tensor, base: int) -> Tensor:
 
 def _hypot(a: Tensor, b: Tensor) -> Tensor:
     greater = ops.stop_gradient(ops.maximum(abs(a), abs(b)))
-    vanishes, infinite = greater == 0, isinf(a) | isinf(b)
-    scale = ops.where(vanishes | infinite, 1, greater)
-    a, b = a / scale, b / scale
-    length = scale * ops.sqrt(ops.where(vanishes, 1, a * a + b * b))
-    return ops.where(infinite, math.inf, ops.where(vanishes, 0, length))
+    infinite = isinf(a) | isinf(b)
+    scale = ops.where((greater == 0) | infinite, 1, greater)
+    x, y = (ops.where(infinite, 0, leg / scale) for leg in (a, b))
+    return ops.where(infinite, abs(ops.where(isinf(a), a, b)), scale * root(x * x + y * y))
 
 
 def _logaddexp(a: Tensor, b: Tensor) -> Tensor:

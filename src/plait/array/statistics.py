@@ -1,12 +1,13 @@
 """Reductions, running totals and differences. An `axis` of None stands for all axes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait import ops
 from plait.array.arguments import dtype_or, flattened, one_size
 from plait.array.floats import as_floats
+from plait.array.scaling import root, scale_for_power
 from plait.errors import ArgumentError
 from plait.ir import dtypes, sizes
 from plait.ops import Padding, Tensor
@@ -68,24 +69,40 @@ def mean(x: TensorLike, /, axis: AxisChoice = None, *, keepdims: bool = False) -
     return ops.mean(ops.asarray(x), axis, keepdims)
 
 
-def _variance(operation: str, x: Tensor, axis: AxisChoice, correction: float, keepdims: bool) -> Tensor:
-    """In the working type. It is of the centred values: the mean square less the squared mean cancels badly."""
-    axes, wide = ops.normalize_axes(operation, axis, x), ops.widened(x)
-    centred = wide - ops.mean(wide, axes, keepdims=True)
+def _centred(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """In the working type. The variance is taken of these: the mean square less the squared mean cancels badly."""
+    wide = ops.widened(x)
+    return wide - ops.mean(wide, axes, keepdims=True)
+
+
+def _mean_square(x: Tensor, axes: Sequence[int], correction: float) -> Tensor:
     freedom = ops.asarray(sizes.product(x.shape[i] for i in axes), dtypes.float64) - correction
-    return ops.sum(centred * centred, axes, keepdims) / ops.where(freedom > 0, freedom, math.nan).astype(wide.dtype)
+    return ops.sum(x * x, axes, keepdims=True) / ops.where(freedom > 0, freedom, math.nan).astype(x.dtype)
 
 
 def var(x: TensorLike, /, axis: AxisChoice = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The sum of squared deviations, over the number of elements less `correction`."""
     (x,) = as_floats(x)
-    return _variance("var", x, axis, correction, keepdims).astype(x.dtype)
+    axes = ops.normalize_axes("var", axis, x)
+    variance = _mean_square(_centred(x, axes), axes, correction).astype(x.dtype)
+    return variance if keepdims else ops.squeeze(variance, axes)
 
 
 def std(x: TensorLike, /, axis: AxisChoice = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
-    """The square root of `var`."""
+    """The square root of `var`, even if that overflows. Where all elements are equal, its derivative is 0."""
     (x,) = as_floats(x)
-    return ops.sqrt(_variance("std", x, axis, correction, keepdims)).astype(x.dtype)
+    axes = ops.normalize_axes("std", axis, x)
+    centred = _centred(x.astype(dtypes.float64), axes)
+    if x.dtype == dtypes.float64:
+        greatest, least = (extreme(ops.stop_gradient(centred), axes, keepdims=True) for extreme in (ops.max, ops.min))
+        scale = scale_for_power(ops.maximum(greatest, -least), 2)
+        # Equal elements deviate only by the rounding of their mean.
+        scaled = ops.where(greatest - least == 0, 0, centred / scale)
+        deviation = scale * root(_mean_square(scaled, axes, correction))
+    else:
+        # float64 holds the squares of narrower floats, and the sum of equal ones exactly, so this takes a pass less.
+        deviation = root(_mean_square(centred, axes, correction)).astype(x.dtype)
+    return deviation if keepdims else ops.squeeze(deviation, axes)
 
 
 def _running(

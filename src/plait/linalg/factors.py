@@ -86,6 +86,11 @@ def _eliminate(a: Tensor) -> Tensors:
     return start if n == 0 else ops.scan(step, start, [ops.iota(n)], n)[0]
 
 
+def has_zero_pivot(packed: Tensor) -> Tensor:
+    """Whether each matrix is singular, with its two axes kept."""
+    return ops.max((packed == 0) & (_rows(packed) == _columns(packed)), (-2, -1), keepdims=True)
+
+
 def _lu_jvp(arguments: Tensors, tangents: Sparse) -> tuple[Tensors, Sparse]:
     """inv(L) P dA inv(U) is inv(L) dL below the diagonal, and dU inv(U) elsewhere."""
     (a,), factors = arguments, lu(*arguments)
@@ -94,6 +99,34 @@ def _lu_jvp(arguments: Tensors, tangents: Sparse) -> tuple[Tensors, Sparse]:
     both = substitute(packed.mT, left.mT, lower=True).mT
     lower, upper = ops.where(below, packed, identity_like(a)), ops.where(below, 0, packed)
     return factors, [lower @ ops.where(below, both, 0) + ops.where(below, 0, both) @ upper, None, None]
+
+
+def complete_pivots(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The orders of rows and of columns that make each pivot the greatest element left, and their joint sign.
+
+    Unlike partial pivoting, this leaves the pivots that vanish to the last. The orders are columns of indices.
+    """
+
+    def step(carry: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
+        rest, free_rows, free_columns, crossings = carry
+        magnitudes = ops.where(free_rows & free_columns, abs(rest), -1)
+        column = ops.argmax(ops.max(magnitudes, -2, keepdims=True), -1, keepdims=True)
+        row = ops.argmax(_line(magnitudes, column, -1), -2, keepdims=True)
+        pivot_row = _line(rest, row, -2)
+        pivot = _line(pivot_row, column, -1)
+        rest = rest - _line(rest, column, -1) / ops.where(pivot == 0, 1, pivot) * pivot_row
+        # Bringing the pivot to the front swaps it with each free row above it, and each free column before it.
+        crossings = crossings + ops.sum(free_rows & (_rows(rest) < row), (-2, -1))
+        crossings = crossings + ops.sum(free_columns & (_columns(rest) < column), (-2, -1))
+        carry = [rest, free_rows & (_rows(rest) != row), free_columns & (_columns(rest) != column), crossings]
+        return carry, [row[..., 0], column[..., 0]]
+
+    *batch, n, _ = a.shape
+    if n == 0:
+        return ops.full((*batch, 0, 1), 0), ops.full((*batch, 0, 1), 0), ops.full(batch, 1, a.dtype)
+    start = [a, ops.full((*batch, n, 1), True), ops.full((*batch, 1, n), True), ops.full(batch, 0)]
+    (*_, crossings), (rows, columns) = ops.scan(step, start, [], n)
+    return ops.moveaxis(rows, 0, -2), ops.moveaxis(columns, 0, -2), (1 - 2 * (crossings & 1)).astype(a.dtype)
 
 
 def cholesky_factor(a: Tensor) -> Tensor:

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from numbers import Real
 
 from plait import ops
+from plait.array.scaling import root, scale_for_power
 from plait.errors import ArgumentError, UnsupportedError
+from plait.ir import dtypes
 from plait.ops import Tensor
 from plait.ops.sources import TensorLike, floating
 
@@ -28,13 +30,30 @@ def vector_norm(
         result = ops.min(abs(wide), axes, keepdims)
     elif ord in (0, 1):
         result = ops.sum(abs(wide) if ord else wide != 0, axes, keepdims)
+    elif ord == 2 and x.dtype != dtypes.float64:
+        # float64 holds the square of any narrower float, which saves the pass that finds a scale.
+        wide = x.astype(dtypes.float64)
+        result = root(ops.sum(wide * wide, axes, keepdims))
     else:
-        # The square is spelt without `abs`, whose second derivative would miss the elements that are 0.
-        total = ops.sum(wide * wide if ord == 2 else abs(wide) ** ord, axes, keepdims)
-        safe = ops.where(total == 0, 1, total)
-        root = ops.sqrt(safe) if ord == 2 else safe ** (1 / ord)
-        result = ops.where(total == 0, 0 if ord > 0 else math.inf, root)
+        result = _power_norm(wide, axes, ord)
+        result = result if keepdims else ops.squeeze(result, axes)
     return result.astype(x.dtype)
+
+
+def _power_norm(x: Tensor, axes: Sequence[int], ord: float) -> Tensor:
+    # The size of the element whose power is greatest.
+    peak = (ops.max if ord > 0 else ops.min)(abs(ops.stop_gradient(x)), axes, keepdims=True)
+    scale = scale_for_power(peak, ord)
+    x = x / scale
+    if ord == 2:
+        # The square is spelt without `abs`, whose second derivative would miss the elements that are 0.
+        powers = x * x
+    else:
+        # An element that is 0 gets the derivatives 0, unless the power is smooth enough there to have its own.
+        is_corner = (x == 0) & (ord < 2)
+        powers = ops.where(is_corner, 0, ops.where(is_corner, 1, abs(x)) ** ord)
+    length = scale * root(ops.sum(powers, axes, keepdims=True), ord)
+    return length if ord > 0 else ops.where(peak == 0, 0, length)
 
 
 def _greatest(lengths: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:

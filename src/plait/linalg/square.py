@@ -1,20 +1,13 @@
 """Functions of square matrices. Leading axes are a batch, and 16-bit floats are computed in float32."""
 
-from typing import NamedTuple
-
 from plait import ops
 from plait.array.floats import as_floats
-from plait.linalg.factors import Tensors, cholesky_factor, identity_like, lu, reordered, substitute
-from plait.linalg.products import diagonal
+from plait.linalg.determinants import SlogdetResult, determinant, log_determinant
+from plait.linalg.factors import cholesky_factor, identity_like, lu
+from plait.linalg.systems import inverse, solved
 from plait.ops import Tensor
 from plait.ops.axes import as_integer
-from plait.ops.primitive import Sparse
 from plait.ops.sources import TensorLike, floating
-
-
-class SlogdetResult(NamedTuple):
-    sign: Tensor
-    logabsdet: Tensor
 
 
 def _square(operation: str, x: Tensor) -> Tensor:
@@ -25,24 +18,10 @@ def _square(operation: str, x: Tensor) -> Tensor:
     return ops.conform(x, (*x.shape[:-2], n, n), complaint)
 
 
-def _substituted(packed: Tensor, order: Tensor, b: Tensor) -> Tensor:
-    return substitute(packed, substitute(packed, reordered(b, order), lower=True, unit=True), lower=False)
-
-
-def _solved(a: Tensor, packed: Tensor, order: Tensor, b: Tensor) -> Tensor:
-    """The derivative is another solution with the same factors, so it costs no second elimination."""
-
-    def rule(arguments: Tensors, tangents: Sparse) -> tuple[Tensors, Sparse]:
-        (a, packed, order, _), (da, _, _, db), x = arguments, tangents, _solved(*arguments)
-        return [x], [_solved(a, packed, order, db - ops.matmul(da, x))]
-
-    return ops.with_jvp(lambda _, *rest: [_substituted(*rest)], rule, [a, packed, order, b])[0]
-
-
 def solve(a: TensorLike, b: TensorLike, /) -> Tensor:
     """The `x` for which `a @ x` is `b`, which is one vector, or else a stack of matrices.
 
-    If `a` is singular the result holds infinities or NaNs.
+    If `a` is singular the result is all NaN.
     """
     a, b = as_floats(a, b)
     given, dtype, is_vector = (a.type, b.type), a.dtype, b.ndim == 1
@@ -53,39 +32,26 @@ def solve(a: TensorLike, b: TensorLike, /) -> Tensor:
     b = ops.conform(b, (*b.shape[:-2], a.shape[-1], b.shape[-1]), complaint)
     complaint = ops.Complaint("solve", "leading sizes that are equal or 1", given)
     batch = ops.broadcast_shapes([a.shape[:-2], b.shape[:-2]], complaint)
-    x = _solved(*(ops.broadcast_to(m, (*batch, *m.shape[-2:])) for m in (a, *lu(a)[:2], b)))
+    x = solved(*(ops.broadcast_to(m, (*batch, *m.shape[-2:])) for m in (a, *lu(a)[:2], b)))
     return (x[..., 0] if is_vector else x).astype(dtype)
 
 
-def _inverse(a: Tensor) -> Tensor:
-    def rule(arguments: Tensors, tangents: Sparse) -> tuple[Tensors, Sparse]:
-        inverse = _inverse(*arguments)
-        return [inverse], [-(inverse @ tangents[0] @ inverse)]
-
-    return ops.with_jvp(lambda a: [_substituted(*lu(a)[:2], identity_like(a))], rule, [a])[0]
-
-
 def inv(x: TensorLike, /) -> Tensor:
-    """The inverse. If there is none, the result holds infinities or NaNs."""
+    """The inverse. If there is none, the result is all NaN."""
     x = _square("inv", floating(x))
-    return _inverse(ops.widened(x)).astype(x.dtype)
+    return inverse(ops.widened(x)).astype(x.dtype)
 
 
 def det(x: TensorLike, /) -> Tensor:
-    """The determinant. Where it is 0, its derivative is NaN."""
+    """The determinant. Its first and second derivatives hold at any rank."""
     x = _square("det", floating(x))
-    packed, _, sign = lu(ops.widened(x))
-    # Adding 0 turns -0 into 0.
-    return (sign * ops.prod(diagonal(packed), -1) + 0).astype(x.dtype)
+    return determinant(ops.widened(x)).astype(x.dtype)
 
 
 def slogdet(x: TensorLike, /) -> SlogdetResult:
     """The sign of the determinant and the logarithm of its size, which are 0 and -inf if it is 0."""
     x = _square("slogdet", floating(x))
-    packed, _, sign = lu(ops.widened(x))
-    pivots = diagonal(packed)
-    results = sign * ops.prod(ops.sign(pivots), -1) + 0, ops.sum(ops.log(abs(pivots)), -1)
-    return SlogdetResult(*(result.astype(x.dtype) for result in results))
+    return SlogdetResult(*(result.astype(x.dtype) for result in log_determinant(ops.widened(x))))
 
 
 def cholesky(x: TensorLike, /, *, upper: bool = False) -> Tensor:

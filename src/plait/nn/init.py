@@ -13,7 +13,7 @@ from plait.array.arguments import ShapeLike, float_type, new_shape, require_choi
 from plait.errors import TracingError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
-from plait.nn.arguments import number
+from plait.nn.arguments import number, strict
 from plait.ops import Tensor
 from plait.random.default import reserve
 from plait.settings import amount
@@ -36,43 +36,51 @@ def skipped() -> Iterator[None]:
         _skipping.reset(token)
 
 
+@strict
 def constant(shape: ShapeLike, val: float, *, dtype: Any = None) -> Tensor:
     """`val` in every place."""
     element = np.array(number("val", val), float_type("an initialiser", dtype))
     return ops.constant(np.broadcast_to(element, _sizes(shape)))
 
 
+@strict
 def zeros(shape: ShapeLike, *, dtype: Any = None) -> Tensor:
     """0 in every place."""
     return constant(shape, 0, dtype=dtype)
 
 
+@strict
 def ones(shape: ShapeLike, *, dtype: Any = None) -> Tensor:
     """1 in every place."""
     return constant(shape, 1, dtype=dtype)
 
 
+@strict
 def uniform(shape: ShapeLike, a: float = 0.0, b: float = 1.0, *, dtype: Any = None) -> Tensor:
     """Uniform between `a` and `b`."""
     a, b = number("a", a), number("b", b)
-    return _drawn(np.random.Generator.random, shape, b - a, a, dtype)
+    return _drawn(np.random.Generator.random, shape, b / 2 - a / 2, a / 2, dtype)
 
 
+@strict
 def normal(shape: ShapeLike, mean: float = 0.0, std: float = 1.0, *, dtype: Any = None) -> Tensor:
     """Normal, with that mean and standard deviation."""
-    return _drawn(np.random.Generator.standard_normal, shape, amount("std", std), number("mean", mean), dtype)
+    return _drawn(np.random.Generator.standard_normal, shape, amount("std", std) / 2, number("mean", mean) / 2, dtype)
 
 
+@strict
 def xavier_uniform(shape: ShapeLike, gain: float = 1.0, *, dtype: Any = None) -> Tensor:
     """Glorot and Bengio's: the variance is `gain ** 2` over the mean of the two fans."""
     return _centred_uniform(shape, _xavier_deviation(shape, gain), dtype)
 
 
+@strict
 def xavier_normal(shape: ShapeLike, gain: float = 1.0, *, dtype: Any = None) -> Tensor:
     """Normal, with the variance of `xavier_uniform`."""
     return normal(shape, std=_xavier_deviation(shape, gain), dtype=dtype)
 
 
+@strict
 def kaiming_uniform(
     shape: ShapeLike, a: float = 0.0, mode: str = "fan_in", nonlinearity: str = "leaky_relu", *, dtype: Any = None
 ) -> Tensor:
@@ -80,6 +88,7 @@ def kaiming_uniform(
     return _centred_uniform(shape, _kaiming_deviation(shape, a, mode, nonlinearity), dtype)
 
 
+@strict
 def kaiming_normal(
     shape: ShapeLike, a: float = 0.0, mode: str = "fan_in", nonlinearity: str = "leaky_relu", *, dtype: Any = None
 ) -> Tensor:
@@ -87,6 +96,7 @@ def kaiming_normal(
     return normal(shape, std=_kaiming_deviation(shape, a, mode, nonlinearity), dtype=dtype)
 
 
+@strict
 def calculate_gain(nonlinearity: str, param: float = 0.01) -> float:
     """The factor that makes up for what an activation takes from the spread. `param` is a leaky ReLU's slope."""
     linear = ["linear", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)), "sigmoid"]
@@ -128,7 +138,7 @@ def _centred_uniform(shape: ShapeLike, deviation: float, dtype: Any) -> Tensor:
     return uniform(shape, -bound, bound, dtype=dtype)
 
 
-def _drawn(draw: Callable[..., Array], shape: ShapeLike, scale: float, shift: float, given: Any) -> Tensor:
+def _drawn(draw: Callable[..., Array], shape: ShapeLike, half_scale: float, half_shift: float, given: Any) -> Tensor:
     """NumPy draws the elements: outside `jit`, plait's own generator would be interpreted, and far slower."""
     dtype: DType = float_type("an initialiser", given)
     if _skipping.get():
@@ -136,6 +146,8 @@ def _drawn(draw: Callable[..., Array], shape: ShapeLike, scale: float, shift: fl
     if (words := ops.known(reserve(1))) is None:
         raise TracingError("initial weights cannot be drawn in compiled code. Make the layers first, and pass them in.")
     elements = draw(np.random.default_rng(words), _sizes(shape), dtypes.working(dtype))
-    elements *= scale
-    elements += shift
+    # By halves, so that no step overflows unless the result does.
+    elements *= half_scale
+    elements += half_shift
+    elements *= 2
     return ops.constant(elements.astype(dtype, copy=False))

@@ -4,7 +4,7 @@ from plait import ops
 from plait.array.arguments import require_choice
 from plait.errors import ArgumentError, DTypeError
 from plait.ir import dtypes
-from plait.nn.arguments import number, probability
+from plait.nn.arguments import number, probability, strict
 from plait.ops import Tensor
 from plait.ops.axes import as_integer
 from plait.ops.sources import TensorLike, floating
@@ -12,6 +12,7 @@ from plait.ops.sources import TensorLike, floating
 _REDUCTIONS = ("mean", "sum", "none")
 
 
+@strict
 def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     """The squared error."""
     loss = _Loss("mse_loss", input, reduction)
@@ -19,12 +20,14 @@ def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") 
     return loss.reduced(error * error)
 
 
+@strict
 def l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     """The absolute error."""
     loss = _Loss("l1_loss", input, reduction)
     return loss.reduced(abs(loss.x - loss.like_input(target)))
 
 
+@strict
 def huber_loss(input: TensorLike, target: TensorLike, reduction: str = "mean", delta: float = 1.0) -> Tensor:
     """Half the squared error up to an error of `delta`, and a straight line from there."""
     loss = _Loss("huber_loss", input, reduction)
@@ -32,6 +35,7 @@ def huber_loss(input: TensorLike, target: TensorLike, reduction: str = "mean", d
     return loss.reduced(_huber(loss.x - loss.like_input(target), delta))
 
 
+@strict
 def smooth_l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
     """`huber_loss` divided by its threshold `beta`, so that the line has slope 1."""
     loss = _Loss("smooth_l1_loss", input, reduction)
@@ -40,17 +44,21 @@ def smooth_l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "m
     return loss.reduced(_huber(error, beta) / beta if beta else abs(error))
 
 
+@strict
 def binary_cross_entropy(
     input: TensorLike, target: TensorLike, weight: TensorLike | None = None, *, reduction: str = "mean"
 ) -> Tensor:
     """For an `input` of probabilities. Logarithms stop at -100, so that certainty has a finite cost."""
     loss = _Loss("binary_cross_entropy", input, reduction)
     p, y = loss.x, loss.like_input(target)
-    yes = ops.where(p == 0, -100, ops.log(ops.where(p == 0, 1, p)))
-    no = ops.where(p == 1, -100, ops.log1p(-ops.where(p == 1, 0, p)))
-    return loss.reduced(-loss.weighted(y * ops.maximum(yes, -100) + (1 - y) * no, weight))
+    # A certainty that is wrong must still be pushed back: by PyTorch's slope, or by one that float16 can hold.
+    slope = 2048 if loss.dtype == dtypes.float16 else 1e12
+    yes = ops.where(p == 0, slope * p - 100, ops.maximum(ops.log(ops.where(p == 0, 1, p)), -100))
+    no = ops.where(p == 1, slope * (1 - p) - 100, ops.log1p(-ops.where(p == 1, 0, p)))
+    return loss.reduced(-loss.weighted(y * yes + (1 - y) * no, weight))
 
 
+@strict
 def binary_cross_entropy_with_logits(
     input: TensorLike,
     target: TensorLike,
@@ -67,6 +75,7 @@ def binary_cross_entropy_with_logits(
     )
 
 
+@strict
 def kl_div(input: TensorLike, target: TensorLike, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """For an `input` of log probabilities. The reduction "batchmean" gives the mean divergence of a batch."""
     loss = _Loss("kl_div", input, reduction, (*_REDUCTIONS, "batchmean"))
@@ -76,6 +85,7 @@ def kl_div(input: TensorLike, target: TensorLike, *, reduction: str = "mean", lo
     return loss.reduced(terms, x.shape[0] if reduction == "batchmean" and x.ndim else None)
 
 
+@strict
 def nll_loss(
     input: TensorLike,
     target: TensorLike,
@@ -89,6 +99,7 @@ def nll_loss(
     return _of_labels(loss, loss.classes_last(loss.x), ops.asarray(target), weight, ignored, 0.0)
 
 
+@strict
 def cross_entropy(
     input: TensorLike,
     target: TensorLike,
@@ -120,7 +131,7 @@ class _Loss:
     def __init__(self, name: str, input: TensorLike, reduction: str, choices: tuple[str, ...] = _REDUCTIONS) -> None:
         require_choice(name, "reduction", reduction, choices)
         self.name, self._reduction, self._input = name, reduction, floating(input)
-        self.x = ops.widened(self._input)
+        self.x, self.dtype = ops.widened(self._input), self._input.dtype
 
     def require(self, holds: bool, need: str, got: object) -> None:
         if not holds:
@@ -143,12 +154,13 @@ class _Loss:
         if self._reduction != "none":
             count = terms.size if divisor is None else divisor
             terms = ops.sum(terms) if self._reduction == "sum" else ops.sum(terms) / count
-        return terms.astype(self._input.dtype)
+        return terms.astype(self.dtype)
 
 
 def _huber(error: Tensor, delta: float) -> Tensor:
     size = abs(error)
-    return ops.where(size < delta, 0.5 * error * error, delta * (size - 0.5 * delta))
+    near = ops.where(size < delta, error, 0)
+    return ops.where(size < delta, 0.5 * near * near, delta * (size - 0.5 * delta))
 
 
 def _by_class(loss: _Loss, x: Tensor, weight: TensorLike | None) -> Tensor:

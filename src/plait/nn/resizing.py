@@ -8,9 +8,10 @@ from typing import Any
 from plait import ops
 from plait.array.arguments import require_choice
 from plait.errors import ArgumentError
-from plait.ir import sizes
+from plait.ir import dtypes, sizes
 from plait.ir.sizes import Expr, Size
 from plait.nn.applied import Applied
+from plait.nn.arguments import strict
 from plait.nn.spatial import Space, of_rank
 from plait.ops import Tensor
 from plait.ops.sources import TensorLike, floating
@@ -45,13 +46,12 @@ def _adapted(space: Space, x: Tensor, given: _Lengths, reduce: Callable[..., Ten
             continue
         turns, trailing = ops.iota(count)[:, None], range(2, x.ndim - axis + 1)
         places, ends = turns * length // count + ops.iota(length // count + 2), -(-(turns + 1) * length // count)
-        # A window that is short repeats its last element, which changes no maximum.
         taps = ops.lookup(x, ops.minimum(places, ends - 1), axis)
+        inside = ops.expand_dims(places < ends, trailing)
         if reduce is ops.mean:
-            inside = ops.expand_dims(places < ends, trailing)
             x = ops.sum(ops.where(inside, taps, 0), axis + 1) / ops.sum(inside, 1)
         else:
-            x = reduce(taps, axis + 1)
+            x = reduce(ops.where(inside, taps, dtypes.limits(x.dtype)[0]), axis + 1)
     return x
 
 
@@ -76,6 +76,7 @@ def _global_max_pool(space: Space, input: TensorLike) -> Tensor:
     return ops.max(x := ops.asarray(input), space.axes(x))
 
 
+@strict
 def interpolate(
     input: TensorLike,
     size: _Lengths | None = None,
