@@ -111,6 +111,36 @@ def test_edges():
     )
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_uniform_over_all_finite_floats(run, dtype):
+    greatest = np.asarray(plait.finfo(dtype).max, plait.result_type(dtype))
+    x = run(lambda key, high: random.uniform(key, 999, dtype, -high, high))(KEY, greatest)
+    assert stats.kstest(np.asarray(x).astype(float) / float(greatest), stats.uniform(-1, 2).cdf).pvalue > UNLIKELY
+    assert np.isfinite(np.asarray(x).astype(float)).all()
+
+
+def test_integers_over_a_whole_type(run):
+    x = run(lambda low, high: random.integers(KEY, 999, low, high))(np.int64(-(2**63)), np.int64(2**63 - 1))
+    assert stats.kstest(np.asarray(x) / 2.0**63, stats.uniform(-1, 2).cdf).pvalue > UNLIKELY
+
+
+def test_bounds_that_only_the_run_knows_are_checked(run):
+    draw = run(plait.vmap(lambda high: random.integers(KEY, 99, 5, high, "uint8")))
+    assert_array_equal(np.asarray(draw(np.array([6, 7]))).max(1), [5, 6])
+    for high in (5, -1, 257):
+        with pytest.raises(plait.ArgumentError, match="0 <= minval < maxval <= 256"):
+            np.asarray(draw(np.array([6, high])))
+
+
+def test_categorical_needs_a_distribution(run):
+    draw = run(lambda logits: random.categorical(KEY, logits, shape=999))
+    assert_counts(draw(np.float32([-3e38, -3e38])), [0.5, 0.5])
+    assert_array_equal(draw(np.float32([0, np.inf])), 1)
+    for logits in ([0, np.nan], [-np.inf, -np.inf]):
+        with pytest.raises(plait.ArgumentError, match="logits without NaN"):
+            np.asarray(draw(np.float32(logits)))
+
+
 def test_seeds_and_sizes_stay_variables_of_compiled_code():
     traces = []
 

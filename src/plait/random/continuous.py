@@ -5,6 +5,7 @@ from typing import Any
 
 from plait import ops
 from plait.array.arguments import ShapeLike, float_type
+from plait.array.scaling import lerp
 from plait.ir import dtypes
 from plait.ir.dtypes import DType
 from plait.ir.sizes import Shape
@@ -42,7 +43,7 @@ def uniform(
     # Narrow integers convert faster.
     whole = (words >> (64 - digits)).astype(dtypes.int32 if digits < 32 else dtypes.int64)
     unit = whole.astype(dtypes.working(dtype)) * 2.0**-digits
-    result = (low + unit * (ops.widened(high) - low)).astype(dtype)
+    result = lerp(ops.widened(low), ops.widened(high), unit).astype(dtype)
     # Rounding can reach the upper bound.
     return ops.where(result == high, low, result)
 

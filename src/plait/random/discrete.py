@@ -1,5 +1,6 @@
 """Random booleans, integers and orders."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from plait.ir import dtypes
 from plait.ir.dtypes import DType
 from plait.ops import Tensor
 from plait.ops.sources import TensorLike
+from plait.random.checks import required
 from plait.random.continuous import open_unit
 from plait.random.keys import as_key, bits, draw_shape
 
@@ -28,13 +30,12 @@ def integers(
 ) -> Tensor:
     """Integers from `minval` up to but not including `maxval`, as int64 by default.
 
-    No value is more likely than another by more than a part in 2**32. An empty range is an error, or, if
-    only the run can tell, gives `minval`.
+    No value is more likely than another by more than a part in 2**32. An empty range is an error.
     """
     dtype = dtype_or(dtype, dtypes.int64)
     key, (low, high) = as_key("integers", key), _bounds(minval, maxval, dtype)
     shape = draw_shape("integers", shape, low, high)
-    span = ops.where(low < high, high.astype(dtypes.uint64) - low.astype(dtypes.uint64), 0)
+    span = high.astype(dtypes.uint64) - low.astype(dtypes.uint64)
     # The bits are a fraction, and this is the whole part of its product with the span.
     words = bits(key, shape)
     offsets = _high_product(words, span)
@@ -53,13 +54,19 @@ def _bounds(minval: TensorLike, maxval: TensorLike, dtype: DType) -> tuple[Tenso
         raise ops.complain("integers", need, dtype, low.type, high.type, kind=DTypeError)
     draw_shape("integers", None, low, high)
     wide = dtypes.uint64 if dtype == dtypes.uint64 else dtypes.int64
+    least, greatest = dtypes.limits(dtype)
+    limit = min(greatest + 1, dtypes.limits(wide)[1])
+    need = f"{least} <= minval < maxval <= {limit}"
     first, end = ops.known(low), ops.known(high)
     if first is not None and end is not None and object not in (first.dtype, end.dtype):
-        least, greatest = dtypes.limits(dtype)
-        limit = min(greatest + 1, dtypes.limits(wide)[1])
         if np.any((first < least) | (first >= end) | (end > limit)):
-            raise ops.complain("integers", f"{least} <= minval < maxval <= {limit}", first, end, kind=ArgumentError)
-    return low.astype(wide), high.astype(wide)
+            raise ops.complain("integers", need, first, end, kind=ArgumentError)
+        return low.astype(wide), high.astype(wide)
+    wide_low, wide_high = low.astype(wide), high.astype(wide)
+    # A bound that the cast wraps round changes its sign.
+    kept = ((low < 0) == (wide_low < 0)) & ((high < 0) == (wide_high < 0))
+    holds = kept & (least <= wide_low) & (wide_low < wide_high) & (wide_high <= limit)
+    return required(wide_low, holds, ops.Complaint("integers", need, ("other bounds",), ArgumentError)), wide_high
 
 
 def _high_product(a: Tensor, b: Tensor) -> Tensor:
@@ -72,12 +79,16 @@ def _high_product(a: Tensor, b: Tensor) -> Tensor:
 
 def categorical(key: TensorLike, logits: TensorLike, axis: int = -1, shape: ShapeLike | None = None) -> Tensor:
     """Positions along `axis`, with the probabilities `softmax(logits)`. Other axes broadcast to `shape`."""
-    logits = ops.asarray(logits, dtypes.float64)
+    logits = ops.stop_gradient(ops.asarray(logits, dtypes.float64))
     logits = ops.moveaxis(logits, ops.normalize_axis("categorical", axis, logits), -1)
     ops.require_at_most(1, logits.shape[-1], ops.Complaint("categorical", "a category", (logits.type,)))
     shape = (*draw_shape("categorical", shape, logits[..., 0]), logits.shape[-1])
     gumbel = -ops.log(-ops.log(open_unit(bits(as_key("categorical", key), shape))))
-    return ops.argmax(logits + gumbel, -1)
+    peak = ops.max(logits, -1, keepdims=True)
+    # Beside a huge logit, the noise would be rounded away.
+    chosen = ops.argmax(ops.where(logits == peak, 0, logits - peak) + gumbel, -1)
+    need = "logits without NaN, and in each row one above -inf"
+    return required(chosen, peak > -math.inf, ops.Complaint("categorical", need, ("others",), ArgumentError))
 
 
 def permutation(key: TensorLike, x: TensorLike, axis: int = 0) -> Tensor:
