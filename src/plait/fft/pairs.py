@@ -60,7 +60,7 @@ class Complex:
         return ops.equal(self.real, real) & ops.equal(self.imag, 0 if imag is None else imag)
 
     def __ne__(self, other: TensorLike) -> Tensor:  # type: ignore[override]
-        return ~(self == other)
+        return ~self.__eq__(other)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         real, imag = (np.asarray(ops.widened(part)) for part in parts(self))
