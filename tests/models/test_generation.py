@@ -32,13 +32,26 @@ def generator(model):
 @pytest.mark.parametrize("case", ["qwen2", "gemma", "phi3 past its original length", "phi", "gpt2"])
 def test_pieces_of_any_length_give_the_logits_of_the_whole_from_two_compilations(case, tmp_path, caplog):
     model = models.load(write(tmp_path, case))
-    expected, generator = np.asarray(model(IDS[:1]))[0], models.Generator(model, threads=1)
+    generator = models.Generator(model, threads=1)
     caplog.set_level(logging.DEBUG, "plait.jit")
     for ends in ([4, 5, 6, 9, 10, 20, 21], [1, 15, 16]):
         generator.reset()
         for start, end in itertools.pairwise([0, *ends]):
-            assert_allclose(generator.feed(TEXT[start:end]), expected[end - 1], atol=1e-4)
+            assert_allclose(generator.feed(TEXT[start:end]), model(IDS[:1, :end])[0, -1], atol=1e-4)
     assert sum(record.name == "plait.jit" for record in caplog.records) == 2
+
+
+@pytest.mark.parametrize("case", ["dynamic", "phi3 past its original length"])
+def test_the_frequencies_follow_the_text_and_not_the_room_for_it(case, tmp_path, monkeypatch):
+    """Both models were trained on 16 tokens."""
+    monkeypatch.setattr(generation, "_MOST_TOKENS_A_PASS", 10)
+    generator = models.Generator(model := models.load(write(tmp_path, case)), threads=1)
+    for length in (8, 20):
+        generator.reset()
+        assert_allclose(generator.feed(TEXT[:length]), model(IDS[:1, :length])[0, -1], atol=1e-4)
+    if case != "dynamic":
+        tokens = list(generator.generate(TEXT[:15], 4, stop=()))
+        assert tokens == [int(np.argmax(model([TEXT[:15] + tokens[:i]])[0, -1])) for i in range(4)]
 
 
 def test_the_cache_is_updated_in_place(model, monkeypatch, caplog):

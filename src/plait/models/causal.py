@@ -16,7 +16,6 @@ class Cache:
     """Each layer's keys and values for one text. Their room is fixed, so compiled code updates them in place."""
 
     def __init__(self, layers: int, heads: int, head_size: int, capacity: int) -> None:
-        self.capacity = capacity
         # One real array serves them all until their first update. `plait.zeros` would be written out for each.
         empty = plait.asarray(np.zeros((1, heads, capacity, head_size), np.float32), copy=False)
         self.layers = [(plait.Variable(empty), plait.Variable(empty)) for _ in range(layers)]
@@ -25,10 +24,10 @@ class Cache:
 class Span:
     """The tokens of one pass, at consecutive `positions` that end within a page of `length`."""
 
-    def __init__(self, positions: Tensor, length: Any, cache: Cache | None = None) -> None:
+    def __init__(self, positions: Tensor, length: Any, cache: Cache | None = None, extent: Any = None) -> None:
         self.positions, self._length, self._cache = positions, length, cache
-        #: How long the text can become.
-        self.extent = length if cache is None else cache.capacity
+        #: The length of the text, of which the pass may be only a piece.
+        self.extent = length if extent is None else extent
 
     def attend(
         self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, window: int | None, dropout: nn.Dropout

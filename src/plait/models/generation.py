@@ -35,9 +35,9 @@ class Generator:
             raise plait.ArgumentError(f"the model's context length is {model.context_length}, but got {context}.")
         cache = Cache(*model.cache_sizes, self.context)
 
-        def step(ids: Tensor, start: Tensor, pages: Tensor) -> Tensor:
+        def step(ids: Tensor, start: Tensor, extent: Tensor, pages: Tensor) -> Tensor:
             """`pages` is there for its length, since only the size of an argument can vary a slice."""
-            span = Span(start + plait.arange(ids.shape[0]), pages.shape[0], cache)
+            span = Span(start + plait.arange(ids.shape[0]), pages.shape[0], cache, extent)
             return model.lm_head(model.features(ids[None], span)[:, -1])[0]
 
         self._model, self._step = model, plait.jit(step, threads=threads, dynamic=True)
@@ -77,10 +77,14 @@ class Generator:
         """Adds tokens to the text, and returns the logits of the next."""
         ids = np.concatenate([np.array(self._waiting, np.int64), self._checked(tokens)])
         self._waiting = []
+        extent = len(self._text) + len(ids)
+        if len(self._text) <= self._model.switch_length < extent:
+            ids = np.concatenate([np.array(self._text, np.int64), ids])
+            self._text.clear()
         for start in range(0, len(ids), _MOST_TOKENS_A_PASS):
             piece = ids[start : start + _MOST_TOKENS_A_PASS]
             pages = math.ceil((len(self._text) + len(piece)) / PAGE)
-            logits = self._step(piece, np.array(len(self._text)), self._places[: pages * PAGE])
+            logits = self._step(piece, np.array(len(self._text)), np.array(extent), self._places[: pages * PAGE])
             self._text += piece.tolist()
         return np.asarray(logits)
 

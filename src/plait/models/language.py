@@ -1,5 +1,6 @@
 """What the models that predict the next token have in common."""
 
+import math
 from typing import Any
 
 import plait
@@ -16,6 +17,8 @@ class LanguageModel(Pretrained):
     context_length: int
     #: The layers, heads of keys and size of a head.
     cache_sizes: tuple[int, int, int]
+    #: The keys and values of a text up to this length are of no use once it is longer.
+    switch_length = math.inf
 
     def __init__(self, config: Config, width: int, *, tied: bool, bias: bool = False) -> None:
         config.only(is_encoder_decoder=False, add_cross_attention=False)

@@ -38,6 +38,7 @@ class Phi(LanguageModel):
         first = self.layers[0].self_attn
         self.rotary = Rotary(config, first.head_size, share=0.5)
         self.context_length = self.rotary.context_length
+        self.switch_length = self.rotary.switch_length
         self.cache_sizes = len(self.layers), first.key_heads, first.head_size
 
     def features(self, ids: Tensor, span: Span) -> Tensor:

@@ -34,8 +34,10 @@ class Rotary:
         self._theta = own.number("rope_theta", 10000)
         self._frequencies: NDArray[Any] = self._theta ** -(np.arange(0, self._size, 2) / self._size)
         self._amplitude = 1.0
-        #: What divides the frequencies, for a text that can become so long.
+        #: What divides the frequencies, for a text of a given length.
         self._slowing: Callable[[Tensor], Tensor] = plait.ones_like
+        #: The length past which a text has another set of frequencies, from its first token on.
+        self.switch_length = math.inf
         scalings = {
             "default": lambda _: None,
             "linear": self._linear,
@@ -91,6 +93,7 @@ class Rotary:
     def _longrope(self, config: Config) -> None:
         short, long = (config.numbers(name, self._size // 2) for name in ("short_factor", "long_factor"))
         self._slowing = partial(_by_length, short, long, self._original)
+        self.switch_length = self._original
         factor = max(config.number("factor", self.context_length / self._original), 1)
         self._amplitude = config.number("attention_factor", math.sqrt(1 + math.log(factor, self._original)))
 
