@@ -87,7 +87,7 @@ import re, sys, onnx, plait
 def used(): return [int(n) << 10 for n in re.findall(r"(?:VmHWM|RssAnon):\\s*(\\d+)", open("/proc/self/status").read())]
 plait.load(sys.argv[2])
 before = used()
-model = {loader}.load(sys.argv[1])
+model = {call}
 print(*(after - old for after, old in zip(used(), before)))
 """
 
@@ -99,13 +99,14 @@ def memory() -> str:
         size = large.write_bytes(chain(lambda x, y: layer(x, y, LAYER_WIDTH), LAYERS, LAYER_WIDTH))
         tiny.write_bytes(chain(layer, 1))
         rows = []
-        for title, loader, place in (
-            ("onnx.load", "onnx", ""),
-            ("plait.load, cache off", "plait", ""),
-            ("plait.load, filling the cache", "plait", cache),
-            ("plait.load, from the cache", "plait", cache),
+        for title, call, place in (
+            ("onnx.load", "onnx.load(sys.argv[1])", ""),
+            ("plait.load, cache off", "plait.load(sys.argv[1])", ""),
+            ("plait.load, cache off, mmap=True", "plait.load(sys.argv[1], mmap=True)", ""),
+            ("plait.load, filling the cache", "plait.load(sys.argv[1])", cache),
+            ("plait.load, from the cache", "plait.load(sys.argv[1])", cache),
         ):
-            command = [sys.executable, "-c", _PEAK.format(loader=loader), large, tiny]
+            command = [sys.executable, "-c", _PEAK.format(call=call), large, tiny]
             rises = subprocess.check_output(command, env=os.environ | {"PLAIT_CACHE_DIR": str(place)}).split()
             rows.append([title, *(f"{int(rise) / size:.2f}" for rise in rises)])
     return table([f"as shares of a file of {size / 1e6:.0f} MB", "peak resident", "held, not backed by a file"], rows)

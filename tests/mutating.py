@@ -203,9 +203,7 @@ class Mutants:
 
     def verdict(self, seed):
         mutant = self.make(seed)
-        # The last file of this name may still be mapped.
-        (path := self._folder / mutant.name).unlink(missing_ok=True)
-        path.write_bytes(mutant.data)
+        (path := self._folder / mutant.name).write_bytes(mutant.data)
         try:
             mutant.use(path)
         except plait.Error:

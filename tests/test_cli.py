@@ -110,6 +110,51 @@ def test_a_literal_takes_the_type_of_its_input(cli, dtype, literal, expected):
     np.testing.assert_array_equal(saved()["y"], expected, strict=True)
 
 
+def test_suffixes_may_be_in_upper_case(cli):
+    np.savez("all.npz", x=X, scale=2.0)
+    onnx.save_tensor(numpy_helper.from_array(np.float32(2), "scale"), "scale.pb")
+    for name in ("linear.onnx", "x.npy", "all.npz", "scale.pb"):
+        os.rename(name, name.upper())
+    for inputs in ("ALL.NPZ", "x=X.NPY -i SCALE.PB", "x=X.NPY -i scale=SCALE.PB"):
+        assert cli(f"run LINEAR.ONNX -i {inputs} --all-tensors -o OUT.NPZ") == (0, "", "")
+        with np.load("OUT.NPZ") as archive:
+            np.testing.assert_array_equal(archive["y"], X @ WEIGHT * 2)
+    assert cli("compare LINEAR.ONNX --against OUT.NPZ").status == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "what"),
+    [
+        ("run linear.onnx -i all.npz -o ./all.npz", "an input"),
+        ("bench linear.onnx -i x=x.npy --trace x.npy", "an input"),
+        ("inspect linear.onnx -i x=x.npy --dot x.npy", "an input"),
+        ("grad apart.onnx --wrt x -o apart.weights", "the model's weights"),
+        ("quantize apart.onnx --samples all.npz -o apart.weights", "the model's weights"),
+        ("export apart.onnx --weights-file -o libapart.o", "the model's weights"),
+        ("export model.o -o model.o", "the model"),
+    ],
+)
+def test_no_file_that_a_command_reads_is_written_over(cli, line, what):
+    np.savez("all.npz", x=X, scale=2.0)
+    Path("model.o").write_bytes(Path("linear.onnx").read_bytes())
+    options = {"save_as_external_data": True, "location": "apart.weights", "size_threshold": 0}
+    onnx.save(onnx.load("linear.onnx"), "apart.onnx", **options)
+    before = {file: file.read_bytes() for file in Path().iterdir()}
+    result = cli(line)
+    assert result.status == 1 and f"would destroy {what}." in result.err
+    assert {file: file.read_bytes() for file in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    "line", ["run linear.onnx -i", "compare linear.onnx --against", "quantize linear.onnx -o small.onnx --samples"]
+)
+def test_an_npz_that_unpacks_to_too_much_is_refused(cli, monkeypatch, line):
+    monkeypatch.setattr("plait.formats.weights.npz.FREE_BYTES", 1000)
+    np.savez_compressed("zeros.npz", x=np.zeros((100_000, 3), np.float32))
+    result = cli(line, "zeros.npz")
+    assert result.status == 1 and "would unpack to 1,200,128, and the limit is" in result.err
+
+
 def test_any_name_is_kept(cli):
     names = ["file", "allow_pickle", "/encoder/layer.0/out", "../up", "folder/", "é:0", "z.npy", HOSTILE]
     save_identity(FLOAT, [2, 3], "a=b", names)
@@ -213,6 +258,8 @@ def test_nothing_is_unpickled(cli, argument):
         ("run linear.onnx -i x.npy", 1, ["NAME=FILE.npy", '"x", "scale"']),
         ("run linear.onnx -i x=absent.npy", 1, ['no file "absent.npy"']),
         ("run linear.onnx -i x=short.npy", 1, ['cannot read "short.npy" as an .npy file']),
+        ("run linear.onnx -i x=page.npy", 1, ["an HTML page"]),
+        ("inspect linear.onnx --dot g --html g", 1, ["a file each"]),
         ("run linear.onnx -i x=all.npz", 1, ['write -i "all.npz"']),
         ("run linear.onnx -i scale=two", 1, ['input "scale"', "literal", '"two"']),
         ("run linear.onnx -i x=[[1],[2,3]]", 1, ['input "x"', "literal"]),
@@ -245,6 +292,7 @@ def test_nothing_is_unpickled(cli, argument):
 )
 def test_a_mistake_gets_its_message_alone(cli, line, status, words):
     Path("short.npy").write_bytes(Path("x.npy").read_bytes()[:-4])
+    Path("page.npy").write_text("<!DOCTYPE html>")
     Path("x.npy.pb").write_bytes(Path("x.npy").read_bytes())
     onnx.save_tensor(numpy_helper.from_array(X), "nameless.pb")
     result = cli(line)

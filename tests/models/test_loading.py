@@ -5,9 +5,11 @@ import os
 import socket
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
+from hub_caches import as_hub_cache, snapshot_in
 from huggingface_hub.errors import EntryNotFoundError
 from numpy.testing import assert_allclose, assert_array_equal
 from small_models import IDS, write
@@ -32,13 +34,51 @@ def shard(folder, dtype):
 
 
 @pytest.mark.parametrize("case", ["llama", "phi3", "gpt2"])
-def test_shards_of_bfloat16_stay_in_their_files_and_compute_in_float32(case, tmp_path):
+def test_shards_of_bfloat16_may_stay_in_their_files_and_compute_in_float32(case, tmp_path):
     assert len(shard(write(tmp_path, case), plait.bfloat16)) > 2
-    model, wide = models.load(tmp_path), models.load(tmp_path, weights="float32")
+    model, wide = models.load(tmp_path, mmap=True), models.load(tmp_path, weights="float32")
     for name, parameter in model.parameters().items():
         assert (parameter.dtype, wide.parameters()[name].dtype) == (plait.bfloat16, plait.float32)
         assert isinstance(owner_of(np.asarray(parameter)), mmap.mmap)
     assert_allclose(plait.jit(model, threads=1)(IDS), wide(IDS), atol=1e-4)
+
+
+@pytest.mark.parametrize(("case", "weights"), [("phi3", None), ("gpt2", None), ("llama", "float32"), ("phi3", "int8")])
+def test_a_model_is_free_of_its_files(case, weights, tmp_path):
+    shards = shard(write(tmp_path, case), np.float32)
+    model = models.load(tmp_path, weights=weights)
+    expected = np.array(model(IDS))
+    for file in shards:
+        file.write_bytes(bytes(file.stat().st_size))
+    assert_array_equal(model(IDS), expected)
+
+
+def test_a_file_that_is_cut_short_while_it_is_compressed(tmp_path, monkeypatch):
+    file, encode = write(tmp_path, "llama") / "model.safetensors", compression._to_int8
+    monkeypatch.setattr(compression, "_to_int8", lambda rows: (file.write_bytes(b""), encode(rows))[1])
+    with pytest.raises(plait.FormatError, match="changed while it was being read"):
+        models.load(tmp_path, weights="int8")
+
+
+@pytest.mark.parametrize(("weights", "share"), [(None, 1.2), ("int8", 0.5)])
+def test_the_memory_that_a_load_needs(weights, share, tmp_path):
+    arrays = nn.read_weights(write(tmp_path, "llama", vocab_size=50_000))
+    arrays["model.embed_tokens.weight"] = table = np.ones((50_000, 32), np.float32)
+    nn.save_weights(arrays, tmp_path / "model.safetensors")
+    models.load(tmp_path, weights=weights)
+    tracemalloc.start()
+    try:
+        models.load(tmp_path, weights=weights)
+        assert tracemalloc.get_traced_memory()[1] < share * table.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+def test_shards_in_the_shared_blobs_of_the_hub_s_cache(tmp_path):
+    shards = shard(folder := write(snapshot_in(tmp_path), "llama"), np.float32)
+    expected = np.array(models.load(folder)(IDS))
+    as_hub_cache(folder, tmp_path, shared=[file.name for file in shards])
+    assert_array_equal(models.load(folder)(IDS), expected)
 
 
 def test_a_missing_shard_is_named(tmp_path):
@@ -108,6 +148,8 @@ def test_bad_folders_and_arguments(tmp_path):
     with pytest.raises(plait.MissingFileError, match=r"config\.json"):
         models.load(tmp_path)
     (tmp_path / "config.json").write_text("{")
+    with pytest.raises(plait.MissingFileError, match="is a file"):
+        models.load(tmp_path / "config.json")
     with pytest.raises(plait.FormatError, match="not JSON"):
         models.load(tmp_path)
     (write(tmp_path, "llama") / "model.safetensors").unlink()

@@ -1,6 +1,7 @@
 import json
 import mmap
 import os
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -10,7 +11,8 @@ from numpy.testing import assert_array_equal
 
 import plait
 from plait import nn
-from plait.formats import weights
+from plait.formats import input_files, weights
+from plait.formats.weights import npz
 
 NAMES = ["w.safetensors", "w.safetensors.index.json", "w.npz"]
 ARRAYS = {
@@ -36,7 +38,7 @@ def assert_same(found, expected):
         assert_array_equal(found[name], array, strict=True)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, *map(str.upper, NAMES)])
 def test_round_trip(tmp_path, name):
     weights.write(tmp_path / name, ARRAYS, {"note": "é"})
     found = weights.read(tmp_path / name)
@@ -65,13 +67,49 @@ def test_a_skipped_module_holds_the_mapped_file(tmp_path, through_dict):
     with nn.init.skipped():
         net = nn.Linear(5, 3, dtype=plait.bfloat16)
     assert plait.random.get_state() is state and np.asarray(net.weight).strides == (0, 0)
-    nn.load_weights(net, nn.read_weights(path) if through_dict else path)
+    nn.load_weights(net, nn.read_weights(path, mmap=True) if through_dict else path, mmap=True)
     owner = np.asarray(net.weight)
     while isinstance(owner, np.ndarray):
         owner = owner.base
     assert isinstance(owner.obj, mmap.mmap)
     nn.save_weights(net, path)
     assert_same(values(net), values(trained))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_loaded_weights_are_free_of_their_files(tmp_path, name):
+    first, net = network(), network()
+    nn.save_weights(first, tmp_path / name)
+    nn.load_weights(net, tmp_path / name)
+    arrays = nn.read_weights(tmp_path / name)
+    for file in tmp_path.iterdir():
+        file.write_bytes(bytes(file.stat().st_size))
+    assert_same(values(net), values(first))
+    assert_same(arrays, values(first))
+
+
+def test_what_is_read_is_not_copied_again(tmp_path):
+    nn.save_weights(network(), tmp_path / "MODEL.SAFETENSORS")
+    nn.load_weights(net := network(), arrays := nn.read_weights(tmp_path))
+    assert np.shares_memory(np.asarray(net[0].weight), arrays["0.weight"])
+
+
+@pytest.mark.parametrize("name", NAMES[:2])
+@pytest.mark.parametrize("kept", [0, 1], ids=["emptied", "as long"])
+def test_a_file_that_changes_during_the_load_leaves_the_module_alone(tmp_path, monkeypatch, name, kept):
+    nn.save_weights(network(), tmp_path / name)
+    (file,) = tmp_path.glob("*.safetensors")
+    os.utime(file, (0, 0))
+    before, read, size = values(net := network()), input_files.read_owned, file.stat().st_size
+
+    def overwrite_and_read(*arguments):
+        file.write_bytes(bytes(kept * size))
+        return read(*arguments)
+
+    monkeypatch.setattr(input_files, "read_owned", overwrite_and_read)
+    with pytest.raises(plait.FormatError, match="changed while it was being read"):
+        nn.load_weights(net, tmp_path / name)
+    assert_same(values(net), before)
 
 
 def test_shards_replace_only_their_own(tmp_path):
@@ -141,6 +179,9 @@ def test_tied_weights_load_by_either_name():
         nn.load_weights(net, {"0.weight": ones, "1.weight": -ones})
 
 
+EIGHT_BYTES = {"dtype": "U8", "shape": [8], "data_offsets": [0, 8]}
+
+
 def with_header(header, data=b"\0" * 8):
     text = json.dumps(header).encode()
     return len(text).to_bytes(8, "little") + text + data
@@ -156,6 +197,7 @@ def with_header(header, data=b"\0" * 8):
         ("w.safetensors", with_header({"a": {"dtype": "F32", "shape": [3], "data_offsets": [0, 8]}}), "holds 8"),
         ("w.safetensors", with_header({"a": {"dtype": "F32", "shape": [3], "data_offsets": [0, 12]}}), "cut short"),
         ("w.safetensors", with_header({"a": {"dtype": "C64", "shape": [1], "data_offsets": [0, 8]}}), "C64"),
+        ("w.safetensors", with_header({"a": EIGHT_BYTES, "b": EIGHT_BYTES}), "overlap"),
         ("w.safetensors.index.json", b"{}", "weight_map"),
         ("w.safetensors.index.json", b'{"weight_map": {"a": "../a.safetensors"}}', "outside its own folder"),
         ("w.npz", b"PK", "damaged"),
@@ -176,6 +218,43 @@ def test_a_bad_header_in_an_npz_file(tmp_path, descr, size):
         np.lib.format.write_array_header_1_0(member, {"descr": descr, "fortran_order": False, "shape": (size,)})
     with pytest.raises(plait.FormatError, match=r'"a\.npy" is damaged'):
         nn.read_weights(tmp_path / "w.npz")
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_an_npz_file_of_zeros_loads_up_to_the_limit(tmp_path, monkeypatch, method):
+    arrays = {"zeros": np.zeros(1 << 18, np.float32), "mask": np.tri(1024, dtype=bool), "ramp": np.arange(99)}
+    with zipfile.ZipFile(tmp_path / "w.npz", "w", method) as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.NPY", "w") as member:
+                np.save(member, array)
+    assert_same(nn.read_weights(tmp_path / "w.npz"), arrays)
+    # Each entry alone is within it.
+    monkeypatch.setattr(npz, "FREE_BYTES", 1_100_000)
+    with pytest.raises(plait.FormatError, match="would unpack to 2,098,"):
+        nn.read_weights(tmp_path / "w.npz")
+
+
+def test_an_npz_file_of_many_gigabytes_is_refused_unread(tmp_path):
+    with zipfile.ZipFile(tmp_path / "w.npz", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a.npy", b"never read")
+        archive.getinfo("a.npy").file_size = 8 << 30
+    with pytest.raises(plait.FormatError, match=r"limit is 1 GiB plus 100 times its size\.\n.*numpy\.savez"):
+        nn.read_weights(tmp_path / "w.npz")
+
+
+def test_an_entry_that_understates_its_size_is_not_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setitem(npz._PACKED_BYTES_A_READ, zipfile.ZIP_DEFLATED, 256)
+    with zipfile.ZipFile(tmp_path / "w.npz", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("__metadata__", bytes(16 << 20))
+        archive.writestr("a.npy", b"never read")
+        archive.getinfo("__metadata__").file_size = 100
+    tracemalloc.start()
+    try:
+        with pytest.raises(plait.FormatError, match="damaged"):
+            nn.read_weights(tmp_path / "w.npz")
+        assert tracemalloc.get_traced_memory()[1] < 2 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_objects_are_never_unpickled(tmp_path):

@@ -1,8 +1,14 @@
 """Files that cannot be loaded get a `plait.Error` that names the cause."""
 
+import bz2
+import gzip
+import io
+import lzma
 import pickle
 import random
+import tarfile
 import tracemalloc
+import zipfile
 
 import numpy as np
 import onnx
@@ -38,6 +44,57 @@ def test_something_else_than_a_model(tmp_path, contents, message):
         plait.load(tmp_path / "model.onnx")
 
 
+def zipped(name):
+    with zipfile.ZipFile(contents := io.BytesIO(), "w") as archive:
+        archive.writestr("README.txt", "words")
+        archive.writestr(name, WHOLE)
+    return contents.getvalue()
+
+
+def tarred():
+    with tarfile.open(fileobj=(contents := io.BytesIO()), mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("model.onnx"))
+    return contents.getvalue()
+
+
+OTHER_FILES = {
+    r'is a zip archive.*Unpack it, and give "in/M\.ONNX"': zipped("in/M.ONNX"),
+    "is a zip archive.*Unpack it, and give the file": zipped("notes"),
+    "is a PyTorch pickle.*torch.onnx.export": zipped("archive/data.pkl"),
+    "is a tar archive.*Unpack": tarred(),
+    "gzip.*Unpack": gzip.compress(WHOLE),
+    "bzip2.*Unpack": bz2.compress(WHOLE),
+    "xz.*Unpack": lzma.compress(WHOLE),
+    "Git LFS pointer.*git lfs pull": LFS_POINTER,
+    "HTML page.*raw file": b"<html><body>404</body></html>",
+}
+
+
+@pytest.mark.parametrize("message", OTHER_FILES)
+@pytest.mark.parametrize("name", ["m.onnx", "w.safetensors", "w.safetensors.index.json", "w.npz", "w.bin"])
+def test_another_kind_of_file_is_called_by_its_name(tmp_path, name, message):
+    (tmp_path / name).write_bytes(OTHER_FILES[message])
+    with pytest.raises(plait.Error, match=message):
+        (plait.load if name == "m.onnx" else weights.read)(tmp_path / name)
+
+
+def test_files_of_arrays_are_no_models(tmp_path):
+    for suffix in ("npz", "safetensors"):
+        weights.write(file := tmp_path / f"w.{suffix}", {"a": floats(1)})
+        with pytest.raises(plait.FormatError, match=f"{suffix} file, not ONNX"):
+            plait.load(file)
+
+
+def test_a_file_in_onnxruntime_s_own_format(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "model.ort")
+    (model := body("y = Neg(x)")).ir_version = 10
+    onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    with pytest.raises(plait.FormatError, match=r"\.ort format, not ONNX\. Give the \.onnx file"):
+        plait.load(tmp_path / "model.ort")
+
+
 def test_no_file(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"no file.*absent"):
         plait.load(tmp_path / "absent.onnx")
@@ -70,6 +127,7 @@ def kept_apart(**entries):
         ({"location": "../beyond.bin"}, "outside"),
         ({"location": "link.bin"}, "outside"),
         ({"location": "pointer.bin"}, "Git LFS pointer"),
+        ({"location": "page.bin"}, "HTML page"),
         ({"location": "weights.bin", "offset": 4}, "past the end"),
         ({"location": "weights.bin", "offset": -8}, "past the end"),
         ({"location": "weights.bin", "length": 2**70}, "past the end"),
@@ -85,6 +143,7 @@ def test_bad_external_data(tmp_path, entries, message):
         file.write_bytes(floats(1, 2).tobytes())
     (folder / "link.bin").symlink_to(tmp_path / "beyond.bin")
     (folder / "pointer.bin").write_bytes(LFS_POINTER)
+    (folder / "page.bin").write_text("<!DOCTYPE html>")
     model = kept_apart(**{key: str(value).format(folder=folder) for key, value in entries.items()})
     (folder / "model.onnx").write_bytes(model.SerializeToString())
     with pytest.raises(plait.Error, match=message):

@@ -7,6 +7,7 @@ import tracemalloc
 import numpy as np
 import onnx
 import pytest
+from hub_caches import as_hub_cache, snapshot_in
 from onnx import helper, numpy_helper
 from onnx_helpers import assert_close, floats, from_text, graph_of, info, ints, model_of, noise, run
 
@@ -194,8 +195,8 @@ def save_apart(model, folder):
     return folder / "model.onnx"
 
 
-def test_external_data_is_mapped(tmp_path):
-    stored = read(save_apart(clean(), tmp_path)).graph.initializers["w"].array
+def test_external_data_is_mapped_on_request(tmp_path):
+    stored = np.asarray(plait.load(save_apart(clean(), tmp_path), mmap=True).parameters()["w"])
     with (tmp_path / "weights.bin").open("r+b") as file:
         file.write(floats(123).tobytes())
     assert stored[0, 0] == 123
@@ -212,21 +213,36 @@ def test_external_data_in_a_subgraph_at_an_odd_offset(path, tmp_path):
     assert_close(run(path, file, {**FEEDS, "flag": True}), EXPECTED)
 
 
-@pytest.fixture
-def hub_cache(tmp_path):
-    """A cache as `huggingface_hub` lays it out. Returns the folder of links."""
-    repository = tmp_path / "models--owner--repo"
-    links = repository / "snapshots" / ("0" * 40) / "onnx"
-    save_apart(clean(), links)
-    (repository / "blobs").mkdir()
-    for number, file in enumerate(sorted(links.iterdir())):
-        blob = file.rename(repository / "blobs" / str(number))
-        file.symlink_to(os.path.relpath(blob, links))
-    return links
+@pytest.fixture(params=[(), ("weights.bin",), ("model.onnx", "weights.bin")], ids=["own", "data shared", "all shared"])
+def hub_cache(request, tmp_path):
+    """Returns the folder of links."""
+    return as_hub_cache(save_apart(clean(), snapshot_in(tmp_path) / "onnx").parent, tmp_path, shared=request.param)
 
 
-def test_model_and_data_as_links_into_the_hub_cache(hub_cache):
+def test_model_and_data_as_links_into_the_hub_cache(hub_cache, tmp_path):
     assert_close(run("interpret", hub_cache / "model.onnx", FEEDS), EXPECTED)
+    (tmp_path / "link.onnx").symlink_to(hub_cache / "model.onnx")
+    assert_close(run("interpret", tmp_path / "link.onnx", FEEDS), EXPECTED)
+
+
+def test_a_folder_of_links_straight_to_the_blobs(hub_cache, tmp_path):
+    (folder := tmp_path / "mine").mkdir()
+    for link in hub_cache.iterdir():
+        (folder / link.name).symlink_to(link.parent / link.readlink())
+    assert_close(run("interpret", folder / "model.onnx", FEEDS), EXPECTED)
+
+
+def test_a_model_in_the_hub_cache_cannot_name_what_lies_outside_its_folder(hub_cache, tmp_path):
+    blob, data = (hub_cache / "model.onnx").resolve(), (hub_cache / "weights.bin").resolve()
+    for stranger in (blob.with_name("stranger"), tmp_path / "beyond.bin"):
+        stranger.write_bytes(data.read_bytes())
+    (hub_cache / "link.bin").symlink_to(tmp_path / "beyond.bin")
+    model = onnx.load(blob, load_external_data=False)
+    for location in ("stranger", os.path.relpath(data, hub_cache), "link.bin"):
+        model.graph.initializer[0].external_data[0].value = location
+        blob.write_bytes(model.SerializeToString())
+        with pytest.raises(plait.Error, match=r"outside its own folder|has no such file"):
+            plait.load(hub_cache / "model.onnx")
 
 
 def test_data_beside_the_file_that_a_link_leads_to(tmp_path):

@@ -35,11 +35,14 @@ def load(
     outputs: Sequence[str] | None = None,
     sizes: Mapping[str, int] | None = None,
     types: Mapping[str, Spec | TensorType] | None = None,
+    mmap: bool = False,
 ) -> Model:
     """Loads an ONNX model from a path, bytes, an `onnx.ModelProto` or "hf://owner/repo/file.onnx".
 
     `inputs` and `outputs` cut the model at any tensors, by name. `sizes` fixes free sizes, by label.
     `types` gives inputs a `plait.spec` in place of what the file declares.
+
+    The model owns its weights. With `mmap` they may stay in their files, which must not then be written into.
     """
     starts, ends = _names("inputs", inputs), _names("outputs", outputs)
     if outputs is not None and not ends:
@@ -47,30 +50,38 @@ def load(
     if not isinstance(pins := {} if sizes is None else sizes, Mapping):
         raise DTypeError(f"sizes must be a dict from label to size, but got a {type(sizes).__name__}.")
     overrides = _declarations({} if types is None else types)
-    path = (source := Place(os.fsdecode(source))).path if isinstance(source, str | os.PathLike) else None
-    if path is None or store.folder() is None or not (stamp := file_stamp(path)):
-        return assembled(_import(source, starts, ends, pins, overrides))
-    key = key_of(
-        "model", _digest(path, stamp), starts, ends, list(pins.items()), list(overrides.values()), registrations()
-    )
+    if isinstance(source, str | os.PathLike):
+        source = Place(os.fsdecode(source), mmap=mmap)
+
+    def imported() -> Loaded:
+        return _import(source, starts, ends, pins, overrides)
+
+    stamp = file_stamp(source.path) if isinstance(source, Place) and store.folder() else None
+    if not stamp or not (digest := _digest(source.path, stamp)):
+        return assembled(imported())
+    key = key_of("model", digest, starts, ends, list(pins.items()), list(overrides.values()), registrations())
 
     def is_whole(loaded: Loaded) -> bool:
         """Whether the key stands for all that went into the model, and a file can hold all of that."""
         holds_functions = loaded.general is not None and calls_python(loaded.general.graph)
         if loaded.general:
             graph_digest(loaded.general.graph)  # It is then kept with the graph, which spares each start the work.
-        return loaded.is_self_contained and not holds_functions and file_stamp(path) == stamp
+        if holds_functions or not loaded.is_self_contained:
+            return False
+        # A write in the same tick of the clock as the one before leaves the stamp as it was.
+        return file_stamp(source.path) == stamp and _digest(source.path, stamp) == digest
 
-    return assembled(
-        store.remembered(key, lambda: _import(source, starts, ends, pins, overrides), is_whole, mapped=True)
-    )
+    return assembled(store.remembered(key, imported, is_whole, mapped=True))
 
 
-def _digest(path: Path, stamp: Stamp) -> str:
+def _digest(path: Path, stamp: Stamp) -> str | None:
     """It takes a second a gigabyte, so it is kept under the stamp, if any later write is sure to change that."""
     is_settled = time.time_ns() - stamp.changed > _CLOCK_TICK_NANOSECONDS
     key = key_of("digest", os.path.abspath(path), stamp)
-    return store.remembered(key, lambda: file_digest(path), lambda _: is_settled and file_stamp(path) == stamp)
+    try:
+        return store.remembered(key, lambda: file_digest(path), lambda _: is_settled and file_stamp(path) == stamp)
+    except OSError:  # The reader says what is wrong.
+        return None
 
 
 @collecting_rarely()

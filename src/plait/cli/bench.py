@@ -11,7 +11,7 @@ import typer
 
 import plait
 from plait.cli.files import require_destination, write_text
-from plait.cli.given_inputs import read_inputs
+from plait.cli.given_inputs import input_files, read_inputs
 from plait.cli.options import InputsOption, JsonOption, ModelArgument, SeedOption, SettingsOption, ThreadsOption
 from plait.cli.random_inputs import chosen_sizes, completed
 from plait.cli.terminal import labelled, say, say_json, say_lines
@@ -39,7 +39,7 @@ def bench(
 ) -> None:
     """Time a model. Inputs that are not given are random."""
     if trace is not None:
-        require_destination(trace, source)
+        require_destination(trace, source, input_files(inputs))
     load_seconds, model = _timed(lambda: plait.load(source))
     given = read_inputs(inputs or (), model.inputs)
     feeds = completed(model, given, chosen_sizes(model, settings or (), given), seed)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import plait
-from plait.cli.files import read_npz
+from plait.cli.files import has_suffix, read_npz
 from plait.cli.given_inputs import read_inputs
 from plait.cli.options import (
     AllowInfOption,
@@ -48,7 +48,7 @@ def compare(
     model = plait.load(source)
     given = read_inputs(inputs or (), model.inputs)
     reference: Any = against
-    if against.endswith(".npz"):
+    if has_suffix(against, ".npz"):
         reference = read_npz(Path(against))
         given = {name: reference[name] for name in model.inputs if name in reference} | given
     feeds = completed(model, given, chosen_sizes(model, settings or (), given), seed)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import plait
+from plait.cli.files import require_destination
 from plait.cli.options import JsonOption, ModelArgument, SettingsOption
 from plait.cli.random_inputs import parsed_settings
 from plait.cli.stream import parsed_axes
@@ -47,11 +48,15 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Compile a model into a C library, with a header."""
+    from plait.api.exporting import _name
     from plait.api.streams.explicit import explicit_model
     from plait.api.streams.plan import Plan
 
     if chunk and not axis:
         raise plait.ArgumentError("--chunk is for a stream, so it needs --axis.")
+    beside = [output.parent / (_name(output, name) + suffix) for suffix in (".h", *[".weights"] * weights_file)]
+    for path in (output, *beside):
+        require_destination(path, source)
     model, stream = plait.load(source, sizes=parsed_settings(settings or [])), None
     if axis:
         plan = Plan(model, parsed_axes(axis), chunk or 1)

@@ -2,50 +2,67 @@
 
 import os
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 import plait
+from plait.formats.file_types import FileType, mistaken_for
 from plait.formats.files import destination, replacing
 from plait.formats.onnx.element_types import STRING, is_narrow
+from plait.formats.onnx.locating import Place
+from plait.formats.weights import npz
 from plait.ir.graph import quoted
 
 LONGEST_ZIP_NAME = 0xFFFF
 
 
+def has_suffix(name: str | Path, suffix: str) -> bool:
+    """In any case, as Windows and cameras write it."""
+    return str(name).lower().endswith(suffix)
+
+
 def read_npy(path: Path) -> NDArray[Any]:
-    with _reading(path, "an .npy file"), path.open("rb") as file:
-        return _read_array(file)
+    with _reading(Place(str(path)), "an .npy file", FileType.NPY) as stream:
+        return _read_array(stream)
 
 
 def read_npz(path: Path) -> dict[str, NDArray[Any]]:
-    arrays = {}
-    with _reading(path, "an .npz file"), zipfile.ZipFile(path) as archive:
-        for member in archive.namelist():
-            with archive.open(member) as file:
-                arrays[member.removesuffix(".npy")] = _read_array(file)
-    return arrays
+    with _reading(Place(str(path)), "an .npz file", FileType.NPZ) as stream:
+        return {npz.array_name(name): _read_array(contents) for name, contents in npz.entries(stream)}
 
 
 def read_pb(path: Path) -> tuple[str, NDArray[Any]]:
     from plait.formats.onnx.tensor_files import read_tensor  # Importing onnx is slow, so only this pays for it.
 
-    with _reading(path, "an ONNX tensor"):
-        return read_tensor(path)
+    with _reading(place := Place(str(path)), "an ONNX tensor") as stream:
+        return read_tensor(stream, place)
 
 
-def require_destination(path: Path, source: str) -> None:
-    """Finds the usual slips before any time is spent on the model."""
+def require_destination(path: Path, source: str, inputs: Iterable[Path] = ()) -> None:
+    """Finds the usual slips before any time is spent on the model. No file that the command reads is written over."""
     if not os.path.isdir(path.parent):
         raise plait.MissingFileError(f"there is no folder {quoted(path.parent)} for the output file.")
-    if os.path.realpath(path) == os.path.realpath(source):
-        raise plait.ArgumentError(f"writing {quoted(path)} would destroy the model.")
+    if not os.path.exists(path):
+        return
+    read = {"the model": [Path(source)], "the model's weights": _data_files(source), "an input": inputs}
+    for what, files in read.items():
+        if any(os.path.exists(file) and os.path.samefile(file, path) for file in files):
+            raise plait.ArgumentError(f"writing {quoted(path)} would destroy {what}. Choose another name.")
+
+
+def _data_files(source: str) -> list[Path]:
+    from plait.formats.onnx.tensor_files import external_data_of  # Importing onnx is slow, so only this pays for it.
+
+    # A pipe can be read only once. What is wrong with a file is told when it is loaded.
+    with suppress(plait.Error):
+        return external_data_of(source) if os.path.isfile(source) else []
+    return []
 
 
 def write_text(path: Path, text: str) -> None:
@@ -53,10 +70,10 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
-def require_npz_destination(path: Path) -> None:
-    if path.suffix != ".npz":
+def require_npz_destination(path: Path, source: str, inputs: Iterable[Path]) -> None:
+    if not has_suffix(path, ".npz"):
         raise plait.ArgumentError(f"the output file's name must end in .npz, but got {quoted(path)}.")
-    require_destination(path, "")
+    require_destination(path, source, inputs)
 
 
 def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
@@ -97,12 +114,17 @@ def _read_array(file: IO[bytes]) -> NDArray[Any]:
 
 
 @contextmanager
-def _reading(path: Path, kind: str) -> Iterator[None]:
+def _reading(place: Place, kind: str, expected: FileType | None = None) -> Iterator[BinaryIO]:
+    name = quoted(place.given)
     try:
-        yield
+        with place.opened() as stream:
+            try:
+                yield stream
+            except Exception as error:  # NumPy, zipfile and the decompressors raise a dozen kinds for a damaged file.
+                mistake = mistaken_for(stream, expected=expected)
+                reason = f"it {mistake}" if mistake else f"{str(error).rstrip('.')}."
+                raise plait.FormatError(f"cannot read {name} as {kind}: {reason}") from None
     except FileNotFoundError:
-        raise plait.MissingFileError(f"there is no file {quoted(path)}.") from None
+        raise plait.MissingFileError(f"there is no file {name}.") from None
     except OSError as error:
-        raise plait.MissingFileError(f"cannot read {quoted(path)}: {error.strerror or error}.") from None
-    except Exception as error:  # NumPy, zipfile and the decompressors raise a dozen kinds for a damaged file.
-        raise plait.FormatError(f"cannot read {quoted(path)} as {kind}: {str(error).rstrip('.')}.") from None
+        raise plait.MissingFileError(f"cannot read {name}: {error.strerror or error}.") from None

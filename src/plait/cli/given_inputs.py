@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import plait
-from plait.cli.files import read_npy, read_npz, read_pb
+from plait.cli.files import has_suffix, read_npy, read_npz, read_pb
 from plait.ir.graph import quoted
 
 
@@ -18,9 +18,9 @@ def read_inputs(arguments: Iterable[str], names: Collection[str]) -> dict[str, A
     for argument in arguments:
         # An input's name may itself hold "=", and so may a path.
         known = [name for name in names if argument.startswith(f"{name}=")]
-        if not known and argument.endswith(".npz"):
+        if not known and has_suffix(argument, ".npz"):
             values.update(read_npz(Path(argument)))
-        elif not known and argument.endswith(".pb") and ("=" not in argument or Path(argument).exists()):
+        elif not known and has_suffix(argument, ".pb") and ("=" not in argument or Path(argument).exists()):
             name, array = read_pb(Path(argument))
             if not name:
                 raise plait.ArgumentError(f"the tensor in {quoted(argument)} has no name: write -i NAME=FILE.pb.")
@@ -37,12 +37,18 @@ def read_inputs(arguments: Iterable[str], names: Collection[str]) -> dict[str, A
     return values
 
 
+def input_files(arguments: Iterable[str] | None) -> list[Path]:
+    """Every path that the arguments may mean, before the model tells which "=" ends an input's name."""
+    tails = (text.split("=", count)[-1] for text in arguments or () for count in range(text.count("=") + 1))
+    return [Path(tail) for tail in tails if any(has_suffix(tail, suffix) for suffix in (".npy", ".npz", ".pb"))]
+
+
 def _value(name: str, text: str) -> Any:
-    if text.endswith(".npy"):
+    if has_suffix(text, ".npy"):
         return read_npy(Path(text))
-    if text.endswith(".pb"):
+    if has_suffix(text, ".pb"):
         return read_pb(Path(text))[1]
-    if text.endswith(".npz"):
+    if has_suffix(text, ".npz"):
         raise plait.ArgumentError(f"an .npz file names its own arrays: write -i {quoted(text)}, with no name.")
     try:
         literal = json.loads(text)

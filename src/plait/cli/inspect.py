@@ -1,5 +1,6 @@
 """`plait inspect`: what a model holds, what it costs, and what can be done with it."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -7,7 +8,7 @@ import typer
 
 import plait
 from plait.cli.files import require_destination, write_text
-from plait.cli.given_inputs import read_inputs
+from plait.cli.given_inputs import input_files, read_inputs
 from plait.cli.options import InputsOption, JsonOption, ModelArgument, SettingsOption, ThreadsOption
 from plait.cli.random_inputs import chosen_sizes, completed, parsed_settings
 from plait.cli.terminal import complain, labelled, say_json, say_lines
@@ -36,7 +37,9 @@ def inspect(
 ) -> None:
     """Show a model's nodes, types and cost."""
     for path in filter(None, (dot, html)):
-        require_destination(path, source)
+        require_destination(path, source, input_files(inputs))
+    if dot and html and os.path.realpath(dot) == os.path.realpath(html):
+        raise plait.ArgumentError("--dot and --html need a file each.")
     if threads is not None and html is None:
         raise plait.ArgumentError("--threads is for the timed run of --html.")
     sizes, profile = parsed_settings(settings or ()), None

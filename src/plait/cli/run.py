@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 import plait
 from plait.cli.files import in_numpy_type, require_npz_destination, write_npz
-from plait.cli.given_inputs import read_inputs
+from plait.cli.given_inputs import input_files, read_inputs
 from plait.cli.options import (
     AllowInfOption,
     CheckFiniteOption,
@@ -52,7 +52,7 @@ def run(
 ) -> None:
     """Run a model once, and summarise or save its outputs."""
     if output is not None:
-        require_npz_destination(output)
+        require_npz_destination(output, source, input_files(inputs))
     names = [*(_every_tensor(source) if all_tensors else ()), *(tensors or ())]
     model = plait.load(source, outputs=names or None)
     values = read_inputs(inputs or (), model.inputs)

@@ -1,6 +1,5 @@
-"""Mapping a file, and writing one so that, whenever the process dies, it holds the old contents or the new."""
+"""Writing a file so that, whenever the process dies, it holds the old contents or the new."""
 
-import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,12 +10,6 @@ from plait.errors import ArgumentError, DTypeError, Error, MissingFileError
 from plait.ir.graph import quoted
 
 _PARTIAL = ".plait-{}.partial"
-
-
-def mapped(path: Path) -> memoryview:
-    """The file's contents, read-only."""
-    with path.open("rb") as file:
-        return memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if os.fstat(file.fileno()).st_size else b"")
 
 
 @contextmanager

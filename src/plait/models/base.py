@@ -5,13 +5,12 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
-from numpy.typing import NDArray
-
 import plait
 from plait import Tensor, nn
 from plait.models.config import Config
+from plait.nn.weights import LazyArrays
 
-Weights: TypeAlias = dict[str, NDArray[Any]]
+Weights: TypeAlias = LazyArrays
 
 _gelu_tanh = functools.partial(nn.gelu, approximate="tanh")
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -34,7 +33,7 @@ class Pretrained(nn.Module):
         """Makes the layers, and reads every setting that it honours."""
 
     def adapt(self, weights: Weights) -> Weights:
-        """A file's tensors, with the names and layouts of this model's variables. No element is copied."""
+        """A file's tensors, with the names and layouts of this model's variables. No element is read."""
         return {name: array for stored, array in weights.items() if (name := self._renamed(stored)) is not None}
 
     def _renamed(self, name: str) -> str | None:

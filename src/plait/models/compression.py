@@ -1,16 +1,18 @@
 """Matrices in 8 or 4 bits an element. Kernels decode them as they go, so less memory is read for each token."""
 
 import functools
-import mmap
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 import plait
 from plait import Tensor, nn
+from plait.nn.weights import LazyArray
 
+_Matrix: TypeAlias = NDArray[Any] | LazyArray
 _BLOCK = 32
 # Where the largest element of a block may land among the codes -8 to 7. Beyond -8 it is clipped, to spare the rest.
 _PEAK_CODES = np.linspace(-9, -7, 8, dtype=np.float32)
@@ -20,7 +22,7 @@ _ELEMENTS_A_SLAB = 1 << 15
 class Int8(nn.Module):
     """Signed bytes [out, in], with a scale for each row."""
 
-    def __init__(self, matrix: NDArray[Any]) -> None:
+    def __init__(self, matrix: _Matrix) -> None:
         self.codes, self.scales = _in_slabs(_to_int8, matrix)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -33,7 +35,7 @@ class Int8(nn.Module):
 class Int4(nn.Module):
     """Blocks of 32 elements with a scale. A block's first half is in the low bits of its 16 bytes, plus 8."""
 
-    def __init__(self, matrix: NDArray[Any]) -> None:
+    def __init__(self, matrix: _Matrix) -> None:
         self.codes, self.scales = _in_slabs(_to_int4, matrix)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -58,10 +60,13 @@ class CompressedEmbedding(nn.Module):
         return self.matrix.rows(ids)
 
 
-def compress(model: nn.Module, kind: type[Int8 | Int4]) -> None:
-    """Replaces the linear layers and embeddings. Tables and the layer that makes logits get 8 bits in any case."""
+def compress(model: nn.Module, kind: type[Int8 | Int4], sources: Mapping[plait.Variable, _Matrix]) -> None:
+    """Replaces the linear layers and embeddings, whose matrices are in `sources`.
+
+    Tables and the layer that makes logits get 8 bits in any case.
+    """
     layers = [(owner, *item) for owner in model.modules().values() for item in vars(owner).items()]
-    tables = {x.weight: Int8(np.asarray(x.weight)) for _, _, x in layers if isinstance(x, nn.Embedding)}
+    tables = {x.weight: Int8(sources[x.weight]) for _, _, x in layers if isinstance(x, nn.Embedding)}
     for owner, name, layer in layers:
         if isinstance(layer, nn.Embedding):
             setattr(owner, name, CompressedEmbedding(tables[layer.weight]))
@@ -71,13 +76,8 @@ def compress(model: nn.Module, kind: type[Int8 | Int4]) -> None:
                 raise plait.UnsupportedError(
                     f"int4 needs blocks of {_BLOCK} inputs, but {name} has {layer.in_features}."
                 )
-            matrix = tables.get(layer.weight) or chosen(np.asarray(layer.weight))
+            matrix = tables.get(layer.weight) or chosen(sources[layer.weight])
             setattr(owner, name, CompressedLinear(matrix, layer.bias))
-    # With these few copied, the file is no longer needed. Reading even a small one may map a huge page.
-    for parameter in model.parameters().values():
-        stored = np.asarray(parameter)
-        parameter.value = stored.copy()
-        _let_go(stored)
 
 
 _compiled = functools.partial(plait.jit, threads=1, dynamic=True)
@@ -116,23 +116,17 @@ def _reciprocal(x: Tensor) -> Tensor:
     return plait.where(x == 0, 0, 1 / x)
 
 
-def _in_slabs(encode: Callable[..., tuple[Tensor, ...]], matrix: NDArray[Any]) -> list[plait.Variable]:
-    """Encodes a few rows at a time, so that the matrix is never in memory as a whole."""
+def _in_slabs(encode: Callable[..., tuple[Tensor, ...]], matrix: _Matrix) -> list[plait.Variable]:
+    """Reads and encodes a few rows at a time, so that the matrix is never in memory as a whole."""
+    if isinstance(matrix, LazyArray) and matrix.is_transposed:
+        matrix = np.asarray(matrix)  # Each of its rows is spread over all its bytes.
     results: list[NDArray[Any]] = []
-    count = min(len(matrix), matrix.size // _ELEMENTS_A_SLAB + 1)
+    height = matrix.shape[0]
+    count = min(height, math.prod(matrix.shape) // _ELEMENTS_A_SLAB + 1)
     for slab in range(count):
-        rows = slice(slab * len(matrix) // count, (slab + 1) * len(matrix) // count)
-        parts = [np.asarray(part) for part in encode(matrix[rows])]
-        results = results or [np.empty((len(matrix), *part.shape[1:]), part.dtype) for part in parts]
+        rows = slice(slab * height // count, (slab + 1) * height // count)
+        parts = [np.asarray(part) for part in encode(np.asarray(matrix[rows]))]
+        results = results or [np.empty((height, *part.shape[1:]), part.dtype) for part in parts]
         for result, part in zip(results, parts, strict=True):
             result[rows] = part
-        _let_go(matrix)
     return [plait.Variable(plait.asarray(result, copy=False)) for result in results]
-
-
-def _let_go(array: Any) -> None:
-    """Pages of a mapped file that have been read count as the process's own, until it gives them back."""
-    while isinstance(array, np.ndarray | memoryview):
-        array = array.base if isinstance(array, np.ndarray) else array.obj
-    if isinstance(array, mmap.mmap):
-        array.madvise(mmap.MADV_DONTNEED)

@@ -66,6 +66,10 @@ def _found(source: Source, fetch: Callable[[_Repository], Path]) -> Path:
         raise plait.ArgumentError(f"a model is a folder or the name of a repository, but got {source!r}.")
     if os.path.isdir(source):
         return Path(source)
+    if os.path.isfile(source):
+        raise plait.MissingFileError(
+            f"{os.fspath(source)!r} is a file. Give the folder with config.json, after unpacking any archive."
+        )
     if not (found := isinstance(source, str) and _REPOSITORY.fullmatch(source)):
         raise plait.MissingFileError(f'{os.fspath(source)!r} is no folder, nor a repository such as "owner/name".')
     repository = _Repository(found["name"], found["revision"])

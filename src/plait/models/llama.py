@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
-
-import numpy as np
 
 from plait import Tensor, nn
 from plait.models.attention import join_heads, split_heads
@@ -117,10 +116,11 @@ class Llama(LanguageModel):
             "gate_up_proj": (first.mlp, ["gate_proj", "up_proj"]),
         }
         for stack, (owner, parts) in stacks.items():
-            starts = np.cumsum([getattr(owner, part).out_features for part in parts[:-1]])
+            starts = list(accumulate((getattr(owner, part).out_features for part in parts[:-1]), initial=0))
             for name in [name for name in weights if f".{stack}." in name and weights[name].ndim]:
-                names = (name.replace(stack, part) for part in parts)
-                weights.update(zip(names, np.split(weights.pop(name), starts), strict=True))
+                stacked = weights.pop(name)
+                for part, start, stop in zip(parts, starts, [*starts[1:], None], strict=True):
+                    weights[name.replace(stack, part)] = stacked[start:stop]
         return weights
 
 

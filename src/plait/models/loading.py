@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import plait
 from plait import nn
 from plait.models.base import Pretrained, Weights
@@ -16,6 +18,7 @@ from plait.models.llama import Llama
 from plait.models.phi import Phi
 from plait.models.resnet import ResNet
 from plait.models.vit import ViT
+from plait.nn.weights import match_weights, open_weights
 
 #: By `model_type`, and then by the entry of `architectures`.
 ARCHITECTURES: dict[str, dict[str, Callable[[Config], Pretrained]]] = {
@@ -40,11 +43,14 @@ _FLOATS = ("float32", "bfloat16", "float16")
 _INTEGERS: dict[str, type[Int8 | Int4]] = {"int8": Int8, "int4": Int4}
 
 
-def load(source: Source, *, weights: str | None = None, settings: Mapping[str, Any] | None = None) -> Any:
+def load(
+    source: Source, *, weights: str | None = None, settings: Mapping[str, Any] | None = None, mmap: bool = False
+) -> Any:
     """The model in a folder, or in a repository of the hub such as "owner/name", in eval mode.
 
-    The weights stay in their file and type, unless `weights` names another: "float32", "bfloat16", "float16", "int8"
-    or "int4". `settings` replace those of `config.json`, and None removes one.
+    The weights keep their type, unless `weights` names another: "float32", "bfloat16", "float16", "int8" or "int4".
+    `settings` replace those of `config.json`, and None removes one. With `mmap`, weights that keep their type stay
+    in their files, which must not then be written into.
     """
     if weights not in (None, *_FLOATS, *_INTEGERS):
         raise plait.ArgumentError(f"weights must be one of {', '.join([*_FLOATS, *_INTEGERS])}, but got {weights!r}.")
@@ -53,11 +59,16 @@ def load(source: Source, *, weights: str | None = None, settings: Mapping[str, A
     # The model is built first, so that one that is refused costs no long download.
     with nn.init.skipped():
         model = build(_settings(find_folder(source, "config.json", "generation_config.json")) | dict(settings or {}))
-    arrays = model.adapt(nn.read_weights(find_weights(source)))
-    _set_types(model, arrays, weights if weights in _FLOATS else None)
-    nn.load_weights(model, {name: plait.asarray(array, copy=False) for name, array in arrays.items()})
-    if weights in _INTEGERS:
-        compress(model, _INTEGERS[weights])
+    with open_weights(find_weights(source), mmap=mmap and weights not in _INTEGERS) as stored:
+        arrays = model.adapt(stored)
+        _set_types(model, arrays, weights if weights in _FLOATS else None)
+        sources = match_weights(model, arrays)
+        if weights in _INTEGERS:
+            compress(model, _INTEGERS[weights], sources)
+        for variable in model.variables().values():
+            if variable in sources:
+                array = np.asarray(sources[variable]).astype(variable.dtype, copy=False)
+                variable.value = plait.asarray(array, copy=False)
     return model.eval()
 
 

@@ -32,6 +32,7 @@ class InferenceSession:
         # onnxruntime passes over a label that the model does not have.
         labels = {n for name in model.inputs for n in model._metadata.shapes[name] or () if isinstance(n, str)}
         if sizes := {quoted(label)[1:-1]: size for label, size in options._sizes.items() if label in labels}:
+            del model  # Or its weights would be held twice.
             model = load(path_or_bytes, sizes=sizes)
         if options.optimized_model_filepath:
             model.save(options.optimized_model_filepath)

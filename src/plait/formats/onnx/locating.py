@@ -2,41 +2,63 @@
 
 import os
 import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
+from typing import BinaryIO
 
 from plait.errors import ArgumentError, FormatError, MissingFileError
-from plait.formats.files import mapped
+from plait.formats.file_types import FileType, file_type, mistaken_for
+from plait.formats.input_files import InputFile
 from plait.ir.graph import quoted
 
 _HUB = "hf://"
-LFS_POINTER = b"version https://git-lfs"
+# In the Hugging Face cache, REPOSITORY/snapshots/COMMIT/NAME is a link to REPOSITORY/blobs/ETAG.
+# That is the file, or a link to blobs/XX/HASH beside the repository, which all repositories share.
+_IN_HUB_REPOSITORY = re.compile(r"(?P<repository>.*/[a-z]+--[^/]+)/(blobs|snapshots/.+)")
+_IN_SHARED_BLOBS = re.compile(r".*/blobs/[0-9a-f]{2}")
+# As in Linux.
+_MOST_LINKS = 40
 
 
 class Place:
-    """Where a model lies. External data must lie in the folder given, or in the one that links lead to."""
+    """Where a model lies. External data must lie in the folder given, or in one that links to the model lead to."""
 
-    def __init__(self, given: str) -> None:
+    def __init__(self, given: str, *, mmap: bool = False) -> None:
         if "\0" in given:
             raise MissingFileError(f"cannot read {quoted(given)}: no path holds a null character.")
-        self.given = given
+        self.given, self._mmap = given, mmap
         self._url = given if given.startswith(_HUB) else None
         self.path = _fetch(given) if self._url else Path(given)
-        self.mapped: dict[str, memoryview] = {}
+        self.file = InputFile(self.path, given, mmap=mmap)
+        #: Those that have been asked for, by location.
+        self.data_files: dict[str, InputFile] = {}
 
-    def data(self, location: str) -> memoryview:
-        """The read-only contents of the file that a tensor names."""
-        if location not in self.mapped:
-            path = self._find(location)
+    @contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        """The model's own file. Neither it nor any data file that is read meanwhile may change before the end."""
+        with self.file.opened() as stream:
+            yield stream
+        if self.data_files:
+            for file in (self.file, *self.data_files.values()):
+                file.require_current()
+
+    def data_file(self, location: str) -> InputFile:
+        """The file that a tensor or an index names. It is not held open, since a model may have thousands."""
+        if location not in self.data_files:
+            file = InputFile(self.find(location), location, mmap=self._mmap)
             try:
-                contents = mapped(path)
+                with file.opened() as stream:
+                    # Raw weights may begin with any short magic number, but hardly with these.
+                    if file_type(stream) in (FileType.LFS_POINTER, FileType.HTML):
+                        raise FormatError(f"the data file {quoted(location)} {mistaken_for(stream, 'the weights')}")
             except OSError as error:
                 raise MissingFileError(f"cannot read the data file {quoted(location)}: {error.strerror}.") from None
-            if contents[: len(LFS_POINTER)] == LFS_POINTER:
-                raise FormatError(f"the data file {quoted(location)} is a Git LFS pointer; run `git lfs pull`.")
-            self.mapped[location] = contents
-        return self.mapped[location]
+            self.data_files[location] = file
+        return self.data_files[location]
 
-    def _find(self, location: str) -> Path:
+    def find(self, location: str) -> Path:
         outside = FormatError(f"the model names external data at {quoted(location)}, outside its own folder.")
         # Windows' rules find both kinds of absolute path.
         if "\0" in location or PureWindowsPath(location).anchor:
@@ -45,16 +67,51 @@ class Place:
             if posixpath.normpath(location).split("/")[0] == "..":
                 raise outside
             return _fetch(f"{posixpath.dirname(self._url)}/{posixpath.normpath(location)}")
-        folders = [Path(os.path.realpath(self.path.parent)), Path(os.path.realpath(self.path)).parent]
-        candidates = [Path(os.path.realpath(folder / location)) for folder in folders]
-        allowed = [path for path in candidates if any(map(path.is_relative_to, folders))]
-        if found := [path for path in allowed if os.path.isfile(path)]:
-            return found[0]
-        if candidates[0] not in allowed:
+        given, *linked = _folders_along_links(self.path)
+        stores = [store for folder in (given, *linked) for store in _blob_stores(folder)]
+        # A store holds other models' files too, so a link may lead into one, but a name may not.
+        homes = [given, *(folder for folder in linked if not _is_within(folder, stores))]
+
+        def is_allowed(named: Path) -> bool:
+            target = _real(named)
+            return _is_within(target, homes) or (_is_within(target, stores) and _is_within(_real(named.parent), homes))
+
+        for home in homes:
+            if is_allowed(named := home / location) and os.path.isfile(_real(named)):
+                return _real(named)
+        if not is_allowed(given / location):
             raise outside
         raise MissingFileError(
-            f"the model keeps weights in {quoted(location)}, but {quoted(str(folders[0]))} has no such file."
+            f"the model keeps weights in {quoted(location)}, but {quoted(str(given))} has no such file."
         )
+
+
+def _real(path: Path) -> Path:
+    """Unlike `Path.resolve`, this does not raise at a loop of links."""
+    return Path(os.path.realpath(path))
+
+
+def _is_within(path: Path, folders: list[Path]) -> bool:
+    return any(map(path.is_relative_to, folders))
+
+
+def _folders_along_links(path: Path) -> list[Path]:
+    """The folder of `path`, and then that of each link's target in turn."""
+    folders = [_real(path.parent)]
+    while os.path.islink(path) and len(folders) <= _MOST_LINKS:
+        path = folders[-1] / os.readlink(path)
+        folders.append(_real(path.parent))
+    return folders
+
+
+def _blob_stores(folder: Path) -> list[Path]:
+    """Where the contents of its files lie, if the folder is in the Hugging Face cache."""
+    if _IN_SHARED_BLOBS.fullmatch(folder.as_posix()):
+        return [folder.parent]
+    if not (found := _IN_HUB_REPOSITORY.fullmatch(folder.as_posix())):
+        return []
+    repository = Path(found["repository"])
+    return [repository / "blobs", repository.parent / "blobs"]
 
 
 def _fetch(url: str) -> Path:

@@ -2,30 +2,22 @@
 
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from plait.errors import DTypeError, FormatError, MissingFileError
-from plait.formats.onnx.locating import LFS_POINTER, Place
+from plait.errors import DTypeError, Error, FormatError, MissingFileError
+from plait.formats.file_types import mistaken_for
+from plait.formats.onnx.locating import Place
 from plait.formats.onnx.skimming import Skimmer
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted
 
 #: How deeply subgraphs and calls of functions may lie within one another.
 MOST_NESTING = 24
-
-_EXPORT = "Export the model with torch.onnx.export."
-_LOOKALIKES: dict[tuple[bytes, ...], str] = {
-    (LFS_POINTER,): "is a Git LFS pointer, not the model itself. Run `git lfs pull`.",
-    (b"<!doctype", b"<html", b"<head", b"<?xml"): "is an HTML page. Download the raw file, not the page about it.",
-    (b"pk\x03\x04",): f"is a zip archive, such as a PyTorch pickle, and not ONNX. {_EXPORT}",
-    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): f"is a PyTorch or other pickle, not ONNX. {_EXPORT}",
-    (b"\x1f\x8b",): "is compressed with gzip. Unpack it first.",
-    (b"gguf",): "is a GGUF file, not ONNX.",
-}
 
 
 class Parsed(NamedTuple):
@@ -36,20 +28,26 @@ class Parsed(NamedTuple):
     place: Place | None
 
 
-def parse(source: Any) -> Parsed:
+@contextmanager
+def parsing(source: Any) -> Iterator[Parsed]:
+    """External data is to be read within the block, at whose end all the files are known to belong together."""
     if isinstance(source, onnx.ModelProto):
         if not source.HasField("graph"):
             raise FormatError("the ModelProto is empty: it has no graph.")
-        return Parsed(source, {}, None)
+        yield Parsed(source, {}, None)
+        return
     if isinstance(source, bytes | bytearray | memoryview):
-        return _parse(io.BytesIO(source), "the data given", None)
+        yield _parse(io.BytesIO(source), "the data given", None)
+        return
     if not isinstance(source, str | os.PathLike | Place):
         raise DTypeError(f"a model must be a path, bytes or an onnx.ModelProto, but got a {type(source).__name__}.")
     place = source if isinstance(source, Place) else Place(os.fsdecode(source))
     name = quoted(place.given)
     try:
-        with place.path.open("rb") as file:
-            return _parse(file if file.seekable() else io.BytesIO(file.read()), name, place)
+        with place.opened() as stream:
+            yield _parse(stream, name, place)
+    except Error:
+        raise
     except (FileNotFoundError, NotADirectoryError):
         raise MissingFileError(f"there is no file {name}.") from None
     except OSError as error:
@@ -61,10 +59,10 @@ def too_deep() -> FormatError:
 
 
 def _parse(file: BinaryIO, name: str, place: Place | None) -> Parsed:
-    head = file.read(256)
+    head = file.read(1)
     if not head:
         raise FormatError(f"{name} is empty.")
-    skimmer, problem = Skimmer(file), "is not an ONNX model."
+    skimmer = Skimmer(file, place.file.mapping if place else None)
     try:
         model = onnx.ModelProto.FromString(skimmer.model())
     except (EOFError, ValueError, DecodeError) as error:
@@ -75,11 +73,12 @@ def _parse(file: BinaryIO, name: str, place: Place | None) -> Parsed:
         if model.HasField("graph"):
             return Parsed(model, skimmer.payloads, place)
         cut_off = True
+    if mistake := mistaken_for(file, "ONNX"):
+        raise FormatError(f"{name} {mistake}")
     # Every exporter begins with the field that holds the IR version.
-    if head.startswith(b"\x08"):
-        problem = "is cut off. Download or copy it again." if cut_off else "is damaged, or is not an ONNX model."
-    start = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    problem = next((what for signatures, what in _LOOKALIKES.items() if start.startswith(signatures)), problem)
+    if head != b"\x08":
+        raise FormatError(f"{name} is not an ONNX model.")
+    problem = "is cut off. Download or copy it again." if cut_off else "is damaged, or is not an ONNX model."
     raise FormatError(f"{name} {problem}")
 
 

@@ -17,7 +17,7 @@ from plait.formats.onnx.bit_packing import Packed
 from plait.formats.onnx.converters import converter_for
 from plait.formats.onnx.functions import Functions
 from plait.formats.onnx.ordering import defined_twice, ordered
-from plait.formats.onnx.parsing import MOST_NESTING, Parsed, parse, text, too_deep
+from plait.formats.onnx.parsing import MOST_NESTING, Parsed, parsing, text, too_deep
 from plait.formats.onnx.schemas import require_well_formed, standard_body
 from plait.formats.onnx.scopes import Attributes, Scope, attributes_of, bare_node, opsets_of
 from plait.formats.onnx.source import Declaration, Initializer, Metadata, SourceGraph, SourceModel, SourceNode
@@ -31,14 +31,14 @@ _FIELDS = {_Kind.FLOAT: "f", _Kind.INT: "i", _Kind.FLOATS: "floats", _Kind.INTS:
 
 def read(source: Any, inner: Collection[str] = ()) -> SourceModel:
     """The model at a path or "hf://" address, in bytes, or in an `onnx.ModelProto`."""
-    parsed = parse(source)
+    with parsing(source) as parsed:
+        graph = _Reader(parsed).main_graph()
     declared = {}
     for info in parsed.model.graph.value_info if inner else ():
         if info.name in inner:
             with suppress(FormatError, UnsupportedError):
                 declared[info.name] = declaration(info, info.name, "tensor")
-    graph = _Reader(parsed).main_graph()
-    return SourceModel(graph, _metadata(parsed.model, graph), declared, bool(parsed.place and parsed.place.mapped))
+    return SourceModel(graph, _metadata(parsed.model, graph), declared, bool(parsed.place and parsed.place.data_files))
 
 
 def _metadata(model: onnx.ModelProto, graph: SourceGraph) -> Metadata:

@@ -1,12 +1,9 @@
 """Takes the large payloads out of a model before protobuf sees it, since protobuf would copy each twice."""
 
-import mmap
 import os
-from contextlib import suppress
 from typing import BinaryIO
 
-import numpy as np
-
+from plait.formats.input_files import read_owned
 from plait.ir.dtypes import Array
 
 # For each message on the way to a payload, the numbers of the fields that lead on.
@@ -27,20 +24,14 @@ _LEAST_SKIMMED = 4096
 # Protobuf itself refuses anything deeper.
 _DEEPEST = 100
 TOKEN_LENGTH = 16
-#: A smaller file is not worth a mapping, which holds a descriptor and suffers if the file is overwritten.
-LEAST_MAPPED = 16 << 20
 
 
 class Skimmer:
-    """Reads a seekable file. A random token takes the place of each payload, which is mapped or else read."""
+    """Reads a seekable file. A random token takes the place of each payload, which is read, or found in `mapping`."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._mapped = file, None
+    def __init__(self, file: BinaryIO, mapping: Array | None) -> None:
+        self._file, self._mapping = file, mapping
         self.payloads: dict[bytes, Array] = {}
-        # Bytes in memory have no descriptor, and some file systems map nothing.
-        with suppress(OSError):
-            if os.fstat(file.fileno()).st_size >= LEAST_MAPPED:
-                self._mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
     def model(self) -> bytes:
         """The model without its payloads. Raises EOFError if it is cut off, or ValueError if garbled."""
@@ -84,14 +75,9 @@ class Skimmer:
         return token
 
     def _payload(self, length: int) -> Array:
-        if self._mapped is not None:
-            payload = self._mapped[self._file.tell() : self._file.seek(length, os.SEEK_CUR)]
-        else:
-            payload = np.empty(length, np.uint8)
-            payload = payload[: self._file.readinto(payload)]  # type: ignore[attr-defined]
-        if payload.size != length:
-            raise EOFError
-        return payload
+        if self._mapping is None:
+            return read_owned(self._file, length)
+        return self._mapping[self._file.tell() : self._file.seek(length, os.SEEK_CUR)]
 
     def _varint(self) -> int:
         value = 0

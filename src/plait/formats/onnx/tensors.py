@@ -36,6 +36,8 @@ class TensorReader:
     def __init__(self, parsed: Parsed) -> None:
         self._payloads, self._place = parsed.payloads, parsed.place
         self._allowance = _FREE_GROWTH
+        # Tied weights name the same bytes of a data file, which are read once.
+        self._ranges: dict[tuple[str, int, int], Array] = {}
 
     def dense(self, proto: onnx.TensorProto, owner: str) -> Array:
         return read_only(np.asarray(self.compact(proto, owner)))
@@ -103,13 +105,15 @@ class TensorReader:
             offset, length = int(entries.get("offset") or 0), int(entries.get("length") or nbytes)
         except ValueError:
             raise FormatError(f"{owner} has an offset or a length that is not a number.") from None
-        contents = self._place.data(location)
-        if not 0 <= offset <= offset + length <= len(contents):
+        file = self._place.data_file(location)
+        if not 0 <= offset <= offset + length <= file.size:
             raise FormatError(
                 f"{owner} needs {length} bytes at offset {offset} of {quoted(location)},\n"
-                f"  which is past the end of its {len(contents)} bytes."
+                f"  which is past the end of its {file.size} bytes."
             )
-        return np.frombuffer(contents[offset : offset + length], np.uint8)
+        if (key := (location, offset, length)) not in self._ranges:
+            self._ranges[key] = file.read(offset, length)
+        return self._ranges[key]
 
 
 def is_packed(proto: onnx.TensorProto) -> bool:

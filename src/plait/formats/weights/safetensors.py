@@ -1,6 +1,6 @@
 """The safetensors format: the length of a JSON header, the header, then each tensor's little-endian bytes.
 
-The `safetensors` package is not used, because for NumPy it copies every tensor, both in reading and in writing.
+The `safetensors` package is not used, because it maps the file that it reads, and copies every tensor that it writes.
 """
 
 import json
@@ -10,10 +10,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from plait.errors import FormatError, UnsupportedError
-from plait.formats.onnx.locating import LFS_POINTER
-from plait.formats.weights.contents import RESERVED, Weights, as_metadata, json_object, settled
+from plait.formats.input_files import InputFile
+from plait.formats.weights.contents import RESERVED, LazyArray, LazyWeights, Weights, as_metadata, json_object
 from plait.ir import dtypes
-from plait.ir.dtypes import Array
 from plait.ir.graph import quoted
 
 _CODES = {"bool": "BOOL", "bfloat16": "BF16"} | {
@@ -25,19 +24,24 @@ _PREFIX_BYTES = 8
 _ALIGNMENT = 64
 
 
-def read(contents: memoryview) -> Weights:
-    """The arrays are views of `contents`."""
-    if contents[: len(LFS_POINTER)] == LFS_POINTER:
-        raise FormatError("it is a Git LFS pointer; run `git lfs pull`.")
-    start = _PREFIX_BYTES + int.from_bytes(contents[:_PREFIX_BYTES], "little")
-    if start > len(contents):
-        raise FormatError(f"it is cut short, or is not safetensors: its {len(contents)} bytes end within the header.")
-    header = json_object(bytes(contents[_PREFIX_BYTES:start]), "its header")
+def read(file: InputFile) -> LazyWeights:
+    """Only the header is read."""
+    with file.opened() as stream:
+        stream.seek(0)
+        start = _PREFIX_BYTES + int.from_bytes(stream.read(_PREFIX_BYTES), "little")
+        if start > file.size:
+            raise FormatError(f"it is cut short, or is not safetensors: its {file.size} bytes end within the header.")
+        stream.seek(_PREFIX_BYTES)
+        header = json_object(stream.read(start - _PREFIX_BYTES), "its header")
     metadata = as_metadata(header.pop(RESERVED, None))
-    return Weights({name: _array(quoted(name), entry, contents[start:]) for name, entry in header.items()}, metadata)
+    arrays = {name: _array(quoted(name), entry, file, start) for name, entry in header.items()}
+    # The format forbids overlaps, with which a small file could fill the memory.
+    if sum(array.nbytes for array in arrays.values()) > file.size - start:
+        raise FormatError("its entries overlap.")
+    return LazyWeights(dict(arrays), metadata)
 
 
-def _array(name: str, entry: Any, data: memoryview) -> Array:
+def _array(name: str, entry: Any, file: InputFile, start: int) -> LazyArray:
     match entry:
         case {"dtype": str(code), "shape": [*shape], "data_offsets": [first, end]} if all(
             type(number) is int and number >= 0 for number in (*shape, first, end)
@@ -50,12 +54,13 @@ def _array(name: str, entry: Any, data: memoryview) -> Array:
     dtype = dtypes.as_dtype(_NAMES[code])
     if end - first != math.prod(shape) * dtype.itemsize:
         raise FormatError(f"the entry {name} is {dtype}{shape}, but holds {end - first} bytes.")
-    if end > len(data):
-        raise FormatError(f"it is cut short: {name} ends at byte {end} of {len(data)}.")
+    if start + end > file.size:
+        raise FormatError(f"it is cut short: {name} ends at byte {end} of {file.size - start}.")
     try:
-        return settled(np.frombuffer(data[first:end], dtype).reshape(shape))
+        np.broadcast_to(np.zeros((), dtype), shape)
     except ValueError:
         raise FormatError(f"the entry {name} has too many axes, or too large a size: {shape}.") from None
+    return LazyArray(file, start + first, dtype, tuple(shape))
 
 
 def write(file: BinaryIO, weights: Weights) -> None:

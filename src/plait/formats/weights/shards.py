@@ -5,12 +5,14 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from plait.errors import FormatError
+from plait.formats.file_types import FileType, mistaken_for
 from plait.formats.files import replacing
 from plait.formats.onnx.locating import Place
 from plait.formats.weights import safetensors
-from plait.formats.weights.contents import Weights, json_object
+from plait.formats.weights.contents import LazyWeights, Weights, json_object
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted
 from plait.settings import count
@@ -19,26 +21,32 @@ SUFFIX = ".safetensors.index.json"
 _USUAL_BYTES = 5 * 10**9
 
 
-def read(index: Place) -> Weights:
-    homes = json_object(index.path.read_bytes(), "it").get("weight_map")
+def read(stream: BinaryIO, index: Place) -> LazyWeights:
+    homes = json_object(stream.read(), "it").get("weight_map")
     if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
         raise FormatError('it has no "weight_map" from names to files.')
-    shards = {}
-    for home in dict.fromkeys(homes.values()):
-        try:
-            shards[home] = safetensors.read(index.data(home))
-        except FormatError as error:
-            raise FormatError(f"in the shard {quoted(home)}, {error}") from None
+    shards = {home: _shard(index, home) for home in dict.fromkeys(homes.values())}
     if lost := [f"{quoted(name)} in {quoted(home)}" for name, home in homes.items() if name not in shards[home].arrays]:
         raise FormatError(f"it promises weights that are not there: {', '.join(lost)}.")
     metadata = {key: value for shard in shards.values() for key, value in shard.metadata.items()}
-    return Weights({name: shards[home].arrays[name] for name, home in homes.items()}, metadata)
+    return LazyWeights({name: shards[home].arrays[name] for name, home in homes.items()}, metadata)
+
+
+def _shard(index: Place, home: str) -> LazyWeights:
+    file = index.data_file(home)
+    with file.opened() as stream:
+        try:
+            return safetensors.read(file)
+        except FormatError as error:
+            if mistake := mistaken_for(stream, "safetensors", FileType.SAFETENSORS):
+                raise FormatError(f"the shard {quoted(home)} {mistake}") from None
+            raise FormatError(f"in the shard {quoted(home)}, {error}") from None
 
 
 def write(index: Path, weights: Weights, most_bytes: int | None) -> None:
     """The shards of each save have new names, so replacing the index switches to all of them at once."""
     most_bytes = _USUAL_BYTES if most_bytes is None else count("max_shard_bytes", most_bytes)
-    stem, stamp = index.name.removesuffix(SUFFIX), os.urandom(4).hex()
+    stem, stamp = index.name[: -len(SUFFIX)], os.urandom(4).hex()
     parts = _divided(weights.arrays, most_bytes)
     shards = {f"{stem}-{stamp}-{i:05}-of-{len(parts):05}.safetensors": part for i, part in enumerate(parts, 1)}
     homes = {name: home for home, part in shards.items() for name in part}
