@@ -5,7 +5,7 @@ from functools import wraps
 from typing import Any
 
 from plait import ops
-from plait.errors import ArgumentError, DTypeError, UnsupportedError
+from plait.errors import ArgumentError, DTypeError, OutOfRangeError, UnsupportedError
 from plait.formats.onnx.element_types import element_type, is_coded, spelt
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
@@ -113,6 +113,35 @@ def require_rank(operation: str, x: Tensor, least: int, most: int | None = None)
     if x.ndim < least or (most is not None and x.ndim > most):
         ranks = f"{least} or more" if most is None else " or ".join(map(str, range(least, most + 1)))
         raise ops.complain(operation, f"a tensor of rank {ranks}", x.type)
+
+
+def require_one_type(operation: str, *operands: Tensor | None) -> None:
+    """ONNX never promotes."""
+    given = [x for x in operands if x is not None]
+    if len({x.dtype for x in given}) > 1:
+        raise ops.complain(operation, "one element type", *(x.type for x in given), kind=DTypeError)
+
+
+def from_start(indices: Tensor, length: Size) -> Tensor:
+    """For indices that may not count from the end: a negative one leaves the axis, so that the look-up refuses it."""
+    _require_integers(indices, "indices")
+    if (known := ops.known(indices)) is not None and known.dtype != object and (known >= 0).all():
+        return indices
+    indices = indices.astype(dtypes.int64)
+    return ops.where(indices < 0, indices - length, indices)
+
+
+def checked_lengths(operation: str, what: str, lengths: Tensor, most: Size) -> Tensor:
+    """`lengths` as int64. One that is negative, or above `most`, is an error."""
+    _require_integers(lengths, what)
+    if (known := ops.known(lengths)) is None:
+        return ops.checked(from_start(lengths, most + 1), most + 1)
+    need = f"{what} from 0 up to what the axis allows"
+    for length in dict.fromkeys(known.reshape(-1).tolist()):
+        complaint = ops.Complaint(operation, need, (length, ("a limit of", most)), OutOfRangeError)
+        ops.require_at_most(0, length, complaint)
+        ops.require_at_most(length, most, complaint)
+    return lengths.astype(dtypes.int64)
 
 
 def along(vector: Tensor, axis: int, x: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from plait.errors import FormatError, ShapeError, UnsupportedError
 from plait.formats.onnx.arguments import NotYetKnownError
 from plait.formats.onnx.conflicts import causes
 from plait.formats.onnx.converters import Subgraph, convert, converter_for
+from plait.formats.onnx.draws import sharing_entropy
 from plait.formats.onnx.element_types import STRING, element_code, is_coded
 from plait.formats.onnx.handles import StringTable
 from plait.formats.onnx.source import Initializer, SourceGraph, SourceNode
@@ -55,9 +56,8 @@ class NeedsInputsError(UnsupportedError):
 def every_graph(source: SourceGraph) -> Iterator[SourceGraph]:
     yield source
     for node in source.nodes:
-        for attr in node.attrs.values():
-            if isinstance(attr, SourceGraph):
-                yield from every_graph(attr)
+        for subgraph in node.subgraphs.values():
+            yield from every_graph(subgraph)
 
 
 def require_supported(source: SourceGraph) -> None:
@@ -137,7 +137,7 @@ class Importer(Trace):
 
     def add(self, node: SourceNode, scope: ChainMap[str, Any]) -> None:
         """Builds one node, and puts its outputs in `scope`."""
-        with originating(Origin(node.name)):
+        with originating(Origin(node.name)), sharing_entropy(node):
             attrs = {
                 name: Subgraph(attr, partial(self.build, attr, scope)) if isinstance(attr, SourceGraph) else attr
                 for name, attr in node.attrs.items()

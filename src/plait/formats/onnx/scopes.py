@@ -74,7 +74,8 @@ def bare_node(proto: onnx.NodeProto, scope: Scope) -> SourceNode:
     # Only Split gives a meaning to the number of its outputs, even of those without a name.
     while len(outputs) > 1 and not outputs[-1] and op_type != "Split":
         outputs.pop()
-    while inputs and not inputs[-1]:
+    # A Loop has a place for its limit and one for its condition, even if both are empty.
+    while len(inputs) > (2 if (domain, op_type) == ("", "Loop") else 0) and not inputs[-1]:
         inputs.pop()
     return SourceNode(name, domain, op_type, opset, tuple(inputs), tuple(outputs), {})
 

@@ -76,6 +76,10 @@ class SourceNode:
     #: Numbers, strings, arrays, `SourceGraph`s, and tuples of them.
     attrs: Mapping[str, Any]
 
+    @property
+    def subgraphs(self) -> dict[str, SourceGraph]:
+        return {name: attr for name, attr in self.attrs.items() if isinstance(attr, SourceGraph)}
+
 
 @dataclass(frozen=True, eq=False)
 class SourceGraph:

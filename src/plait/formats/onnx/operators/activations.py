@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from plait import ops
-from plait.formats.onnx.arguments import along, chosen, rounding_once
+from plait.formats.onnx.arguments import along, chosen, require_one_type, rounding_once
 from plait.formats.onnx.converters import Converter, converts
 from plait.ir import sizes
 from plait.ops import Tensor
@@ -71,6 +71,7 @@ def gated_gelu(gate: Tensor, value: Tensor, *, approximate: str = "none") -> Ten
 
 @converts("PRelu")
 def prelu(x: Tensor, slope: Tensor, *, opset: int) -> Tensor:
+    require_one_type("PRelu", x, slope)
     if opset < 7 and slope.ndim == 1:
         slope = along(slope, 1, x)
     return ops.where(x < 0, x * slope, x)

@@ -7,7 +7,7 @@ import numpy as np
 
 from plait import ops
 from plait.errors import DTypeError
-from plait.formats.onnx.arguments import chosen, rounding_once
+from plait.formats.onnx.arguments import chosen, require_one_type, rounding_once
 from plait.formats.onnx.converters import Converter, converts
 from plait.formats.onnx.narrow import numbers
 from plait.formats.onnx.values import AnyTensor
@@ -67,11 +67,6 @@ _BINARY: dict[str, Binary] = {
 _VARIADIC: dict[str, Binary] = {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add}
 
 
-def _require_one_type(operation: str, *operands: Tensor) -> None:
-    if len({x.dtype for x in operands}) > 1:
-        raise ops.complain(operation, "one element type", *(x.type for x in operands), kind=DTypeError)
-
-
 def _lined_up(a: Tensor, b: Tensor, broadcast: int, axis: int | None) -> Tensor:
     """Before opset 7, `axis` says where the axes of `b` begin among those of `a`."""
     if not broadcast or axis is None:
@@ -86,7 +81,7 @@ def _unary(function: Callable[[Tensor], Tensor]) -> Converter:
 
 def _binary(name: str, function: Binary) -> Converter:
     def converter(a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
-        _require_one_type(name, a, b)
+        require_one_type(name, a, b)
         return function(a, _lined_up(a, b, broadcast, axis))
 
     return converter
@@ -94,7 +89,7 @@ def _binary(name: str, function: Binary) -> Converter:
 
 def _variadic(name: str, function: Binary) -> Converter:
     def converter(*operands: Tensor) -> Tensor:
-        _require_one_type(name, *operands)
+        require_one_type(name, *operands)
         return reduce(function, operands)
 
     return converter
@@ -112,21 +107,43 @@ for _name in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh",
 
 @converts("Mean")
 def mean(*operands: Tensor) -> Tensor:
+    require_one_type("Mean", *operands)
     return (reduce(ops.add, map(ops.widened, operands)) / len(operands)).astype(operands[0].dtype)
 
 
 @converts("Pow")
 def power(base: Tensor, exponent: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
     exponent = _lined_up(base, exponent, broadcast, axis)
+    if dtypes.is_float(exponent.dtype):
+        wide = ops.widened(base) if dtypes.is_float(base.dtype) else base.astype(dtypes.float64)
+        return ops.pow(wide, exponent).astype(base.dtype)
     if dtypes.is_float(base.dtype):
-        return ops.pow(ops.widened(base), exponent).astype(base.dtype)
-    common = dtypes.float64 if dtypes.is_float(exponent.dtype) else base.dtype
-    return ops.pow(base.astype(common), exponent.astype(common)).astype(base.dtype)
+        return _float_to_integer(ops.widened(base), exponent).astype(base.dtype)
+    return _integer_to_integer(base, exponent).astype(base.dtype)
+
+
+def _float_to_integer(base: Tensor, exponent: Tensor) -> Tensor:
+    """A float rounds a huge exponent to an even number, so the sign must come from the integer."""
+    rounded = exponent.astype(base.dtype)
+    is_huge = abs(rounded) >= 2.0 ** (np.finfo(base.dtype).nmant + 1)
+    if (known := ops.known(is_huge)) is not None and not known.any():
+        return ops.pow(base, rounded)
+    mirrored = is_huge & ((base < 0) | (1 / base < 0))  # The quotient tells -0 from 0.
+    power = ops.pow(ops.where(mirrored, -base, base), rounded)
+    return ops.where(mirrored & ((exponent & 1) == 1), -power, power)
+
+
+def _integer_to_integer(base: Tensor, exponent: Tensor) -> Tensor:
+    """The exponent may not fit the type of the base. Products wrap alike in 64 bits and in fewer."""
+    if base.dtype == exponent.dtype:
+        return ops.pow(base, exponent)
+    common = dtypes.uint64 if exponent.dtype == dtypes.uint64 else dtypes.int64
+    return ops.pow(base.astype(common), exponent.astype(common))
 
 
 @converts("Mod")
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    _require_one_type("Mod", a, b)
+    require_one_type("Mod", a, b)
     if chosen("Mod", "fmod", str(fmod), ("0", "1")) == "1":
         return ops.fmod(a, b)
     rest = ops.remainder(a, b)
@@ -136,7 +153,7 @@ def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 
 @converts("BitShift")
 def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
-    _require_one_type("BitShift", x, amount)
+    require_one_type("BitShift", x, amount)
     left = chosen("BitShift", "direction", direction, ("LEFT", "RIGHT")) == "LEFT"
     return x << amount if left else x >> amount
 
@@ -154,7 +171,7 @@ def is_inf(x: AnyTensor, *, detect_negative: int = 1, detect_positive: int = 1) 
 
 @converts("Where")
 def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    _require_one_type("Where", a, b)
+    require_one_type("Where", a, b)
     return ops.where(condition, a, b)
 
 

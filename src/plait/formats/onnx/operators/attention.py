@@ -6,7 +6,15 @@ import numpy as np
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.onnx.arguments import along, chosen, named_type, require_at_least, require_rank
+from plait.formats.onnx.arguments import (
+    along,
+    checked_lengths,
+    chosen,
+    from_start,
+    named_type,
+    require_at_least,
+    require_rank,
+)
 from plait.formats.onnx.converters import converts
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Shape
@@ -98,6 +106,7 @@ def attention(
     capped = softcap * ops.tanh(raw / softcap) if softcap else raw
     allowed = []
     if key_counts is not None:
+        key_counts = checked_lengths(name, "nonpad_kv_seqlen", key_counts, keys.shape[2])
         offset = along(key_counts, 0, q) - q.shape[2]
         allowed.append(ops.positions(raw.shape, 3) < along(key_counts, 0, q))
     allowed += _visible(raw.shape, offset, left_window_size, 0 if is_causal else right_window_size)
@@ -129,10 +138,12 @@ def rotary_embedding(
 ) -> Tensor:
     name = "RotaryEmbedding"
     require_at_least(name, "rotary_embedding_dim", rotary_embedding_dim, 0)
+    require_rank(name, cosines, 1)
     heads = ops.widened(by_head(name, x, num_heads))
     width = rotary_embedding_dim or heads.shape[3]
     turned, rest = ops.split(heads, [width, heads.shape[3] - width], 3)
     if positions is not None:
+        positions = from_start(positions, cosines.shape[0])
         cosines, sines = ops.take(cosines, positions), ops.take(sines, positions)
     cos, sin = (ops.broadcast_to(t, (heads.shape[0], heads.shape[2], width // 2))[:, None] for t in (cosines, sines))
     pair_axis = 4 if interleaved else 3
@@ -159,7 +170,7 @@ def update_cache(
     if chosen(name, "mode", mode, ("linear", "circular")) == "circular":
         sources = (ops.positions(cache.shape, axis) - starts) % room
     else:
-        sources = ops.positions(cache.shape, axis) - ops.checked(starts, room - length + 1)
+        sources = ops.positions(cache.shape, axis) - checked_lengths(name, "write_indices", starts, room - length)
     written = (sources >= 0) & (sources < length)
     # One element of padding gives the other places something to read, even from an empty update.
     padded = ops.pad(update, {axis: Padding(high=1)})

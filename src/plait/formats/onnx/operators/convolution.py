@@ -3,7 +3,15 @@
 from collections.abc import Iterable
 
 from plait import ops
-from plait.formats.onnx.arguments import NotYetKnownError, along, chosen, require_at_least, require_length, require_rank
+from plait.formats.onnx.arguments import (
+    NotYetKnownError,
+    along,
+    chosen,
+    require_at_least,
+    require_length,
+    require_one_type,
+    require_rank,
+)
 from plait.formats.onnx.converters import converts
 from plait.formats.onnx.operators.windows import Ints, auto_padded, given_windows, padding_mode, shared_out
 from plait.ir import sizes
@@ -42,6 +50,7 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
+    require_one_type("Conv", x, kernel, bias)
     kernel = conformed("Conv", kernel, kernel_shape)
     windows = given_windows("Conv", x, kernel.shape[2:], strides, dilations, pads)
     slides = _slides(auto_padded("Conv", x, windows, auto_pad).values())
@@ -64,6 +73,7 @@ def conv_transpose(
     strides: Ints = None,
 ) -> Tensor:
     name = "ConvTranspose"
+    require_one_type(name, x, kernel, bias)
     kernel = conformed(name, kernel, kernel_shape)
     windows = given_windows(name, x, kernel.shape[2:], strides, dilations, pads)
     mode = padding_mode(name, auto_pad)

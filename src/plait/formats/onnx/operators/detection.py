@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.arguments import chosen, require_at_least, require_length, require_rank
+from plait.formats.onnx.arguments import chosen, from_start, require_at_least, require_length, require_rank
 from plait.formats.onnx.converters import converts
 from plait.formats.onnx.operators.loops import Tensors
 from plait.ir import dtypes
@@ -84,7 +84,7 @@ def max_roi_pool(x: Tensor, regions: Tensor, *, pooled_shape: Sequence[int], spa
         left, top, right, bottom = ops.trunc(scaled + ops.sign(scaled) / 2)
         down = _bins(top, bottom, pooled_shape[0], x.shape[2])
         across = _bins(left, right, pooled_shape[1], x.shape[3])
-        image = ops.take(x, row[0][0].astype(dtypes.int64))
+        image = ops.take(x, from_start(row[0][0].astype(dtypes.int64), x.shape[0]))
         bands = ops.max(ops.where(down[:, :, None], image[:, None], -np.inf), 2)
         cells = ops.max(ops.where(across, bands[:, :, None], -np.inf), 3)
         return [], [ops.where(ops.max(down, 1)[:, None] & ops.max(across, 1), cells, 0)]

@@ -2,7 +2,7 @@
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.onnx.arguments import NotYetKnownError, along, require_rank
+from plait.formats.onnx.arguments import NotYetKnownError, along, checked_lengths, require_rank
 from plait.formats.onnx.converters import converts
 from plait.ir import dtypes, sizes
 from plait.ops import Complaint, Span, Tensor
@@ -68,6 +68,7 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
 def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
     batch_axis, time_axis = ops.normalize_axes("ReverseSequence", (batch_axis, time_axis), x)
     complaint = Complaint("ReverseSequence", "one length for each sequence", (lengths.type, x.type))
-    lengths = along(ops.conform(lengths, [x.shape[batch_axis]], complaint), batch_axis, x)
+    lengths = ops.conform(lengths, [x.shape[batch_axis]], complaint)
+    lengths = along(checked_lengths("ReverseSequence", "sequence_lens", lengths, x.shape[time_axis]), batch_axis, x)
     steps = ops.positions(x.shape, time_axis)
     return ops.take_along_axis(x, ops.where(steps < lengths, lengths - 1 - steps, steps), time_axis)

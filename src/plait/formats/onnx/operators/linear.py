@@ -1,7 +1,7 @@
 """Matrix products, Einstein summation, and determinants."""
 
 from plait import ops
-from plait.formats.onnx.arguments import require_rank
+from plait.formats.onnx.arguments import from_start, require_one_type, require_rank
 from plait.formats.onnx.converters import converts
 from plait.ir import dtypes
 from plait.linalg.square import det
@@ -10,6 +10,7 @@ from plait.ops import Tensor
 
 @converts("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
+    require_one_type("MatMul", a, b)
     return a @ b
 
 
@@ -26,6 +27,7 @@ def gemm(
     broadcast: int = 1,
     opset: int,
 ) -> Tensor:
+    require_one_type("Gemm", a, b, c)
     require_rank("Gemm", a, *((1,) if opset >= 29 else (2, 2)))
     require_rank("Gemm", b, 2, 2)
     result = _scaled((a.mT if transA and a.ndim > 1 else a) @ (b.mT if transB else b), alpha)
@@ -50,8 +52,10 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
 def grouped_matmul(
     x: Tensor, matrices: Tensor, groups: Tensor, bias: Tensor | None = None, *, transB: int = 0
 ) -> Tensor:
+    require_one_type("GroupedMatMul", x, matrices, bias)
     for operand, rank in ((x, 2), (matrices, 3), (groups, 2)):
         require_rank("GroupedMatMul", operand, rank, rank)
+    groups = from_start(groups, matrices.shape[0])
     # Multiplying by every matrix and then choosing costs less memory than a matrix for each row.
     products = ops.moveaxis(x @ (matrices.mT if transB else matrices), 0, 1)
     chosen = ops.take_along_axis(products, groups[..., None], 1)
@@ -60,6 +64,7 @@ def grouped_matmul(
 
 @converts("Einsum")
 def einsum(*operands: Tensor, equation: str) -> Tensor:
+    require_one_type("Einsum", *operands)
     return ops.einsum(equation, *operands)
 
 

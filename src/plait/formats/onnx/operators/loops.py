@@ -5,8 +5,9 @@ from itertools import chain
 
 from plait import ops
 from plait.errors import FormatError, UnsupportedError
-from plait.formats.onnx.arguments import require_length, require_rank
+from plait.formats.onnx.arguments import checked_lengths, require_length, require_rank
 from plait.formats.onnx.converters import Subgraph, converts, tensors_from
+from plait.formats.onnx.draws import draws, iterating
 from plait.formats.onnx.operators.windows import Ints
 from plait.formats.onnx.values import AnyTensor, codes_of, typed
 from plait.ir import dtypes, sizes
@@ -84,20 +85,23 @@ def batched_scan(
     flat, steps = _OnCodes(body, operands), ops.iota(most)
 
     def member(_: Tensors, own: Tensors) -> tuple[Tensors, Tensors]:
-        length, carry = ops.checked(own[0], most + 1), own[1 : 1 + carried]
+        number, length, *own = own
+        carry = own[:carried]
         reversal = ops.where(steps < length, length - 1 - steps, steps)
-        settings = _with_settings(own[1 + carried :], None, directions)
+        settings = _with_settings(own[carried:], None, directions)
         rows = [ops.take(x, reversal) if backwards else x for x, _, backwards in settings]
 
         def turn(old: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
-            new, collected = _carried("Scan", flat(*old, *row[1:]), old)
+            with iterating(number, row[0]):
+                new, collected = _carried("Scan", flat(*old, *row[1:]), old)
             live = row[0] < length
             kept = [ops.where(live, a, b) for a, b in zip(new, old, strict=True)]
             return kept, [ops.where(live, y, ops.asarray(0, y.dtype)) for y in collected]
 
         return [], list(chain(*ops.scan(turn, carry, [steps, *rows], most)))
 
-    members = [ops.full([batch], most) if lengths is None else lengths, *map(codes_of, operands)]
+    lengths = ops.full([batch], most) if lengths is None else checked_lengths("Scan", "sequence_lens", lengths, most)
+    members = [ops.iota(batch), lengths, *map(codes_of, operands)]
     return flat.typed(ops.scan(member, [], members, batch)[1])
 
 
@@ -135,7 +139,14 @@ def scan(
         _directed(ops.moveaxis(x, axis, 0), backwards)
         for x, axis, backwards in _with_settings(scanned, scan_input_axes, scan_input_directions)
     ]
-    last, stacked = ops.scan(lambda old, row: _carried("Scan", flat(*old, *row), old), carry, rows, rows[0].shape[0])
+    length = rows[0].shape[0]
+    counters = [ops.iota(length)] if draws(body.source) else []
+
+    def step(old: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
+        with iterating(*row[num_scan_inputs:]):
+            return _carried("Scan", flat(*old, *row[:num_scan_inputs]), old)
+
+    last, stacked = ops.scan(step, carry, [*rows, *counters], length)
     settings = _with_settings(stacked, scan_output_axes, scan_output_directions)
     return flat.typed([*last, *(ops.moveaxis(_directed(y, backwards), 0, axis) for y, axis, backwards in settings)])
 

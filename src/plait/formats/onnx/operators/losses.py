@@ -21,7 +21,7 @@ def negative_log_likelihood(
     complaint = Complaint(name, "one label for each row of scores", (labels.type, x.type))
     labels = ops.conform(labels, (x.shape[0], *x.shape[2:]), complaint)
     counted = ops.full(labels.shape, True) if ignore_index is None else labels != ops.asarray(ignore_index)
-    labels = ops.where(counted, labels, 0)
+    labels = ops.checked(ops.where(counted, labels, 0), x.shape[1], labels=True)
     losses, weights = -ops.take_along_axis(x, labels[:, None], 1)[:, 0], counted.astype(x.dtype)
     if class_weights is not None:
         complaint = Complaint(name, "one weight for each class", (class_weights.type, x.type))

@@ -6,7 +6,7 @@ from plait import ops
 from plait.errors import ArgumentError
 from plait.formats.onnx.arguments import along, named_type, require_at_least, require_rank, rounding_once
 from plait.formats.onnx.converters import converts
-from plait.formats.onnx.operators.reductions import euclidean_norm
+from plait.formats.onnx.operators.reductions import euclidean_norm, root
 from plait.ir import dtypes, sizes
 from plait.ops import Complaint, Tensor, Window
 
@@ -41,7 +41,7 @@ def layer_normalization(
     axes = range(ops.normalize_axis("LayerNormalization", axis, x), x.ndim)
     wide = _stashed(x, stash_type)
     y = ops.standardize(wide, axes, epsilon).astype(x.dtype) * ops.broadcast_to(scale, x.shape)
-    y = y if bias is None else y + ops.broadcast_to(bias, x.shape)
+    y = (y if bias is None else y + ops.broadcast_to(bias, x.shape)).astype(x.dtype)
     if outputs == 1:
         return [y]
     mean, variance = _moments(wide, axes)
@@ -124,7 +124,7 @@ def batch_normalization(
 @rounding_once
 def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
     mean, variance = _moments(x, ops.normalize_axes("MeanVarianceNormalization", axes or None, x))
-    return (x - mean) / (ops.sqrt(variance) + epsilon)
+    return (x - mean) / (root(variance) + epsilon)
 
 
 @converts("LpNormalization")
@@ -133,7 +133,7 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     if p not in (1, 2):
         raise ops.complain("LpNormalization", "p to be 1 or 2", p, kind=ArgumentError)
     norm = ops.sum(abs(x), axis, keepdims=True) if p == 1 else euclidean_norm(x, (axis,))
-    return x / ops.where(norm == 0, 1, norm)
+    return ops.where(norm == 0, 0, x / ops.where(norm == 0, 1, norm))
 
 
 @converts("LRN")

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.arguments import as_sizes, chosen, one_size, require_rank, static_int
+from plait.formats.onnx.arguments import as_sizes, chosen, from_start, one_size, require_rank, static_int
 from plait.formats.onnx.converters import Converter, converts
 from plait.formats.onnx.operators.gathering import addressed_rows
 from plait.formats.onnx.operators.windows import Ints, given_windows
@@ -73,7 +73,8 @@ def max_unpool(
     space = ((x.shape[axis] - 1) * w.stride + w.size - w.low - w.high for axis, w in windows.items())
     wanted = (*x.shape[:2], *space) if shape is None else as_sizes(shape, "output_shape")
     flat = ops.full([sizes.product(wanted)], 0, x.dtype)
-    return ops.reshape(ops.put_along_axis(flat, ops.reshape(indices, (x.size,)), ops.reshape(x, (x.size,)), 0), wanted)
+    places = from_start(ops.reshape(indices, (x.size,)), flat.size)
+    return ops.reshape(ops.put_along_axis(flat, places, ops.reshape(x, (x.size,)), 0), wanted)
 
 
 def _running(name: str, accumulate: Callable[[Tensor, int], Tensor], identity: int) -> Converter:

@@ -83,7 +83,9 @@ def lp_pool(
 
 
 def _root(x: Tensor, p: float) -> Tensor:
-    return x ** (1 / ops.asarray(p, x.dtype))
+    """With the subgradient 0 at zero."""
+    is_zero = (x == 0) & (p > 0)
+    return ops.where(is_zero, 0, ops.where(is_zero, 1, x) ** (1 / ops.asarray(p, x.dtype)))
 
 
 def _space(operation: str, x: Tensor) -> range:

@@ -1,11 +1,10 @@
 """Random tensors, and dropout. With a `seed` they are the same in every run, and without one they are new in each."""
 
-import numpy as np
-
 import plait.random as random
 from plait import ops
 from plait.formats.onnx.arguments import named_type, static
 from plait.formats.onnx.converters import converts
+from plait.formats.onnx.draws import key_for
 from plait.formats.onnx.narrow import narrowed, numbers
 from plait.formats.onnx.values import AnyTensor
 from plait.ir import dtypes
@@ -13,10 +12,6 @@ from plait.ir.sizes import Shape
 from plait.ops import Tensor
 
 _FLOAT, _INT32 = 1, 6
-
-
-def _key(seed: float | None) -> Tensor:
-    return random.key(ops.entropy() if seed is None else np.float64(seed).view(np.int64))
 
 
 def _type(code: int, default: dtypes.DType) -> dtypes.DType:
@@ -32,7 +27,7 @@ def normal(
 
 @converts("RandomNormalLike")
 def normal_like(x: Tensor, *, dtype: int = 0, mean: float = 0, scale: float = 1, seed: float | None = None) -> Tensor:
-    return random.normal(_key(seed), x.shape, _type(dtype, x.dtype)) * scale + mean
+    return random.normal(key_for(seed), x.shape, _type(dtype, x.dtype)) * scale + mean
 
 
 @converts("RandomUniform")
@@ -42,12 +37,12 @@ def uniform(*, shape: Shape, dtype: int = _FLOAT, low: float = 0, high: float = 
 
 @converts("RandomUniformLike")
 def uniform_like(x: Tensor, *, dtype: int = 0, low: float = 0, high: float = 1, seed: float | None = None) -> Tensor:
-    return random.uniform(_key(seed), x.shape, _type(dtype, x.dtype), low, high)
+    return random.uniform(key_for(seed), x.shape, _type(dtype, x.dtype), low, high)
 
 
 @converts("Bernoulli")
 def bernoulli(p: Tensor, *, dtype: int = 0, seed: float | None = None) -> Tensor:
-    return random.bernoulli(_key(seed), p).astype(_type(dtype, p.dtype))
+    return random.bernoulli(key_for(seed), p).astype(_type(dtype, p.dtype))
 
 
 @converts("Dropout")
@@ -64,7 +59,7 @@ def dropout(
     if training is not None and static(training, "training_mode").any():
         values = numbers(x)
         share = ops.asarray(0.5) if ratio is None else ops.widened(ops.reshape(numbers(ratio), ()))
-        kept = random.uniform(_key(seed), x.shape, dtypes.float32) >= share
+        kept = random.uniform(key_for(seed), x.shape, dtypes.float32) >= share
         values = ops.where(kept, ops.widened(values) / (1 - share), 0)
         y = values.astype(x.dtype) if isinstance(x, Tensor) else narrowed(values, x.dtype, opset=opset)
     return [y, kept if opset >= 10 else kept.astype(x.dtype)]
@@ -74,6 +69,6 @@ def dropout(
 def multinomial(logits: Tensor, *, dtype: int = _INT32, sample_size: int = 1, seed: float | None = None) -> Tensor:
     if logits.ndim != 2:
         raise ops.complain("Multinomial", "logits of shape [batch, classes]", logits.type)
-    return random.categorical(_key(seed), logits[:, None], shape=(logits.shape[0], sample_size)).astype(
+    return random.categorical(key_for(seed), logits[:, None], shape=(logits.shape[0], sample_size)).astype(
         _type(dtype, dtypes.int32)
     )

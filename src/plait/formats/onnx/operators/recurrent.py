@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from plait import ops
-from plait.formats.onnx.arguments import chosen, require_length, require_rank
+from plait.formats.onnx.arguments import checked_lengths, chosen, require_length, require_rank
 from plait.formats.onnx.converters import CONVERTERS, converts
 from plait.formats.onnx.operators.loops import Tensors
 from plait.ops import Complaint, Tensor
@@ -148,7 +148,8 @@ def layer(
     biases = by_way("B", biases, 2 * width)
     given = (ops.moveaxis(s, 0, 1) if layout and s is not None else s for s in (first_h, first_c)[: kind.states])
     firsts = [by_way("the initial state", state, batch, hidden) for state in given]
-    lengths = None if lengths is None else ops.reshape(lengths, (batch,))
+    if lengths is not None:
+        lengths = checked_lengths(name, "sequence_lens", ops.reshape(lengths, (batch,)), x.shape[0])
     # The default in RNN's schema names two activations, even for one direction.
     names = (activations[:ways] if each == 1 else activations) or kind.activations * ways
     require_length(name, "activations", names, each * ways)

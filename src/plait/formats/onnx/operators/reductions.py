@@ -31,10 +31,16 @@ def _mean(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return ops.truncate_divide(_sum(wide, axes), sizes.product(x.shape[axis] for axis in axes))
 
 
+def root(squares: Tensor) -> Tensor:
+    """The square root that ends a norm, with the subgradient 0 at zero."""
+    is_zero = squares == 0
+    return ops.where(is_zero, 0, ops.sqrt(ops.where(is_zero, 1, squares)))
+
+
 def euclidean_norm(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     # The squares of float32 values overflow and underflow long before the norm does.
     wide = x.astype(dtypes.float32 if x.dtype == dtypes.float16 else dtypes.float64)
-    return ops.sqrt(_sum(_square(wide), axes)).astype(x.dtype)
+    return root(_sum(_square(wide), axes)).astype(x.dtype)
 
 
 _REDUCTIONS: dict[str, Reduction] = {

@@ -19,6 +19,13 @@ TRANSFORMS = (
 ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 # Up to this many taps are separate lookups, which fuse into one loop. More become an axis that is summed.
 _MOST_UNROLLED = 4
+#: The methods that are PyTorch's "nearest" and "nearest-exact". Each with where in an element it samples, and how near
+#: to a tie onnxruntime 1.32 takes for one.
+_PYTORCH_NEAREST = {
+    ("asymmetric", "floor"): (0.0, 0.0),
+    ("asymmetric", "by_direction"): (0.0, 0.0),
+    ("half_pixel", "round_prefer_ceil"): (0.5, 1e-6),
+}
 
 
 class Method(NamedTuple):
@@ -119,11 +126,46 @@ def _places(stretch: Stretch, old: Size, transform: str) -> Tensor:
 
 
 def _nearest(stretch: Stretch, old: Size, method: Method) -> Tensor:
-    """The index of the element to repeat. Where the scale is a ratio, integers keep ties exact."""
+    """The index of the element to repeat.
+
+    In float32, onnxruntime divides by the scale and PyTorch multiplies by its inverse, so each misses some ties. Where
+    both miss one, as at element 135 from 14 to 270, a model was trained and tested so, and their answer stands.
+    """
+    exact = _exact_nearest(stretch, old, method)
+    convention = _PYTORCH_NEAREST.get((method.transform, method.rounding))
+    if convention is None or _is_exact_in_float32(stretch):
+        return exact
+    offset, tolerance = convention
+    if isinstance(stretch.scale, Tensor):
+        scale, inverse = stretch.scale.astype(dtypes.float32), (1 / stretch.factor).astype(dtypes.float32)
+    else:
+        up, down = (ops.asarray(size, dtypes.float32) for size in stretch.scale)
+        scale, inverse = up / down, down / up
+    steps = ops.iota(stretch.length).astype(dtypes.float32) + offset
+    divided = clamped(ops.floor((steps / scale).astype(dtypes.float64) + tolerance), old)
+    multiplied = clamped(ops.floor(steps * inverse), old)
+    is_shared = divided == multiplied
+    if method.rounding == "by_direction":
+        is_shared = is_shared & (scale >= 1)
+    return ops.where(is_shared, divided, exact)
+
+
+def _is_exact_in_float32(stretch: Stretch) -> bool:
+    """Whether the scale or its inverse is."""
+    if isinstance(stretch.scale, Tensor):
+        return False
+    up, down = stretch.scale
+    if isinstance(up, int) and isinstance(down, int) and (common := math.gcd(up, down)):
+        up, down = up // common, down // common
+    return any(isinstance(size, int) and size.bit_count() <= 1 for size in (up, down))
+
+
+def _exact_nearest(stretch: Stretch, old: Size, method: Method) -> Tensor:
+    """The index that the standard gives. Where the scale is a ratio, integers keep ties exact."""
     rounding, steps = method.rounding, ops.iota(stretch.length)
     if rounding == "by_direction":
         if (factor := ops.known(stretch.factor)) is None:
-            up, down = (_nearest(stretch, old, method._replace(rounding=way)) for way in ("ceil", "floor"))
+            up, down = (_exact_nearest(stretch, old, method._replace(rounding=way)) for way in ("ceil", "floor"))
             return ops.where(stretch.factor < 1, up, down)
         rounding = "ceil" if factor < 1 else "floor"
     if line := _line(stretch, old, method.transform):

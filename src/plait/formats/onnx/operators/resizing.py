@@ -30,7 +30,8 @@ def upsample_by_attribute(x: Tensor, *, scales: Sequence[float], mode: str = "ne
 @converts("Upsample", since=9)
 def upsample(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
     mode = chosen("Resize", "mode", mode.replace("bilinear", "linear"), ("nearest", "linear"))
-    return resample(x, _by_scales(x, range(x.ndim), scales), Method(mode, "asymmetric", "by_direction"))
+    stretches = _unless_same_shape(x, _by_scales(x, range(x.ndim), scales))
+    return resample(x, stretches, Method(mode, "asymmetric", "by_direction"))
 
 
 @converts("Resize", since=11)
@@ -63,6 +64,9 @@ def resize(
     roi, scales, lengths = (None if t is None or t.size == 0 else t for t in (roi, scales, lengths))
     if scales is not None and lengths is None:
         stretches = _by_scales(x, axes, scales)
+        # PyTorch's plain cubic filter heeds the scales in any case, as the standard does.
+        if (mode != "cubic" or antialias) and method.transform != "tf_crop_and_resize":
+            stretches = _unless_same_shape(x, stretches)
     elif lengths is not None and scales is None:
         stretches = _by_lengths(x, axes, as_sizes(lengths, "sizes"), keep_aspect_ratio_policy)
     else:
@@ -91,6 +95,22 @@ def _scaled(axis: int, length: Size, factor: float | Tensor) -> Stretch:
     scale = ops.asarray(factor)
     scaled = ops.where(scale > 0, scale * length, -1).astype(dtypes.int64)
     return Stretch(axis, ops.as_size(scaled, "resized"), scale)
+
+
+def _unless_same_shape(x: Tensor, stretches: list[Stretch]) -> list[Stretch]:
+    """PyTorch and onnxruntime both copy a tensor whose whole shape stays, as 5 by 5 does under a scale of 1.1."""
+    factors = [ops.known(stretch.factor) for stretch in stretches]
+    if any(factor is not None and not 1 <= factor < 2 for factor in factors):
+        return stretches
+    unchanged = (ops.asarray(stretch.length) == x.shape[stretch.axis] for stretch in stretches)
+    is_same = reduce(ops.bitwise_and, unchanged, ops.asarray(True))
+    if (answer := ops.known(is_same)) is not None:
+        return [] if answer else stretches
+    # From 1.5 on only a length of 1 stays, and no scale has a bearing on that.
+    return [
+        stretch._replace(scale=ops.where(is_same, 1, stretch.factor)) if factor is None or 1 < factor < 1.5 else stretch
+        for stretch, factor in zip(stretches, factors, strict=True)
+    ]
 
 
 def _by_lengths(x: Tensor, axes: Sequence[int], lengths: Sequence[Size], policy: str) -> list[Stretch]:

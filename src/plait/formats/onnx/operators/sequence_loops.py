@@ -11,6 +11,7 @@ from plait import ops
 from plait.errors import DTypeError, Error, FormatError
 from plait.formats.onnx.arguments import static, static_int
 from plait.formats.onnx.converters import Subgraph, converts, tensors_from
+from plait.formats.onnx.draws import iterating
 from plait.formats.onnx.element_types import carrier
 from plait.formats.onnx.operators.loops import Tensors, loop
 from plait.formats.onnx.operators.sequences import MOST_ITEMS, RaggedError, join
@@ -47,7 +48,8 @@ class _FlatTurn:
 
     def __call__(self, number: Tensor, going: Tensor, *tensors: Tensor) -> Tensors:
         old = self._merged(unflattened(tensors, self._forms), lambda i, x: Growing((), x.dtype, (id(self), i)))
-        again, new, collected = _parts(self._body(number, going, *old), len(old))
+        with iterating(number):
+            again, new, collected = _parts(self._body(number, going, *old), len(old))
         kept, forms = flattened(x for i, x in enumerate(new) if i not in self.sequences)
         if forms != self._forms:
             raise ops.complain("Loop", "each carried value to keep its type", "one that changes", kind=DTypeError)
@@ -114,7 +116,9 @@ def _unrolled(limit: Tensor | None, going: Tensor | None, carry: Sequence[Value]
     while (most is None or len(turns) < most) and (going is None or not heeded or static(going, "a condition")):
         if len(turns) == MOST_ITEMS:
             raise ops.complain("Loop", f"at most {MOST_ITEMS} turns where it must be unrolled", "more")
-        going, carry, collected = _parts(body(ops.asarray(len(turns)), ops.asarray(True), *carry), len(carry))
+        number = ops.asarray(len(turns))
+        with iterating(number):
+            going, carry, collected = _parts(body(number, ops.asarray(True), *carry), len(carry))
         turns.append(collected)
     if not turns:
         return [*carry, *map(_no_rows, body.source.outputs[1 + len(carry) :])]

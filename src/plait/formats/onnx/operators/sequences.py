@@ -10,6 +10,7 @@ from plait import ops
 from plait.errors import ArgumentError, DTypeError, OutOfRangeError
 from plait.formats.onnx.arguments import NotYetKnownError, any_named_type, as_sizes, one_size, static_int
 from plait.formats.onnx.converters import Subgraph, converts, tensors_from
+from plait.formats.onnx.draws import iterating
 from plait.formats.onnx.element_types import spelt
 from plait.formats.onnx.source import Declaration
 from plait.formats.onnx.values import (
@@ -173,10 +174,10 @@ def map_items(first: AnySequence, *others: AnySequence | AnyTensor, body: Subgra
         raise ops.complain("SequenceMap", "sequences of one length", *lengths)
     if not lengths[0]:
         return [Listed((), item.dtype or first.dtype) for item in body.source.outputs]
-    results = [
-        tensors_from("SequenceMap", body(*(x[i] if isinstance(x, tuple) else x for x in operands)))
-        for i in range(lengths[0])
-    ]
+    results = []
+    for i in range(lengths[0]):
+        with iterating(ops.asarray(i)):
+            results.append(tensors_from("SequenceMap", body(*(x[i] if isinstance(x, tuple) else x for x in operands))))
     return [construct(*column) for column in zip(*results, strict=True)]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.onnx.arguments import as_sizes, chosen, require_length, static_ints
+from plait.formats.onnx.arguments import as_sizes, chosen, require_length, require_one_type, static_ints
 from plait.formats.onnx.converters import converts
 from plait.ir import sizes
 from plait.ir.sizes import Size
@@ -75,6 +75,7 @@ def split(
 
 @converts("Concat")
 def concat(*pieces: Tensor, axis: int = 1) -> Tensor:
+    require_one_type("Concat", *pieces)
     return ops.concat(pieces, axis)
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from plait import ops
-from plait.formats.onnx.arguments import chosen, require_at_least, require_rank, rounding_once
+from plait.formats.onnx.arguments import chosen, from_start, require_at_least, require_rank, rounding_once
 from plait.formats.onnx.converters import converts
 from plait.formats.onnx.operators.convolution import biased, conformed
 from plait.formats.onnx.operators.sampling import clamped, cubic, real, tent
@@ -157,7 +157,8 @@ def roi_align(
     counted = down_counts[:, :, :, None, None] & across_counts[:, None, None]
     shape = (count, *down.shape[1:], *across.shape[1:])
     # The images are stacked as one more axis, so that none is copied for each box.
-    which = ops.checked(ops.reshape(images, (count, 1, 1, 1, 1)), x.shape[0]).astype(x.dtype)
+    images = ops.checked(from_start(images, x.shape[0]), x.shape[0])
+    which = ops.reshape(images, (count, 1, 1, 1, 1)).astype(x.dtype)
     taps = [_taps(ops.reshape(ops.broadcast_to(which, shape), (1, sizes.product(shape))), "nearest")]
     for places, length in ((down[:, :, :, None, None], x.shape[2]), (across[:, None, None], x.shape[3])):
         # Up to one pixel outside, the edge is repeated; further out, the image is zero.

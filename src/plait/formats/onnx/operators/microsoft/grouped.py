@@ -4,12 +4,12 @@ import numpy as np
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.onnx.arguments import chosen, one_size, require_at_least, require_rank
+from plait.formats.onnx.arguments import checked_lengths, chosen, one_size, require_at_least, require_rank
 from plait.formats.onnx.operators.attention import attention, by_head, heads_joined, rotary_embedding, update_cache
 from plait.formats.onnx.operators.microsoft.attention import STANDARD_OPSET
 from plait.formats.onnx.operators.microsoft.domain import converts, refuse
 from plait.formats.onnx.operators.normalization import rms_normalization
-from plait.ir import dtypes, sizes
+from plait.ir import sizes
 from plait.ir.sizes import Size
 from plait.ops import Padding, Tensor
 
@@ -114,7 +114,7 @@ def group_query_attention(
     )
 
     length, total = q.shape[2], one_size(total_length, "total_sequence_length")
-    ends = ops.reshape(last_positions, q.shape[:1]).astype(dtypes.int64) + 1
+    ends = checked_lengths(name, "seqlens_k", ops.reshape(last_positions, q.shape[:1]), total - 1) + 1
     # A prompt that is padded at its end is shorter than its tensor, and starts at 0 like the others.
     starts = ops.maximum(ends - length, 0)
     places = starts[:, None] + ops.iota(length)

@@ -1,7 +1,7 @@
 """Layer normalisations that include the sum before them."""
 
 from plait import ops
-from plait.formats.onnx.arguments import chosen, require_rank
+from plait.formats.onnx.arguments import chosen, from_start, require_rank
 from plait.formats.onnx.operators.microsoft.domain import converts, plus, refuse
 from plait.formats.onnx.operators.normalization import layer_normalization, rms_normalization
 from plait.ir import dtypes
@@ -33,6 +33,11 @@ def skip_rms_normalization(
     return [y.astype(x.dtype), ops.full(inverse.shape, 0, inverse.dtype), inverse, total.astype(x.dtype)]
 
 
+def _embedded(table: Tensor, ids: Tensor) -> Tensor:
+    require_rank("EmbedLayerNormalization", table, 2, 2)
+    return ops.take(table, from_start(ids, table.shape[0]))
+
+
 @converts("EmbedLayerNormalization")
 def embed_layer_normalization(
     ids: Tensor,
@@ -52,10 +57,10 @@ def embed_layer_normalization(
     name = "EmbedLayerNormalization"
     require_rank(name, ids, 2, 2)
     chosen(name, "mask_index_type", str(mask_index_type), ("0", "1"))
-    total = ops.widened(ops.take(word_table, ids))
-    total = plus(total, ops.take(position_table, ops.iota(ids.shape[1]) if positions is None else positions))
+    total = ops.widened(_embedded(word_table, ids))
+    total = plus(total, _embedded(position_table, ops.iota(ids.shape[1]) if positions is None else positions))
     if segment_ids is not None and segment_table is not None:
-        total = plus(total, ops.take(segment_table, segment_ids))
+        total = plus(total, _embedded(segment_table, segment_ids))
     else:
         refuse(f"{name} with half of its segment inputs", segment_ids=segment_ids, segment_embedding=segment_table)
     (y,) = layer_normalization(total, scale, shift, epsilon=epsilon, outputs=1)
