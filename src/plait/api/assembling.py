@@ -23,7 +23,7 @@ from plait.formats.onnx.importer import (
     may_make_strings,
 )
 from plait.formats.onnx.inference import with_implied_shapes
-from plait.formats.onnx.parameters import parameters_in
+from plait.formats.onnx.parameters import Weights, weights_in
 from plait.formats.onnx.source import Declaration, Initializer, Metadata, SourceGraph
 from plait.formats.onnx.values import Form, tensor_type
 from plait.ir.dtypes import Array
@@ -42,7 +42,7 @@ class Loaded(NamedTuple):
     general: Imported | None
     #: False if other files, or functions that the user has registered, have gone into it.
     is_self_contained: bool
-    learnt: Mapping[Initializer, Sequence[str]]
+    weights: Weights
 
 
 def with_general_graph(source: SourceGraph, metadata: Metadata, is_self_contained: bool = True) -> Loaded:
@@ -55,7 +55,7 @@ def with_general_graph(source: SourceGraph, metadata: Metadata, is_self_containe
     except ShapeError:
         # A label may falsely say that two sizes are equal.
         general = _general_graph(source, {item.name: declared_port(item, None) for item in source.inputs})
-    return Loaded(source, metadata, inputs, outputs, general, is_self_contained, parameters_in(source))
+    return Loaded(source, metadata, inputs, outputs, general, is_self_contained, weights_in(source))
 
 
 def _general_graph(source: SourceGraph, inputs: Mapping[str, Port]) -> Imported | None:
@@ -72,7 +72,7 @@ def _general_graph(source: SourceGraph, inputs: Mapping[str, Port]) -> Imported 
 def assembled(loaded: Loaded) -> Model:
     source, inputs, outputs, general = loaded.source, loaded.inputs, loaded.outputs, None
     stored = [item for graph in every_graph(source) for item in graph.initializers.values() if is_weight(item)]
-    learnt = loaded.learnt
+    learnt, users = loaded.weights
     parameters = {item: (Parameter if item in learnt else Variable)(ops.constant(item.array)) for item in stored}
     file = File(source, parameters)
     if loaded.general:
@@ -92,7 +92,7 @@ def assembled(loaded: Loaded) -> Model:
     else:
         variants = Boundary(loaded.inputs, general, partial(_build, file), file)
     return Model(
-        inputs, outputs, weights, variants, loaded.metadata, {parameters[x]: users for x, users in learnt.items()}
+        inputs, outputs, weights, variants, loaded.metadata, {parameters[x]: names for x, names in users.items()}
     )
 
 

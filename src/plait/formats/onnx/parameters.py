@@ -10,11 +10,12 @@ from __future__ import annotations
 import math
 import re
 from collections import ChainMap, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
 
+from plait.formats.onnx.filters import is_fixed_kernel, is_fixed_transform
 from plait.formats.onnx.importer import is_weight
 from plait.formats.onnx.source import Initializer, SourceGraph, SourceNode
 from plait.ir import dtypes
@@ -29,9 +30,10 @@ _PASSING = {
 }
 #: Operators that read no element of a tensor that they do not hand on.
 _BLIND = frozenset({"CastLike", "EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size"})
-_PRODUCTS = frozenset({"Conv", "ConvTranspose", "DeformConv", "Einsum", "FusedConv", "FusedGemm", "Gemm", "MatMul"})
+_CONVOLUTIONS = frozenset({"Conv", "ConvTranspose", "FusedConv"})
+_PRODUCTS = _CONVOLUTIONS | {"DeformConv", "Einsum", "FusedGemm", "FusedMatMul", "Gemm", "MatMul"}
 #: Operators whose stored inputs are learnt, whatever they hold, unless `_STRUCTURAL` names them.
-_LEARNING = _PRODUCTS | {"GRU", "LSTM", "PRelu", "RNN"}
+_LEARNING = frozenset({"GRU", "LSTM", "PRelu", "RNN"})
 #: The inputs that are settings, statistics, masks or scales.
 _STRUCTURAL = {
     **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min", "Mod", "Where"], _ALL),
@@ -47,22 +49,37 @@ _STRUCTURAL = {
 #: A product with a result of one of these is a change of scale.
 _QUANTIZED = frozenset({"ConvInteger", "DynamicQuantizeLinear", "MatMulInteger"})
 _WEIGHT_NAME = re.compile(r"(^|[._/])(w|b|weight|bias|gamma|beta)(_?\d+)?$", re.IGNORECASE)
+_STATISTIC_NAME = re.compile(r"(^|[._/])i?(means?|stds?|stddev|cmvn)(_inv|_?\d+)?$", re.IGNORECASE)
+#: The means and deviations of ImageNet, of CLIP, of Caffe's ImageNet, and of a range from -1 to 1.
+_IMAGE_STATISTICS = (
+    ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
+    ((123.68 / 255, 116.779 / 255, 103.939 / 255), (58.393 / 255, 57.12 / 255, 57.375 / 255)),
+    ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),
+)
 # What is added to a score to rule it out is at most this.
 _RULED_OUT = -1e4
 # A look at this many elements is enough to acquit nearly every weight.
 _GLANCE = 64
 
 
-def parameters_in(source: SourceGraph) -> dict[Initializer, list[str]]:
-    """The learnt tensors, each with the names of the nodes that use it."""
+class Weights(NamedTuple):
+    learnt: Set[Initializer]
+    #: The names of the nodes that use each stored tensor, learnt or not.
+    users: Mapping[Initializer, Sequence[str]]
+
+
+def weights_in(source: SourceGraph) -> Weights:
     flow = _Flow(source)
-    found = {}
+    learnt, users = set(), {}
     for item in (item for item in flow.stored if is_weight(item) and item.array.size):
         uses = list(flow.uses(item))
-        ends = [use for use in uses if not use.passes and use.node.op_type not in _BLIND]
-        if ends and not any(map(flow.is_structural, ends)) and any(flow.is_learnt(item, use) for use in ends):
-            found[item] = list(dict.fromkeys(use.node.name for use in uses))
-    return found
+        users[item] = list(dict.fromkeys(use.node.name for use in uses))
+        ends = [use for use in uses if use.reads]
+        with np.errstate(all="ignore"):  # A tensor may hold infinities.
+            if ends and not any(map(flow.is_structural, ends)) and any(flow.is_learnt(item, use) for use in ends):
+                learnt.add(item)
+    return Weights(learnt - flow.input_statistics(source, learnt), users)
 
 
 class _Use(NamedTuple):
@@ -72,6 +89,10 @@ class _Use(NamedTuple):
     @property
     def passes(self) -> bool:
         return self.position in _PASSING.get(self.node.op_type, ())
+
+    @property
+    def reads(self) -> bool:
+        return not self.passes and self.node.op_type not in _BLIND
 
 
 #: What a name stands for: a stored tensor, the results of a node, or an input.
@@ -95,9 +116,8 @@ class _Flow:
             self._makers[node] = [scope.get(name) if name else None for name in node.inputs]
             for position, maker in enumerate(self._makers[node]):
                 self._readers[maker].append(_Use(node, position))
-            for attr in node.attrs.values():
-                if isinstance(attr, SourceGraph):
-                    self._add(attr, scope)
+            for subgraph in node.subgraphs.values():
+                self._add(subgraph, scope)
             own.update(dict.fromkeys(node.outputs, node))
 
     def uses(self, maker: _Maker) -> Iterator[_Use]:
@@ -124,13 +144,61 @@ class _Flow:
 
     def is_learnt(self, item: Initializer, use: _Use) -> bool:
         array, op_type = item.array, use.node.op_type
+        if op_type in _CONVOLUTIONS and use.position == 1 and is_fixed_kernel(array):
+            return False
+        if op_type in _PRODUCTS:
+            return not is_fixed_transform(array)
         if op_type in _LEARNING or op_type.endswith("Normalization"):
-            return not _is_fourier_basis(array)
+            return True
         if array.size == 1:
             # One number is a constant of some formula, unless it is a layer's only bias, or is called a weight.
             is_bias = op_type == "Add" and any(map(self._is_layer, self._sources(use.node)))
             return is_bias or _WEIGHT_NAME.search(item.name) is not None
-        return not _is_mask(array) and not _is_table_of_waves(array)
+        return not (_is_mask(array) or _is_table_of_waves(array) or is_fixed_transform(array))
+
+    def input_statistics(self, source: SourceGraph, learnt: Set[Initializer]) -> set[Initializer]:
+        """Those of `learnt` that only standardise the data, before any layer has seen it."""
+        statistics: set[Initializer] = set()
+        #: The nodes whose results depend on something learnt.
+        later: set[_Maker] = set()
+        for node in source.nodes:
+            sources = self._sources(node)
+            weights = {x for x in sources if isinstance(x, Initializer) and x in learnt}
+            if node.subgraphs or later.intersection(sources):
+                later.add(node)
+            elif len(weights) == 1 and self._standardises(node, *weights):
+                statistics |= weights
+            elif weights:
+                later.add(node)
+        return statistics
+
+    def _standardises(self, node: SourceNode, item: Initializer) -> bool:
+        if node.op_type not in ("Add", "Mul") or _WEIGHT_NAME.search(item.name):
+            return False
+        if any(use.reads and use.node is not node for use in self.uses(item)):
+            return False
+        if _STATISTIC_NAME.search(item.name) or _is_image_statistic(item.array):
+            return True
+        # A layer scales and then shifts. Standardising shifts, and then scales.
+        if node.op_type == "Add":
+            readers = [use.node for use in self.uses(node) if use.reads]
+            return len(readers) == 1 and self._is_division_by_deviation(readers[0])
+        return self._is_division_by_deviation(node)
+
+    def _is_division_by_deviation(self, node: SourceNode) -> bool:
+        """Whether it scales what has just been shifted, by stored positive numbers, and no bias follows."""
+        if node.op_type not in ("Mul", "Div") or (factor := self._stored_operand(node)) is None:
+            return False
+        shifts = (x for x in self._sources(node) if isinstance(x, SourceNode) and x.op_type in ("Add", "Sub"))
+        is_centred = any((mean := self._stored_operand(x)) and mean.array.size > 1 for x in shifts)
+        has_bias = any(use.node.op_type == "Add" and self._stored_operand(use.node) for use in self.uses(node))
+        is_deviation = factor.array.size > 1 and (factor.array > 0).all() and (factor.array != 1).any()
+        return bool(is_centred and is_deviation and not has_bias)
+
+    def _stored_operand(self, node: SourceNode) -> Initializer | None:
+        """The node's one stored tensor of floats, unless that is called a weight."""
+        stored = [x for x in self._sources(node) if isinstance(x, Initializer) and is_weight(x)]
+        return stored[0] if len(stored) == 1 and not _WEIGHT_NAME.search(stored[0].name) else None
 
     def _sources(self, node: SourceNode) -> list[_Maker]:
         """Where the elements of each input come from, before the nodes that only move them."""
@@ -156,14 +224,18 @@ def _is_mask(array: Array) -> bool:
     return values == [0, 1] or (values[0] <= _RULED_OUT and values[1:] in ([], [0]))
 
 
-def _is_fourier_basis(array: Array) -> bool:
-    """Filters of rising frequency under one window, as in a spectrogram: the first two give the third."""
-    filters = np.squeeze(array)
-    if filters.ndim != 2 or min(filters.shape) < 4:
+def _is_image_statistic(array: Array) -> bool:
+    """A published mean or deviation of colours, as a term or a factor: for pixels up to 1 or 255, as RGB or BGR."""
+    if array.size != 3:
         return False
-    first, second, third = filters[:3].astype(dtypes.float64)
-    turn = np.cos(2 * np.pi * np.arange(len(first)) / len(first))
-    return bool(abs(2 * turn * second - first - third).max() < 2**-7 * abs(second).max())
+    values = array.reshape(3).astype(dtypes.float64)
+    forms = (
+        form
+        for mean, deviation in np.array(_IMAGE_STATISTICS)
+        for top in (1, 255)
+        for form in (-mean * top, 1 / (deviation * top), -mean / deviation, np.full(3, 1 / 255))
+    )
+    return any(np.allclose(order, form, rtol=2**-8, atol=0) for form in forms for order in (values, values[::-1]))
 
 
 def _is_table_of_waves(array: Array) -> bool:
