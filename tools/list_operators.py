@@ -39,6 +39,14 @@ any other operator that the standard defines by one function body made of these.
 
 An operator is accepted from the first opset listed. At each later one listed, another converter takes over. An
 attribute that is not listed, or that the model's opset lacks, is refused and never ignored.
+
+A random operator with a `seed` is a function of its inputs: it gives the same numbers in every run and every process,
+whereas onnxruntime's go on through a sequence from run to run. Without a seed they are new in each run. Either way,
+each iteration of a loop draws afresh.
+
+Where PyTorch and onnxruntime agree on a `Resize`, so does plait: scales that keep the whole shape give a copy, except
+with the plain cubic filter, and a nearest neighbour is the one that both find in float32. Elsewhere it follows the
+standard.
 """
 _TYPES = {"f": "float", "u": "uint8", "n": "int32", "i": "int64", "b": "bool", "s": "string"}
 # By the kind of element: indices are 0, and conditions true.

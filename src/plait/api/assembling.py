@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 from typing import NamedTuple
 
 from plait import ops
@@ -11,8 +12,9 @@ from plait.api.boundary import Boundary, usual_forms
 from plait.api.containers import port_of
 from plait.api.inputs import Container, Port, Unranked, is_plain
 from plait.api.model import Model
+from plait.api.train_mode import TrainMode
 from plait.api.variants import File, Variant, Variants
-from plait.errors import FormatError, ShapeError
+from plait.errors import ArgumentError, FormatError, ShapeError
 from plait.formats.onnx.element_types import carrier
 from plait.formats.onnx.importer import (
     Imported,
@@ -69,11 +71,14 @@ def _general_graph(source: SourceGraph, inputs: Mapping[str, Port]) -> Imported 
     return None
 
 
-def assembled(loaded: Loaded) -> Model:
+def assembled(loaded: Loaded, variables: Mapping[Initializer, Variable] = MappingProxyType({})) -> Model:
+    """The model. It takes on `variables` for the weights that have one."""
     source, inputs, outputs, general = loaded.source, loaded.inputs, loaded.outputs, None
     stored = [item for graph in every_graph(source) for item in graph.initializers.values() if is_weight(item)]
     learnt, users = loaded.weights
-    parameters = {item: (Parameter if item in learnt else Variable)(ops.constant(item.array)) for item in stored}
+    parameters = {
+        item: variables[item] if item in variables else _variable(item in learnt, item.array) for item in stored
+    }
     file = File(source, parameters)
     if loaded.general:
         general, used = _variant(file, loaded.general), set(loaded.general.weights)
@@ -94,6 +99,37 @@ def assembled(loaded: Loaded) -> Model:
     return Model(
         inputs, outputs, weights, variants, loaded.metadata, {parameters[x]: names for x, names in users.items()}
     )
+
+
+def _variable(is_learnt: bool, array: Array) -> Variable:
+    return (Parameter if is_learnt else Variable)(ops.constant(array))
+
+
+def in_both_modes(file: File, metadata: Metadata, *, dropout: bool, batch_norm: bool) -> tuple[Model, TrainMode | None]:
+    """The file in eval mode, and what it computes in train mode. They share its variables."""
+    from plait.formats.onnx import modes  # It imports all the converters.
+
+    wanted = {kind for kind, is_wanted in ((modes.DROPOUT, dropout), (modes.BATCH_NORM, batch_norm)) if is_wanted}
+    kinds = wanted & modes.kinds_in(file.graph)
+    if wanted and not kinds:
+        raise ArgumentError(
+            f"the model has no {' or '.join(sorted(wanted))} node, so train mode would change nothing.\n"
+            "  An export in eval mode drops dropout, and folds batch normalisation into convolutions.\n"
+            "  Export the network in train mode, without constant folding."
+        )
+    arrays = {item: x.value.compute() for item, x in file.weights.items()}
+    loaded = with_general_graph(modes.inference_form(file.graph, arrays), metadata)
+    # A tensor that was stored once for a scale and a variance turns out to be a parameter.
+    promoted = {item for item in loaded.weights.learnt & arrays.keys() if not isinstance(file.weights[item], Parameter)}
+    model = assembled(loaded, {**file.weights, **{item: _variable(True, arrays[item]) for item in promoted}})
+    if not kinds:
+        return model, None
+    own = model._variants.file
+    assert own is not None
+    form = modes.training_form(own.graph, kinds)
+    variants = assembled(with_general_graph(form.graph, metadata), own.weights)._variants
+    variants.file = None  # It is not for saving.
+    return model, TrainMode(variants, tuple(own.weights[item] for item in form.statistics), form.draws, variants)
 
 
 def _build(file: File, forms: Sequence[Form], types: Sequence[TensorType], values: Mapping[str, Array]) -> Variant:

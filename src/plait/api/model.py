@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -26,9 +26,10 @@ from plait.api.inputs import (
     require_same_kind,
 )
 from plait.api.outlines import Outlining
+from plait.api.train_mode import TrainMode
 from plait.api.variants import Variant, Variants
 from plait.cache.entries import atoms_in
-from plait.errors import ArgumentError, DTypeError
+from plait.errors import ArgumentError, DTypeError, UnsupportedError
 from plait.formats.onnx.source import Metadata
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
@@ -38,7 +39,7 @@ from plait.ops.interpreter import interpret, noting_slowness
 from plait.ops.tracing import current_trace, instantiate
 from plait.ops.walking import inline
 from plait.state.module import Module, frozen_like
-from plait.state.variable import Variable, epoch, setting
+from plait.state.variable import Parameter, Variable, advance_epoch, epoch, setting
 from plait.transforms.precision import saturated, with_floats
 
 _AS_FUNCTION = "a call of a model, unlike its run,"
@@ -52,6 +53,7 @@ class Model(Module):
 
     inputs: dict[str, Port]
     outputs: dict[str, Port]
+    _train_mode: TrainMode | None = None
 
     def __init__(
         self,
@@ -96,10 +98,33 @@ class Model(Module):
         """Puts these low-rank adapters in the place of any that it has."""
         weights, variants, users = self._unadapted
         self._variants = variants.adapted(adapters) if adapters else variants
+        self._train_mode = self._train_mode and self._train_mode.adapted(adapters)
         self._adapters, self._weights, self._users, self._compiled = adapters, dict(weights), dict(users), None
         for name, matrix in weights.items():
             for key, factor in adapters[matrix].parameters().items() if matrix in adapters else ():
                 self._weights[f"{name}.lora.{key}"], self._users[factor] = factor, users.get(matrix, ())
+
+    def enable_train_mode(self, *, dropout: bool = True, batch_norm: bool = True) -> Self:
+        """Makes the file's Dropout and BatchNormalization nodes follow `training` in a call, as layers do.
+
+        All else, such as `run` and `save`, has them in eval mode from now on, whichever mode the file was exported in.
+        """
+        from plait.api.assembling import in_both_modes  # It imports this module.
+
+        weights, variants, _ = self._unadapted
+        if variants.file is None:
+            raise UnsupportedError(
+                "enable_train_mode needs the nodes of a file, which this model no longer has.\n"
+                "  Call it on what plait.load returns, before astype."
+            )
+        was_frozen = all(x in self._frozen for x in weights.values() if isinstance(x, Parameter))
+        model, self._train_mode = in_both_modes(variants.file, self._metadata, dropout=dropout, batch_norm=batch_norm)
+        self.inputs, self.outputs, self._unadapted = model.inputs, model.outputs, model._unadapted
+        self._adapt(self._adapters)
+        if was_frozen and self._frozen:
+            self._frozen |= set(model.parameters().values())
+        advance_epoch()
+        return self
 
     def compile(
         self, *, threads: int | None = None, winograd: bool = True, checked: bool = False, device: str = "cpu"
@@ -140,9 +165,10 @@ class Model(Module):
         dtype = dtypes.as_dtype(dtype)
         if not dtypes.is_float(dtype):
             raise DTypeError(f"a model's floats can become only other floats, but got {dtype}.")
+        mode = self._train_mode
         copies = {
             weight: type(weight)(ops.constant(saturated(weight.value.compute(), dtype)))
-            for weight in self._weights.values()
+            for weight in dict.fromkeys([*self._weights.values(), *(mode.statistics if mode else ())])
         }
 
         def converted(ports: Mapping[str, Port]) -> dict[str, Port]:
@@ -150,8 +176,11 @@ class Model(Module):
 
         weights = {name: copies[weight] for name, weight in self._weights.items()}
         users = {copies[weight]: names for weight, names in self._users.items() if weight in copies}
-        variants = self._variants.converted(converted(self._variants.declared), partial(_converted, dtype, copies))
+        ports, convert = converted(self._variants.declared), partial(_converted, dtype, copies)
+        variants = self._variants.converted(ports, convert)
         copy = Model(converted(self.inputs), converted(self.outputs), weights, variants, self._metadata, users)
+        if mode:
+            copy._train_mode, copy.training = mode.converted(ports, convert, copies), self.training
         return frozen_like(self, copy)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
@@ -165,24 +194,30 @@ class Model(Module):
             raise ArgumentError(f"input {quoted(twice.pop())} is given both by position and by name.")
         values = in_order(ports, given | kwargs)
         tensors = [_as_tensor(name, port, value) for (name, port), value in zip(ports.items(), values, strict=True)]
-        if current_trace() is None:
-            with noting_slowness():
-                variant, arrays = _interpreted(self._variants, [x.compute() for x in tensors])
-                results = [ops.constant(array) for array in arrays]
+        if (mode := setting(self, "_train_mode")) and self.training:
+            variant, results = self._call(mode.variants, [*tensors, *mode.seed()])
+            results = mode.settle(results)
         else:
-            variant, results = self._inline(tensors)
+            variant, results = self._call(setting(self, "_variants"), tensors)
         require_plain(_AS_FUNCTION, dict(zip(self.outputs, map(port_of, variant.decoding.forms), strict=False)))
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _inline(self, tensors: Sequence[Tensor]) -> tuple[Variant, list[Tensor]]:
+    def _call(self, variants: Variants, tensors: Sequence[Tensor]) -> tuple[Variant, list[Tensor]]:
+        if current_trace() is not None:
+            return self._inline(variants, tensors)
+        with noting_slowness():
+            variant, arrays = _interpreted(variants, [x.compute() for x in tensors])
+            return variant, [ops.constant(array) for array in arrays]
+
+    def _inline(self, variants: Variants, tensors: Sequence[Tensor]) -> tuple[Variant, list[Tensor]]:
         types = [x.type for x in tensors]
-        variant = setting(self, "_variants").find(types, [partial(_elements, x) for x in tensors])
+        variant = variants.find(types, [partial(_elements, x) for x in tensors])
         graph = instantiate(variant.graph, types)
         complaint = ops.Complaint("the model", describe(self.inputs), tuple(types))
         inputs = [ops.conform(x, type.shape, complaint) for x, type in zip(tensors, graph.input_types, strict=False)]
         results = inline(graph, [*inputs, *(weight.value for weight in variant.weights)])
-        if isinstance(trace := current_trace(), Outlining) and self._variants.file:
-            trace.note(self._variants.file, inputs, results)
+        if isinstance(trace := current_trace(), Outlining) and variants.file:
+            trace.note(variants.file, inputs, results)
         return variant, results
 
 

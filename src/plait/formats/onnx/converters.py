@@ -58,7 +58,7 @@ def table() -> dict[tuple[str, str], dict[int, Converter]]:
 
 
 def converter_for(node: SourceNode) -> Converter | None:
-    return _found(REGISTERED, node) or _found(table(), node)
+    return node.converter or _found(REGISTERED, node) or _found(table(), node)
 
 
 def is_registered(node: SourceNode) -> bool:

@@ -8,6 +8,7 @@ is a function of that or of its seed, and of the iterations that the enclosing l
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import reduce
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -35,17 +36,21 @@ _body: ContextVar[_Body | None] = ContextVar("body", default=None)
 
 def key_for(seed: float | None) -> Tensor:
     """The key of the node that is being built."""
-    body = _body.get()
     if seed is not None:
-        key = random.key(np.float64(seed).view(np.int64))
-    elif body is None:
-        key = random.key(ops.entropy())
-    else:
-        node = blake2b(ascii(current_origin()).encode(), digest_size=8).digest()
-        key = random.fold_in(random.key(body.entropy), np.frombuffer(node, np.int64).reshape(()))
-    for iteration in body.iterations if body else ():
-        key = random.fold_in(key, iteration)
-    return key
+        return _for_iteration(random.key(np.float64(seed).view(np.int64)))
+    body = _body.get()
+    return random.key(ops.entropy()) if body is None else key_from(body.entropy)
+
+
+def key_from(entropy: Tensor) -> Tensor:
+    """The same, from an integer that other nodes draw on too. Their names tell them apart."""
+    node = blake2b(ascii(current_origin()).encode(), digest_size=8).digest()
+    return _for_iteration(random.fold_in(random.key(entropy), np.frombuffer(node, np.int64).reshape(())))
+
+
+def _for_iteration(key: Tensor) -> Tensor:
+    body = _body.get()
+    return reduce(random.fold_in, body.iterations if body else (), key)
 
 
 def draws(graph: SourceGraph) -> bool:

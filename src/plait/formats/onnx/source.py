@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,6 +75,8 @@ class SourceNode:
     outputs: tuple[str, ...]
     #: Numbers, strings, arrays, `SourceGraph`s, and tuples of them.
     attrs: Mapping[str, Any]
+    #: For a node that plait has put in, what builds it instead of the converter of `op_type`.
+    converter: Callable[..., Any] | None = None
 
     @property
     def subgraphs(self) -> dict[str, SourceGraph]:

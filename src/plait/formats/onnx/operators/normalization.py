@@ -120,6 +120,31 @@ def batch_normalization(
     return [ops.reshape(y, x.shape).astype(x.dtype), *statistics]
 
 
+def learning_batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+) -> list[Tensor]:
+    """In a model that plait trains. The running variance moves as in PyTorch, towards the batch's unbiased one."""
+    require_rank("BatchNormalization", x, 1)
+    count = x.shape[0] * (sizes.product(x.shape[2:]) if spatial else 1)
+    complaint = Complaint("BatchNormalization", "more than one value for each channel in training", (x.type,))
+    ops.require_at_most(2, count, complaint)
+    old_mean, old_variance = ops.widened(mean), ops.widened(variance)
+    y, _, _, batch_mean, batch_variance = batch_normalization(
+        x, scale, bias, old_mean, old_variance, epsilon=epsilon, spatial=spatial, training_mode=1, opset=14, outputs=5
+    )
+    new_mean = old_mean * momentum + batch_mean * (1 - momentum)
+    new_variance = old_variance * momentum + batch_variance * count / (count - 1) * (1 - momentum)
+    return [y, ops.stop_gradient(new_mean).astype(mean.dtype), ops.stop_gradient(new_variance).astype(variance.dtype)]
+
+
 @converts("MeanVarianceNormalization")
 @rounding_once
 def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:

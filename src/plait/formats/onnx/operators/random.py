@@ -4,7 +4,7 @@ import plait.random as random
 from plait import ops
 from plait.formats.onnx.arguments import named_type, static
 from plait.formats.onnx.converters import converts
-from plait.formats.onnx.draws import key_for
+from plait.formats.onnx.draws import key_for, key_from
 from plait.formats.onnx.narrow import narrowed, numbers
 from plait.formats.onnx.values import AnyTensor
 from plait.ir import dtypes
@@ -55,14 +55,28 @@ def dropout_by_attributes(x: Tensor, *, is_test: int = 0, ratio: float = 0.5, op
 def dropout(
     x: AnyTensor, ratio: AnyTensor | None = None, training: Tensor | None = None, *, seed: int | None = None, opset: int
 ) -> list[AnyTensor]:
-    y, kept = x, ops.full(x.shape, True)
     if training is not None and static(training, "training_mode").any():
-        values = numbers(x)
-        share = ops.asarray(0.5) if ratio is None else ops.widened(ops.reshape(numbers(ratio), ()))
-        kept = random.uniform(key_for(seed), x.shape, dtypes.float32) >= share
-        values = ops.where(kept, ops.widened(values) / (1 - share), 0)
-        y = values.astype(x.dtype) if isinstance(x, Tensor) else narrowed(values, x.dtype, opset=opset)
-    return [y, kept if opset >= 10 else kept.astype(x.dtype)]
+        return _dropped(key_for(seed), x, ops.asarray(0.5) if ratio is None else ratio, opset)
+    return [x, _mask(ops.full(x.shape, True), x, opset)]
+
+
+def active_dropout(
+    entropy: Tensor, x: AnyTensor, ratio_input: AnyTensor | None = None, *, ratio: float = 0.5, opset: int
+) -> list[AnyTensor]:
+    """Dropout of any opset in a model that plait trains."""
+    return _dropped(key_from(entropy), x, ops.asarray(ratio) if ratio_input is None else ratio_input, opset)
+
+
+def _dropped(key: Tensor, x: AnyTensor, ratio: AnyTensor, opset: int) -> list[AnyTensor]:
+    share = ops.widened(ops.reshape(numbers(ratio), ()))
+    kept = random.uniform(key, x.shape, dtypes.float32) >= share
+    values = ops.where(kept, ops.widened(numbers(x)) / ops.where(share == 1, 1, 1 - share), 0)
+    y = values.astype(x.dtype) if isinstance(x, Tensor) else narrowed(values, x.dtype, opset=opset)
+    return [y, _mask(kept, x, opset)]
+
+
+def _mask(kept: Tensor, x: AnyTensor, opset: int) -> Tensor:
+    return kept if opset >= 10 else kept.astype(x.dtype)
 
 
 @converts("Multinomial")
