@@ -104,8 +104,10 @@ def _regular_rows(count: int) -> Array:
 
 def _is_triangular_bank(matrix: Array) -> bool:
     """The rows are filters as on the mel scale: in order, and each one rising just as the one before it falls."""
+    if len(matrix) < 3 or not _has_foot(matrix):
+        return False
     glance = matrix[_spread(len(matrix)), _spread(matrix.shape[1])]
-    if len(matrix) < 3 or (glance < 0).any() or np.count_nonzero(glance, axis=0).max() > 2 or not _has_foot(matrix):
+    if (glance < 0).any() or np.count_nonzero(glance, axis=0).max() > 2:
         return False
     filters = matrix[matrix.any(axis=1)].astype(dtypes.float64)  # The narrowest may fall between two bins.
     # Rounding can leave a trace at a triangle's foot.
@@ -126,7 +128,7 @@ def _is_triangular_bank(matrix: Array) -> bool:
 
 def _has_foot(matrix: Array) -> bool:
     """Whether the last row is zeros and then something else, or failing that the one before it."""
-    return any(row.any() and not row[0] for row in matrix[-2:])
+    return any(not row[0] and row.any() for row in matrix[-2:])
 
 
 def _bounds(support: Array) -> tuple[Array, Array]:
