@@ -22,6 +22,15 @@ def plain_run(examples, comm=None, **options):
     return {name: np.array(x) for name, x in net.variables().items()}, history
 
 
+def masked_run(comm=None):
+    """The first rank gets far fewer labels that count."""
+    shard = (comm.rank, comm.size) if comm else (0, 1)
+    labels = np.where(np.arange(32) % 8 == 0, job.YS[:32], np.where(np.arange(32) % 2, job.YS[:32], -100))
+    net, data = job.network(plain=True), plait.data.batches((job.XS[:32], labels), 16, shard=shard)
+    history = fit(net, job.loss, job.optimizer(), data, comm=comm)
+    return {name: np.array(x) for name, x in net.variables().items()}, history
+
+
 def random_run(comm, folder, fatal_call=None):
     """With dropout and batch statistics. It may fail after the checkpoint of a step in the middle of an epoch."""
     batches = list(job.data(shard=(comm.rank, comm.size)))
@@ -56,6 +65,9 @@ def main(folder):
         "uneven": plain_run(95, comm),
         "idle": plain_run(97, comm),
         "first epoch": plain_run(95, comm, epochs=1, checkpoint=folder / "shared"),
+        "again": plain_run(95, comm, epochs=1, checkpoint=folder / "shared"),
+        "other data": failure(lambda: plain_run(94, comm, epochs=1, checkpoint=folder / "shared")),
+        "masked": masked_run(comm),
         "whole": random_run(comm, folder / "whole"),
         "failed": failure(lambda: random_run(comm, folder / "broken", 6)),
         "resumed": random_run(comm, folder / "broken"),

@@ -106,3 +106,30 @@ def test_loaders_and_datasets():
     sampler = torch.utils.data.DistributedSampler(dataset, num_replicas=1, rank=0)
     loader = torch.utils.data.DataLoader(dataset, 4, sampler=sampler)
     assert history(loader) == history(loader) != expected and sampler.epoch == 1
+
+
+@pytest.mark.parametrize("fatal_batch", [3, 11])
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_a_shuffling_loader_resumes_with_each_example_once(fatal_batch, own_generator, tmp_path, capsys):
+    def counts(examples, fatal_batch=None):
+        net, batches = plait.nn.Module(), iter(range(1, 99))
+        net.counts = plait.Parameter(plait.zeros(16))
+
+        def collate(rows):
+            if next(batches) == fatal_batch:
+                raise KeyboardInterrupt
+            return torch.stack(rows)
+
+        torch.seed()
+        generator = torch.Generator().manual_seed(0) if own_generator else None
+        data = torch.utils.data.DataLoader(examples, 2, shuffle=True, collate_fn=collate, generator=generator)
+        options = {"epochs": 2, "checkpoint": tmp_path, "checkpoint_every": 1, "threads": 1}
+        plait.fit(net, lambda net, x: -plait.mean(x @ net.counts), optim.SGD(2), data, **options)
+        return np.asarray(net.counts).tolist()
+
+    with pytest.raises(KeyboardInterrupt):
+        counts(torch.eye(16), fatal_batch)
+    assert counts(torch.eye(16)) == counts(torch.eye(16)) == [2] * 16
+    assert "starts again" not in capsys.readouterr().err
+    with pytest.raises(plait.ArgumentError, match="differs from it in the data"):
+        counts(-torch.eye(16))

@@ -1,15 +1,18 @@
 import itertools
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
 import pytest
 import safetensors.numpy
 import training_job as job
+import training_stored
 
 import plait
 from plait import nn, optim
@@ -100,18 +103,41 @@ def test_divergence_leaves_the_last_good_checkpoint(bad, words, tmp_path):
     assert job.bits(resumed) == job.bits(whole)
 
 
+@pytest.mark.parametrize(("bad", "words"), [(np.nan, "loss is nan at step 4"), (0, "gradient of 'weight'.* step 4")])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_step_that_diverges_changes_nothing(bad, words, accumulate):
+    def loss(net, x):
+        net.seen += plait.sum(x)
+        return root(net, x)
+
+    def state(data):
+        net, opt = line(), optim.Adam(accumulate=accumulate)
+        net.seen = plait.Variable(0.0)
+        with pytest.raises(plait.DivergenceError, match=words) if len(data) == 4 else nullcontext():
+            fit(net, loss, opt, data)
+        return job.bits(net), {name: np.asarray(x).tobytes() for name, x in opt.state_dict(net).items()}
+
+    assert state(ones(1, 2, 3, bad)) == state(ones(1, 2, 3))
+
+
+def test_an_infinite_gradient_that_is_clipped_is_no_divergence():
+    net = line()
+    fit(net, lambda net, x: plait.sum(plait.sqrt(net(x) - 1)), optim.SGD(0.5, clip_value=1), ones(1))
+    assert (float(net.weight), float(net.bias)) == (0.5, -0.5)
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_last_update_that_overflows_is_reported(saves, tmp_path):
+    with pytest.raises(plait.DivergenceError, match="is not finite at step 1, in epoch 1"):
+        fit(line(), root, optim.SGD(1e38), ones(100), checkpoint=tmp_path if saves else None)
+    assert not os.listdir(tmp_path)
+
+
 def test_a_mask_of_infinities_is_no_divergence(tmp_path):
     net = line()
     net.mask = plait.Variable([-np.inf])
     fit(net, root, optim.SGD(), ones(1), checkpoint=tmp_path)
     assert saved_steps(tmp_path) == 1
-
-
-def test_other_data_is_noticed(tmp_path):
-    with pytest.raises(KeyboardInterrupt):
-        fit(line(), root, optim.SGD(), Interrupted(ones(1, 2), 1), checkpoint=tmp_path, checkpoint_every=1)
-    with pytest.warns(UserWarning, match="does not repeat"):
-        fit(line(), root, optim.SGD(), ones(2, 1), checkpoint=tmp_path)
 
 
 def test_a_finished_run_can_be_loaded_and_prolonged(tmp_path):
@@ -179,6 +205,21 @@ VERSION_1 = (
 )
 
 
+@pytest.mark.parametrize(("version", "weight"), [(1, 0.997), (2, 0.994)])
+def test_a_stored_checkpoint_resumes(version, weight, tmp_path):
+    """Version 1 has no masters, and has rounded its first three steps away."""
+    shutil.copy(training_stored.FOLDER / f"version-{version}.safetensors", tmp_path / FILE)
+    for _ in range(2):
+        net, opt, history = training_stored.run(tmp_path)
+        assert history.epochs["step"] == [2, 4, 6] and history.steps["size"] == [2, 1] * 3
+        assert history.epochs["loss"][1] == pytest.approx(np.average(history.steps["loss"][2:4], weights=[2, 1]))
+        assert float(opt.state_dict(net)["state.w.master"]) == pytest.approx(weight, abs=1e-6)
+    with safetensors.safe_open(tmp_path / FILE, "numpy") as file:
+        assert file.metadata()["version"] == "2"
+    with pytest.raises(plait.ArgumentError, match="differs from it in lr"):
+        training_stored.run(tmp_path, lr=0.5)
+
+
 def test_version_1_opens(tmp_path):
     (tmp_path / FILE).write_bytes(VERSION_1)
     net, opt = nn.Linear(1, 1), optim.SGD(momentum=0.5)
@@ -218,7 +259,7 @@ def test_version_1_opens_with_every_optimiser_and_finished_epochs(opt, moments, 
 @pytest.mark.parametrize(
     ("contents", "words"),
     [
-        (VERSION_1.replace(b'"version": "1"', b'"version": "2"'), "version 2.*Upgrade"),
+        (VERSION_1.replace(b'"version": "1"', b'"version": "3"'), "version 3.*Upgrade"),
         (VERSION_1.replace(b"plait.checkpoint", b"other.checkpoint"), "not a checkpoint"),
         (VERSION_1.replace(b"random", b"tandem"), "damaged"),
         (VERSION_1.replace(b"[[[1, 1]]]", b"[[[1,-1]]]"), "negative"),

@@ -79,6 +79,43 @@ def test_the_size_of_a_dict_is_that_of_its_first_array():
     assert history.steps["size"] == [2]
 
 
+def test_a_dict_weighs_as_its_first_array_where_the_loss_does_not_tell():
+    data = [{"x": np.full(n, n, np.float32), "factors": np.ones(5, np.float32)} for n in (1, 3, 4)]
+    history = fit(nn.Linear(1, 1), lambda net, x, factors: x.max() * factors[0], optim.SGD(), data)
+    assert history.epochs["loss"] == [26 / 8]
+
+
+def test_ignored_labels_have_no_weight():
+    def loss(net, x, y):
+        is_right, counts = net(x).argmax(axis=1) == y, y >= 0
+        return nn.cross_entropy(net(x), y), {"accuracy": is_right.sum() / counts.sum(), "x": plait.mean(x)}
+
+    net, labels = job.network(plain=True), np.where(np.arange(97) % 10 < np.arange(97) // 10, -100, job.YS)
+    data = plait.data.batches((job.XS, labels), 48)
+    data = [batch for batch in data if (batch[1] >= 0).any()]
+    epochs = fit(net, loss, optim.SGD(0), data, validation=data).epochs
+    value, metrics = loss(net, plait.asarray(job.XS[:96]), plait.asarray(labels[:96]))
+    for name, expected in {"loss": value, **metrics}.items():
+        assert epochs[name] == epochs[f"val_{name}"] == pytest.approx([float(expected)], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("batch", "loss"),
+    [
+        (lambda x: (x.T,), lambda net, x: plait.mean(x**2)),
+        (lambda x: (x.T,), lambda net, x: nn.mse_loss(x, x * 0)),
+        (lambda x: (x[0] * 0, x), lambda net, shift, x: 2 * plait.mean(x + shift) / 3 + plait.mean(net.weight**2)),
+        (lambda x: (x,), lambda net, x: plait.mean(plait.mean(x, axis=0) * plait.arange(20))),
+        (lambda x: (x,), lambda net, x: plait.mean(x) + plait.mean(x[:, 0] ** 2)),
+    ],
+    ids=["time first", "time first in nn", "another array first", "a mean of means", "two means"],
+)
+def test_the_mean_of_an_epoch_is_that_of_its_examples(batch, loss):
+    net, data = nn.Linear(1, 1), [batch(x) for x in np.split(job.XS[:16], [12, 15])]
+    expected = float(loss(net, *map(plait.asarray, batch(job.XS[:16]))))
+    assert fit(net, loss, optim.SGD(0), data).epochs["loss"] == pytest.approx([expected], rel=1e-5)
+
+
 def test_after_epoch_cannot_spoil_the_checkpoint(tmp_path):
     def note(history):
         history.epochs.setdefault("notes", []).append(1.0)
@@ -105,6 +142,9 @@ def test_after_epoch_changes_the_rate_and_stops(compilations):
         ({"data": ONE[0]}, "plait.data.batches"),
         ({"data": (ONE[0], ONE[0])}, "plait.data.batches"),
         ({"data": iter(ONE), "epochs": 2}, "empty after one epoch"),
+        ({"data": plait.data.batches(iter(ONE[0]), 1), "epochs": 2}, "empty after one epoch"),
+        ({"validation": iter(ONE), "epochs": 2}, "validation is an iterator"),
+        ({"loss": lambda net, x: net(x)}, "must be one number"),
         ({"data": []}, "no batch in epoch 1"),
         ({"data": [ONE[0][:0]]}, "no examples"),
         ({"data": [("name.png",)]}, "name.png"),

@@ -43,6 +43,15 @@ def test_two_ranks_match_one_on_the_joined_batch(found, name, examples):
     assert_alike(first, training_ranks.plain_run(examples))
 
 
+def test_ranks_are_weighted_by_the_labels_that_count(found):
+    assert_alike(found("masked")[0], training_ranks.masked_run())
+
+
+def test_every_rank_recognises_a_finished_run(found):
+    np.testing.assert_equal(found("again"), found("first epoch"))
+    assert all("differs from it in the data" in text for text in found("other data"))
+
+
 def test_one_rank_goes_on_from_the_checkpoint_of_two(found, folder):
     assert_alike(training_ranks.plain_run(95, checkpoint=folder / "shared"), found("uneven")[0])
 

@@ -65,6 +65,11 @@ class Batches:
             if len(part) and (len(group) == self._size or not self._drop_last):
                 yield self._batch(part)
 
+    def _order(self) -> str:
+        """All that decides which examples make up each batch, before it is dealt out. Checkpoints record this text."""
+        shuffling = f"seed {self._seed}, buffer {self._buffer_size}" if self._shuffle else "in order"
+        return f"{self._length} examples by {self._size}, {shuffling}, drop_last {bool(self._drop_last)}"
+
     def _groups(self, bits: np.random.PCG64) -> Iterator[Any]:
         """The indices of each batch, or its examples where there is no index."""
         if (n := self._length) is not None:

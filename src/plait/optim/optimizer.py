@@ -78,7 +78,7 @@ class Optimizer(Module):
         # jit compiles in what a function only reads.
         self._lr.value = self._lr.value
         self._make_state(list(gradients))
-        if self.accumulate == 1:
+        if self.accumulate <= 1:
             self._apply(gradients)
             return
         sums = {p: self._states[p]["accumulated"] for p in gradients}
@@ -248,5 +248,5 @@ def _with_masters(net: Any, arrays: Mapping[str, Any]) -> dict[str, Any]:
         if not _has_master(p):
             fitted.pop(f"{name}.{_MASTER}", None)
         elif f"{name}.step" in arrays:
-            fitted.setdefault(f"{name}.{_MASTER}", np.broadcast_to(np.float32(0), p.shape))
+            fitted.setdefault(f"{name}.{_MASTER}", np.zeros(tuple(map(int, p.shape)), np.float32))
     return fitted

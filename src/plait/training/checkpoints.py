@@ -1,37 +1,26 @@
-"""Checkpoints. docs/training.md describes the file, and every release must read every earlier version of it."""
+"""The file of a checkpoint. docs/training.md describes it, and every release must read every earlier version."""
 
 import json
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from itertools import chain
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 import plait
 from plait.formats import weights
-from plait.formats.files import remove_leftovers
-from plait.optim import Optimizer
-from plait.optim.misfits import kind_of, misfits
-from plait.state.module import Module
+from plait.training.cursor import Place
+from plait.training.fingerprints import Reading
 from plait.training.history import History, Table, length
+from plait.training.stages import Fingerprint, Setting, Stage, Value
+from plait.training.states import Arrays, State
 
-FILE, FORMAT, VERSION = "checkpoint.safetensors", "plait.checkpoint", 1
+FORMAT, VERSION = "plait.checkpoint", 2
 #: The columns of the history that hold integers, though the file has only floats.
 _COUNTS = ("size", "step")
-Arrays: TypeAlias = dict[str, NDArray[Any]]
-
-
-class State(NamedTuple):
-    """The variables of a network and its optimiser."""
-
-    model: Arrays
-    optimizer: Arrays
-    optimizer_kind: str
 
 
 class RankState(NamedTuple):
@@ -40,79 +29,45 @@ class RankState(NamedTuple):
     random: list[int]
     #: The shapes of each batch for which the step was compiled.
     shapes: list[list[list[int]]]
-    #: Of the last batch taken in this epoch, if there is one.
-    digest: int | None
+    place: Place
 
 
 class Checkpoint(NamedTuple):
     state: State
     history: History
+    #: Of the loss and each metric, for each step of the epoch that has not ended.
+    weights: Table
     ranks: Sequence[RankState]
+    stages: Sequence[Stage]
+
+    @property
+    def epoch(self) -> int:
+        return length(self.history.epochs)
+
+    @property
+    def steps_into_epoch(self) -> int:
+        return length(self.weights)
 
 
-def state_of(net: Module, opt: Optimizer) -> State:
-    return State(_arrays(net.variables()), _arrays(opt.state_dict(net)), type(opt).__name__)
-
-
-def restore(net: Module, opt: Optimizer, state: State, source: str) -> None:
-    faults = misfits({name: kind_of(x) for name, x in net.variables().items()}, state.model, "model.")
-    if state.optimizer_kind != type(opt).__name__:
-        faults.append(f"its optimiser is {state.optimizer_kind!r}, but this one is {type(opt).__name__!r}")
-    else:
-        faults += opt._misfits(net, state.optimizer, "optimizer.")
-    if faults:
-        raise plait.ArgumentError("\n  ".join([f"{source} does not fit this run, so nothing has changed:", *faults]))
-    opt.load_state_dict(net, state.optimizer)
-    assign(net, state.model)
-
-
-def assign(net: Module, arrays: Arrays) -> None:
-    """A variable that already has its value is left alone, so that code in which it is frozen stays good."""
-    variables = net.variables()
-    for name, array in arrays.items():
-        if np.asarray(variables[name]).tobytes() != array.tobytes():
-            variables[name].value = array
-
-
-@contextmanager
-def undone(net: Module, opt: Optimizer) -> Iterator[None]:
-    """Takes back whatever training is done inside."""
-    state, random = state_of(net, opt), plait.random.get_state()
-    try:
-        yield
-    finally:
-        restore(net, opt, state, "the earlier state")
-        plait.random.set_state(random)
-
-
-def non_finite(state: State) -> set[str]:
-    return {name for name, array in _entries(state).items() if not np.isfinite(array).all()}
-
-
-def write(folder: Path, checkpoint: Checkpoint) -> None:
+def write(path: Path, checkpoint: Checkpoint) -> None:
+    tables = vars(checkpoint.history) | {"weights": checkpoint.weights}
     history = {
         f"history.{table}.{name}": np.array(column, np.float64)
-        for table, columns in vars(checkpoint.history).items()
+        for table, columns in tables.items()
         for name, column in columns.items()
     }
+    ranks = [{"random": rank.random, "shapes": rank.shapes, **vars(rank.place)} for rank in checkpoint.ranks]
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
         "optimizer": checkpoint.state.optimizer_kind,
-        "ranks": json.dumps([rank._asdict() for rank in checkpoint.ranks]),
+        "ranks": json.dumps(ranks),
+        "stages": json.dumps([asdict(stage) for stage in checkpoint.stages]),
     }
-    weights.write(folder / FILE, _entries(checkpoint.state) | history, metadata)
+    weights.write(path, checkpoint.state.entries() | history, metadata)
 
 
-def read(folder: Path) -> Checkpoint | None:
-    """Also makes the folder ready, so that a bad one is found before any work is done."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise plait.ArgumentError(f"cannot keep checkpoints in {str(folder)!r}: {error.strerror}.") from None
-    remove_leftovers(folder)
-    if not (path := folder / FILE).exists():
-        return None
+def read(path: Path) -> Checkpoint:
     arrays, metadata = weights.read(path)
     if metadata.get("format") != FORMAT or not re.fullmatch("[0-9]{1,9}", version := metadata.get("version", "")):
         raise plait.FormatError(f"{str(path)!r} is not a checkpoint of plait's.")
@@ -121,48 +76,93 @@ def read(folder: Path) -> Checkpoint | None:
             f"{str(path)!r} has version {version} of the format, and this plait reads up to {VERSION}. Upgrade plait."
         )
     try:
+        if int(version) < VERSION:
+            arrays, metadata = _migrated(arrays, metadata)
         return _parsed(arrays, metadata)
-    except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise plait.FormatError(f"the checkpoint {str(path)!r} is damaged: {type(error).__name__}: {error}") from None
 
 
+def _migrated(arrays: Arrays, metadata: dict[str, str]) -> tuple[Arrays, dict[str, str]]:
+    """From version 1, which weighs steps by their sizes and knows nothing of its run. Masters may be left out."""
+    steps, ends = _under("history.steps.", arrays), list(arrays.get("history.epochs.step", []))
+    sizes = steps.pop("size")[int(ends[-1]) if ends else 0 :]
+    step_weights = {f"history.weights.{name}": sizes for name in steps if len(sizes)}
+    ranks = [rank | {"running_digest": None, "order": None, "generators": {}} for rank in json.loads(metadata["ranks"])]
+    stages = [asdict(Stage(len(ends), "finished", {}, []))]
+    return arrays | step_weights, metadata | {"ranks": json.dumps(ranks), "stages": json.dumps(stages)}
+
+
 def _parsed(arrays: Arrays, metadata: Mapping[str, str]) -> Checkpoint:
-    def under(prefix: str) -> Arrays:
-        return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
-
-    tables = [
-        {
-            name: list(map(int if name in _COUNTS else float, column))
-            for name, column in under(f"history.{table}.").items()
-        }
-        for table in ("steps", "epochs")
-    ]
-    ranks = [
-        RankState(
-            np.array(rank["random"], np.uint64).reshape(2).tolist(),
-            [[list(map(int, shape)) for shape in shapes] for shapes in rank["shapes"]],
-            rank["digest"],
-        )
-        for rank in json.loads(metadata["ranks"])
-    ]
-    if not ranks or not _tells_the_place(*tables):
+    steps, epochs, step_weights = (_table(name, arrays) for name in ("steps", "epochs", "weights"))
+    ranks = list(map(_rank, json.loads(metadata["ranks"])))
+    stages = list(map(_stage, json.loads(metadata["stages"])))
+    if not (ranks and stages and _tells_the_place(steps, epochs, step_weights)):
         raise ValueError("it does not say where the run had got to.")
-    if not all(0 <= size <= sys.maxsize for rank in ranks for shapes in rank.shapes for size in chain(*shapes)):
-        raise ValueError("a batch has a negative or overflowing size.")
-    return Checkpoint(State(under("model."), under("optimizer."), metadata["optimizer"]), History(*tables), ranks)
+    state = State(_under("model.", arrays), _under("optimizer.", arrays), metadata["optimizer"])
+    return Checkpoint(state, History(steps, epochs), step_weights, ranks, stages)
 
 
-def _tells_the_place(steps: Table, epochs: Table) -> bool:
-    if "size" not in steps or (epochs and "step" not in epochs):
+def _under(prefix: str, arrays: Arrays) -> Arrays:
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
+def _table(table: str, arrays: Arrays) -> Table:
+    columns = _under(f"history.{table}.", arrays)
+    return {name: list(map(int if name in _COUNTS else float, column)) for name, column in columns.items()}
+
+
+def _tells_the_place(steps: Table, epochs: Table, step_weights: Table) -> bool:
+    if "size" not in steps or (epochs and "step" not in epochs) or not step_weights.keys() <= steps.keys():
         return False
-    is_even = all(len(column) == length(table) for table in (steps, epochs) for column in table.values())
-    return is_even and all(0 <= end <= length(steps) for end in epochs.get("step", ()))
+    is_even = all(len(column) == length(table) for table in (steps, epochs, step_weights) for column in table.values())
+    ends = [0, *epochs.get("step", ())]
+    is_in_range = all(0 <= end <= length(steps) for end in ends)
+    return is_even and is_in_range and ends[-1] + length(step_weights) == length(steps)
 
 
-def _entries(state: State) -> Arrays:
-    parts = {"model": state.model, "optimizer": state.optimizer}
-    return {f"{part}.{name}": array for part, arrays in parts.items() for name, array in arrays.items()}
+def _rank(entry: Any) -> RankState:
+    place = Place(entry["digest"], entry["running_digest"], entry["order"], dict(entry["generators"]))
+    return RankState(
+        np.array(entry["random"], np.uint64).reshape(2).tolist(), list(map(_shapes, entry["shapes"])), place
+    )
 
 
-def _arrays(values: Mapping[str, Any]) -> Arrays:
-    return {name: np.asarray(value) for name, value in values.items()}
+def _stage(entry: Any) -> Stage:
+    if entry["ending"] not in ("finished", "stopped", None):
+        raise ValueError(f"a stage cannot end as {entry['ending']!r}.")
+    settings = {name: _setting(setting) for name, setting in entry["settings"].items()}
+    fingerprints = [None if each is None else _fingerprint(each) for each in entry["fingerprints"]]
+    return Stage(_count(entry["epochs"]), entry["ending"], settings, fingerprints)
+
+
+def _setting(entry: Any) -> Setting:
+    first, *others = map(_value, entry["given"])
+    return Setting([first, *others], _value(entry["current"]))
+
+
+def _value(entry: Any) -> Value:
+    is_list = isinstance(entry, list) and all(isinstance(item, int | float | str) for item in entry)
+    if not (is_list or isinstance(entry, int | float | None)):
+        raise ValueError(f"a setting cannot be {entry!r}.")
+    value: Value = entry
+    return value
+
+
+def _fingerprint(entry: Any) -> Fingerprint:
+    data, validation = _reading(entry["data"]), None if entry["validation"] is None else _reading(entry["validation"])
+    return Fingerprint(entry["release"], _shapes(entry["shapes"]), entry["loss"], entry["schedule"], data, validation)
+
+
+def _reading(entry: Any) -> Reading:
+    return Reading(**entry | {"epoch": _count(entry["epoch"]), "start": _count(entry["start"])})
+
+
+def _shapes(entry: Any) -> list[list[int]]:
+    return [list(map(_count, shape)) for shape in entry]
+
+
+def _count(entry: Any) -> int:
+    if not 0 <= int(entry) <= sys.maxsize:
+        raise ValueError("a size or a count is negative or overflows.")
+    return int(entry)

@@ -2,7 +2,7 @@
 
 import itertools
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,21 +24,49 @@ class Batch(NamedTuple):
     def shapes(self) -> list[list[int]]:
         return [list(array.shape) for array in self.arrays]
 
-    def given_to(self, function: Callable[..., Any]) -> Any:
-        return function(*self.structure.unflatten(self.arrays))
+    def arguments(self) -> Any:
+        """The loss's positional ones, and its keyword ones."""
+        return self.structure.unflatten(self.arrays)
 
-    def digest(self) -> int:
-        return zlib.crc32(b"".join(np.ascontiguousarray(array).tobytes() for array in self.arrays))
+    def has_ranks_of(self, shapes: Sequence[Sequence[int]]) -> bool:
+        return list(map(len, shapes)) == [array.ndim for array in self.arrays]
+
+    def resized(self, shapes: Sequence[Sequence[int]]) -> "Batch":
+        try:
+            return self._replace(arrays=list(map(np.resize, self.arrays, shapes)))
+        except (MemoryError, OverflowError, ValueError):
+            raise plait.OutOfMemoryError(f"a batch that the checkpoint tells of is too large: {shapes}.") from None
+
+    def digest(self, running: int = 0) -> int:
+        for array in self.arrays:
+            running = zlib.crc32(bytes_of(array).data, running)
+        return running
 
 
-def require_batches(name: str, data: Any, epochs: int) -> None:
+def in_given_order(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arrays among the arguments. Flattening them whole would sort the keywords."""
+    return list(optree.tree_leaves([*args, *kwargs.values()]))
+
+
+def size_of(arrays: Iterable[Any]) -> Any:
+    """The length of the first array that has one. It may be symbolic."""
+    return next((array.shape[0] for array in arrays if array.ndim), 1)
+
+
+def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def require_batches(name: str, data: Any) -> None:
     if not isinstance(data, Iterable) or isinstance(data, Mapping | str) or _holds_columns(data):
         raise plait.DTypeError(
             f"{name} must be an iterable of batches, but got a {type(data).__name__}.\n"
             "  To cut arrays into batches, use plait.data.batches((xs, ys), 64)."
         )
-    if epochs > 1 and isinstance(data, Iterator):
-        raise plait.ArgumentError(f"{name} is an iterator, which is empty after one epoch. Give a list or a loader.")
+
+
+def is_one_shot(data: Any) -> bool:
+    return isinstance(data._source if isinstance(data, Batches) else data, Iterator)
 
 
 def batches_of(data: Iterable[Any], epoch: int, start: int = 0) -> Iterator[Batch]:
@@ -63,6 +91,6 @@ def _batch(given: Any) -> Batch:
     else:
         arguments = tuple(given) if isinstance(given, tuple | list) else (given,), {}
     leaves, structure = optree.tree_flatten(arguments)
-    # Flattening sorts the keys of a dict, but the size is that of the array that was given first.
-    as_given = map(as_array, optree.tree_leaves([*arguments[0], *arguments[1].values()]))
-    return Batch(list(map(as_array, leaves)), structure, next((len(array) for array in as_given if array.ndim), 1))
+    arrays = list(map(as_array, leaves))
+    as_given = map(as_array, in_given_order(*arguments)) if arguments[1] else arrays
+    return Batch(arrays, structure, size_of(as_given))

@@ -3,10 +3,8 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-#: The number of examples under "size", and the means over them of the loss and of each metric.
-Measures: TypeAlias = dict[str, float]
 Table: TypeAlias = dict[str, list[float]]
 
 
@@ -20,6 +18,15 @@ class History:
 
     steps: Table = field(default_factory=dict, repr=False)
     epochs: Table = field(default_factory=dict)
+
+
+class Measures(NamedTuple):
+    """The loss and the metrics of some examples."""
+
+    means: dict[str, float]
+    #: How many terms each of them is the mean of.
+    weights: dict[str, float]
+    size: int
 
 
 def copied(history: History) -> History:
@@ -39,16 +46,20 @@ def append(table: Table, row: Mapping[str, float]) -> None:
         column.append(row.get(name, math.nan))
 
 
-def rows(table: Table, start: int) -> Iterable[Measures]:
-    return ({name: column[i] for name, column in table.items()} for i in range(start, length(table)))
+def last_rows(steps: Table, weights: Table) -> Iterable[Measures]:
+    """The measures of the last steps, as many as have `weights`."""
+    for i in range(-length(weights), 0):
+        means = {name: steps[name][i] for name in weights}
+        yield Measures(means, {name: column[i] for name, column in weights.items()}, int(steps["size"][i]))
 
 
 def joined(parts: Iterable[Measures]) -> Measures:
     """The measures of several batches as those of one."""
-    size: float = 0
-    totals = dict[str, float]()
+    size, totals, weights = 0, dict[str, float](), dict[str, float]()
     for part in parts:
-        size += part["size"]
-        for name, mean in part.items():
-            totals[name] = totals.get(name, 0) + mean * part["size"]
-    return {name: total / size for name, total in totals.items()} | {"size": size} if size else {"size": 0}
+        size += part.size
+        for name, weight in part.weights.items():
+            # The mean of no terms is NaN, but adds nothing.
+            totals[name] = totals.get(name, 0) + (part.means[name] * weight if weight else 0)
+            weights[name] = weights.get(name, 0) + weight
+    return Measures({name: totals[name] / n if n else math.nan for name, n in weights.items()}, weights, size)

@@ -1,8 +1,9 @@
 """The loop over epochs and batches."""
 
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ import plait
 from plait.optim import Optimizer
 from plait.settings import count
 from plait.state.module import Module
-from plait.training.feeding import batches_of, require_batches
-from plait.training.history import History, Measures, append, copied, joined, rows
+from plait.training.feeding import require_batches
+from plait.training.folder import Folder
+from plait.training.history import History, Measures, copied
 from plait.training.progress import Progress
 from plait.training.ranks import Ranks
+from plait.training.recognition import Job
 from plait.training.run import Run
-from plait.training.steps import Loss, Steps
+from plait.training.steps import Loss, NotFinite, Steps, training
 
 
 def fit(
@@ -40,38 +43,53 @@ def fit(
     that finds one there resumes it. With an mpi4py `comm`, each rank gives its own part of every batch.
     """
     _require_parts(net, loss, opt, after_epoch)
-    require_batches("data", data, count("epochs", epochs, least=0))
+    epochs = count("epochs", epochs, least=0)
+    require_batches("data", data)
     if validation is not None:
-        require_batches("validation", validation, epochs)
+        require_batches("validation", validation)
     folder, ranks = _folder(checkpoint, checkpoint_every), Ranks(comm)
     steps, report = Steps(net, loss, opt, ranks, threads), Progress(epochs, data, shown=progress and not ranks.rank)
-    run = Run(net, opt, steps, ranks, folder)
-    history = run.history
-    if run.step:
-        report.say(f"resuming after step {run.step}")
-    for epoch in range(run.epoch, epochs):
-        batches = run.remaining(data)
-        with _training(net), report.epoch(epoch, run.step - run.epoch_start) as advance:
+    job = Job(net, loss, opt, data, validation, epochs, after_epoch is not None, checkpoint_every is not None)
+    run = Run(job, steps, ranks, folder, report)
+    with ExitStack() as claimed:
+        if folder and epochs:
+            ranks.first(lambda: folder.claim(claimed))
+        is_over = not run.start()
+        while not is_over:
+            with training(net):
+                _train(run, steps, report, checkpoint_every)
+            means = _means("data", run, run.measures_of_epoch())
+            run.share_statistics()
+            if validation is not None:
+                means |= _validate(run, steps, validation)
+            report.summarize(run.epoch, means)
+            run.add_epoch(means)
+            # The history tells the place in the data, so a change to it would spoil the run and its checkpoint.
+            stops = after_epoch is not None and any(ranks.each(lambda: bool(after_epoch(copied(run.history)))))
+            is_over = stops or run.epoch == epochs
+            run.end_epoch("stopped" if stops else "finished" if is_over else None)
+    return run.history
+
+
+def _train(run: Run, steps: Steps, report: Progress, checkpoint_every: int | None) -> None:
+    """Goes through the rest of an epoch."""
+    batches = run.remaining()
+    with report.epoch(run.epoch, run.steps_into_epoch) as advance:
+        try:
             while measures := steps.train(batches):
-                append(history.steps, measures)
-                run.require_finite("loss", measures["loss"])
-                advance(measures["loss"])
+                run.add_step(measures)
+                advance(measures.means["loss"])
                 if checkpoint_every and run.step % checkpoint_every == 0:
                     run.save()
-        means = _means("data", epoch, joined(rows(history.steps, run.epoch_start)))
-        run.share_statistics()
-        if validation is not None:
-            checked = _means("validation", epoch, steps.validate(batches_of(validation, epoch)))
-            run.require_finite("validation loss", checked["loss"])
-            means |= {f"val_{name}": mean for name, mean in checked.items()}
-        append(history.epochs, {"step": run.step} | means)
-        report.summarize(epoch, means)
-        # The history tells the place in the data, so a change to it would spoil the run and its checkpoint.
-        stops = after_epoch is not None and any(ranks.each(lambda: bool(after_epoch(copied(history)))))
-        run.save()
-        if stops:
-            break
-    return history
+        except NotFinite as fault:
+            raise run.diverged(str(fault), run.step + 1) from None
+
+
+def _validate(run: Run, steps: Steps, validation: Iterable[Any]) -> dict[str, float]:
+    means = _means("validation", run, steps.validate(run.validation_batches(validation)))
+    if not math.isfinite(means["loss"]):
+        raise run.diverged(f"the validation loss is {means['loss']}", run.step)
+    return {f"val_{name}": mean for name, mean in means.items()}
 
 
 def _require_parts(net: Any, loss: Any, opt: Any, after_epoch: Any) -> None:
@@ -84,28 +102,15 @@ def _require_parts(net: Any, loss: Any, opt: Any, after_epoch: Any) -> None:
         raise plait.ArgumentError(f"the {type(net).__name__} has no parameter to train, or all are frozen.")
 
 
-def _folder(checkpoint: Any, every: int | None) -> Path | None:
+def _folder(checkpoint: Any, every: int | None) -> Folder | None:
     if every is not None and count("checkpoint_every", every) and checkpoint is None:
         raise plait.ArgumentError("checkpoint_every needs a checkpoint folder.")
     if not (checkpoint is None or isinstance(checkpoint, str | os.PathLike)):
         raise plait.DTypeError(f"checkpoint must be the path of a folder, but got {checkpoint!r}.")
-    return None if checkpoint is None else Path(checkpoint)
+    return None if checkpoint is None else Folder(Path(checkpoint))
 
 
-@contextmanager
-def _training(net: Module) -> Iterator[None]:
-    """Switches a network that is in eval mode. If only parts of it are, as frozen ones often are, they stay so."""
-    modes = [(module, module.training) for module in net.modules().values()]
-    if not net.training:
-        net.train()
-    try:
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
-
-
-def _means(name: str, epoch: int, measures: Measures) -> Measures:
-    if not measures.pop("size"):
-        raise plait.ArgumentError(f"{name} has given no batch in epoch {epoch + 1}.")
-    return measures
+def _means(name: str, run: Run, measures: Measures) -> dict[str, float]:
+    if not measures.size:
+        raise plait.ArgumentError(f"{name} has given no batch in epoch {run.epoch + 1}.")
+    return measures.means

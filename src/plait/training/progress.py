@@ -24,9 +24,9 @@ class Progress:
     def __init__(self, epochs: int, data: Any, *, shown: bool) -> None:
         self._epochs, self._shown, self._started = epochs, shown, time.monotonic()
         try:
-            self._batches: int | None = len(data)
+            self.batches: int | None = len(data)
         except TypeError:
-            self._batches = None
+            self.batches = None
 
     @contextmanager
     def epoch(self, number: int, done: int) -> Iterator[Callable[[float], None]]:
@@ -49,7 +49,7 @@ class Progress:
             refresh_per_second=4,
             redirect_stdout=sys.stdout.isatty(),
         )
-        task = bar.add_task(self._title(number), total=self._batches, completed=done)
+        task = bar.add_task(self._title(number), total=self.batches, completed=done)
         with ExitStack() as shown:
 
             def advance(loss: float) -> None:
