@@ -3,6 +3,7 @@
 import numpy as np
 
 import plait
+from plait import ops
 
 
 def noise(seed, *shape):
@@ -11,6 +12,16 @@ def noise(seed, *shape):
 
 def traced(function, *shape, **others):
     return plait.trace(function, x=plait.spec("float32", *shape), **others)
+
+
+def attended(sees, fill=-np.inf):
+    """Attention of [T, 2] to itself. `sees` makes the mask from the positions of the queries and the keys."""
+
+    def function(x):
+        positions = ops.iota(x.shape[0])
+        return ops.softmax(x @ x.mT + ops.where(sees(positions[:, None], positions), 0.0, fill)) @ x
+
+    return traced(function, "T", 2)
 
 
 def time_axis(model, name):

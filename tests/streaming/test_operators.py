@@ -135,6 +135,12 @@ def test_resize(mode, scale):
     check(onnx_model("(float[B,4,T] x) => (float[?,?,?] y)", body, scales=np.array([1.0, 1, scale])))
 
 
+@pytest.mark.parametrize(("option", "scale"), [("exclude_outside", 2), ("antialias", 0.5)])
+def test_resize_with_normalised_weights(option, scale):
+    body = f'y = Resize<mode="cubic", {option}=1>(x, , scales)'
+    check(onnx_model("(float[B,4,T] x) => (float[?,?,?] y)", body, scales=np.array([1.0, 1, scale])), (2, 5, 23))
+
+
 def test_centred_stft():
     body = 'p = Pad<mode="reflect">(x, pads) y = STFT(p, hop, window)'
     stored = {"pads": np.array([0, 8, 0, 0, 8, 0]), "hop": np.array(4), "window": np.hanning(16)}

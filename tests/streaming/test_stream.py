@@ -1,9 +1,13 @@
 """The Stream object: its state, its errors, and the command."""
 
 import copy
+import inspect
+import itertools
 import json
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -94,9 +98,11 @@ def test_a_state_of_format_1_opens(stream, tmp_path):
     ("arrays", "about", "message"),
     [
         ({}, {"format": "other"}, "does not hold the state"),
-        ({}, {"version": "2"}, "format version '2'"),
+        ({}, {"version": "3"}, "format version '3'"),
+        ({}, {"weights": ""}, "other weights"),
         ({}, {"chunk": "4"}, "another model or chunk"),
         ({"state.9": X}, {}, "other tensors"),
+        ({"state.4": X}, {}, "other sizes"),
         ({"state.2": X}, {}, "other sizes"),
         ({"state.0": np.array(-2)}, {}, "other sizes"),
         ({"input.x": X[0]}, {}, "another model"),
@@ -128,6 +134,49 @@ def test_a_wrong_push_leaves_the_state_as_it_was(stream, inputs, kind):
     with pytest.raises(kind):
         stream.push(inputs)
     assert_same(joined(MODEL, [*head, *rest(stream, 8)]), WANT)
+
+
+def interrupted(call, line):
+    """Raises KeyboardInterrupt as the call comes to that many lines of the Stream's code. Returns whether it did."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace if frame.f_code.co_filename == inspect.getfile(plait.Stream) else None
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(previous)
+    return False
+
+
+@pytest.mark.parametrize("frames", [2, 3, 1, None], ids=["repeated", "buffered", "only buffered", "flush"])
+def test_an_interrupted_call_has_not_happened_or_stops_the_stream(compiled, frames):
+    outcomes = []
+    for line in itertools.count():
+        stream = compiled.copy()
+        head = [stream.push({"x": X[..., i : i + 2]}) for i in range(0, 8, 2)]
+        if not interrupted(partial(stream.push, {"x": X[..., 8 : 8 + frames]}) if frames else stream.flush, line):
+            break
+        try:
+            outcomes.append(joined(MODEL, [*head, *rest(stream, 8)]))
+        except plait.Error as error:
+            assert "interrupted" in str(error)
+            for call in (stream.flush, stream.copy):
+                with pytest.raises(plait.Error, match="interrupted"):
+                    call()
+            stream.reset()
+            outcomes.append(joined(MODEL, rest(stream, 0)))
+    # The last is at `return`, where Python runs no signal handler.
+    assert len(outcomes) > 10
+    for outcome in outcomes[:-1]:
+        assert_same(outcome, WANT)
 
 
 def test_a_bad_index_leaves_the_state_as_it_was():

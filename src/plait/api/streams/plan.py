@@ -11,6 +11,7 @@ from plait import settings
 from plait.api.boundary import Boundary
 from plait.api.inputs import describe
 from plait.api.model import Model
+from plait.api.streams.identity import Identity
 from plait.api.variants import Variant
 from plait.errors import ArgumentError, ShapeError, UnsupportedError
 from plait.ir import sizes
@@ -29,6 +30,7 @@ class Plan:
     """Making one finds out whether the model streams. It compiles nothing."""
 
     weights: list[Tensor]
+    identity: Identity
     offline: Offline
     #: The step for any number of `chunks`, each of `chunk` frames.
     step: Streamed
@@ -48,6 +50,7 @@ class Plan:
         chunk = settings.count("chunk", chunk)
         variant, streamed = _along(model, axis)
         self.weights = [weight.value for weight in variant.weights]
+        self.identity = Identity(model, variant, streamed)
         self.offline = Offline(variant.graph, streamed, [weight.compute() for weight in self.weights], chunk)
         self.chunks = Symbol("chunks")
         self.step = step = self.offline.step(self.chunks)

@@ -13,7 +13,7 @@ from plait.api.streams import progress
 from plait.api.streams.explicit import explicit_model
 from plait.api.streams.plan import Axis, Plan
 from plait.api.streams.progress import Progress
-from plait.errors import ShapeError, UnsupportedError
+from plait.errors import Error, ShapeError, UnsupportedError
 from plait.ir import sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted, with_sizes
@@ -47,6 +47,8 @@ class Stream:
     #: How many input frames a step takes, and how many past its own an output frame waits for.
     chunk: int
     delay: int
+    #: Set while the state changes. It stays so if that is cut short.
+    _is_busy: bool
 
     def __init__(self, plan: Plan, threads: int | None) -> None:
         graph, first = plan.step.graph, len(plan.ports) + 2
@@ -59,7 +61,7 @@ class Stream:
         )
         self._streamed = [(name, i) for i, (name, time) in enumerate(plan.outputs.items()) if time]
         self.chunk, self.delay = plan.chunk, plan.delay
-        self._adopt(None)
+        self._start_from(None)
 
     def __repr__(self) -> str:
         return f"Stream(along {self._plan.step.total}, chunk={self.chunk}, delay={self.delay})"
@@ -72,27 +74,60 @@ class Stream:
     def push(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Takes any number of frames, and returns those of each streamed output that are ready.
 
-        An input that does not stream is needed with the first push, and kept.
+        An input that does not stream is needed with the first push, and kept. If it raises, either the stream is as
+        it was, or it refuses to go on until it is reset or restored.
         """
-        if (repeat := self._repeat) and type(inputs) is dict and len(inputs) == len(repeat.given):
-            arguments = repeat.arguments
-            for name, position, dtype, shape in repeat.given:
-                x = inputs.get(name)
-                if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype:
-                    break
-                arguments[position] = x if x.flags.carray else np.array(x, order="C")
-            else:
-                assert self._progress is not None
-                results = self._executable.run(repeat.prepared, arguments, self._into)
-                self._progress.now += repeat.frames
-                return {name: results[position] for name, position in self._streamed}
-        return self._push(inputs)
+        if self._is_busy:
+            raise _interrupted()
+        self._is_busy = True
+        at = self._progress
+        waiting, now = (at.inputs, at.now) if at else (None, 0)
+        try:
+            results = self._push_again(inputs)
+            if results is None:
+                results = self._push(inputs)
+        except BaseException:
+            self._is_busy = self._has_moved(at, waiting, now)
+            raise
+        self._is_busy = False
+        return results
+
+    def _push_again(self, inputs: Mapping[str, Any]) -> dict[str, Array] | None:
+        """None unless the inputs are like the last."""
+        repeat = self._repeat
+        if not repeat or type(inputs) is not dict or len(inputs) != len(repeat.given):
+            return None
+        arguments = repeat.arguments
+        for name, position, dtype, shape in repeat.given:
+            x = inputs.get(name)
+            if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype:
+                return None
+            arguments[position] = x if x.flags.carray else np.array(x, order="C")
+        assert self._progress is not None
+        results = self._executable.run(repeat.prepared, arguments, self._into)
+        self._progress.now += repeat.frames
+        return {name: results[position] for name, position in self._streamed}
+
+    def _has_moved(self, at: Progress | None, waiting: object, now: int) -> bool:
+        """Whether a call that failed has changed anything. The native code updates all of its state or none."""
+        return self._progress is not at or (at is not None and (at.inputs is not waiting or int(at.state[0]) != now))
 
     def flush(self) -> dict[str, Array]:
         """Ends the signal. Returns the remaining frames, and the outputs that do not stream. The stream is reset."""
-        plan, at = self._plan, self._progress
-        if at is None:
+        if (at := self._current()) is None:
             return self._nothing({})
+        self._is_busy = True
+        waiting, now = at.inputs, at.now
+        try:
+            results = self._flush(at)
+        except BaseException:
+            self._is_busy = self._has_moved(at, waiting, now)
+            raise
+        self._is_busy = False
+        return results
+
+    def _flush(self, at: Progress) -> dict[str, Array]:
+        plan = self._plan
         have = {name: plan.frames(t, at.now) + at.inputs[name].shape[t.axis] for name, t in plan.inputs.items()}
         total = int(have[plan.clock])
         for name, time in plan.inputs.items():
@@ -103,18 +138,18 @@ class Stream:
         if total:
             plan.require_length(total, at.free, ended=True)
         results, _ = self._step(at, at.inputs, plan.chunks_to_finish(at.now, total), total)
-        self.reset()
+        self._adopt(None)
         return results
 
     def reset(self) -> None:
         """Forgets the signal so far, and the inputs that do not stream."""
-        self._adopt(None)
+        self._start_from(None)
 
     def copy(self) -> "Stream":
         """A stream that goes on from here by itself, with the same code and weights."""
         other = object.__new__(Stream)
         vars(other).update(vars(self))
-        other._adopt(self._progress and self._progress.copy())
+        other._start_from((at := self._current()) and at.copy())
         return other
 
     def __copy__(self) -> "Stream":
@@ -128,11 +163,21 @@ class Stream:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the state to a ".safetensors" or ".npz" file."""
-        progress.save(self._plan, self._progress, path)
+        progress.save(self._plan, self._current(), path)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
-        """Goes on from a state that a stream of the same model and chunk has saved."""
-        self._adopt(progress.load(self._plan, path))
+        """Goes on from a state that a stream of the same model, weights and chunk has saved."""
+        self._start_from(progress.load(self._plan, path))
+
+    def _current(self) -> Progress | None:
+        if self._is_busy:
+            raise _interrupted()
+        return self._progress
+
+    def _start_from(self, at: Progress | None) -> None:
+        self._is_busy = True
+        self._adopt(at)
+        self._is_busy = False
 
     def _adopt(self, at: Progress | None) -> None:
         self._progress = at
@@ -207,6 +252,13 @@ class Stream:
             name: np.empty([size if isinstance(size, int) else 0 for size in types[i].shape], types[i].dtype)
             for name, i in self._streamed
         }
+
+
+def _interrupted() -> Error:
+    return Error(
+        "the stream's last call was interrupted after it had taken frames, or is still running in another thread.\n"
+        "  Reset or restore the stream. Give each thread a copy of its own."
+    )
 
 
 def _fitted(x: Array, axis: int, count: int) -> Array:

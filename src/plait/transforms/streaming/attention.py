@@ -1,12 +1,10 @@
 """Causal and windowed attention. The scores are computed only for new queries, against a cache of keys."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from plait import ops
-from plait.ir.dtypes import Array
 from plait.ir.graph import Node, Value
 from plait.ops import Tensor
 from plait.ops.axes import touched
@@ -16,14 +14,13 @@ from plait.ops.primitive import REGISTRY
 from plait.ops.shapes import BROADCAST, RESHAPE
 from plait.ops.sources import CONSTANT
 from plait.ops.tracing import apply
+from plait.transforms.streaming.leaks import Leaks, may_leak
+from plait.transforms.streaming.masks import FULL, band_of, mask_of, split_scores
 from plait.transforms.streaming.probing import Probe
 from plait.transforms.streaming.signals import Frames, Signal, derived, refusal
 from plait.transforms.streaming.step import Step
 
 SOFTMAX = REGISTRY["softmax"]
-# A bias this low hides a key. It is the mildest in use: BERT's.
-_HIDDEN = -1e4
-_FULL = "each frame attends to all later ones; only a mask that hides them lets attention stream"
 
 
 def over_keys(step: Step, node: Node, x: Signal) -> Signal:
@@ -54,15 +51,30 @@ def attend(step: Step, probe: Probe, signals: Mapping[Value, Signal], node: Node
     queries, keys = a.times
     if queries.rate != keys.rate or (keys.outer, keys.inner) != (1, 1):
         raise refusal("its queries and keys come at different rates")
-    back, ahead = _band(step, probe, signals, softmax.operands[0])
+    scores = softmax.operands[0]
+    rows, columns = signals[scores].times
+    if (rows.outer, rows.inner) != (1, 1):
+        raise refusal(FULL)
+    parts = split_scores(probe, signals, scores)
+    maxima = _maximised(node.operands[0], signals)
+    mask = mask_of(parts.bias, maxima, scores.type.shape, rows.axis, columns.axis)
+    band = probe.once(band_of, mask, probe.long_enough([rows, columns], step.needs.chunk))
+    step.limit(band.horizon, "its mask is known to hide the keys that the stream leaves out")
+
+    def peaks(frames: Frames, seen: Frames) -> Tensor:
+        in_view = step.masked(ops.widened(signals[scores].read(frames, seen)), columns, seen, -math.inf)
+        return step.masked(ops.max(in_view, columns.axis, keepdims=True), rows, frames, 0)
 
     def read(frames: Frames) -> Tensor:
-        first = frames.first - (step.all_before(keys.rate) if back is None else back)
-        step.keys = seen = Frames(first, frames.first + frames.count + ahead - first)
-        weights, step.keys = a.read(frames, seen), None
+        first = frames.first - (step.kept_before(keys.rate, band.back) if band.grows else band.back or 0)
+        step.keys = seen = Frames(first, frames.first + frames.count + band.ahead - first)
+        weights = a.read(frames, seen)
+        if may_leak(band):
+            Leaks(step, probe, signals).forbid(band, parts.rivals, peaks(frames, seen))
+        step.keys = None
         return apply(node.op, weights, step.masked(b.read(seen), b.time, seen, 0))
 
-    delay = max(queries.delay, keys.delay + ahead, b.time.delay + ahead)
+    delay = max(queries.delay, keys.delay + band.ahead, b.time.delay + band.ahead)
     return replace(derived([a, b], [queries._replace(delay=delay)], read), uses_keys=False, uses_weights=False)
 
 
@@ -91,40 +103,14 @@ def _number(value: Value) -> float | None:
     )
 
 
-def _hidden(probe: Probe, signals: Mapping[Value, Signal], scores: Value, length: int) -> Iterator[Array]:
-    """Each mask that has been applied to the scores, as true where it hides a key."""
-    pending = [scores]
+def _maximised(weights: Value, signals: Mapping[Value, Signal]) -> list[Value]:
+    """The values whose maximum along the keys goes into the weights. A stream sees only some of those keys."""
+    found, pending, visited = [], [weights], {weights}
     while pending:
         node = (value := pending.pop()).node
-        if not signals[value].has_data:
-            if not any(time.uniform for time in signals[value].times):
-                yield probe(value, length) <= _HIDDEN
-        elif node.op in (ops.add, CAST, RETYPE, BROADCAST):
-            pending += [operand for operand in node.operands if len(signals[operand].times) == 2]
-        elif node.op is WHERE:
-            condition, *branches = node.operands
-            # A guard for queries that see no key at all, when there are none.
-            if signals[condition].uses_keys and not signals[condition].has_data and not probe(condition, length).any():
-                pending.append(branches[1])
-                continue
-            for hides, branch, other in zip((True, False), branches, reversed(branches), strict=True):
-                if (_number(branch) or 0) <= _HIDDEN:
-                    pending.append(other)
-                    if not signals[condition].has_data:
-                        yield probe(condition, length) == hides
-
-
-def _band(step: Step, probe: Probe, signals: Mapping[Value, Signal], scores: Value) -> tuple[int | None, int]:
-    """How far back a query sees, or None for all the way, and how far ahead."""
-    queries, keys = signals[scores].times
-    masks = list(_hidden(probe, signals, scores, probe.long_enough([queries, keys], step.needs.chunk)))
-    if not masks or (queries.outer, queries.inner) != (1, 1):
-        raise refusal(_FULL)
-    others = tuple(axis for axis in range(scores.type.ndim) if axis not in (queries.axis, keys.axis))
-    visible = ~np.logical_or.reduce([mask.all(others) for mask in masks])
-    count, rows = visible.shape[1], np.flatnonzero(visible.any(1))
-    back = int((rows - visible.argmax(1)[rows]).max(initial=0))
-    ahead = int((count - 1 - visible[:, ::-1].argmax(1)[rows] - rows).max(initial=0))
-    if ahead >= count // 2:
-        raise refusal(_FULL)
-    return None if back >= count // 2 else back, ahead
+        if node.op is ops.max and len(signals[value].times) < len(signals[node.operands[0]].times):
+            found.append(node.operands[0])
+        sources = [operand for operand in node.operands if signals[operand].uses_keys and operand not in visited]
+        visited.update(sources)
+        pending += sources
+    return found

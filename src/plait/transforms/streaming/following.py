@@ -24,7 +24,7 @@ from plait.ops.slicing import CONCAT, PAD, SLICE
 from plait.ops.sources import IOTA
 from plait.ops.tracing import apply_all
 from plait.ops.windows import FOLD, UNFOLD
-from plait.transforms.streaming import attention, recurrences, windows
+from plait.transforms.streaming import attention, gathers, recurrences, windows
 from plait.transforms.streaming.framewise import framewise, is_framewise, mentions, timed_axes
 from plait.transforms.streaming.probing import Probe
 from plait.transforms.streaming.settling import settled
@@ -39,6 +39,13 @@ _RULES: dict[Operator, Callable[..., Signal]] = {
     CONCAT: windows.concat,
     CUMULATIVE_SUM: recurrences.cumulative_sum,
 }
+
+
+def _remembers(node: Node, step: Step) -> bool:
+    """Whether it keeps what it reads, or picks frames by it, so that a later length could not put that right."""
+    if node.op is SLICE:
+        return len(timed_axes(node.result.type, step.total)) < len(timed_axes(node.operands[0].type, step.total))
+    return node.op in (SCAN, CUMULATIVE_SUM, TAKE) and not is_framewise(node, step.total)
 
 
 class Follower:
@@ -76,6 +83,9 @@ class Follower:
             return
         if any(x.has_data for x in operands):
             operands = [self._settled(value) for value in node.operands]
+        elif _remembers(node, step):
+            pairs = zip(node.operands, operands, strict=True)
+            operands = [self._settled(value) if x.times else x for value, x in pairs]
         if not any(x.times for x in operands) and not any(timed_axes(type, step.total) for type in node.types):
             results = self._timeless(node, operands)
         elif is_framewise(node, step.total):
@@ -83,6 +93,7 @@ class Follower:
         else:
             results = self._along_time(node, operands)
         self._signals.update(zip(node.results, (self._kept(node, y) for y in results), strict=True))
+        self._probe.length_users.update(value for value in node.results if self._signals[value].uses_length)
 
     def _timeless(self, node: Node, operands: Sequence[Signal]) -> list[Signal]:
         step = self._step
@@ -101,13 +112,13 @@ class Follower:
         if op is IOTA:
             time = step.time(0, node.attrs["length"])
             return [Signal((time,), partial(step.positions, time))]
-        if op is SLICE and not operands[0].times:
+        if op is SLICE and not any(node.attrs["axes"][time.axis] for time in operands[0].times):
             return [windows.table(step, node, *operands)]
         if op is SLICE:
             grows = step.is_timed(node.result.type.shape[operands[0].time.axis])
             return [(windows.thinned if grows else recurrences.held)(step, node, *operands)]
         if op is TAKE:
-            return [windows.gather(step, self._probe, node, *operands)]
+            return [gathers.gather(step, self._probe, node, *operands)]
         if op is MATMUL:
             return [attention.attend(step, self._probe, self._signals, node, *operands)]
         if op in (attention.SOFTMAX, ops.max):
@@ -122,7 +133,7 @@ class Follower:
         if len(signal.times) == 1 and not signal.uses_keys and not signal.time.uniform:
             is_view = isinstance(op, Primitive) and op.moves_only
             # Storing would hold back frames that run ahead of the input, as they do between a padding and its window.
-            is_early = isinstance(op, Elementwise) and signal.time.delay < step.least_delay(signal)
+            is_early = isinstance(op, Elementwise) and signal.time.delay < step.least_delay(signal, signal.time)
             if op in (SCAN, CUMULATIVE_SUM) or (signal.has_data and not is_view and not is_early):
                 return step.stored(signal)
 

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
-from plait.ir.graph import Graph, Node, TensorType, detached
+from plait.ir.graph import Graph, Node, TensorType, detached, with_sizes
 from plait.ir.sizes import Size, Symbol
 from plait.ops.checks import CHECK
+from plait.ops.origins import originating
 from plait.ops.tracing import Trace
 from plait.transforms.streaming.following import Follower
 from plait.transforms.streaming.framewise import mentions
 from plait.transforms.streaming.lengths import with_one_clock, without_clamps, without_composites
-from plait.transforms.streaming.probing import Probe
+from plait.transforms.streaming.probing import Probe, passes
 from plait.transforms.streaming.signals import Time, refusal, streaming
 from plait.transforms.streaming.step import FinerRateError, Needs, Step
 
@@ -38,6 +39,10 @@ class Streamed(NamedTuple):
     #: What the offline graph demands of `total`, and the most that that may be.
     checks: list[Node]
     most: int | None
+    #: The most chunks that a growing cache holds, or None if there is no end to it.
+    most_kept: int | None
+    #: How many of the last pieces of state serve only for checks.
+    watched: int
 
 
 class Offline:
@@ -49,23 +54,16 @@ class Offline:
         self._weights = dict(zip(graph.inputs[len(graph.inputs) - len(weights) :], weights, strict=True))
         self._checks = [detached(n) for n in graph.nodes if n.op is CHECK and mentions(n, self._total)]
         self._most = min(filter(None, map(self._longest, self._checks)), default=None)
-        self._probe, self._needs = Probe(graph, self._total, self._weights, self._takes, self._most), Needs(chunk)
+        self._probe, self._needs = Probe(graph, self._total, self._weights, self._checks, self._most), Needs(chunk)
 
     @property
     def input_types(self) -> Sequence[TensorType]:
         return self._graph.input_types[: len(self._graph.inputs) - len(self._weights)]
 
-    def _passes(self, check: Node, length: int) -> bool:
-        margin = sizes.substitute(check.attrs["margin"], {self._total: length})
-        return not isinstance(margin, int) or (margin == 0 if check.attrs["zero"] else margin >= 0)
-
-    def _takes(self, length: int) -> bool:
-        return all(self._passes(check, length) for check in self._checks)
-
     def _longest(self, check: Node) -> int | None:
-        if check.attrs["zero"] or self._passes(check, _LONGEST):
+        if check.attrs["zero"] or passes(check, self._total, _LONGEST):
             return None
-        return bisect_left(range(_LONGEST), True, key=lambda length: not self._passes(check, length)) - 1
+        return bisect_left(range(_LONGEST), True, key=lambda length: not passes(check, self._total, length)) - 1
 
     def step(self, chunks: Size) -> Streamed:
         """The step that takes so many chunks. If that is a symbol, it is the length of an extra, first input."""
@@ -84,6 +82,9 @@ class Offline:
             with streaming(node):
                 follower.follow(node)
         outputs = [follower.leave(value) for value in graph.outputs]
+        if not ruler:
+            self._check_length(step)
+        step.finish(for_export=not ruler)
         count = len(self.input_types)
         inputs = [*ruler, *tensors[:count], step.padding, *(old for old, _ in step.state), *tensors[count:]]
         traced = trace.finish([*(x for x, _ in outputs), *(new for _, new in step.state)])
@@ -95,5 +96,18 @@ class Offline:
         return Streamed(
             Graph(tuple(map(trace.value, inputs)), traced.nodes, traced.outputs), self._needs.chunk,
             self._total, list(times[:count]), [time for _, time in outputs], step.awaited,
-            self._checks, self._most,
+            self._checks, self._most, self._needs.most_kept, len(step.watched),
         )  # fmt: skip
+
+    def _check_length(self, step: Step) -> None:
+        """A step that stands alone has no caller to do so. Until the end, only a signal that is too long is wrong."""
+        has_ended = sizes.minimum(step.now + self._needs.chunk - step.length, 1) * sizes.minimum(step.length, 1)
+        for check in self._checks:
+            margin, complaint = with_sizes(
+                (check.attrs["margin"], check.attrs["complaint"]), {self._total: step.length}
+            )
+            applies = has_ended if self._longest(check) is None else 1
+            with originating(check.origin):
+                step.require(margin * applies, complaint)
+                if check.attrs["zero"]:
+                    step.require(-margin * applies, complaint)

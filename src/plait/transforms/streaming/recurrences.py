@@ -61,7 +61,7 @@ def cumulative_sum(step: Step, node: Node, x: Signal) -> Signal:
     old = step.input(TensorType(wide, replaced(new.shape, axis, 1)))
     totals = ops.cumulative_sum(step.masked(new, time, frames, 0).astype(wide), axis) + old
     step.state.append((old, ops.cut(totals, {axis: ops.Span(frames.count - 1, 1)})))
-    return _given([x], time, totals.astype(new.dtype))
+    return _given([x], time._replace(uniform=False), totals.astype(new.dtype))
 
 
 def held(step: Step, node: Node, x: Signal) -> Signal:

@@ -5,14 +5,18 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import reduce
 from typing import NamedTuple
 
 from plait import ops
+from plait.errors import UnsupportedError
 from plait.ir import dtypes, sizes
-from plait.ir.graph import TensorType
+from plait.ir.graph import Origin, TensorType
 from plait.ir.sizes import Atom, Maximum, Quotient, Size, Symbol
-from plait.ops import Tensor
+from plait.ops import Complaint, Tensor
 from plait.ops.axes import replaced
+from plait.ops.checks import GREATEST_SIZE
+from plait.ops.origins import current_origin, originating
 from plait.ops.shapes import inverse
 from plait.ops.tracing import Trace
 from plait.transforms.streaming.signals import Frames, Signal, Time, plain_time, refusal
@@ -34,7 +38,7 @@ def far_in(size: Size, total: Symbol) -> Size:
 
 class History(NamedTuple):
     frames: int = 0
-    #: Whether every frame since the start is kept too.
+    #: Whether the frames of the earlier chunks are kept too, up to `Needs.most_kept`.
     grows: bool = False
 
 
@@ -45,6 +49,8 @@ class Needs:
     chunk: int
     #: By the order in which signals are stored.
     histories: dict[int, History] = field(default_factory=dict)
+    #: How many chunks a growing history holds at most. None is all.
+    most_kept: int | None = 0
 
 
 class FinerRateError(Exception):
@@ -64,7 +70,14 @@ class Step:
         self.awaited: list[Time] = []
         #: The keys that the attention being traced looks at.
         self.keys: Frames | None = None
-        self._elapsed, self._keeps_all = Symbol("elapsed"), False
+        #: The state that serves only for checks. It comes after the rest.
+        self.watched: list[tuple[Tensor, Tensor]] = []
+        self._demands: list[tuple[Size | Tensor, Complaint, Origin]] = []
+        self._horizon = GREATEST_SIZE
+        self._elapsed, self._grows = Symbol("elapsed"), False
+        #: In chunks: the longest window of a growing cache, or None for no end, and the most fixed history beside one.
+        self._window: int | None = 0
+        self._slack = 0
 
         counter, frames = TensorType(dtypes.int64, ()), chunks * needs.chunk
         #: How many of the step's input frames lie past the end of the signal.
@@ -94,15 +107,67 @@ class Step:
     def count(self, rate: Fraction) -> Size:
         return self._chunks * self.per_chunk(rate)
 
-    def all_before(self, rate: Fraction) -> Size:
-        """How many frames the earlier steps have had."""
-        if not self._keeps_all:
-            self._keeps_all = True
+    def kept_before(self, rate: Fraction, window: int | None = 0) -> Size:
+        """How many frames a growing history holds: all those of the earlier steps, or at least `window`."""
+        per_chunk = self.per_chunk(rate)
+        if window is None or self._window is None:
+            self._window = None
+        else:
+            self._window = max(self._window, math.ceil(window / per_chunk))
+        if not self._grows:
+            self._grows = True
             self.carry(TensorType(dtypes.bool_, (self._elapsed, 0)), self._later)
-        return self._elapsed * self.per_chunk(rate)
+        return self._elapsed * per_chunk
 
     def _later(self, ruler: Tensor) -> Tensor:
-        return ops.pad(ruler, {0: ops.Padding(high=self._chunks)})
+        return self._trimmed(ops.pad(ruler, {0: ops.Padding(high=self._chunks)}), 0, 1)
+
+    def _trimmed(self, grown: Tensor, axis: int, per_chunk: int) -> Tensor:
+        if self.needs.most_kept is None:
+            return grown
+        kept = sizes.minimum(self._elapsed + self._chunks, self.needs.most_kept) * per_chunk
+        return ops.cut(grown, {axis: ops.Span(grown.shape[axis] - kept, kept)})
+
+    def running_maximum(self, x: Tensor) -> Tensor:
+        """The greatest element that `x` has had in any step so far, or zero if that is greater, in float64."""
+        old = self.input(TensorType(dtypes.float64, ()))
+        self.watched.append((old, new := ops.maximum(old, ops.max(x).astype(dtypes.float64))))
+        return new
+
+    def require(self, margin: Size, complaint: Complaint) -> None:
+        """The step fails unless `margin` is at least zero."""
+        self._demands.append((margin, complaint, current_origin()))
+
+    def forbid(self, faults: Tensor, complaint: Complaint) -> None:
+        """The step fails if any element of `faults` is true."""
+        self._demands.append((ops.max(faults.astype(dtypes.int32)), complaint, current_origin()))
+
+    def limit(self, horizon: int, reason: str) -> None:
+        """The step fails once the input is longer than something has been proved for."""
+        if horizon < self._horizon:
+            self._horizon = horizon
+            need = f"a signal of at most {horizon:,} frames, for which {reason}"
+            got = ("one of", self.length, "or more. Reset the stream sooner, or run the model offline")
+            self.require(horizon - self.length, Complaint("the stream", need, (got,), UnsupportedError))
+
+    def finish(self, *, for_export: bool) -> None:
+        """Makes the checks. They come last, because a plan cannot fuse across one that reads data."""
+        most_kept = None if self._window is None else self._window + self._slack
+        if self._grows and most_kept != self.needs.most_kept:
+            self.needs.most_kept, self.is_settled = most_kept, False
+        self.state += self.watched
+        failures = []
+        for demand, complaint, origin in self._demands:
+            with originating(origin):
+                margin = -ops.as_size(demand, "faults") if isinstance(demand, Tensor) else demand
+                ops.require_at_most(0, margin, complaint)
+            if not sizes.never_negative(margin):
+                failures.append(ops.asarray(margin) < 0)
+        if failures and for_export:
+            # ONNX has no assertions, but its runtimes refuse an index that is out of range.
+            zero = ops.checked(reduce(ops.bitwise_or, failures).astype(dtypes.int64), 1)
+            old_count, new_count = self.state[0]
+            self.state[0] = old_count, new_count + zero
 
     def position(self, time: Time, frames: Frames) -> Size:
         return self.now // self.needs.chunk * self.per_chunk(time.rate) + frames.first
@@ -144,16 +209,19 @@ class Step:
             rate += coefficient * part
         return rate
 
-    def least_delay(self, signal: Signal) -> int:
+    def least_delay(self, signal: Signal, time: Time) -> int:
         """The delay at which its first frame comes in a step, and comes no sooner than it is right."""
-        return max(math.ceil(signal.ready * signal.time.rate) - 1, 0)
+        return max(math.ceil(signal.ready * time.rate) - 1, 0)
+
+    def newest(self, signal: Signal, time: Time) -> Frames:
+        return Frames(-max(time.delay, self.least_delay(signal, time)), self.count(time.rate))
 
     def advance(self, signal: Signal) -> tuple[Time, Frames, Tensor]:
         """The frames that are new in this step. Over all steps, each frame comes once."""
         if signal.lag is not None:
             raise refusal("each frame would need something that is known only at the end of the signal")
-        time = signal.time._replace(delay=max(signal.time.delay, self.least_delay(signal)))
-        frames = Frames(-time.delay, self.count(time.rate))
+        frames = self.newest(signal, signal.time)
+        time = signal.time._replace(delay=-int(frames.first))
         return time, frames, signal.read(frames)
 
     def advance_along(self, signal: Signal, axis: int) -> tuple[Time, Frames, Tensor]:
@@ -188,11 +256,14 @@ class Step:
         # Convolutions take their channels last. History that lies so too needs no transposing.
         order = [0, *range(2, split.ndim), 1] if axis >= 2 else list(range(split.ndim))
         turned, axis = ops.permute_dims(split, order), order.index(axis)
-        held = self.all_before(time.rate) if history.grows else history.frames
+        held = self.kept_before(time.rate) if history.grows else history.frames
         old = self.input(TensorType(new.dtype, replaced(turned.shape, axis, held)))
         joined = ops.concat([old, turned], axis)
         if history.grows:
-            self.state.append((old, joined))
+            per_chunk = self.per_chunk(time.rate)
+            self.state.append((old, self._trimmed(joined, axis, per_chunk)))
+            # The zeros that go before it must lie outside every window.
+            self._slack = max(self._slack, math.ceil(history.frames / per_chunk))
             joined, held = ops.pad(joined, {axis: ops.Padding(history.frames)}), held + history.frames
         else:
             self.state.append((old, ops.cut(joined, {axis: ops.Span(count, held)})))

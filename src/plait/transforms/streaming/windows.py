@@ -1,22 +1,18 @@
-"""Operators that read a bounded stretch of frames for each of theirs: padding, slices, windows and gathers."""
+"""Operators that read a bounded stretch of frames for each of theirs: padding, slices and windows."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from fractions import Fraction
-
-import numpy as np
 
 from plait import ops
 from plait.ir import sizes
-from plait.ir.graph import Node, Value
+from plait.ir.graph import Node
 from plait.ir.sizes import Size
 from plait.ops import Tensor, Window
 from plait.ops.axes import replaced, touched
 from plait.ops.convolution import windows_of
 from plait.ops.tracing import apply
 from plait.ops.windows import fold
-from plait.transforms.streaming.probing import Probe
 from plait.transforms.streaming.signals import Frames, Signal, derived, plain_time, refusal, whole_number
 from plait.transforms.streaming.step import Step, far_in
 
@@ -134,52 +130,18 @@ def concat(step: Step, node: Node, *pieces: Signal) -> Signal:
     return replace(derived(pieces, [step.time(axis, node.result.type.shape[axis], delay - shift)], read), lag=x.lag)
 
 
-def gather(step: Step, probe: Probe, node: Node, x: Signal, indices: Signal) -> Signal:
-    """Frames picked by position, as in resizing and in padding by reflection."""
-    (axis,) = touched(node.attrs["axes"])
-    if indices.has_data or not indices.times:
-        raise refusal("it may pick any frame")
-    source, time = plain_time(x, axis), plain_time(indices, axis)
-    ratio = source.rate / time.rate
-    ahead, back, opening = _reach(probe, node.operands[1], axis, ratio, probe.long_enough([time], step.needs.chunk))
-
-    def read(frames: Frames) -> Tensor:
-        first = frames.first * ratio.numerator // ratio.denominator - back
-        inner = Frames(first, step.count(source.rate) - source.delay - first)
-        # Frames outside the signal may name any index.
-        places = ops.clip(indices.read(frames) - step.position(source, inner), 0, inner.count - 1)
-        return ops.pick(x.read(inner), places, axis)
-
-    # The newest frame of a step lies one before a position at which the two sides are level.
-    delay = max(math.floor((source.delay + ahead) / ratio), time.delay)
-    y = derived([x, indices], [step.time(axis, time.length, delay)], read)
-    return replace(y, ready=max(y.ready, (source.delay + opening) / source.rate))
-
-
-def _reach(probe: Probe, indices: Value, axis: int, ratio: Fraction, length: int) -> tuple[Fraction, int, int]:
-    """How far a gather looks ahead once it is under way, how far back, and how many frames its start needs."""
-    found = np.moveaxis(probe(indices, length), axis, 0)
-    found = found.reshape(len(found), -1)
-    level = np.arange(len(found)) * ratio.numerator
-    leads, lags = found.max(1) * ratio.denominator - level, level - found.min(1) * ratio.denominator
-    quarter = len(found) // 4
-    steady = leads[quarter:-quarter].max()
-    opening = int(found[leads > steady].max(initial=-1)) + 1
-    if max(abs(steady), lags.max(), opening * ratio.denominator) >= quarter * ratio.numerator:
-        raise refusal("the frames that it picks do not stay near their own")
-    return Fraction(int(steady), ratio.denominator), math.ceil(lags.max() / ratio.denominator) + opening + 1, opening
-
-
 def table(step: Step, node: Node, x: Signal) -> Signal:
-    """A fixed tensor, such as a table of positions, cut to the signal's length."""
+    """Fixed axes, such as those of a table of positions or a stored mask, cut to the signal's length."""
     spans = {axis: span for axis, span in enumerate(node.attrs["axes"]) if span and step.is_timed(span.size)}
-    times = [step.time(axis, span.size) for axis, span in spans.items()]
-    starts: Sequence[int] = [whole_number(span.start, "the start of its slice") for span in spans.values()]
+    starts = {axis: whole_number(span.start, "the start of its slice") for axis, span in spans.items()}
+    new_times = [step.time(axis, span.size) for axis, span in spans.items()]
+    times = sorted([*x.times, *new_times], key=lambda time: time.axis)
 
     def read(*frames: Frames) -> Tensor:
-        y = on_other_axes(node, x.read(), *spans)
-        for time, wanted, start in zip(times, frames, starts, strict=True):
-            places = start + step.positions(time, wanted) * spans[time.axis].step
+        wanted = {time.axis: each for time, each in zip(times, frames, strict=True)}
+        y = on_other_axes(node, x.read(*(wanted[time.axis] for time in x.times)), *spans)
+        for time in new_times:
+            places = starts[time.axis] + step.positions(time, wanted[time.axis]) * spans[time.axis].step
             y = ops.lookup(y, ops.clip(places, 0, y.shape[time.axis] - 1), time.axis)
         return y
 
