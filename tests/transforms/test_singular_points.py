@@ -85,9 +85,22 @@ CONVENTIONS = [
     Convention("The same, for its logarithm.", r"nn\.kl_div of logarithms", (0, 1, 2), lambda x: x[1] == -np.inf),
     Convention(
         "At an infinity plait gives the limit, or one of the limits, where the peers give NaN or another number.",
-        r"acosh|asinh|digamma|hypot|logaddexp|fft\.Complex|nn\.binary_cross_entropy_with_logits",
+        r"acosh|asinh|atan|atan2|digamma|hypot|logaddexp|fft\.Complex|nn\.binary_cross_entropy_with_logits",
         (0, 1, 2),
         is_infinite,
+    ),
+    Convention(
+        "A row that is ignored has the derivatives 0, whatever it holds.",
+        r"nn\.cross_entropy ignoring a row",
+        (1, 2),
+        lambda x: is_infinite(x[:2]),
+    ),
+    Convention(
+        "At a base of 0, `x**0` is flat in `x` and `0**y` in `y`. The mixed derivative, which does not exist up to an "
+        "exponent of 1, is that of these.",
+        "pow",
+        (2,),
+        lambda x: x[0] == 0 and 0 <= x[1] <= 1,
     ),
     Convention("At -0 plait gives the limit from below.", "digamma", (2,), lambda x: x == 0 and bool(np.signbit(x))),
     Convention(
