@@ -124,6 +124,18 @@ def test_a_complex_is_no_tuple():
     assert_array_equal(pickle.loads(pickle.dumps(z)), z)
 
 
+def test_a_tensor_on_the_left_of_a_complex(run):
+    z, x = signal(3), np.arange(3.0)
+    assert_close(run(lambda x, z: plait.asarray(x) - plait.asarray(x) * z)(x, z), x - x * np.asarray(z))
+
+
+def test_a_module_finds_the_parts_of_a_complex():
+    net = plait.nn.Module()
+    net.gain = Complex(plait.Parameter([3.0]), plait.Parameter([4.0]))
+    gradients = plait.grad(lambda net: abs(net.gain)[0])(net)
+    assert {name: x.item() for name, x in gradients.items()} == pytest.approx({"gain.0": 0.6, "gain.1": 0.8})
+
+
 def test_a_complex_is_a_tree(run):
     z = signal(2, 3)
     gradient = run(plait.grad(lambda z: ops.sum(abs(z[1]) ** 2)))(z)

@@ -63,6 +63,16 @@ def test_a_nan_shows_in_a_norm_and_in_its_gradient(run):
 @pytest.mark.parametrize(
     ("function", "x", "first", "second"),
     [
+        (plait.asin, 1, INF, INF),
+        (plait.acos, -1, -INF, INF),
+        (plait.acosh, 1, INF, -INF),
+        (plait.sinh, -1000, INF, -INF),
+        (plait.cosh, -INF, -INF, INF),
+        (plait.atan, INF, 0, 0),
+        (lambda x: x**0, INF, 0, 0),
+        (lambda x: x**1, -INF, 1, 0),
+        (lambda x: nn.prelu(x, [INF]), 1, 1, 0),
+        (lambda x: nn.cross_entropy(plait.stack([x, 0]), -100, reduction="sum"), INF, 0, 0),
         (plait.asinh, INF, 0, 0),
         (lambda x: plait.hypot(x, 1), -INF, -1, 0),
         (lambda x: plait.logaddexp(x, 1), INF, 1, 0),
