@@ -5,6 +5,7 @@ import multiprocessing
 import re
 import statistics
 import time
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -108,17 +109,18 @@ def _inputs_of(race: str) -> Inputs:
 
 
 #: With the budget for each.
-CASES = {"minilm": (minilm, 0.125), "resnet50": (resnet50, 0.015), "digits": (digits, 0.05)}
+CASES = {"minilm": (minilm, 0.125), "resnet50": (resnet50, 0.05), "digits": (digits, 0.05)}
 
 
 def quantized_path(name: str, method: str) -> Path:
     return cache_directory() / f"{name}-plait-{method}.onnx"
 
 
-def accuracy(name: str, case: Case, budget: float, method: str, calibration: str, threads: int) -> list[str]:
-    started, path = time.perf_counter(), quantized_path(name, method)
-    options = {"method": method, "calibration": calibration, "threads": threads}
-    small, report = plait.quantize(plait.load(case.path), case.samples, budget, **options)
+def accuracy(name: str, case: Case, options: Namespace) -> list[str]:
+    started, path = time.perf_counter(), quantized_path(name, options.method)
+    budget, threads = options.max_error or CASES[name][1], options.threads
+    settings = {key: getattr(options, key) for key in ("max_changed", "method", "calibration", "threads")}
+    small, report = plait.quantize(plait.load(case.path), case.samples, budget, **settings)
     seconds = time.perf_counter() - started
     small.save(path)
     counts = Counter(layer.choice for layer in report.layers if layer.nbytes)
@@ -127,6 +129,7 @@ def accuracy(name: str, case: Case, budget: float, method: str, calibration: str
         ", ".join(f"{count} {choice}" for choice, count in counts.most_common()),
         case.score(load_plait(case.path, threads), load_plait(path, threads)),
         *(f"{error:.3g}" for error in (budget, report.error)),
+        "; ".join(f"{x.changes} of {x.count}, at most {x.bound:.1%}" for x in report.decisions),
         f"{path.stat().st_size / case.path.stat().st_size:.1%}",
         f"{seconds:.0f}",
     ]
@@ -156,16 +159,12 @@ def main() -> None:
     parser.add_argument("--method", default="auto")
     parser.add_argument("--calibration", default="least-error")
     parser.add_argument("--max-error", type=float, help="by default each model has its own")
+    parser.add_argument("--max-changed", type=float, help="by default as in plait.quantize")
     options = parser.parse_args()
     cases = {name: CASES[name][0]() for name in options.names}
     if options.only != "speed":
-        rows = [
-            accuracy(
-                name, case, options.max_error or CASES[name][1], options.method, options.calibration, options.threads
-            )
-            for name, case in cases.items()
-        ]
-        header = ["model", "layers", "on other data", "budget", "error", "file size", "search s"]
+        rows = [accuracy(name, case, options) for name, case in cases.items()]
+        header = ["model", "layers", "on other data", "budget", "error", "changed", "file size", "search s"]
         print(table(header, rows, text_columns=3), end="\n\n")
     if options.only != "accuracy":
         header = ["ms", "plait", "plait float32", "onnxruntime exact", "onnxruntime default", "onnxruntime float32"]

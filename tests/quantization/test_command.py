@@ -48,6 +48,17 @@ def test_json(capsys):
     assert (report["file"], report["max_error"], report["layers"][0]["choice"]) == ("small.onnx", None, "int4")
 
 
+def test_decisions(capsys):
+    samples = {"x": X, "gain": 1.0}
+    assert command(samples, "--json", "--max-changed", "0.5", "--classes", "y=-1") == 0
+    report = json.loads(capsys.readouterr().out)
+    (decisions,) = report["decisions"]
+    assert (report["changed"], report["max_changed"]) == (decisions["changes"] / 6, 0.5)
+    assert (decisions["output"], decisions["axis"], decisions["count"]) == ("y", 1, 6) and decisions["bound"] > 0.3
+    assert command(samples, "--classes", "y=none") == 0 and "not counted" in capsys.readouterr().out
+    assert command(samples, "--classes", "y") == 1 and "OUTPUT=AXIS" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("samples", "output", "message"),
     [

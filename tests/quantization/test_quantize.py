@@ -82,13 +82,8 @@ def saved(small, folder, feeds):
     """The file's operators, once it is seen to give the same in plait and in onnxruntime."""
     small.save(path := folder / "small.onnx")
     onnx.checker.check_model(path, full_check=True)
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")
     (want,) = small.run(feeds).values()
-    for got in (
-        *plait.load(path).interpret(feeds).values(),
-        *onnxruntime.InferenceSession(path, options).run(None, feeds),
-    ):
+    for got in (*plait.load(path).interpret(feeds).values(), *onnxruntime.InferenceSession(path).run(None, feeds)):
         # A code may fall on the other side of a tie, and onnxruntime may round activations that plait does not.
         assert np.linalg.norm(got - want) < 0.01 * np.linalg.norm(want)
     nodes = onnx.load(path).graph.node
@@ -101,6 +96,7 @@ def saved(small, folder, feeds):
     [
         ("static", 0.03, 0.29, "QuantizeLinear"),
         ("dynamic", 0.03, 0.29, "MatMulInteger"),
+        ("per-row", 0.03, 0.29, "MatMulInteger"),
         ("int8", 0.015, 0.29, "DequantizeLinear"),
         ("int4", 0.2, 0.22, "BitShift"),
         ("float16", 0.001, 0.51, "Cast"),
@@ -109,7 +105,7 @@ def saved(small, folder, feeds):
 )
 def test_each_method(method, error, size, operator, tmp_path):
     model = perceptron()
-    small, report = quantize(model, ROWS, error, method=method)
+    small, report = quantize(model, ROWS, error, method=method, classes={"output": None})
     assert choices(report) == [method] * 3 and [x.name for x in report.layers] == ["first", "middle", "last"]
     assert (small.inputs, small.outputs) == (model.inputs, model.outputs)
     assert 0 < report.error <= error and report.nbytes < size * report.float_nbytes
@@ -146,6 +142,31 @@ def test_a_shared_weight_is_stored_once(tmp_path):
     small.save(tmp_path / "small.onnx")
     stored = [x for x in onnx.load(tmp_path / "small.onnx").graph.initializer if len(x.dims) == 2]
     assert choices(report) == ["static"] * 2 and len(stored) == 1
+    # With this setting onnxruntime converts int8 weights, and fails on one that is shared.
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    (got,) = onnxruntime.InferenceSession(tmp_path / "small.onnx", options).run(None, ROWS)
+    np.testing.assert_allclose(got, small.run(ROWS)["output"], atol=0.02)
+
+
+@pytest.mark.parametrize("method", ["static", "per-row", "dynamic"])
+def test_files_hold_no_signed_bytes_which_onnxruntime_would_saturate(method, tmp_path):
+    quantize(perceptron(), ROWS, math.inf, method=method)[0].save(tmp_path / "small.onnx")
+    types = {x.data_type for x in onnx.load(tmp_path / "small.onnx").graph.initializer}
+    assert onnx.TensorProto.UINT8 in types and onnx.TensorProto.INT8 not in types
+
+
+def test_by_default_no_member_of_a_batch_affects_another():
+    """The rows differ so much in size that no static range suits them."""
+    weight = weights(40, 32)
+    model = plait.trace(lambda x: nn.rms_norm(x @ weight, 32), x=plait.spec("float32", "N", 40))
+    x = ROWS["x"] * np.geomspace(0.01, 100, 32, dtype=np.float32)[:, None]
+    small, report = quantize(model, {"x": x})
+    assert choices(report) == ["per-row"] and error_of(small, model, {"x": x}) < 0.02
+    others = np.float32([[0], [1e6], [np.nan]]) * x[:3]
+    alone, together = (small.run({"x": rows})["output"] for rows in (x[:1], np.concatenate([x[:1], others])))
+    np.testing.assert_allclose(together[:1], alone, rtol=1e-5)
+    assert not together[1].any() and np.isnan(together[3]).all()
 
 
 def test_dynamic_convolutions(tmp_path):
@@ -166,7 +187,7 @@ def test_a_tied_table_is_stored_once(method, size, tmp_path):
 def test_only_the_sensitive_layer_gives_way_and_the_source_is_unchanged():
     model = perceptron(outlier=500)
     before = pickle.dumps([np.asarray(x) for x in model.variables().values()])
-    small, report = quantize(model, ROWS, 0.03)
+    small, report = quantize(model, ROWS, 0.03, classes={"output": None})
     assert choices(report) == ["static", "int8", "static"] and report.error <= 0.03
     for parameter in small.parameters().values():
         parameter.value = parameter.value * 0
@@ -232,7 +253,7 @@ def test_fine_tuning_recovers_what_rounding_lost(tmp_path):
 
 
 @pytest.mark.sweep(one_in=2)
-@pytest.mark.parametrize("method", ["static", "dynamic"])
+@pytest.mark.parametrize("method", ["static", "per-row", "dynamic"])
 def test_derivatives_pass_through_rounded_activations(method):
     tunable, _ = quantize(residual_network(), PICTURES, method=method, trainable=True)
     assert error_of(tunable.convert(), tunable, PICTURES) < 1e-3

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -18,9 +19,19 @@ SamplesOption = Annotated[
     Path, typer.Option(metavar="FILE.npz", help="An array for each input, with the samples along its first axis.")
 ]
 MaxErrorOption = Annotated[float, typer.Option(metavar="E", help="The relative L2 error that each output may have.")]
+MaxChangedOption = Annotated[
+    float | None,
+    typer.Option(metavar="SHARE", help="Of the decisions that may change; by default 0.05, or E if that is greater."),
+]
+ClassesOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="OUTPUT=AXIS", help="The axis of an output's classes, or none if it has none. Repeatable."),
+]
 MethodOption = Annotated[
     str,
-    typer.Option(metavar="NAME", help="auto, static or dynamic; for weights alone int8, int4, float16 or bfloat16."),
+    typer.Option(
+        metavar="NAME", help="auto, static, per-row or dynamic; for weights alone int8, int4, float16 or bfloat16."
+    ),
 ]
 CalibrationOption = Annotated[str, typer.Option(metavar="NAME", help="least-error, percentile or min-max.")]
 
@@ -30,6 +41,8 @@ def quantize(
     samples: SamplesOption,
     output: OnnxOutputOption,
     max_error: MaxErrorOption = 0.05,
+    max_changed: MaxChangedOption = None,
+    classes: ClassesOption = None,
     method: MethodOption = "auto",
     calibration: CalibrationOption = "least-error",
     threads: ThreadsOption = None,
@@ -40,7 +53,14 @@ def quantize(
     if os.path.realpath(output) == os.path.realpath(samples):
         raise plait.ArgumentError(f"writing {quoted(output)} would destroy the samples.")
     small, report = plait.quantize(
-        plait.load(source), read_npz(samples), max_error, method=method, calibration=calibration, threads=threads
+        plait.load(source),
+        read_npz(samples),
+        max_error,
+        max_changed=max_changed,
+        classes=dict(map(_class_axis, classes or ())),
+        method=method,
+        calibration=calibration,
+        threads=threads,
     )
     small.save(output)
     if as_json:
@@ -49,3 +69,10 @@ def quantize(
         say_json({"file": str(output), **figures})
     else:
         say_lines(str(report))
+
+
+def _class_axis(text: str) -> tuple[str, int | None]:
+    name, _, axis = text.rpartition("=")
+    if not name or not re.fullmatch(r"none|-?[0-9]{1,2}", axis, re.IGNORECASE):
+        raise plait.ArgumentError(f"--classes needs OUTPUT=AXIS or OUTPUT=none, but got {quoted(text)}.")
+    return name, None if axis.lower() == "none" else int(axis)

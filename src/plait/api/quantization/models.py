@@ -1,7 +1,7 @@
 """The Models that a plan makes of a float one."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,24 @@ from plait.ir.graph import Graph
 from plait.ops import Tensor
 from plait.ops.tracing import record
 from plait.state.module import frozen_like
+from plait.state.variable import Variable
 from plait.transforms.quantization.inserting import Plan, Quantizer
 from plait.transforms.quantization.layers import Survey
+from plait.transforms.quantization.widening import has_halves, widened_graph, widened_weight
+
+
+def widened_model(source: Model) -> Model:
+    """One with the same inputs and outputs, which computes in float32 where the source does in 16 bits."""
+    general = source._variants.for_all_inputs()
+    if not has_halves(general.graph):
+        return source
+    copies = {
+        weight: type(weight)(ops.constant(np.asarray(weight.value, widened_weight(weight.value.type).dtype)))
+        for weight in general.weights
+    }
+    graph = widened_graph(general.graph, len(general.weights))
+    variant = Variant(graph, tuple(copies[weight] for weight in general.weights))
+    return frozen_like(source, Model(*_arguments(source, variant, copies)))
 
 
 def quantized_model(source: Model, quantizer: Quantizer, plan: Plan) -> Model:
@@ -52,7 +68,11 @@ def _parts(source: Model, function: Callable[..., Sequence[Tensor]]) -> tuple[An
     used = {*graph.outputs, *(value for node in graph.nodes for value in node.operands)}
     kept = {value: weight for value, weight in zip(graph.inputs[count:], general.weights, strict=True) if value in used}
     copies = {weight: type(weight)(ops.constant(np.array(weight.value))) for weight in kept.values()}
-    named = {name: copies[weight] for name, weight in source.variables().items() if weight in copies}
     variant = Variant(Graph((*graph.inputs[:count], *kept), graph.nodes, graph.outputs), tuple(copies.values()))
+    return _arguments(source, variant, copies)
+
+
+def _arguments(source: Model, variant: Variant, copies: Mapping[Variable, Variable]) -> tuple[Any, ...]:
+    named = {name: copies[weight] for name, weight in source.variables().items() if weight in copies}
     users = {copies[weight]: names for weight, names in source._users.items() if weight in copies}
     return source.inputs, source.outputs, named, variants_of(variant, source.inputs), source._metadata, users

@@ -1,9 +1,14 @@
 """What `quantize` chose, and what it measured."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from plait.ir.graph import quoted
 from plait.text import table
+
+#: With which a `DecisionReport` states its bound.
+CONFIDENCE = 0.95
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,24 @@ class LayerReport:
 
 
 @dataclass(frozen=True)
+class DecisionReport:
+    output: str
+    #: "top class", "threshold" or "label".
+    kind: str
+    #: Along which the classes lie. None if each element is a decision.
+    axis: int | None
+    #: Of the decisions on the held-out samples, and of those that differ from the float model's.
+    count: int
+    changes: int
+    #: With 95% confidence, no greater share changes on new data of the same kind.
+    bound: float
+
+    @property
+    def changed(self) -> float:
+        return self.changes / self.count
+
+
+@dataclass(frozen=True)
 class Report:
     """Print it for a table. `dataclasses.asdict` makes it fit for JSON."""
 
@@ -27,6 +50,10 @@ class Report:
     #: Measured on the samples that were kept out of calibration.
     error: float
     max_error: float
+    #: The greatest share of an output's decisions that changed on those samples. None if no output holds any.
+    changed: float | None
+    max_changed: float
+    decisions: tuple[DecisionReport, ...]
     calibration_samples: int
     held_out_samples: int
     #: Of all the weights and constants.
@@ -48,7 +75,22 @@ class Report:
                 *table(rows),
                 "",
                 f"error  {self.error:.3g} on {self.held_out_samples} held-out samples, of {self.max_error:g} allowed",
+                *self._decision_lines(),
                 f"size   {self.nbytes:,} bytes, {self.nbytes / self.float_nbytes:.0%} of {self.float_nbytes:,}",
                 f"speed  {self.seconds * 1e3:.3g} ms against {self.float_seconds * 1e3:.3g} ms: {verdict}",
             ]
         )
+
+    def _decision_lines(self) -> Iterator[str]:
+        if not self.decisions:
+            yield "flips  not counted: no output was taken for scores over classes"
+        allowed = f"of {_percent(self.max_changed)} allowed" if math.isfinite(self.max_changed) else "with no limit"
+        for x in self.decisions:
+            counted = f"{x.changes:,} of {x.count:,} held-out decisions ({x.kind} of {quoted(x.output)})"
+            yield f"flips  {_percent(x.changed)}, {allowed}: {counted} changed"
+            advice = ": too few samples to confirm the budget" if x.bound > self.max_changed else ""
+            yield f"       at most {_percent(x.bound)} on new data, with {CONFIDENCE:.0%} confidence{advice}"
+
+
+def _percent(share: float) -> str:
+    return f"{share * 100:.3g}%"

@@ -9,6 +9,7 @@ from plait.api.quantization.sensitivity import Option
 from plait.ir import sizes
 from plait.ir.sizes import Size, Symbol, typical
 from plait.ops.convolution import CONV
+from plait.ops.linear import MATMUL
 from plait.ops.primitive import Primitive
 from plait.transforms.quantization.encodings import BYTES
 from plait.transforms.quantization.inserting import Choice, Plan, effective, format_of
@@ -16,16 +17,17 @@ from plait.transforms.quantization.layers import Kind, Layer
 
 #: For each method, what a layer falls back on, in order. After the last comes float.
 METHODS: dict[str, tuple[Choice, ...]] = {
-    "auto": ("static", "dynamic", "int8"),
+    "auto": ("static", "per-row", "int8"),
     "static": ("static", "int8"),
     "dynamic": ("dynamic", "int8"),
+    "per-row": ("per-row", "int8"),
     "int8": ("int8",),
     "int4": ("int4", "int8"),
     "float16": ("float16",),
     "bfloat16": ("bfloat16",),
 }
 # A rough share of a float layer's time. Only the order of the layers depends on these numbers.
-_TIME: dict[Choice | None, float] = {"static": 0.3, "dynamic": 0.4}
+_TIME: dict[Choice | None, float] = {"static": 0.3, "dynamic": 0.4, "per-row": 0.4}
 # Storing a float and reading it again takes as long as this many operations of a product.
 _WORK_OF_A_SUM = 30
 # A plan that uses this much of the budget is not worth another compilation to improve.
@@ -35,6 +37,8 @@ _GUESSES = 4
 
 def choices_for(layer: Layer, method: str) -> list[Choice]:
     def suits(choice: Choice) -> bool:
+        if choice == "per-row":
+            return layer.takes_codes and layer.node.op is MATMUL
         if choice not in ("static", "dynamic"):
             return layer.weight is not None
         if method == "auto" and layer.node.op is CONV:
@@ -107,7 +111,10 @@ def _work(layer: Layer) -> Size:
 
 
 def _bytes(layer: Layer, choice: Choice | None) -> float:
-    return int(layer.weight.value.type.size) * (BYTES[format_of(choice)] if choice else 4) if layer.weight else 0
+    if layer.weight is None:
+        return 0
+    stored = layer.weight.source.type
+    return int(stored.size) * (BYTES[format_of(choice)] if choice else stored.dtype.itemsize)
 
 
 def first_within(budget: float, expected: Sequence[float], measure: Callable[[int], float]) -> int | None:

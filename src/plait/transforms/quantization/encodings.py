@@ -9,12 +9,14 @@ from plait.ir import dtypes, sizes
 from plait.ir.sizes import Shape
 from plait.ops import Tensor
 
-Format: TypeAlias = Literal["int8", "int4", "float16", "bfloat16"]
+Format: TypeAlias = Literal["int8", "uint8", "int4", "float16", "bfloat16"]
 
+#: The zero point of unsigned bytes.
+ZERO = 128
 #: This many 4-bit codes share a scale, which adds one bit to each.
 BLOCK = 32
 #: For each element of a weight.
-BYTES: dict[Format, float] = {"int8": 1, "int4": 0.5 + 4 / BLOCK, "float16": 2, "bfloat16": 2}
+BYTES: dict[Format, float] = {"int8": 1, "uint8": 1, "int4": 0.5 + 4 / BLOCK, "float16": 2, "bfloat16": 2}
 
 
 class Bytes(NamedTuple):
@@ -29,6 +31,23 @@ class Bytes(NamedTuple):
 
     def rows(self, indices: Tensor) -> Self:
         return self._replace(codes=ops.lookup(self.codes, indices, 0), scales=ops.lookup(self.scales, indices, 0))
+
+
+class UnsignedBytes(NamedTuple):
+    """The same plus `ZERO`, for products of integers: onnxruntime saturates those by int8 on x86 without VNNI."""
+
+    codes: Tensor
+    scales: Tensor
+    #: `ZERO` for each scale, as ONNX has it.
+    zeros: Tensor
+    axis: int
+
+    def decoded(self) -> Tensor:
+        return ops.dequantize(self.codes, self.scales, self.zeros, self.axis)
+
+    def rows(self, indices: Tensor) -> Self:
+        codes, scales, zeros = (ops.lookup(x, indices, 0) for x in (self.codes, self.scales, self.zeros))
+        return self._replace(codes=codes, scales=scales, zeros=zeros)
 
 
 class Nibbles(NamedTuple):
@@ -63,19 +82,29 @@ class Halves(NamedTuple):
         return self._replace(values=ops.lookup(self.values, indices, 0))
 
 
-Encoded: TypeAlias = Bytes | Nibbles | Halves
+Encoded: TypeAlias = Bytes | UnsignedBytes | Nibbles | Halves
 
 
 def encode(weight: Tensor, axis: int, format: Format) -> Encoded:
     """A float32 weight whose channels run along `axis`."""
-    if format == "int8":
+    if format in ("int8", "uint8"):
         scales = _usable(ops.max(abs(weight), [other for other in range(weight.ndim) if other != axis]) / 127)
-        return Bytes(ops.quantize(weight, scales, None, dtypes.int8, axis), scales, axis)
+        if format == "int8":
+            return Bytes(ops.quantize(weight, scales, None, dtypes.int8, axis), scales, axis)
+        zeros = ops.full(scales.shape, ZERO, dtypes.uint8)
+        return UnsignedBytes(ops.quantize(weight, scales, zeros, dtypes.uint8, axis), scales, zeros, axis)
     if format == "int4":
         return _nibbles(ops.moveaxis(weight, axis, 0), axis)
     dtype = dtypes.as_dtype(format)
     greatest = float(np.nextafter(np.array(np.inf, dtype), np.zeros((), dtype)))
     return Halves(ops.clip(weight, -greatest, greatest).astype(dtype))
+
+
+def row_codes(x: Tensor) -> tuple[Tensor, Tensor]:
+    """An activation as bytes about `ZERO`, and a column with the scale of each of its rows."""
+    scales = _usable(ops.max(abs(x), -1, keepdims=True) / 127)
+    one, zero = ops.asarray(1, dtypes.float32), ops.asarray(ZERO, dtypes.uint8)
+    return ops.quantize(x / scales, one, zero, dtypes.uint8), scales
 
 
 def _nibbles(channels: Tensor, axis: int) -> Nibbles:

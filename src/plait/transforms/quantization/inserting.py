@@ -9,21 +9,23 @@ import numpy as np
 from plait import ops
 from plait.ir import dtypes
 from plait.ir.graph import Node, Value
+from plait.ir.sizes import Shape
 from plait.ops import Tensor
 from plait.ops.checks import RETYPE
 from plait.ops.interpreter import interpret
 from plait.ops.linear import MATMUL
 from plait.ops.origins import originating
-from plait.ops.quantization import fake_quantize, integer_matmul, quantize_dynamically, straight_through
+from plait.ops.quantization import centred, fake_quantize, integer_matmul, quantize_dynamically, straight_through
 from plait.ops.shapes import RESHAPE, TRANSPOSE
 from plait.ops.slicing import CONCAT
 from plait.ops.tracing import Trace
 from plait.ops.windows import MAX_POOL
-from plait.transforms.quantization.encodings import Bytes, Encoded, Format, encode
+from plait.transforms.quantization.encodings import ZERO, Bytes, Encoded, Format, UnsignedBytes, encode, row_codes
 from plait.transforms.quantization.layers import Kind, Layer, Survey, Weight, row_indices, unshaped
 
-#: A format for the weight alone, or int8 for it and the activation, whose range is fixed or found in each run.
-Choice: TypeAlias = Format | Literal["static", "dynamic"]
+#: A format for the weight alone, or int8 for it and the activation, whose range is fixed or found in each run:
+#: for the whole tensor, or for each row.
+Choice: TypeAlias = Format | Literal["static", "dynamic", "per-row"]
 #: A layer that is left out stays in float.
 Plan: TypeAlias = Mapping[Layer, Choice]
 
@@ -42,7 +44,14 @@ class Grid(NamedTuple):
 
 
 def format_of(choice: Choice) -> Format:
-    return "int8" if choice == "static" or choice == "dynamic" else choice
+    return "uint8" if choice == "static" or choice == "dynamic" or choice == "per-row" else choice
+
+
+def formats_of(plan: Plan) -> dict[Layer, Format]:
+    """Signed bytes are quicker to decode. But a weight that is stored unsigned for one layer serves the others too."""
+    formats = {layer: format_of(choice) for layer, choice in plan.items()}
+    unsigned = {layer.weight for layer, format in formats.items() if format == "uint8"}
+    return formats | {x: "uint8" for x, format in formats.items() if format == "int8" and x.weight in unsigned}
 
 
 def effective(plan: Plan) -> Plan:
@@ -109,6 +118,8 @@ class _Rebuilder:
         self._tensors = dict(zip(self._graph.inputs, inputs, strict=True))
         self._on_grid: dict[tuple[Value, Grid], Tensor] = {}
         self._dynamic: dict[Value, tuple[Tensor, ...]] = {}
+        self._by_row: dict[tuple[Value, Shape], tuple[Tensor, Tensor]] = {}
+        self._formats: Mapping[Layer, Format] = {}
         self._reads_as_codes: Counter[Value] = Counter()
 
     def run(self, step: Callable[[Node, list[Tensor]], Sequence[Tensor]]) -> list[Tensor]:
@@ -119,6 +130,7 @@ class _Rebuilder:
         return [self._tensors[value] for value in self._graph.outputs]
 
     def following(self, plan: Plan) -> list[Tensor]:
+        self._formats = formats_of(plan)
         at: dict[Node, dict[Layer, Choice]] = defaultdict(dict)
         for layer, choice in plan.items():
             at[layer.node][layer] = choice
@@ -136,6 +148,8 @@ class _Rebuilder:
                 operands[position] = self._rounded(node.operands[position], self._quantizer.grids[layer.activation])
             elif choice == "dynamic":
                 operands[position] = self._rounded_dynamically(node.operands[position])
+            elif choice == "per-row":
+                operands[position] = self._rounded_by_row(node.operands[position])
         return ops.apply_all(node.op, operands, node.attrs)
 
     def _whole(self, layer: Layer, choice: Choice) -> Tensor | None:
@@ -145,22 +159,25 @@ class _Rebuilder:
             assert column is not None
             indices = self._tensors[column]
             return self._encoded(layer, choice).rows(ops.reshape(indices, indices.shape[:1])).decoded()
-        if choice == "dynamic" and layer.node.op is MATMUL:
-            (codes, scale, zero), weight = self._dynamic_codes(layer.node.operands[0]), self._encoded(layer, choice)
-            assert isinstance(weight, Bytes)
-            return integer_matmul(codes, weight.codes, zero, ops.asarray(0, dtypes.int8)) * (scale * weight.scales)
+        if choice in ("dynamic", "per-row") and layer.node.op is MATMUL:
+            as_codes = self._dynamic_codes if choice == "dynamic" else self._row_codes
+            codes, scale, zero = as_codes(layer.node.operands[0])
+            weight = self._encoded(layer, choice)
+            assert isinstance(weight, UnsignedBytes)
+            return integer_matmul(codes, weight.codes, zero, ops.asarray(ZERO, dtypes.uint8)) * (scale * weight.scales)
         return None
 
     def weight(self, layer: Layer, choice: Choice) -> Tensor:
         encoded = self._encoded(layer, choice)
-        return encoded.decoded().mT if _is_turned(layer) and not isinstance(encoded, Bytes) else encoded.decoded()
+        is_bytes = isinstance(encoded, Bytes | UnsignedBytes)
+        return encoded.decoded().mT if _is_turned(layer) and not is_bytes else encoded.decoded()
 
     def _encoded(self, layer: Layer, choice: Choice) -> Encoded:
         """Bytes come turned as the layer takes them, since runtimes look for a product straight after their scaling."""
         assert layer.weight is not None
-        stored = self._quantizer.stored(layer.weight, format_of(choice))
-        if isinstance(stored, Bytes) and _is_turned(layer):
-            return Bytes(stored.codes.mT, stored.scales, 1 - stored.axis)
+        stored = self._quantizer.stored(layer.weight, self._formats.get(layer, format_of(choice)))
+        if isinstance(stored, Bytes | UnsignedBytes) and _is_turned(layer):
+            return stored._replace(codes=stored.codes.mT, axis=1 - stored.axis)
         return stored
 
     def _rounded(self, value: Value, grid: Grid, steps_back: int = _MOST_STEPS_BACK) -> Tensor:
@@ -187,6 +204,16 @@ class _Rebuilder:
             self._dynamic[source] = quantize_dynamically(self._tensors[source])
         codes, scale, zero = self._dynamic[source]
         return ops.reshape(codes, value.type.shape), scale, zero
+
+    def _row_codes(self, value: Value) -> tuple[Tensor, Tensor, Tensor]:
+        """Layers that read one activation as rows of the same length share its codes."""
+        if (key := (unshaped(value), value.type.shape)) not in self._by_row:
+            self._by_row[key] = row_codes(self._tensors[value])
+        return *self._by_row[key], ops.asarray(ZERO, dtypes.uint8)
+
+    def _rounded_by_row(self, value: Value) -> Tensor:
+        codes, scales, zero = self._row_codes(value)
+        return straight_through(centred(codes, zero) * scales, self._tensors[value])
 
 
 class _Simulator(_Rebuilder):

@@ -14,6 +14,7 @@ from plait.ir.graph import Graph, Node, Value, mentioned_symbols, subgraphs
 from plait.ops import Tensor
 from plait.ops.checks import RETYPE
 from plait.ops.convolution import CONV, CONV_TRANSPOSE
+from plait.ops.elementwise import CAST
 from plait.ops.gathering import TAKE
 from plait.ops.linear import MATMUL
 from plait.ops.quantization import MOST_PRODUCTS
@@ -39,6 +40,14 @@ class Weight(NamedTuple):
     value: Value
     #: Along which its channels run.
     axis: int
+
+    @property
+    def source(self) -> Value:
+        """As the model stores it, which may be in 16 bits and in another shape."""
+        value = self.value
+        while value.node.op in (CAST, RESHAPE, TRANSPOSE):
+            (value,) = value.node.operands
+        return value
 
 
 class Layer(NamedTuple):
