@@ -58,6 +58,7 @@ from plait.ops.elementwise import (
     widened,
 )
 from plait.ops.entropy import entropy
+from plait.ops.excess import narrowed, without_excess
 from plait.ops.gathering import checked, lookup, nonzero, pick, take, take_along_axis
 from plait.ops.linear import matmul
 from plait.ops.loops import repeat, scan

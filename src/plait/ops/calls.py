@@ -11,9 +11,9 @@ from plait.ir.sizes import Size
 from plait.ops.checks import conform
 from plait.ops.composite import cost_of
 from plait.ops.elementwise import sin, tanh
-from plait.ops.nesting import HoldsGraphs, floats_among, pulled, pushed, sizes_decided_in, spread
+from plait.ops.nesting import HoldsGraphs, Packing, floats_among, pulled, pushed, sizes_decided_in, spread
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import FLOAT, Example, Primitive, Site, Sparse, example
+from plait.ops.primitive import FLOAT, Cotangents, Example, Primitive, Site, Sparse, example
 from plait.ops.sources import all_batched, dense
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply_all, close_over
@@ -48,9 +48,13 @@ class Checkpoint(Call):
         found = checkpoint(lambda: pushed(site, site.attrs["body"], site.operands, tangents), again=True)
         return results, spread(found, floats_among(results))
 
-    def transpose(self, site: Site, *cotangents: Tensor | None) -> Sparse:
-        found = checkpoint(lambda: pulled(site, site.attrs["body"], site.linear_as_types, cotangents), again=True)
-        return spread(found, site.marked)
+    def transpose_masked(self, site: Site, cotangents: Cotangents) -> Cotangents:
+        packing = Packing(site, cotangents)
+
+        def backward() -> Tensors:
+            return packing.packed(pulled(site, site.attrs["body"], site.linear_as_types, cotangents), site.linear_types)
+
+        return spread(packing.unpacked(checkpoint(backward, again=True)), site.marked)
 
     def batch(self, site: Site, size: Size) -> Tensors:
         return checkpoint(
@@ -102,8 +106,8 @@ class CustomJvp(Call):
             None if t is None else like(t, type) for t, type in zip(found, types, strict=True)
         ]
 
-    def transpose(self, site: Site, *cotangents: Tensor | None) -> Sparse:
-        return site.transforms.pull(site.attrs["body"], site.linear_as_types, cotangents)
+    def transpose_masked(self, site: Site, cotangents: Cotangents) -> Cotangents:
+        return site.transforms.pull_masked(site.attrs["body"], site.linear_as_types, cotangents)
 
     def batch(self, site: Site, size: Size) -> Tensors:
         count, rule = site.attrs["arguments"], site.attrs["rule"]

@@ -19,6 +19,7 @@ class Composite(Primitive):
     """An operator all of whose rules follow from its definition. It takes tensors, then named attributes."""
 
     accuracy = Accuracy.ROUNDING
+    widens = True
 
     def __init__(self, name: str, define: Definition, examples: Sequence[Example], kinds: str) -> None:
         super().__init__(name)

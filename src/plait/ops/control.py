@@ -14,9 +14,9 @@ from plait.ops.checks import ragged, retype
 from plait.ops.composite import cost_of
 from plait.ops.elementwise import where
 from plait.ops.loops import member_by_member
-from plait.ops.nesting import HoldsGraphs, pulled, pushed, spread, standing_in
+from plait.ops.nesting import HoldsGraphs, Packing, pulled, pushed, spread, standing_in
 from plait.ops.origins import complain
-from plait.ops.primitive import Example, Sample, Site, Sparse, example
+from plait.ops.primitive import Cotangents, Example, Sample, Site, Sparse, example
 from plait.ops.shapes import expand_dims, reshape
 from plait.ops.slicing import concat
 from plait.ops.sources import full
@@ -56,11 +56,14 @@ class Cond(HoldsGraphs):
 
         return results, spread(cond(predicate, *(partial(branch, graph) for graph in site.attrs["branches"])), floats)
 
-    def transpose(self, site: Site, *cotangents: Tensor | None) -> Sparse:
-        branches = (
-            partial(pulled, site, graph, site.linear_as_types[1:], cotangents) for graph in site.attrs["branches"]
-        )
-        return spread(cond(site.operands[0], *branches), site.marked)
+    def transpose_masked(self, site: Site, cotangents: Cotangents) -> Cotangents:
+        packing = Packing(site, cotangents)
+
+        def backward(graph: Graph) -> list[Tensor]:
+            return packing.packed(pulled(site, graph, site.linear_as_types[1:], cotangents), site.linear_types)
+
+        found = cond(site.operands[0], *(partial(backward, graph) for graph in site.attrs["branches"]))
+        return spread(packing.unpacked(found), site.marked)
 
     def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
         """If the members of the batch choose differently, each branch that any of them takes runs for all."""

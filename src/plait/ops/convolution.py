@@ -45,6 +45,7 @@ class Conv(Primitive):
 
     kinds = NUMBER
     accuracy = Accuracy.ROUNDING
+    widens = True
 
     def infer(self, x: TensorType, kernel: TensorType, *, slides: tuple[Slide, ...], groups: int) -> TensorType:
         self.check_kind(x, kernel)

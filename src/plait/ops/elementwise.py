@@ -90,6 +90,10 @@ class Elementwise(Primitive):
         results = [self._symbolic(*row) for row in zip(*(boxed(x).flat for x in operands), strict=True)]
         return None if None in results else boxed(results).reshape(operands[0].shape)
 
+    def takes_excess(self, has_excess: Sequence[bool]) -> bool:
+        # A comparison, and so a test for overflow, sees the numbers that would be stored.
+        return not self.predicate
+
     def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor | None:
         shares = zip(self._partials, tangents, strict=False)
         return add_sparse(*(share(t, result, *site.operands) for share, t in shares if t is not None))
@@ -119,6 +123,9 @@ class Cast(Elementwise):
     def on_sizes(self, x: Array, *, dtype: DType) -> Array | None:  # type: ignore[override]
         return x if dtype in (dtypes.int32, dtypes.int64) else None
 
+    def takes_excess(self, has_excess: Sequence[bool]) -> bool:
+        return all(has_excess)
+
     def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor:
         return astype(dense(tangents[0], site.operands[0].type), result.dtype)
 
@@ -144,6 +151,9 @@ class Bitcast(Elementwise):
     def reference(self, x: Array, *, dtype: DType) -> Array:  # type: ignore[override]
         return x.view(dtype)
 
+    def takes_excess(self, has_excess: Sequence[bool]) -> bool:
+        return False
+
     def examples(self) -> Sequence[Example]:
         return [
             example(lambda x: bitcast(x, f"int{x.dtype.itemsize * 8}" if x.dtype.kind != "i" else f"u{x.dtype}"), (37,))
@@ -151,17 +161,22 @@ class Bitcast(Elementwise):
 
 
 class Where(Elementwise):
-    def infer(self, condition: TensorType, a: TensorType, b: TensorType) -> TensorType:  # type: ignore[override]
+    """One that `masks` chooses between tangents. Transposing it hides from each what the other was chosen for."""
+
+    def infer(  # type: ignore[override]
+        self, condition: TensorType, a: TensorType, b: TensorType, *, masks: bool = False
+    ) -> TensorType:
         if condition.dtype != dtypes.bool_:
             raise complain("where", "a boolean condition", condition, kind=DTypeError)
         assert a == b and condition.shape == a.shape
         return a
 
-    def reference(self, *operands: Array) -> Array:
+    def reference(self, *operands: Array, masks: bool = False) -> Array:
         return np.asarray(np.where(*operands))
 
     def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor:
-        return where(site.operands[0], *(dense(tangent, result.type) for tangent in tangents[1:]))
+        a, b = (dense(tangent, result.type) for tangent in tangents[1:])
+        return apply(self, site.operands[0], a, b, masks=True)
 
     def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
         return [None, where(site.operands[0], cotangent, 0), where(site.operands[0], 0, cotangent)]
@@ -207,10 +222,17 @@ def _share_of_extreme(tangent: Tensor, result: Tensor, own: Tensor, other: Tenso
 
 
 def _over_squares(own: Tensor, other: Tensor) -> Tensor:
-    """`own / (own**2 + other**2)`. In float16 a square overflows from 256. At the origin it is 0, as in PyTorch."""
+    """`own / (own**2 + other**2)`, scaled so that no square overflows. At the origin it is 0, as in PyTorch."""
     a, b = widened(own), widened(other)
-    squares = a * a + b * b
-    return astype(a / where(squares == 0, 1, squares), own.dtype)
+    scale = stop_gradient(maximum(abs(a), abs(b)))
+    vanishes = (scale == 0) | (scale == math.inf)
+    a, b = a / scale, b / scale
+    return astype(where(vanishes, 0, a / (a * a + b * b) / scale), own.dtype)
+
+
+def _slope_by_base(base: Tensor, exponent: Tensor) -> Tensor:
+    """`x**0` is flat even at 0. Elsewhere the formula is left whole, since it is differentiated again."""
+    return exponent * where((base == 0) & (exponent == 0), 1, base) ** (exponent - 1)
 
 
 def _product_transposed(cotangent: Tensor, a: Tensor | None, b: Tensor | None) -> Sparse | None:
@@ -267,14 +289,14 @@ fmod = _row(
     NUMBER,
     np.fmod,
     _same,
-    lambda t, y, a, b: t * -trunc(a / b),
+    lambda t, y, a, b: t * -round((a - y) / b),
     symbolic=_remainder_of_sizes,
     domain=(0.5, 9),
 )
-# The two `where`s keep 0 * inf out of the derivatives of x**0 and of 0**x.
+# The `where` keeps 0 * inf out of the derivative of 0**x.
 pow = _row(
     "pow", 2, NUMBER, _power,
-    lambda t, y, a, b: t * (b * a ** where(b == 0, 1, b - 1)),
+    lambda t, y, a, b: t * _slope_by_base(a, b),
     lambda t, y, a, b: t * (y * log(where(a == 0, 1, a))),
     rounds=True, domain=_POSITIVE,
 )  # fmt: skip
@@ -405,8 +427,12 @@ def remainder(a: TensorLike, b: TensorLike) -> Tensor:
 
 
 def floor_divide(a: TensorLike, b: TensorLike) -> Tensor:
-    """Python's `//`, but of floats the floor of the rounded quotient, as the Array API prefers."""
+    """Python's `//`: the floor of the exact quotient, which that of the rounded one may exceed."""
     a, b = promoted(a, b)
-    if dtypes.is_float(a.dtype):
-        return astype(floor(widened(a) / widened(b)), a.dtype)
-    return truncate_divide(a, b) - astype(_rounds_the_other_way(fmod(a, b), b), a.dtype)
+    if not dtypes.is_float(a.dtype):
+        return truncate_divide(a, b) - astype(_rounds_the_other_way(fmod(a, b), b), a.dtype)
+    dividend, divisor = widened(a), widened(b)
+    rest = fmod(dividend, divisor)
+    whole = round((dividend - rest) / divisor) - astype(_rounds_the_other_way(rest, divisor), rest.dtype)
+    # The plain quotient knows the sign of a zero, and what dividing by one gives.
+    return astype(where((whole == 0) | (divisor == 0), floor(dividend / divisor), whole), a.dtype)

@@ -12,13 +12,13 @@ from plait.ir.graph import TensorType
 from plait.ir.sizes import Size
 from plait.ops.axes import Axes, Whole, axis_map, normalize_axis, replaced, touched
 from plait.ops.checks import as_size, ragged, require_at_most
-from plait.ops.elementwise import astype, fmod, minimum, truncate_divide, widened
+from plait.ops.elementwise import astype, fmod, minimum, truncate_divide
 from plait.ops.origins import Complaint, complain
 from plait.ops.primitive import Example, Primitive, Sample, Site, Sparse, example
 from plait.ops.reductions import sum
 from plait.ops.shapes import broadcast_shapes, broadcast_to, reshape
 from plait.ops.slicing import Span, cut
-from plait.ops.sources import TensorLike, asarray, full
+from plait.ops.sources import TensorLike, asarray, dense
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply, current_trace, known
 
@@ -65,10 +65,8 @@ class Take(Primitive):
         return None if indices.dtype == object else self.reference(x, indices, axes=axes)
 
     def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
-        # In bfloat16 a sum of ones would stop growing at 256.
-        (x, indices), wide = site.operands, widened(cotangent)
-        total = ops.put(full(x.shape, 0, wide.dtype), indices, wide, touched(site.attrs["axes"])[0], "add")
-        return [astype(total, x.dtype), None]
+        x, indices = site.operands
+        return [ops.put(dense(None, x.type), indices, cotangent, touched(site.attrs["axes"])[0], "add"), None]
 
     def examples(self) -> Sequence[Example]:
         return [

@@ -10,14 +10,16 @@ from functools import cache, partial
 import numpy as np
 
 from plait.errors import Error, OutOfMemoryError
-from plait.ir import sizes
-from plait.ir.dtypes import Array
+from plait.ir import dtypes, sizes
+from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Attrs, Graph, Operator, TensorType, Value, bare_symbols, map_attr
 from plait.ir.sizes import Size, Symbol
 from plait.ops.origins import current_origin, originating
 from plait.ops.primitive import Primitive
 
 _SLOW_SECONDS = 1.0
+#: The composite that gives a float32 value the type float16 without rounding it.
+NARROW_NAME = "narrow"
 
 
 def evaluate(op: Operator, operands: Sequence[Array], attrs: Attrs) -> tuple[Array, ...]:
@@ -35,6 +37,25 @@ def evaluate(op: Operator, operands: Sequence[Array], attrs: Attrs) -> tuple[Arr
     return tuple(map(np.asarray, results if isinstance(results, tuple) else (results,)))
 
 
+def evaluate_with_excess(
+    op: Operator, operands: Sequence[Array], types: Sequence[TensorType], attrs: Attrs
+) -> tuple[Array, ...]:
+    """Like `evaluate`, but a float16 operand of one of `types`, or a result, may be a float32 array. See `excess`."""
+    assert isinstance(op, Primitive)
+    pairs = list(zip(operands, types, strict=True))
+    if has_excess := [x.dtype != type.dtype for x, type in pairs if type.dtype == dtypes.float16]:
+        held_as = dtypes.float32 if op.takes_excess(has_excess) else dtypes.float16
+        operands = [stored_as(x, held_as) if type.dtype == dtypes.float16 else x for x, type in pairs]
+    return tuple(operands) if op.name == NARROW_NAME else evaluate(op, operands, attrs)
+
+
+def stored_as(array: Array, dtype: DType) -> Array:
+    if array.dtype == dtype:
+        return array
+    with np.errstate(over="ignore"):
+        return array.astype(dtype)
+
+
 def interpret(graph: Graph, *inputs: Array, outer: Mapping[Symbol, Size] | None = None) -> tuple[Array, ...]:
     """The outputs of `graph`, which may be views of its inputs and constants."""
     bound = dict(outer or {})
@@ -43,15 +64,16 @@ def interpret(graph: Graph, *inputs: Array, outer: Mapping[Symbol, Size] | None 
     last_use = {value: node for node in graph.nodes for value in node.operands}
     kept = set(graph.outputs)
     for node in graph.nodes:
+        operands, types = [arrays[value] for value in node.operands], [value.type for value in node.operands]
         with originating(node.origin):
-            results = evaluate(node.op, [arrays[value] for value in node.operands], resolved(node.attrs, bound))
+            results = evaluate_with_excess(node.op, operands, types, resolved(node.attrs, bound))
         if node.op.binds_sizes:
             _bind(bound, node.types, results)
         arrays.update(zip(node.results, results, strict=True))
         for value in node.operands:
             if last_use[value] is node and value not in kept:
                 arrays.pop(value, None)
-    return tuple(arrays[value] for value in graph.outputs)
+    return tuple(stored_as(arrays[value], value.type.dtype) for value in graph.outputs)
 
 
 def resolved(attrs: Attrs, bound: Mapping[Symbol, Size]) -> Attrs:

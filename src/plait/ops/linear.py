@@ -23,6 +23,7 @@ class Matmul(Primitive):
 
     kinds = NUMBER
     accuracy = Accuracy.ROUNDING
+    widens = True
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         self.check_kind(a, b)

@@ -18,6 +18,7 @@ from plait.ops.composite import cost_of
 from plait.ops.elementwise import tanh, where
 from plait.ops.nesting import (
     HoldsGraphs,
+    Packing,
     carried_tangents,
     floats_among,
     pulled,
@@ -27,7 +28,7 @@ from plait.ops.nesting import (
     standing_in,
 )
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import FLOAT, Example, Primitive, Site, Sparse, example
+from plait.ops.primitive import FLOAT, Cotangents, Example, Primitive, Site, Sparse, example
 from plait.ops.shapes import expand_dims, moveaxis
 from plait.ops.sources import all_batched, asarray, dense
 from plait.ops.tensor import Tensor
@@ -103,30 +104,32 @@ class Scan(HoldsGraphs):
         )
         return results, spread([*d_last, *d_ys], [*varied, *floats_among(results[carried:])])
 
-    def transpose(self, site: Site, *cotangents: Tensor | None) -> Sparse:
+    def transpose_masked(self, site: Site, cotangents: Cotangents) -> Cotangents:
         """Runs the other way. It carries the cotangents of the carried values, and sums of the captured ones'."""
         body, carried, mapped, length, reverse = _scan_attrs(site)
         carry, xs, captured = _parts(site.operands, carried, mapped)
         _, linear_xs, linear_captured = _parts(site.marked, carried, mapped)
-        shared = site.linear_as_types[carried + mapped :]
+        carry_types = [x.type for x in carry]
+        slice_types = [_slice_of(x.type) for x in compress(xs, linear_xs)]
+        shared_types = [x.type for x in compress(captured, linear_captured)]
         fixed = [x for x, linear in zip(xs, linear_xs, strict=True) if not linear]
-        given = [c is not None for c in cotangents[carried:]]
+        c_ys = [c for c in cotangents[carried:] if c is not None]
+        packing = Packing(site, cotangents)
+        totals_start = carried * packing.width
 
         def backward(state: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
             known = iter(slices)
             x = [_slice_of(whole.type) if linear else next(known) for whole, linear in zip(xs, linear_xs, strict=True)]
-            found = pulled(
-                site, body, [*(c.type for c in carry), *x, *shared], [*state[:carried], *spread(known, given)]
-            )
-            c_carry, c_x, c_captured = _parts(found, carried, sum(linear_xs))
-            return [*c_carry, *(total + c for total, c in zip(state[carried:], c_captured, strict=True))], c_x
+            c_y = spread(packing.unpacked(list(known)), (c is not None for c in cotangents[carried:]))
+            operands = [*carry_types, *x, *site.linear_as_types[carried + mapped :]]
+            found = pulled(site, body, operands, [*packing.unpacked(state[:totals_start]), *c_y])
+            c_carry, c_x, c_captured = _parts(found, carried, len(slice_types))
+            totals = packing.summed(state[totals_start:], packing.packed(c_captured, shared_types))
+            return [*packing.packed(c_carry, carry_types), *totals], packing.packed(c_x, slice_types)
 
-        last = [
-            *map(dense, cotangents, (x.type for x in carry)),
-            *(dense(None, x.type) for x in compress(captured, linear_captured)),
-        ]
-        c_ys = [c for c in cotangents[carried:] if c is not None]
-        first, c_xs = scan(backward, last, [*fixed, *c_ys], length, reverse=not reverse)
+        last = packing.packed([*cotangents[:carried], *[None] * len(shared_types)], [*carry_types, *shared_types])
+        stacked = packing.packed(c_ys, (c.value.type for c in c_ys))
+        first, c_xs = map(packing.unpacked, scan(backward, last, [*fixed, *stacked], length, reverse=not reverse))
         return [*first[:carried], *spread(c_xs, linear_xs), *spread(first[carried:], linear_captured)]
 
     def batch(self, site: Site, size: Size) -> Tensors:
@@ -190,7 +193,7 @@ class While(HoldsGraphs):
         last = repeat(step, [*carry, *compress(map(dense, tangents, (x.type for x in carry)), varied)])
         return apply_all(self, site.operands, site.attrs), spread(last[carried:], varied)
 
-    def transpose(self, site: Site, *cotangents: Tensor | None) -> Sparse:
+    def transpose_masked(self, site: Site, cotangents: Cotangents) -> Cotangents:
         need = "a known number of turns for a reverse derivative (use scan, or jvp and jacfwd)"
         raise complain("while_loop", need, "one that depends on data", kind=UnsupportedError)
 

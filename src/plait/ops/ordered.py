@@ -12,6 +12,7 @@ from plait.ir.graph import TensorType
 from plait.ops.axes import AlongAxes, Axes, Whole, axis_map, normalize_axis, replaced, touched
 from plait.ops.composite import composite
 from plait.ops.elementwise import astype, where, widened
+from plait.ops.excess import narrowed
 from plait.ops.gathering import checked, pick
 from plait.ops.loops import scan
 from plait.ops.origins import Complaint
@@ -101,6 +102,7 @@ class Put(Primitive):
 class CumulativeSum(AlongAxes):
     kinds = NUMBER
     accuracy = Accuracy.ROUNDING
+    widens = True
 
     def reference(self, x: Array, *, axes: Axes) -> Array:
         wide = dtypes.float64 if dtypes.is_float(x.dtype) else x.dtype
@@ -134,9 +136,16 @@ def _whole(x: Tensor, axis: int) -> Axes:
     return axis_map(x.ndim, {axis: Whole(x.shape[axis])})
 
 
-def put(x: Tensor, indices: Tensor, updates: Tensor, axis: int, combine: Combine = "set") -> Tensor:
-    """`put_along_axis` for int64 indices that have the updates' shape, and are known to lie within the axis."""
-    return apply(PUT, x, indices, updates, axes=_whole(x, axis), combine=combine)
+def put(
+    x: Tensor, indices: Tensor, updates: Tensor, axis: int, combine: Combine = "set", *, distinct: bool = False
+) -> Tensor:
+    """`put_along_axis` for int64 indices that have the updates' shape, and are known to lie within the axis.
+
+    Unless they are `distinct`, 16-bit floats accumulate in float32: in bfloat16 a sum of ones stops growing at 256.
+    """
+    accumulates = combine in ("add", "multiply") and not distinct and indices.shape[axis] != 1
+    operand, updates = (widened(x), widened(updates)) if accumulates else (x, updates)
+    return narrowed(apply(PUT, operand, indices, updates, axes=_whole(x, axis), combine=combine), x.dtype)
 
 
 def put_along_axis(x: Tensor, indices: TensorLike, updates: TensorLike, axis: int, combine: Combine = "set") -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
@@ -56,6 +56,19 @@ def example(function: Callable[..., Any], *operands: Sample | tuple[int, ...]) -
     return Example(function, tuple(item if isinstance(item, Sample) else Sample(item) for item in operands))
 
 
+class Cotangent(NamedTuple):
+    """A cotangent, and which of its elements reach the result past every `where`. The others are zero."""
+
+    value: Tensor
+    #: None if all do.
+    mask: Tensor | None = None
+    #: Conditions, each with a truth value, that are known to put an element in the mask.
+    sides: frozenset[tuple[Hashable, bool]] = frozenset()
+
+
+Cotangents: TypeAlias = Sequence[Cotangent | None]
+
+
 class Transforms(Protocol):
     """How a rule transforms a graph that its node holds. Each evaluates the graph where it is called."""
 
@@ -64,6 +77,9 @@ class Transforms(Protocol):
 
     def pull(self, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Sparse) -> Sparse:
         """The cotangents of the inputs in which the graph is linear, which are given as bare types."""
+
+    def pull_masked(self, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Cotangents) -> Cotangents:
+        """The same, with their masks."""
 
     def batch(self, graph: Graph, operands: Sequence[Tensor], batched: Sequence[bool], size: Size) -> list[Tensor]:
         """The outputs, each with a leading axis of `size`, like the operands that are `batched`."""
@@ -84,6 +100,10 @@ class Site(NamedTuple):
         return [x.type if linear else x for x, linear in zip(self.operands, self.marked, strict=True)]
 
     @property
+    def linear_types(self) -> list[TensorType]:
+        return [x.type for x, linear in zip(self.operands, self.marked, strict=True) if linear]
+
+    @property
     def member_types(self) -> list[TensorType]:
         """The types that the operands of a batching rule have for one member of the batch."""
         return [TensorType(x.dtype, x.shape[has:]) for x, has in zip(self.operands, self.marked, strict=True)]
@@ -99,6 +119,8 @@ class Primitive(Operator):
     aligned = False
     #: Whether the reference only moves elements about, and so works on arrays of symbolic sizes too.
     moves_only = False
+    #: Whether it does arithmetic, which on float16 operands keeps its result in float32.
+    widens = False
     #: Whether the reference returns a view, and so costs no memory.
     is_view = False
 
@@ -115,6 +137,10 @@ class Primitive(Operator):
     def on_sizes(self, *operands: Array, **attrs: Any) -> Array | None:
         """The result for operands that hold symbolic sizes, or None if it depends on their values."""
         return self.reference(*operands, **attrs) if self.moves_only else None
+
+    def takes_excess(self, has_excess: Sequence[bool]) -> bool:
+        """Whether its float16 operands are given as float32, when so many have that precision. See `excess`."""
+        return self.widens or (self.moves_only and all(has_excess))
 
     def push(self, site: Site, tangents: Sparse) -> tuple[Sequence[Tensor], Sparse]:
         """The results and their tangents. At least one operand has a tangent, and one result holds floats."""

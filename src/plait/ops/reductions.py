@@ -29,6 +29,8 @@ AxisChoice: TypeAlias = int | Iterable[int] | None
 class Reduce(AlongAxes):
     """Combines the elements along some axes, which stay in the result with a length of one."""
 
+    widens = True
+
     def __init__(self, name: str, combine: Elementwise, ufunc: np.ufunc, identity: Callable[[DType], float]) -> None:
         super().__init__(name)
         self.combine, self.identity, self.kinds, self._ufunc = combine, identity, combine.kinds, ufunc

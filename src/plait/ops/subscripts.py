@@ -207,7 +207,8 @@ class Places:
         values = reshape(_spread(values, (*before, *places.shape, *after)), shape)
         places = broadcast_to(reshape(places, (places.size, *(1,) * len(after))), shape)
         rows = reshape(x, (*before, sizes.product(inner), *after))
-        return reshape(put(rows, places, values, first, combine), x.shape)
+        distinct = not any(isinstance(item, Tensor) and item.ndim and not _is_mask(item) for item in items)
+        return reshape(put(rows, places, values, first, combine, distinct=distinct), x.shape)
 
 
 def _spread(values: Tensor, shape: Shape) -> Tensor:

@@ -12,7 +12,7 @@ from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Attrs, Operator, Origin, TensorType, Value
 from plait.ir.sizes import Shape, Size
 from plait.ops.exchange import Resident
-from plait.ops.interpreter import evaluate, noting_slowness, resolved
+from plait.ops.interpreter import evaluate_with_excess, noting_slowness, resolved, stored_as
 from plait.ops.operand import Operand
 from plait.ops.origins import complain, current_origin, originating
 
@@ -47,8 +47,9 @@ class Thunk:
             elif waiting := [made[0] for x in operands if (made := x._thunk) and made[0].results is None]:
                 pending.extend(waiting)
             else:
+                arrays, types = [x._unrounded() for x in operands], [x.type for x in operands]
                 with originating(thunk.origin):
-                    thunk.results = evaluate(thunk.op, [x.compute() for x in operands], resolved(thunk.attrs, {}))
+                    thunk.results = evaluate_with_excess(thunk.op, arrays, types, resolved(thunk.attrs, {}))
                 thunk.operands = ()
 
 
@@ -89,11 +90,19 @@ class Tensor(Operand):
     def _as_tensor(self) -> Tensor:
         return self
 
+    def _unrounded(self) -> Array:
+        """The elements, with any excess precision."""
+        waiting = self._thunk
+        return waiting[0].force()[waiting[1]] if waiting else self.compute()
+
     def compute(self) -> Array:
         """The elements, as a read-only array."""
-        if waiting := self._thunk:
-            self._array = waiting[0].force()[waiting[1]]
-            self._thunk = None
+        if self._array is None and self._thunk:
+            unrounded = self._unrounded()
+            self._array = stored_as(unrounded, self.dtype)
+            # The excess stays in the thunk, so that looking at a tensor changes nothing that is computed from it.
+            if self._array is unrounded:
+                self._thunk = None
         if (array := self._array) is None:
             raise TracingError(
                 f"the elements of a traced {self.type} are needed {current_origin()}, but exist only when\n"

@@ -1,12 +1,14 @@
 """Circular and hyperbolic functions and their inverses, in forms that do not cancel or overflow early.
 
-They take several steps, so give them float32 or float64. Where there are two forms, the one that is not
-chosen gets a harmless argument: an infinity there would make the gradient NaN.
+They take several steps, so give them float32 or float64. Those whose steps would meet 0 * inf at the end of their
+domain are composites with a derivative of their own.
 """
 
 import math
 
+from plait.ops.composite import composite
 from plait.ops.elementwise import astype, atan2, cos, exp, expm1, log, log1p, sign, sin, sqrt, where
+from plait.ops.primitive import Sample, example
 from plait.ops.tensor import Tensor
 
 # Past these, exp(-x) vanishes beside exp(x), and 1 beside x * x, even in float64.
@@ -21,10 +23,12 @@ def _other_leg(x: Tensor) -> Tensor:
     return sqrt((1 - x) * (1 + x))
 
 
+@composite("asin", example(lambda x: asin(x), Sample((3, 21), -0.9, 0.9)))
 def asin(x: Tensor) -> Tensor:
     return atan2(x, _other_leg(x))
 
 
+@composite("acos", example(lambda x: acos(x), Sample((3, 21), -0.9, 0.9)))
 def acos(x: Tensor) -> Tensor:
     return atan2(_other_leg(x), x)
 
@@ -37,13 +41,15 @@ def _near_sinh(x: Tensor) -> Tensor:
     return (expm1(x) - expm1(-x)) / 2
 
 
+@composite("sinh", example(lambda x: sinh(x), (3, 21)))
 def sinh(x: Tensor) -> Tensor:
     far, root = abs(x) > _FAR, exp(abs(x) / 2)
     return where(far, sign(x) * (root / 2 * root), _near_sinh(where(far, 0, x)))
 
 
+@composite("cosh", example(lambda x: cosh(x), (3, 21)))
 def cosh(x: Tensor) -> Tensor:
-    # The derivative of a sum of two exponentials would cancel near 0.
+    # Unlike exp(x), this overflows no sooner than the result does.
     half = _near_sinh(x / 2)
     return 1 + 2 * half * half
 
@@ -57,6 +63,7 @@ def asinh(x: Tensor) -> Tensor:
     return side * where(huge, _log_of_twice(size, huge), log1p(near * (1 + near / (1 + sqrt(1 + near * near)))))
 
 
+@composite("acosh", example(lambda x: acosh(x), Sample((3, 21), 1.2, 4)))
 def acosh(x: Tensor) -> Tensor:
     huge = x > _HUGE
     near = where(huge, 2, x)
@@ -69,3 +76,10 @@ def _log_of_twice(x: Tensor, chosen: Tensor) -> Tensor:
 
 def atanh(x: Tensor) -> Tensor:
     return (log1p(x) - log1p(-x)) / 2
+
+
+asin.define_jvp(lambda tangent, result, x: tangent / _other_leg(x))
+acos.define_jvp(lambda tangent, result, x: tangent / -_other_leg(x))
+sinh.define_jvp(lambda tangent, result, x: tangent * cosh(x))
+cosh.define_jvp(lambda tangent, result, x: tangent * sinh(x))
+acosh.define_jvp(lambda tangent, result, x: tangent / (sqrt(x - 1) * sqrt(x + 1)))

@@ -80,6 +80,7 @@ class Fold(Primitive):
 
     kinds = NUMBER
     accuracy = Accuracy.ROUNDING
+    widens = True
 
     def infer(self, x: TensorType, *, axis: int, window: Window, length: Size) -> TensorType:
         self.check_kind(x)

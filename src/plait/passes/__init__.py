@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph
+from plait.ops.excess import with_excess
 from plait.passes import algebra, inlining, layout
 from plait.passes.engine import Rule, rewrite
 
@@ -13,4 +14,4 @@ def simplify(graph: Graph, constants: Mapping[int, Array] | None = None, extra: 
 
     The inputs at the positions in `constants` are replaced by those arrays. A back end adds `extra` rules.
     """
-    return rewrite(graph, [*inlining.RULES, *algebra.RULES, *layout.RULES, *extra], constants or {})
+    return rewrite(with_excess(graph), [*inlining.RULES, *algebra.RULES, *layout.RULES, *extra], constants or {})

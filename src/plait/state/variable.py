@@ -84,7 +84,7 @@ class Variable(Holder, Operand):
     _buffer: Any = None
 
     def __init__(self, value: TensorLike) -> None:
-        self._tensor = ops.asarray(value)
+        self._tensor = ops.without_excess(ops.asarray(value))
         if scope := _scope.get():
             scope.values[self] = scope.written[self] = self._tensor
             while scope:
@@ -104,6 +104,7 @@ class Variable(Holder, Operand):
         need = f"a {old}, like the value it replaces"
         if tensor.dtype != old.dtype:
             raise ops.complain("assignment", need, tensor.type, kind=DTypeError)
+        tensor = ops.without_excess(tensor)
         self._store(ops.conform(tensor, old.shape, ops.Complaint("assignment", need, (tensor.type,))))
 
     def _store(self, tensor: Tensor) -> None:

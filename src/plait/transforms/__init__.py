@@ -8,6 +8,7 @@ class _Transforms:
 
     push = differentiation.push
     pull = differentiation.pull
+    pull_masked = differentiation.pull_masked
     linearize = differentiation.linearize
     batch = batching.batch
     batch_where_needed = batching.batch_where_needed

@@ -10,9 +10,10 @@ from plait.ir.sizes import Size
 from plait.ops import Tensor
 from plait.ops.checks import retype
 from plait.ops.origins import originating
-from plait.ops.primitive import Primitive, Site, Sparse, Transforms
+from plait.ops.primitive import Cotangent, Cotangents, Primitive, Site, Sparse, Transforms
 from plait.ops.tracing import Closure, Trace, apply_all, within
 from plait.ops.walking import walk
+from plait.transforms.masking import retyped, summed, transposed
 
 
 def push(
@@ -40,6 +41,13 @@ class _Dual(NamedTuple):
 
 def pull(transforms: Transforms, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Sparse) -> Sparse:
     """Transposition: the cotangents of the inputs in which `graph` is linear, which are given as bare types."""
+    given = [None if cotangent is None else Cotangent(cotangent) for cotangent in cotangents]
+    return [found and found.value for found in pull_masked(transforms, graph, operands, given)]
+
+
+def pull_masked(
+    transforms: Transforms, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Cotangents
+) -> Cotangents:
     tensors = {value: x for value, x in zip(graph.inputs, operands, strict=True) if isinstance(x, Tensor)}
     linear_nodes = []
     for node in graph.nodes:
@@ -50,13 +58,13 @@ def pull(transforms: Transforms, graph: Graph, operands: Sequence[Tensor | Tenso
         else:
             linear_nodes.append(node)
 
-    found: dict[Value, Tensor] = {}
+    found: dict[Value, Cotangent] = {}
 
-    def collect(values: Sequence[Value], shares: Sparse) -> None:
+    def collect(values: Sequence[Value], shares: Cotangents) -> None:
         for value, share in zip(values, shares, strict=True):
             if share is not None and value not in tensors:
-                share = retype(share, value.type.shape)
-                found[value] = found[value] + share if value in found else share
+                share = retyped(share, value.type)
+                found[value] = summed(found[value], share) if value in found else share
 
     collect(graph.outputs, cotangents)
     for node in reversed(linear_nodes):
@@ -66,7 +74,7 @@ def pull(transforms: Transforms, graph: Graph, operands: Sequence[Tensor | Tenso
             known = [tensors[value] if value in tensors else Tensor(value.type) for value in node.operands]
             site = Site(known, node.attrs, [value not in tensors for value in node.operands], transforms)
             with originating(node.origin):
-                collect(node.operands, node.op.transpose(site, *given))
+                collect(node.operands, transposed(node.op, site, given))
     return [found.get(value) for value in graph.inputs]
 
 

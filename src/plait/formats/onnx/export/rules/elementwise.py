@@ -161,7 +161,7 @@ _FORMULAS: dict[str, Formula] = {
     "bitwise_right_shift": _right_shift,
     "cast": _cast,
     "bitcast": _bitcast,
-    "where": Writer.where,
+    "where": lambda w, condition, a, b, masks=False: w.where(condition, a, b),
 }
 for _name, _formula in _FORMULAS.items():
     writes(_name)(_broadcasting(_formula))
