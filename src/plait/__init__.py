@@ -38,10 +38,10 @@ if _typing.TYPE_CHECKING:
         jacrev,
         jvp,
         linearize,
-        stop_gradient,
         value_and_grad,
         vjp,
     )  # fmt: skip
+    from plait.api.detaching import stop_gradient
     from plait.api.exporting import export
     from plait.api.extension import callback, custom_jvp, custom_vjp, elementwise
     from plait.api.jit import jit
@@ -67,7 +67,8 @@ __all__ = [
 _LATE = {
     "api.annotations": "typed",
     "api.control": "checkpoint cond scan while_loop",
-    "api.derivatives": "grad hessian hvp jacfwd jacrev jvp linearize stop_gradient value_and_grad vjp",
+    "api.derivatives": "grad hessian hvp jacfwd jacrev jvp linearize value_and_grad vjp",
+    "api.detaching": "stop_gradient",
     "api.exporting": "export",
     "api.extension": "callback custom_jvp custom_vjp elementwise",
     "api.jit": "jit",

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from onnx import TensorProto, helper, numpy_helper
 
 import plait
 
@@ -76,3 +77,23 @@ def test_looking_at_a_float16_tensor_changes_nothing():
 def test_second_derivatives_of_a_power_at_the_exponent_zero(run):
     found = run(plait.hessian(lambda v: v[0] ** v[1]))(np.array([23.0, 0.0]))
     assert_allclose(found, [[0, 1 / 23], [1 / 23, np.log(23) ** 2]], rtol=1e-14)
+
+
+@pytest.mark.parametrize("square", [("Pow", "two"), ("Mul", "x")])
+def test_a_float16_norm_in_a_file_does_not_overflow(square):
+    nodes = [
+        helper.make_node(square[0], ["x", square[1]], ["squares"]),
+        helper.make_node("ReduceMean", ["squares"], ["mean"]),
+        helper.make_node("Sqrt", ["mean"], ["root"]),
+        helper.make_node("Div", ["x", "root"], ["y"]),
+    ]
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT16, ["n"]) for name in "xy")
+    graph = helper.make_graph(nodes, "norm", [x], [y], [numpy_helper.from_array(np.float16(2), "two")])
+    model = plait.load(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]))
+    for found in (
+        model.run({"x": LARGE})["y"],
+        model.interpret({"x": LARGE})["y"],
+        model(LARGE),
+        plait.jit(model)(LARGE),
+    ):
+        assert_array_equal(found, [1, -1])

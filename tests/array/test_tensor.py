@@ -60,9 +60,13 @@ def test_an_array_that_could_change_is_copied_unless_told_otherwise():
     assert plait.asarray(array("d", [0.1]), copy=False).tolist() == [0.1]
 
 
-def test_dlpack_shares_memory_both_ways():
+def test_dlpack_shares_memory_only_if_told_to():
     source = X.copy()
-    back = np.from_dlpack(plait.from_dlpack(source))
+    tensor = plait.from_dlpack(source)
+    source += 1
+    np.from_dlpack(tensor)[...] = 0
+    assert tensor.tolist() == X.tolist()
+    back = np.from_dlpack(plait.from_dlpack(source, copy=False), copy=False)
     assert np.shares_memory(back, source)
     assert not back.flags.writeable
     assert np.from_dlpack(plait.asarray(X).T[::-1] * 2).tolist() == (X.T[::-1] * 2).tolist()
@@ -110,3 +114,10 @@ def test_variables_are_compared_with_each_other_by_identity():
     a, b = plait.Variable(X), plait.Variable(X)
     assert [b, a].index(a) == 1
     assert len({a, b}) == 2
+
+
+def test_a_mapped_file_is_copied(tmp_path):
+    np.save(path := tmp_path / "x.npy", X)
+    tensor = plait.asarray(np.load(path, mmap_mode="r"))
+    np.save(path, X + 1)
+    assert tensor.tolist() == X.tolist()

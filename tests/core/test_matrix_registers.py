@@ -7,6 +7,7 @@ import pytest
 from compiling import check, traced
 
 from plait import ops
+from plait.backends.cpu import executable
 from plait.backends.cpu.building import build
 from plait.backends.cpu.image import Options
 from plait.diagnostics import ASSEMBLY
@@ -62,3 +63,13 @@ def test_convolution(slide, groups):
         return ops.conv(x.astype("int32"), w.astype("int32"), [slide, slide], groups)
 
     check(convolved, *operands((2, 128, 9, 11), (40, 128 // groups, 3, 3)), frozen=[1])
+
+
+def test_only_code_that_uses_them_asks_the_system_for_them(monkeypatch):
+    requests = []
+    monkeypatch.setattr(executable, "may_use_matrices", lambda: bool(requests.append("asked")))
+    a, b = operands((40, 128), (128, 64))
+    floats = executable.Executable(traced(ops.matmul, [a.astype("f"), b.astype("f")]), {}, Options(AMX, 1))
+    assert not requests and not floats._image.uses_matrices
+    refused = executable.Executable(traced(product, [a, b]), {1: b}, Options(AMX, 1))
+    assert requests == ["asked"] and not refused._image.uses_matrices

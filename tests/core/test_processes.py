@@ -242,9 +242,57 @@ def test_code_is_dropped_while_another_thread_holds_the_lock():
         from plait.kernel import linking
 
         runs = [square()]
-        with linking.lock:
+        with linking.llvm_lock:
             (dropper := threading.Thread(target=lambda: (runs.clear(), gc.collect()))).start()
             dropper.join()
         print(len(linking._dropped), square()(), len(linking._dropped))
     """
     assert output_of(script) == ["2", "300", "0"]
+
+
+def test_a_child_that_is_forked_during_the_first_compilations_imports_compiles():
+    script = """
+        import os, sys, threading, time
+        import numpy as np, plait
+
+        class Slow:
+            def find_spec(self, name, path, target=None):
+                if name == "plait.lowering.fusion" and threading.current_thread() is worker:
+                    importing.set()
+                    time.sleep(0.3)
+
+        importing, jit = threading.Event(), plait.jit
+        worker = threading.Thread(target=lambda: jit(plait.sin)(np.ones(3)))
+        sys.meta_path.insert(0, Slow())
+        worker.start()
+        importing.wait()
+        if not (child := os.fork()):
+            import signal
+            signal.alarm(60)
+            os._exit(int(jit(lambda x: x * 7)(np.array(1))))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-W", "ignore", "-c", textwrap.dedent(script)]
+    assert subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120).stdout == "7\n"
+
+
+def test_code_links_however_the_address_space_is_taken_up():
+    """Holes of one page on both sides of a large mapping would put a library's code and data gigabytes apart."""
+    script = """
+        import mmap
+
+        from plait.backends.cpu import runtime
+        from plait.kernel import linking
+
+        image = Executable(record(lambda x: ops.exp(x @ x), [type_of(x)]), {}, Options(host(), 1))._image
+        large, libraries = [], []
+        for _ in range(20):
+            pages = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(50)]
+            large.append(mmap.mmap(-1, 5 << 30, mmap.MAP_PRIVATE, prot=0))
+            del pages[::2]
+            large.append(pages)
+            libraries += [linking.Library(image.code, ["plait_run"], runtime.symbols()) for _ in range(20)]
+        print(len(libraries), square()())
+    """
+    assert output_of(script) == ["400", "300"]

@@ -69,9 +69,18 @@ def test_a_reader_that_cuts_across_the_squares():
 
 
 def test_can_be_switched_off():
-    x = np.zeros((1, 66, 24, 24), np.float32)
-    x[0, 0, 10, 10] = np.nan
-    assert np.isnan(plait.jit(layer, winograd=False)(x)[0, 0]).sum() == 9
-    model = plait.trace(layer, x=x)
-    assert np.isnan(model.compile(winograd=False).run({"x": x})["output"][0, 0]).sum() == 9
-    assert np.isnan(model.run({"x": x})["output"][0, 0]).sum() > 9
+    graph = traced(layer, [np.zeros((1, 66, 24, 24), np.float32)])
+    lowered = lower(graph, {}, STANDARD["x86-64-v4"], winograd=False)
+    assert mixes(graph) and not any(node.op.name == "cond" for node in lowered.nodes)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("sizes", [(2, 66, 24, 24), ("n", 66, "h", "w")])
+def test_what_is_not_finite_spreads_no_further_than_in_a_direct_convolution(bad, sizes):
+    model = plait.trace(layer, x=plait.spec("float32", *sizes))
+    for place, reached in (((1, 65, 10, 10), 9), ((0, 3, 0, 23), 2), ((0, 0, 23, 0), 6)):
+        x = RANDOM.standard_normal((2, 66, 24, 24), np.float32)
+        x[place] = bad
+        found, wanted = model.run({"x": x})["output"], in_float64(x)
+        np.testing.assert_allclose(found, wanted, rtol=0, atol=GREATEST_ERROR * wanted[np.isfinite(wanted)].max())
+        assert not np.isnan(bad) or (np.isnan(found).sum((0, 2, 3)) == reached).all()

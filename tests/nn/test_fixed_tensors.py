@@ -155,6 +155,7 @@ def test_fit_leaves_the_front_end_alone():
     fixed = {"emphasis": KERNELS["pre-emphasis"], "basis": TRANSFORMS["stacked"]}
     fixed |= {"mels": mel_bank(8, 33), "cosines": dct(5, 8)}
     model = loaded("float[n, 1, 129] x", body, fixed | {"head": noise(2, 5)})
+    assert model.freeze("mels", "c").trainable_parameters().keys() == {"head"}
     batches = plait.data.batches((noise(4, 1, 129),), 4)
     plait.fit(model, lambda net, x: plait.mean(net(x) ** 2), plait.optim.AdamW(0.1), batches, threads=1)
     for name, array in fixed.items():

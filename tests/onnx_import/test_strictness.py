@@ -21,7 +21,7 @@ def recurrent(op_type, lengths):
 def test_lengths_outside_the_sequence(path, op_type, length, given):
     lengths = given(np.int32([2, length]))
     node = (op_type, X, lengths) if op_type == "ReverseSequence" else recurrent(op_type, lengths)
-    with pytest.raises(plait.OutOfRangeError, match="the node"):
+    with pytest.raises(plait.OutOfRangeError, match=f"(?s){op_type}.*sequence_lens.*got {length}"):
         run_node(path, *node)
 
 

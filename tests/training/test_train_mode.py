@@ -173,6 +173,7 @@ def test_all_but_a_call_is_inference(tmp_path):
         lambda model: nn.lora(model.enable_train_mode(dropout=False), "matrix", rank=1),
         lambda model: nn.lora(model, "matrix", rank=1).enable_train_mode(dropout=False),
         lambda model: pickle.loads(pickle.dumps(model.enable_train_mode(dropout=False))),
+        lambda model: plait.debug.check_finite(model.enable_train_mode(dropout=False)),
         lambda model: copy.deepcopy(model.enable_train_mode().enable_train_mode(dropout=False)),
     ],
 )

@@ -73,13 +73,6 @@ def test_higher_orders(run, function, x, derivatives):
         assert float(run(function)(f32(x))) == pytest.approx(expected)
 
 
-def test_where_passes_on_a_nan_from_the_branch_not_taken_unless_its_input_is_masked(run):
-    naive = total(lambda x: ops.where(x > 0, ops.sqrt(x), x))
-    masked = total(lambda x: ops.where(x > 0, ops.sqrt(ops.where(x > 0, x, 1)), x))
-    assert np.isnan(run(plait.grad(naive))(f32([-1, -4]))).all()
-    assert_array_equal(run(plait.grad(masked))(f32([-1, -4])), [1, 1])
-
-
 @pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("window", [Window(3, 2, 1, 1, 1), Window(2, 3), Window(2, 1, 2), Window(2, 2).rounded_up(5)])

@@ -81,11 +81,11 @@ def test_a_number_that_python_needs_is_compiled_in():
 def test_the_cache_is_bounded_and_says_why_it_missed(monkeypatch, compilations, caplog):
     monkeypatch.setattr(jit_module, "MOST_SPECIALIZATIONS", 2)
     fast = plait.jit(lambda x, name: x + len(name))
-    for name in ("a", "b", "b", "c", "a"):
+    for name in ("a", "bb", "bb", "ccc", "a"):
         fast(np.ones(2), name)
     assert compilations() == 4
     fast(np.ones(3), "a")
-    assert "'a') and is now (<class 'str'>, 'b')" in caplog.text
+    assert "'a') and is now (<class 'str'>, 'bb')" in caplog.text
     assert "[float64[2]] does not serve [float64[3]]" in caplog.text
 
 
@@ -300,7 +300,7 @@ def test_a_jitted_module_follows_its_settings(entry):
 
 
 def test_a_size_keeps_its_code_however_many_others_follow():
-    is_fixed = plait.jit(lambda x: plait.asarray(isinstance(x.shape[0], int)))
+    is_fixed = plait.jit(lambda x: plait.asarray(x.type.static_shape is not None))
     assert [bool(is_fixed(np.ones(n))) for n in (*range(2, 300), 2)] == [True, *[False] * 297, True]
 
 

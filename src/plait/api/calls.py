@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, cast
 import optree
 
 from plait import ops
+from plait.api.capture.environment import Environments
+from plait.api.capture.snapshots import Same
 from plait.api.devices import Host
-from plait.api.snapshots import Same, Snapshots
 from plait.api.trees import is_tensor_like
 from plait.errors import DTypeError
 from plait.ir import dtypes
@@ -22,7 +23,20 @@ _LEAST, _GREATEST = dtypes.limits(dtypes.int64)
 class Call:
     """Arrays, Python numbers, and the `family`: everything else about the arguments, sizes apart."""
 
-    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], device: Host, snapshots: Snapshots) -> None:
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], device: Host, environments: Environments) -> None:
+        self._device = device
+        self.arrays: list[Array] = []
+        self.numbers: list[float] = []
+        self._trees: list[tuple[list[Any], optree.PyTreeSpec]] = []
+        given, objects = self._sort((args, kwargs))
+        #: How many of the numbers are arguments. The rest are lifted state.
+        self.given_numbers = len(self.numbers)
+        #: The Python state that the function and the objects among its arguments reach.
+        self.snapshot, lifted = environments.current(tuple(objects), list(objects.values()))
+        self.family = (self.snapshot, *given, *(self._sort(lifted)[0] if lifted else ()))
+
+    def _sort(self, tree: Any) -> tuple[list[Hashable], dict[Hashable, Any]]:
+        """Takes the arrays and numbers. Returns a description of the tree, and the objects in it by theirs."""
         # The structure ignores the order of a dict's keys, but a function may not.
         orders: list[tuple[Hashable, ...]] = []
 
@@ -31,29 +45,37 @@ class Call:
                 orders.append(tuple(item))
             return False
 
-        self._leaves, self._spec = optree.tree_flatten((args, kwargs), is_leaf=note_order)
-        self.arrays: list[Array] = []
-        self.numbers: list[float] = []
-        described: list[Any] = []
-        for leaf in self._leaves:
+        leaves, spec = optree.tree_flatten(tree, is_leaf=note_order)
+        self._trees.append((leaves, spec))
+        described: list[Hashable] = [spec, tuple(orders)]
+        objects = {}
+        for leaf in leaves:
             if isinstance(leaf, Module):
-                described.append(snapshots.of(leaf))
+                described.append(Same(leaf))
+                objects[described[-1]] = leaf
             elif _is_number(leaf):
                 self.numbers.append(leaf)
                 described.append(type(leaf))
             elif _is_array(leaf):
-                self.arrays.append(device.ready(leaf))
+                self.arrays.append(self._device.ready(leaf))
                 described.append((self.arrays[-1].dtype, self.arrays[-1].ndim))
             else:
                 described.append(_static(leaf))
-        self.family = (self._spec, tuple(orders), *described)
+                if not isinstance(leaf, str | bool | Variable):
+                    objects[described[-1]] = leaf
+        return described, objects
 
-    def apply(self, function: Any, arrays: Sequence[Tensor], numbers: Sequence[Any]) -> Any:
-        """Calls `function` with other values in the places of the arrays and numbers."""
+    def holding(self, arrays: Sequence[Tensor], numbers: Sequence[Any]) -> tuple[Any, Any, Sequence[Any]]:
+        """The arguments by position and by name, and the lifted state, with other arrays and numbers in them."""
         each_array, each_number = iter(arrays), iter(numbers)
-        leaves = [next(each_number) if _is_number(x) else next(each_array) if _is_array(x) else x for x in self._leaves]
-        args, kwargs = self._spec.unflatten(leaves)
-        return function(*args, **kwargs)
+
+        def replaced(leaf: Any) -> Any:
+            if isinstance(leaf, Module):
+                return leaf
+            return next(each_number) if _is_number(leaf) else next(each_array) if _is_array(leaf) else leaf
+
+        (args, kwargs), *lifted = (spec.unflatten(map(replaced, leaves)) for leaves, spec in self._trees)
+        return args, kwargs, lifted[0] if lifted else ()
 
     def summary(self) -> "Summary":
         return Summary(self.family, [array.shape for array in self.arrays], self.numbers)

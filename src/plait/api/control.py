@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from plait import ops
+from plait.api.capture.repeating import traced_once
 from plait.api.trees import Tree, with_tensors
 from plait.errors import ArgumentError, DTypeError
 from plait.ir import dtypes
@@ -92,7 +93,8 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
         trees.append(tree)
         return [*values, *trees[0].matching(tree.holding(tree.tensors), "cond", "branches of one structure")]
 
-    branches = [functools.partial(branch, function) for function in (if_true, if_false)]
+    functions = (traced_once("cond", function, may_not_run=True) for function in (if_true, if_false))
+    branches = [functools.partial(branch, function) for function in functions]
     outputs = state.build(lambda: ops.cond(predicate, *branches))
     return trees[0].holding(outputs)
 
@@ -110,6 +112,7 @@ def scan(
     Returns the last carry, and the ys stacked in the order of `xs`.
     """
     require_functions("scan", function)
+    function = traced_once("scan", function)
     state, carry, mapped, ys = _Threaded(), _Carry("scan", init), Tree(xs), list[Tree]()
     if any(x.ndim == 0 for x in mapped.tensors) or (length is None and not mapped.tensors):
         raise ops.complain("scan", "xs with a leading axis, or a length", tuple(x.type for x in mapped.tensors))
@@ -145,6 +148,7 @@ def scan(
 def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
     """Runs `carry = body(carry)` for as long as `condition(carry)` holds. It has forward derivatives only."""
     require_functions("while_loop", condition, body)
+    condition, body = traced_once("while_loop", condition), traced_once("while_loop", body)
     state, carry = _Threaded(), _Carry("while_loop", init)
 
     def goes_on(tensors: Sequence[Tensor]) -> Tensor:

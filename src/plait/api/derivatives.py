@@ -8,14 +8,20 @@ import optree
 
 from plait import ops
 from plait.api.annotations import checked
+from plait.api.capture.environment import leaked
+from plait.api.capture.reach import Reach
+from plait.api.capture.snapshots import Snapshot
 from plait.api.staging import Staged, stage
 from plait.api.trees import Arguments, Tree, with_tensors
 from plait.errors import ArgumentError, DTypeError, ShapeError
 from plait.ir import dtypes
-from plait.ir.graph import Graph
+from plait.ir.graph import Graph, live_nodes
 from plait.ops import Tensor
-from plait.ops.tracing import close_over, replay
+from plait.ops.escapes import Audit
+from plait.ops.sources import with_number
+from plait.ops.tracing import close_over, current_trace, replay
 from plait.settings import require_functions
+from plait.state.variable import Scope
 from plait.transforms import TRANSFORMS
 
 Function = Callable[..., Any]
@@ -25,7 +31,15 @@ Argnums = int | Sequence[int]
 class _Differentiated:
     """A function traced at some arguments. With `has_aux`, only the first of its two results counts."""
 
-    def __init__(self, operation: str, function: Function, primals: Sequence[Any], has_aux: bool = False) -> None:
+    def __init__(
+        self,
+        operation: str,
+        function: Function,
+        primals: Sequence[Any],
+        has_aux: bool = False,
+        given: Sequence[Any] = (),
+    ) -> None:
+        """`given` are the program's own function and arguments, if `function` only wraps those."""
         require_functions(operation, function)
         self.operation, self.arguments = operation, Arguments(tuple(primals))
         if not self.arguments.tensors and (others := optree.tree_leaves(self.arguments.mirrored([]))):
@@ -35,22 +49,34 @@ class _Differentiated:
             if not dtypes.is_float(x.dtype):
                 raise ops.complain(operation, "floats to differentiate by (write 2.0 for 2)", x.type, kind=DTypeError)
 
-        def traced(tensors: Sequence[Tensor], scope: Any) -> Any:
-            result = checked(function)(*self.arguments.bound(tensors, scope))
-            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-                raise ops.complain(
-                    operation, "a pair (result, aux) with has_aux", f"a {type(result).__name__}", kind=ArgumentError
-                )
-            main, aux = result if has_aux else (result, None)
-            self.main = Tree(main)
-            # Nothing is differentiated through the auxiliary results or the state.
-            scope.written.update({variable: ops.stop_gradient(x) for variable, x in scope.written.items()})
-            extra = Tree(aux)
-            return main, extra.holding([ops.stop_gradient(x) for x in extra.tensors])
+        self.arguments.require_open(operation, "pass what is not differentiated as another argument")
+        roots, is_nested = [function, *(given or primals)], current_trace() is not None
+
+        def traced(tensors: Sequence[Tensor], scope: Scope) -> Any:
+            trace = current_trace()
+            assert trace is not None
+            audit = Audit(trace, lambda: Snapshot(roots).membership())
+            with audit.watching(tensors):
+                result = checked(function)(*self.arguments.bound(tensors, scope))
+                if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                    need = "a pair (result, aux) with has_aux"
+                    raise ops.complain(operation, need, f"a {type(result).__name__}", kind=ArgumentError)
+                main, aux = result if has_aux else (result, None)
+                self.main = Tree(main)
+            audit.require_no_loss(self.main.tensors)
+            # What the function has left in an attribute must be a value of the enclosing trace from now on.
+            self._kept = leaked(Reach(roots, {}).found, trace) if is_nested else []
+            return self.main.holding(self.main.tensors), aux, [with_number(x, None) for x in self._kept]
 
         self._staged: Staged = stage(traced, self.arguments.tensors)
         self._operands = [*self.arguments.tensors, *self._staged.captured]
         self._count = len(self.main.tensors)
+
+    def _finish(self, outputs: Sequence[Tensor]) -> tuple[Any, Any]:
+        result, aux, kept = self._staged.finish(outputs)
+        for tracer, value in zip(self._kept, kept, strict=True):
+            tracer._become(with_number(value, tracer._number))
+        return result, aux
 
     def tangents(self, tree: Any) -> list[Tensor]:
         given = self.arguments.matching(tuple(tree), self.operation, "tangents with the structure of the arguments")
@@ -61,15 +87,17 @@ class _Differentiated:
             self._staged.graph, self._operands, [*tangents, *[None] * len(self._staged.captured)]
         )
         written = [ops.dense(t, x.type) for x, t in zip(outputs[: self._count], found, strict=False)]
-        return self._staged.finish(outputs)[0], self.main.holding(written)
+        return self._finish(outputs)[0], self.main.holding(written)
 
     def linearize(self) -> None:
         """Sets `result` and `aux`, and prepares for `forward` and `backward`."""
         varied = [i < len(self.arguments.tensors) for i in range(len(self._operands))]
         outputs, (graph, self._residuals) = TRANSFORMS.linearize(self._staged.graph, self._operands, varied)
         self.outputs = outputs[: self._count]
-        self._linear = Graph(graph.inputs, graph.nodes, graph.outputs[: self._count])
-        self.result, self.aux = self._staged.finish(outputs)
+        # Nothing is differentiated through the auxiliary results or the state.
+        tangents = graph.outputs[: self._count]
+        self._linear = Graph(graph.inputs, live_nodes(graph.nodes, tangents), tangents)
+        self.result, self.aux = self._finish(outputs)
 
     def forward(self, *tangents: Tensor) -> list[Tensor]:
         return replay(self._linear, [*tangents, *self._residuals])
@@ -142,7 +170,7 @@ def _at(
             *(new.get(i, old) for i, old in enumerate(map(with_tensors, args))), **with_tensors(kwargs)
         )
 
-    traced = _Differentiated(operation, partial, [args[i] for i in chosen], has_aux)
+    traced = _Differentiated(operation, partial, [args[i] for i in chosen], has_aux, [function, args, kwargs])
     traced.linearize()
     return traced
 
@@ -244,9 +272,3 @@ def hvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> 
     """The Hessian at `primals` times `tangents`, without forming it. For several arguments it is a tuple."""
     argnums = 0 if not isinstance(primals, tuple | list) or len(primals) == 1 else range(len(primals))
     return jvp(grad(function, argnums), primals, tangents)[1]
-
-
-def stop_gradient(tree: Any) -> Any:
-    """The same values, which derivatives treat as constants."""
-    flat = Tree(tree)
-    return flat.holding([ops.stop_gradient(x) for x in flat.tensors])

@@ -5,16 +5,16 @@ from __future__ import annotations
 import functools
 import logging
 from collections import deque
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from plait.api.annotations import checked
 from plait.api.calls import Call
+from plait.api.capture.environment import Environments
+from plait.api.capture.snapshots import Snapshot
 from plait.api.devices import Compiler, Host, device_named
-from plait.api.model import Model
-from plait.api.snapshots import Snapshots
 from plait.api.specialization import Specialization, specialize
 from plait.api.trees import with_tensors
 from plait.errors import ShapeError
@@ -22,14 +22,19 @@ from plait.ir import dtypes
 from plait.ops import Tensor
 from plait.ops.tracing import current_trace
 from plait.settings import require_functions
-from plait.state.module import Module
 from plait.state.variable import epoch
 
 MOST_SPECIALIZATIONS = 32
 _MOST_REMEMBERED_CALLS = 256
+# So many calls without a repeated one are no longer a start.
+_MANY_TRACES = 16
+# Comparing this many bytes takes about a tenth of a millisecond.
+_LARGE_ARRAY = 4 << 20
 # NumPy's flags for "contiguous" and "aligned".
 _READY = 0x101
 _log = logging.getLogger("plait.jit")
+#: Code, what it needs for some shapes, and the Python state in which it last served them.
+_Found: TypeAlias = tuple[Specialization, Any, Snapshot]
 
 
 def jit(
@@ -48,12 +53,9 @@ def jit(
     Any other argument is compiled in. `threads`, `winograd` and `device` are as for `Model.compile`.
     """
     require_functions("jit", function)
-    owner = getattr(function, "__self__", function)
-    if isinstance(owner, Module) and not isinstance(owner, Model):
-        return _watching(owner, function, threads=threads, winograd=winograd, dynamic=dynamic, device=device)
     place = device_named(device)
     cache = _Cache(function, place, functools.partial(place.compiler, threads, winograd=winograd), dynamic)
-    remembered, snapshots = cache.remembered, Snapshots()
+    remembered, environments = cache.remembered, Environments(function)
 
     @functools.wraps(function, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -74,28 +76,17 @@ def jit(
                 last_key, found = cache.last
                 if last_key != key:
                     cache.last = _, found = key, remembered.get(tuple(key))
-                if found and found[0].epoch == epoch[0]:
+                if found and found[0].epoch == epoch[0] and (found[2].is_constant or found[2].is_current()):
                     try:
-                        return found[0].run(found[1], arrays)
+                        return found[0].run(found[1], arrays, found[2])
                     except ShapeError:
                         pass
                 # Arrays that have to be converted must not come this way again.
                 is_native = all(array.dtype in dtypes.NATIVE for array in arrays)
-                return cache.call(Call(args, kwargs, place, snapshots), tuple(key) if is_native else None)
-        return cache.call(Call(args, kwargs, place, snapshots), None)
+                return cache.call(Call(args, kwargs, place, environments), tuple(key) if is_native else None)
+        return cache.call(Call(args, kwargs, place, environments), None)
 
     return wrapper
-
-
-def _watching(module: Module, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Makes a module an argument of its own method, so that a change of its settings is seen."""
-
-    def method(_: Module, /, *args: Any, **kwargs: Any) -> Any:
-        return checked(function)(*args, **kwargs)
-
-    method.__qualname__ = getattr(function, "__qualname__", type(module).__name__)
-    compiled = jit(method, **options)
-    return functools.wraps(function, updated=())(lambda *args, **kwargs: compiled(module, *args, **kwargs))
 
 
 class _Cache:
@@ -105,45 +96,60 @@ class _Cache:
         self._function, self._device, self._compiler, self._dynamic = function, device, compiler, dynamic
         self._name = getattr(function, "__qualname__", type(function).__name__)
         self._specializations: deque[Specialization] = deque(maxlen=MOST_SPECIALIZATIONS)
-        self.remembered: dict[Hashable, tuple[Specialization, Any]] = {}
-        self.last: tuple[object, tuple[Specialization, Any] | None] = (None, None)
+        self.remembered: dict[Hashable, _Found] = {}
+        self.last: tuple[object, _Found | None] = (None, None)
+        self._traces_in_a_row = 0
 
     def call(self, call: Call, short_key: Hashable | None) -> Any:
         self.last = (None, None)
-        key = (call.family, *(array.shape for array in call.arrays)) if short_key is None else short_key
+        key = (call.family, *(array.shape for array in call.arrays))
+        key = key if short_key is None or call.snapshot.lifted else short_key
         found = self.remembered.get(key)
-        if found is None or not found[0].serves(call, same_sizes=True):
+        if found and found[0].serves(call, same_sizes=True):
+            special, prepared, self._traces_in_a_row = found[0], found[1], 0
+        else:
             # Fixed sizes first, then the oldest, so that a later compilation never changes how a call rounds.
             oldest_first = reversed(self._specializations.copy())
             candidates = sorted(oldest_first, key=lambda special: special.is_symbolic)
             special = next((s for s in candidates if s.serves(call)), None) or self._specialize(call)
-            found = special, special.prepare(call)
+            prepared = special.prepare(call)
         try:
-            result = found[0].run(found[1], found[0].inputs(call))
+            result = special.run(prepared, special.inputs(call), call.snapshot)
         except ShapeError:
-            if not found[0].is_symbolic or found[0].reports:
+            if not special.is_symbolic or special.reports:
                 raise
             # A check inside a branch or loop has failed. With sizes as numbers, Python's rules decide.
             special = self._specialize(call, exact=True)
-            found = special, special.prepare(call)
-            result = special.run(found[1], special.inputs(call))
+            prepared = special.prepare(call)
+            result = special.run(prepared, special.inputs(call), call.snapshot)
         if len(self.remembered) >= _MOST_REMEMBERED_CALLS:
             self.remembered.clear()
-        if not found[0].provisional:
-            self.remembered[key] = found
+        if not special.provisional:
+            self.remembered[key] = special, prepared, call.snapshot
         return result
 
     def _specialize(self, call: Call, *, exact: bool = False) -> Specialization:
         earlier = self._specializations.copy()
-        relatives = [special for special in earlier if special.call.family == call.family]
-        if _log.isEnabledFor(logging.DEBUG):
-            nearest = next(iter(relatives or earlier), None)
-            _log.debug("tracing %s: %s", self._name, nearest.why_not(call) if nearest else "it is the first call")
-        function = checked(self._function)
-        special = specialize(
-            function, call, relatives, earlier, self._device, self._compiler(), exact=exact, dynamic=self._dynamic
-        )
+        self._explain(call, earlier)
+        function, compiler = checked(self._function), self._compiler()
+        special = specialize(function, call, earlier, self._device, compiler, exact=exact, dynamic=self._dynamic)
         if len(earlier) == MOST_SPECIALIZATIONS:
             self.remembered.clear()
         self._specializations.appendleft(special)
         return special
+
+    def _explain(self, call: Call, earlier: Sequence[Specialization]) -> None:
+        """Logs why the function is traced, and warns of what makes every call slow."""
+        relatives = (special for special in earlier if special.call.family == call.family)
+        nearest = next(relatives, earlier[0] if earlier else None)
+        reason = nearest.why_not(call) if nearest else "it is the first call"
+        _log.debug("tracing %s: %s", self._name, reason)
+        self._traces_in_a_row += 1
+        if self._traces_in_a_row == _MANY_TRACES:
+            advice = "Pass what changes as an array, or keep it in a plait.Variable."
+            _log.warning("jit traces %s again and again, which is slow: %s. %s", self._name, reason, advice)
+        for contents in () if earlier else call.snapshot.arrays:
+            if contents.array.nbytes >= _LARGE_ARRAY:
+                advice = "Make it a Tensor with plait.asarray, or pass it as an argument."
+                message = "each call of %s compares the captured array %s with what was compiled in. %s"
+                _log.warning(message, self._name, contents.name, advice)

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence, Set
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
 from plait.api.calls import Call
+from plait.api.capture.environment import Effects
+from plait.api.capture.fingerprints import folded_fingerprint
+from plait.api.capture.snapshots import Snapshot
 from plait.api.devices import Compiler, Host
 from plait.api.signature import Condition, Signature
 from plait.api.trees import Tree
+from plait.cache.keys import graph_digest
 from plait.ir import assumptions, sizes
 from plait.ir.dtypes import Array
-from plait.ir.graph import Graph, TensorType, calls_python, type_of, with_sizes
+from plait.ir.graph import Graph, TensorType, bare_symbols, calls_python, type_of, with_sizes
 from plait.ir.sizes import Size, Symbol
 from plait.ops import Tensor
-from plait.ops.sources import weak_copy
+from plait.ops.numbers import Number, Tape
+from plait.ops.sources import with_number
 from plait.ops.tracing import Trace
 from plait.state.variable import Scope, Variable, advance_epoch, epoch
 
@@ -90,28 +95,63 @@ class _Traced:
             self.read.append(variable)
             return trace.input(variable._tensor.type)
 
-        token = assumptions.current.set(answers)
-        try:
-            with Trace(nested=False) as trace, Scope(admit) as scope:
-                arrays = [trace.input(type) for type in types]
-                numbers = {i: weak_copy(trace.input(type_of(np.array(call.numbers[i])))) for i in free}
-                self.results = Tree(
-                    call.apply(function, arrays, [numbers.get(i, n) for i, n in enumerate(call.numbers)])
-                )
-                graph = trace.finish([*self.results.tensors, *scope.written.values()])
-        finally:
-            assumptions.current.reset(token)
+        self.tape = Tape(len(call.numbers))
+        with assumptions.answered_by(answers), Trace(nested=False) as trace, Scope(admit) as scope:
+            arrays, numbers = [trace.input(type) for type in types], list[Any](call.numbers)
+            for i in free:
+                numbers[i] = with_number(trace.input(type_of(np.array(numbers[i]))), Number(self.tape, i))
+            args, kwargs, lifted = call.holding(arrays, numbers)
+            self.effects = Effects(call.snapshot, lifted, trace)
+            self.results = self.effects.call(lambda: Tree(function(*args, **kwargs)))
+            graph = trace.finish([*self.results.tensors, *self.effects.outputs, *scope.written.values()])
         self.written, self.made_variables = list(scope.written), bool(scope.made)
         self.settings = [(owner, name, getattr(owner, name)) for owner, name in scope.settings.values()]
         self.graph: Graph = with_sizes(graph, answers.pinned) if answers.pinned else graph
         conditions = [(sizes.substitute(size, answers.pinned), test) for size, test in answers.conditions]
         self.signature = Signature(self.graph, len(types), conditions)
+        self.places = bare_symbols(types)
+
+    def fingerprint(self, call: Call) -> int:
+        """That of the graph with the sizes and numbers of the call in it."""
+        fixed = with_sizes(self.graph, _sizes_of(call, self.places))
+        numbers = {position: np.array(call.numbers[i]) for position, i in enumerate(self.free, len(call.arrays))}
+        return folded_fingerprint(fixed, numbers)
+
+
+def _sizes_of(call: Call, places: Mapping[Symbol, tuple[int, int]]) -> dict[Symbol, Size]:
+    return {symbol: call.arrays[position].shape[axis] for symbol, (position, axis) in places.items()}
+
+
+def _trace(
+    function: Callable[..., Any], call: Call, axes: Set[tuple[int, int]], numbers: Sequence[int], apart: bool
+) -> _Traced:
+    """The call with as many of those axes and numbers free as makes no difference to the function."""
+    choices = ((axes, numbers), (axes, ()), ((), numbers), ((), ()))
+    *attempts, nothing_free = dict.fromkeys((frozenset(a), tuple(n)) for a, n in choices)
+    wanted = None
+    if attempts and call.snapshot.asks_types:
+        # To `isinstance`, what is free is no Python number, so the function may go another way.
+        plain = _Traced(function, call, *nothing_free, apart=apart)
+        if plain.effects.unrepeatable:
+            return plain
+        wanted = plain.fingerprint(call)
+    for attempt in attempts:
+        try:
+            traced = _Traced(function, call, *attempt, apart=apart)
+        except Exception as error:  # If it is not owed to a free value, the last attempt raises it again.
+            _log.debug("leaving sizes or numbers free failed: %s", error)
+            continue
+        fits = traced.signature.accepts([type_of(array) for array in call.arrays])
+        agrees = fits and traced.tape.agrees(call.numbers, _sizes_of(call, traced.places))
+        if agrees and (wanted is None or traced.fingerprint(call) == wanted):
+            return traced
+        traced.effects.undo()
+    return _Traced(function, call, *nothing_free, apart=apart) if wanted is None else plain
 
 
 def specialize(
     function: Callable[..., Any],
     call: Call,
-    relatives: Sequence[Specialization],
     earlier: Sequence[Specialization],
     device: Host,
     compile: Compiler,
@@ -120,40 +160,70 @@ def specialize(
     dynamic: bool,
 ) -> Specialization:
     """Compiles for `call`, leaving free what has differed between it and the earlier calls of its family."""
+    relatives = [special for special in earlier if special.call.family == call.family]
     axes = {
         (i, axis)
         for i, array in enumerate([] if exact else call.arrays)
         for axis, size in enumerate(array.shape)
         if dynamic or any(other.call.shapes[i][axis] != size for other in relatives)
     }
+    # A number of the lifted state has changed already.
     numbers = [
-        i for i, n in enumerate(call.numbers) if any(repr(other.call.numbers[i]) != repr(n) for other in relatives)
+        i
+        for i, n in enumerate(call.numbers)
+        if i >= call.given_numbers or any(repr(other.call.numbers[i]) != repr(n) for other in relatives)
     ]
-    attempts = list(
-        dict.fromkeys((frozenset(a), tuple(n)) for a, n in ((axes, numbers), (axes, ()), ((), numbers), ((), ())))
-    )
-    for attempt in attempts[:-1]:
-        try:
-            traced = _Traced(function, call, *attempt, apart=dynamic)
-        except Exception as error:  # If it is not owed to a free value, the last attempt raises it again.
-            _log.debug("leaving sizes or numbers free failed: %s", error)
-            continue
-        if traced.signature.accepts([type_of(array) for array in call.arrays]):
-            break
-    else:
-        traced = _Traced(function, call, *attempts[-1], apart=dynamic)
+    traced = _trace(function, call, axes, numbers, dynamic)
     changing = {variable for other in earlier for variable in other.changing()}
     # The first call that makes variables may be setting up state, which the next one would find in place.
-    provisional = traced.made_variables and not any(other.provisional for other in relatives)
-    return Specialization(traced, call, changing, device, compile, provisional)
+    sets_up = traced.made_variables and not any(other.provisional for other in relatives)
+    provisional = "the last call made new variables" if sets_up else ""
+    if traced.effects.unrepeatable:
+        provisional = f"the function changes {traced.effects.unrepeatable}"
+    try:
+        return Specialization(traced, call, changing, device, _reusing(compile, earlier), provisional)
+    except BaseException:
+        traced.effects.undo()
+        raise
+
+
+def _reusing(compile: Compiler, earlier: Sequence[Specialization]) -> Callable[..., _Code]:
+    """Python state may change in ways that make no difference to the graph."""
+
+    def code_for(graph: Graph, constants: Mapping[int, Array], updates: tuple[tuple[int, int], ...]) -> _Code:
+        key = None if calls_python(graph) else (graph_digest(graph), updates, list(constants))
+        arrays = list(constants.values())
+        for code in (special.code for special in earlier):
+            if key and code.key == key and all(map(_is_same_memory, code.constants, arrays)):
+                return code
+        return _Code(compile(graph, constants, updates), key, arrays)
+
+    return code_for
+
+
+def _is_same_memory(a: Array, b: Array) -> bool:
+    return a.__array_interface__ == b.__array_interface__
+
+
+class _Code(NamedTuple):
+    executable: executable.Executable
+    key: object
+    constants: Sequence[Array]
 
 
 class Specialization:
     """Variables that the function only reads are compiled in, unless they have been seen to change."""
 
     def __init__(
-        self, traced: _Traced, call: Call, changing: Set[Variable], device: Host, compile: Compiler, provisional: bool
+        self,
+        traced: _Traced,
+        call: Call,
+        changing: Set[Variable],
+        device: Host,
+        code_for: Callable[..., _Code],
+        provisional: str,
     ) -> None:
+        """`provisional` says why it serves only this call, if it does."""
         self.call, self.provisional, self.epoch = call.summary(), provisional, epoch[0]
         self._signature, self._free, self._written = traced.signature, traced.free, traced.written
         self._settings, self._device, self._tensor = traced.settings, device, device.tensor
@@ -164,12 +234,16 @@ class Specialization:
         constants = {
             first + i: variable.value.compute() for i, variable in enumerate(traced.read) if variable in self._frozen
         }
-        self._count = len(traced.results.tensors)
+        self._tape, self._places, self._returned = traced.tape, traced.places, len(traced.results.tensors)
+        self._count = self._returned + len(traced.effects.outputs)
+        #: Makes the function's changes to Python state.
+        self._replay = traced.effects.finished()
         inputs = {variable: position for position, variable in enumerate(self._live, first)}
         #: The variables that are updated in place: all that are written, apart from those that the call makes.
         self._updated = {variable: i for i, variable in enumerate(self._written, self._count) if variable in inputs}
         self._updates = tuple((output, inputs[variable]) for variable, output in self._updated.items())
-        self._executable = compile(traced.graph, constants, self._updates)
+        self.code = code_for(traced.graph, constants, self._updates)
+        self._executable = self.code.executable
         self._fixed_types = [type if type.static_shape is not None else None for type in traced.graph.output_types]
         self._rebuild = traced.results.without_tensors()
         self.is_symbolic = any(type.static_shape is None for type in self._signature.types)
@@ -183,6 +257,8 @@ class Specialization:
 
     def why_not(self, call: Call, *, same_sizes: bool = False) -> str:
         if call.family != self.call.family:
+            if call.snapshot != (snapshot := self.call.family[0]):
+                return f"{call.snapshot.difference(cast(Snapshot, snapshot))} has changed"
             changes = ((old, new) for old, new in zip(self.call.family, call.family, strict=False) if old != new)
             return "an argument was {} and is now {}".format(*(str(side)[:200] for side in next(changes)))
         for i, (old, new) in enumerate(zip(self.call.numbers, call.numbers, strict=True)):
@@ -190,13 +266,15 @@ class Specialization:
                 return f"a number was {old} and is now {new}"
         if not same_sizes and not self._signature.accepts(types := [type_of(array) for array in call.arrays]):
             return f"the code for {list(self._signature.types)} does not serve {types}"
+        if self._free and not self._tape.agrees(call.numbers, _sizes_of(call, self._places)):
+            return "arithmetic on a number would overflow, or raise in Python"
         if self.epoch != (now := epoch[0]):
             if any(variable._tensor is not value for variable, value in self._frozen.items()):
                 return "a variable that was compiled in has changed"
             if any(getattr(owner, name) != value for owner, name, value in self._settings):
                 return "a module's mode, layers or frozen parameters have changed"
             self.epoch = now
-        return "the last call made new variables" if self.provisional else ""
+        return self.provisional
 
     def prepare(self, call: Call) -> executable.Prepared:
         return self._executable.prepare([array.shape for array in call.arrays])
@@ -204,15 +282,15 @@ class Specialization:
     def inputs(self, call: Call) -> list[Array]:
         return [*call.arrays, *(np.array(call.numbers[i]) for i in self._free)]
 
-    def run(self, prepared: executable.Prepared, inputs: list[Array]) -> Any:
+    def run(self, prepared: executable.Prepared, inputs: list[Array], snapshot: Snapshot) -> Any:
         if self._live:
             inputs = inputs + [v._buffer if self._device.holds(v._buffer) else self._fetched(v) for v in self._live]
         if self._written:
-            return self._results(self._update(prepared, inputs))
+            return self._results(self._update(prepared, inputs), snapshot)
         arrays = self._executable.run(prepared, inputs)
-        if self._rebuild is None:
+        if self._rebuild is None and self._replay is None:
             return self._tensor(self._fixed_types[0] or type_of(arrays[0]), arrays[0])
-        return self._results(arrays)
+        return self._results(arrays, snapshot)
 
     def _fetched(self, variable: Variable) -> Any:
         """Others may hold a variable's tensor, so one that is updated first gets memory of its own."""
@@ -223,8 +301,10 @@ class Specialization:
         variable._tensor, variable._buffer = self._tensor(tensor.type, buffer), buffer
         return buffer
 
-    def _results(self, arrays: Sequence[Array]) -> Any:
+    def _results(self, arrays: Sequence[Array], snapshot: Snapshot) -> Any:
         outputs = [self._tensor(type or type_of(x), x) for type, x in zip(self._fixed_types, arrays, strict=False)]
+        if self._replay:
+            self._replay(snapshot, outputs[self._returned :])
         return outputs[0] if self._rebuild is None else self._rebuild(outputs)
 
     def _update(self, prepared: executable.Prepared, inputs: list[Array]) -> list[Array]:

@@ -16,6 +16,7 @@ class Staged(NamedTuple):
     captured: list[Tensor]
     results: Tree
     written: list[Variable]
+    made: set[Variable]
 
     def finish(self, outputs: Sequence[Tensor]) -> Any:
         """Makes the function's assignments, and returns its results, from the graph's outputs."""
@@ -31,4 +32,4 @@ def stage(function: Callable[[Sequence[Tensor], Scope], Any], inputs: Sequence[T
         traced = [trace.input_like(x) if isinstance(x, Tensor) else trace.input(x) for x in inputs]
         results = Tree(function(traced, scope))
         graph, captured = trace.closure([*results.tensors, *scope.written.values()])
-    return Staged(graph, captured, results, list(scope.written))
+    return Staged(graph, captured, results, list(scope.written), scope.made)

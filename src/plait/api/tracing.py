@@ -7,13 +7,14 @@ from typing import Any
 
 from plait import ops
 from plait.api.annotations import checked
+from plait.api.capture.repeating import traced_once
 from plait.api.inputs import Port, Spec
 from plait.api.model import Model
 from plait.api.outlines import Outlining
 from plait.api.trees import Tree, is_tensor_like
 from plait.api.variants import Variant, Variants
 from plait.errors import ArgumentError, ShapeError, UnsupportedError
-from plait.ir import dtypes
+from plait.ir import assumptions, dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType, quoted
 from plait.ir.sizes import Expr, Size, Symbol
@@ -50,8 +51,8 @@ def trace(function: Callable[..., Any], /, *, outputs: Sequence[str] | None = No
         weights.append(variable)
         return recording.input(variable._tensor.type)
 
-    with Outlining() as recording, Scope(admit) as scope, evaluating():
-        result = checked(function)(*[recording.input(type) for type in types.values()])
+    with Outlining() as recording, Scope(admit) as scope, evaluating(), assumptions.answered_by(_Distinct()):
+        result = traced_once("trace", checked(function))(*[recording.input(type) for type in types.values()])
         if isinstance(result, Mapping) and all(map(is_tensor_like, result.values())):
             outputs, result = outputs or list(map(str, result)), list(result.values())
         graph = recording.finish(Tree(result).tensors)
@@ -64,6 +65,23 @@ def trace(function: Callable[..., Any], /, *, outputs: Sequence[str] | None = No
     variants.outline = recording.outline(graph)
     model = Model(types, dict(zip(names, graph.output_types, strict=True)), named, variants)
     return frozen_like(function, model) if isinstance(function, Module) else model
+
+
+class _Distinct:
+    """Tells Python that sizes which are spelt differently differ, and has each run check that they do."""
+
+    def is_zero(self, size: Size) -> bool:
+        if (answer := sizes.equal(size, 0)) is not None:
+            return answer
+        need = f"{size} not to be 0, as it was taken to be while tracing (fix the size, or use plait.cond)"
+        ops.require_at_most(1, size * size, ops.Complaint("a comparison of sizes", need, (size,)))
+        return False
+
+    def is_negative(self, size: Size) -> bool:
+        raise assumptions.unknown(size)
+
+    def value(self, size: Size) -> int:
+        raise assumptions.unknown(size)
 
 
 def variants_of(general: Variant, inputs: Mapping[str, Port]) -> Variants:

@@ -1,13 +1,16 @@
 """Nested containers of tensors, as the flat lists that graphs take and give."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import optree
 
 from plait import ops
-from plait.errors import ArgumentError
+from plait.errors import ArgumentError, DTypeError
+from plait.ir import dtypes
 from plait.ir.sizes import Expr
 from plait.ops import Tensor
 from plait.state.module import Module
@@ -18,6 +21,19 @@ def is_tensor_like(leaf: Any) -> bool:
     if isinstance(leaf, Tensor | Variable | np.ndarray | np.generic | bool | int | float | Expr):
         return not isinstance(leaf, str | bytes)
     return (hasattr(leaf, "__array__") or hasattr(leaf, "__dlpack__")) and not isinstance(leaf, type)
+
+
+def hidden_floats(leaf: Any) -> str | None:
+    """The name of a tensor or an array of floats in the attributes of an object, which no transform looks into."""
+    if is_tensor_like(leaf) or callable(leaf) or isinstance(leaf, ModuleType):
+        return None
+    fields = (field.name for field in dataclasses.fields(leaf)) if dataclasses.is_dataclass(leaf) else ()
+    for name, item in {**getattr(leaf, "__dict__", {}), **{name: getattr(leaf, name) for name in fields}}.items():
+        for part in optree.tree_leaves(item):
+            is_floats = isinstance(part, Tensor | Variable | np.ndarray) and dtypes.is_float(part.dtype)
+            if is_floats or isinstance(part, Module) or (dataclasses.is_dataclass(part) and hidden_floats(part)):
+                return str(name)
+    return None
 
 
 class Tree:
@@ -78,6 +94,13 @@ class Arguments:
             for i, leaf in enumerate(self._sources)
         ]
         self.tensors = list(dict(zip(self.places, self.mirror.tensors, strict=True)).values())
+
+    def require_open(self, operation: str, way_out: str) -> None:
+        """An object of another kind would be passed on as it is, and its tensors left out in silence."""
+        for leaf in self._leaves:
+            if hidden := hidden_floats(leaf):
+                need = f"tensors, modules, or tuples, lists and dicts of them ({way_out})"
+                raise ops.complain(operation, need, f"a {type(leaf).__name__} that holds {hidden}", kind=DTypeError)
 
     def bound(self, tensors: Sequence[Tensor], scope: Scope) -> Any:
         """The arguments with `tensors` in them. Modules and variables stay, and hold theirs within `scope`."""

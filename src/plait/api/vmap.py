@@ -9,15 +9,21 @@ import optree
 
 from plait import ops
 from plait.api.annotations import checked
-from plait.api.staging import stage
+from plait.api.capture.repeating import traced_once
+from plait.api.staging import Staged, stage
 from plait.api.trees import Arguments, is_tensor_like, with_tensors
 from plait.errors import ArgumentError
-from plait.ir.graph import TensorType
+from plait.ir import dtypes
+from plait.ir.graph import Graph, TensorType, live_nodes, quiet
+from plait.ir.sizes import Size
 from plait.ops import Tensor
 from plait.ops.checks import retype
+from plait.random.default import STATE as RANDOM_STATE
 from plait.settings import require_functions
 from plait.state.variable import Scope
 from plait.transforms import TRANSFORMS
+
+_KEY = TensorType(dtypes.uint64, (2,))
 
 
 def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -38,6 +44,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             axis for leaf, axis in zip(leaves, axes, strict=True) if axis is not None for _ in Arguments(leaf).places
         ]
         where = list(dict(zip(mapped.places, sources, strict=True)).values())
+        mapped.require_open("vmap", "or None in in_axes for what is shared")
         if not where:
             raise ops.complain("vmap", "an argument to map over", "none", kind=ArgumentError)
         inputs = [
@@ -49,23 +56,54 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
         inputs = [retype(x, (size, *x.shape[1:])) for x in inputs]
 
         def member(tensors: Sequence[Tensor], scope: Scope) -> Any:
+            *tensors, scope.values[RANDOM_STATE] = tensors
             new = zip(mapped.bound(tensors, scope), leaves, axes, strict=True)
-            return checked(function)(
-                *spec.unflatten([with_tensors(old) if axis is None else leaf for leaf, old, axis in new]),
-                **with_tensors(kwargs),
-            )
+            given = spec.unflatten([with_tensors(old) if axis is None else leaf for leaf, old, axis in new])
+            return traced_once("vmap", checked(function))(*given, **with_tensors(kwargs))
 
-        staged = stage(member, [TensorType(x.dtype, x.shape[1:]) for x in inputs])
-        flags = [*[True] * len(inputs), *[False] * len(staged.captured)]
-        outputs = TRANSFORMS.batch_where_needed(staged.graph, [*inputs, *staged.captured], flags, size)
+        staged = stage(member, [*(TensorType(x.dtype, x.shape[1:]) for x in inputs), _KEY])
+        keys, is_batched, last_key = _random_states(staged, inputs, size)
+        flags = [*[True] * len(inputs), is_batched, *[False] * len(staged.captured)]
+        outputs = TRANSFORMS.batch_where_needed(staged.graph, [*inputs, keys, *staged.captured], flags, size)
         results = staged.results.holding(staged.results.tensors)
         pairs = zip(optree.tree_leaves(results), _per_leaf("out_axes", out_axes, results), strict=True)
         wanted = [axis for leaf, axis in pairs if is_tensor_like(leaf)]
         places = mapped.variables()
-        wanted += [where[places[variable]] if variable in places else None for variable in staged.written]
-        return staged.finish([_placed(*output, axis, size) for output, axis in zip(outputs, wanted, strict=True)])
+        placed = [_placed(*output, axis, size) for output, axis in zip(outputs, wanted, strict=False)]
+        for variable, (x, batched) in zip(staged.written, outputs[len(wanted) :], strict=True):
+            if variable is RANDOM_STATE:
+                variable._store(last_key(x))
+            elif variable in places:
+                variable._store(_placed(x, batched, where[places[variable]], size))
+            elif not (batched and variable in staged.made):  # That was each member's own.
+                variable._store(_placed(x, batched, None, size))
+        return staged.results.holding(placed)
 
     return wrapper
+
+
+def _random_states(
+    staged: Staged, inputs: Sequence[Tensor], size: Size
+) -> tuple[Tensor, bool, Callable[[Tensor], Tensor]]:
+    """Each member starts from the random state that the one before it ends in, as in a loop.
+
+    Returns the operand for the state, whether that is batched, and a function from its results to the state after all.
+    """
+    graph, key = staged.graph, staged.graph.inputs[len(inputs)]
+    if RANDOM_STATE not in staged.written:
+        is_read = key in graph.outputs or any(key in node.operands for node in graph.nodes)
+        return RANDOM_STATE.value if is_read else ops.dense(None, _KEY), False, lambda x: x
+    start = RANDOM_STATE.value
+    ending = (graph.outputs[len(staged.results.tensors) + staged.written.index(RANDOM_STATE)],)
+    counting = quiet(Graph(graph.inputs, live_nodes(graph.nodes, ending), ending))
+    flags = [*[True] * len(inputs), *[False] * (1 + len(staged.captured))]
+    (ends,) = TRANSFORMS.batch(counting, [*inputs, start, *staged.captured], flags, size)
+    drawn = ends - start
+
+    def last(ends: Tensor) -> Tensor:
+        return ops.concat([start[None], ops.broadcast_to(ends, (size, 2))])[size]
+
+    return start + ops.cumulative_sum(drawn, 0) - drawn, True, last
 
 
 def _per_leaf(name: str, axes: Any, tree: Any) -> list[int | None]:

@@ -14,13 +14,13 @@ from plait.ir.graph import TensorType
 from plait.ops import Tensor
 from plait.ops.exchange import ExchangeError, gpu_of, name_of, require_device
 from plait.ops.residence import resident_tensor
-from plait.ops.sources import Holder, TensorLike
+from plait.ops.sources import Holder, TensorLike, constant_from
 
 
 def asarray(obj: TensorLike, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None) -> Tensor:
     """`obj` as a Tensor. Python floats become float32, and Python integers int64.
 
-    An array that could still change is copied, because a Tensor is computed later and must not change.
+    An array that could still change, or a mapped file, is copied, because a Tensor is computed later and must not change.
     `copy=False` shares its memory all the same, and is a promise not to write to it.
     """
     require_device("asarray", device)
@@ -34,10 +34,10 @@ def asarray(obj: TensorLike, /, dtype: Any = None, *, device: str | None = None,
     array = _memory_of(obj)
     if (
         array is not None
-        and (copy is False or (copy is None and _is_frozen(array)))
+        and (copy is False or (copy is None and is_frozen(array) and not isinstance(_owner(array), mmap.mmap)))
         and array.dtype == dtypes.as_dtype(array.dtype if dtype is None else dtype)
     ):
-        return ops.constant(array.view())
+        return constant_from(obj, array.view())
     if copy is False:
         raise _needs_copy(f"a {type(obj).__name__}" if array is None else f"an array of {array.dtype}")
     return ops.asarray(obj if array is None else array, dtype)
@@ -68,18 +68,25 @@ def _memory_of(obj: Any) -> Array | None:
     return None
 
 
-def _is_frozen(array: Array) -> bool:
-    """A read-only view is not enough: whatever owns the memory must be read-only too."""
+def _owner(array: Array) -> object:
+    """What holds the memory, or else the first array on the way there that can be written to."""
     owner: Any = array
-    while isinstance(owner, np.ndarray | memoryview):
-        if isinstance(owner, np.ndarray) and owner.flags.writeable:
-            return False
+    while isinstance(owner, memoryview) or (isinstance(owner, np.ndarray) and not owner.flags.writeable):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner
+
+
+def is_frozen(array: Array) -> bool:
+    """A read-only view is not enough: whatever owns the memory must be read-only too."""
+    owner = _owner(array)
     return owner is None or (isinstance(owner, bytes | mmap.mmap) and memoryview(owner).readonly)
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
-    """A Tensor over the memory of another library's array, which must not change afterwards unless `copy`."""
+    """A Tensor of another library's array, copied unless it is read-only.
+
+    `copy=False` shares its memory all the same, and is a promise not to write to it.
+    """
     require_device("from_dlpack", device)
     if isinstance(x, Tensor | Holder):
         return asarray(x, copy=copy)
@@ -91,7 +98,7 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
         array = np.from_dlpack(x)
     except (BufferError, RuntimeError) as error:
         raise ops.complain("from_dlpack", "an array that the CPU can read", error, kind=ExchangeError) from None
-    return asarray(array, copy=bool(copy))
+    return asarray(array, copy=copy)
 
 
 def _from_gpu(x: Any, gpu: tuple[int, int], *, to_host: bool, copy: bool | None) -> Tensor:
@@ -102,4 +109,4 @@ def _from_gpu(x: Any, gpu: tuple[int, int], *, to_host: bool, copy: bool | None)
     array = borrowed(x, gpu)
     if to_host:
         return ops.constant(array.to_host())
-    return resident_tensor(TensorType(array.dtype, array.shape), resident(array.copy() if copy else array))
+    return resident_tensor(TensorType(array.dtype, array.shape), resident(array if copy is False else array.copy()))

@@ -84,7 +84,7 @@ def var(x: TensorLike, /, axis: AxisChoice = None, *, correction: float = 0.0, k
     """The sum of squared deviations, over the number of elements less `correction`."""
     (x,) = as_floats(x)
     axes = ops.normalize_axes("var", axis, x)
-    variance = _mean_square(_centred(x, axes), axes, correction).astype(x.dtype)
+    variance = ops.narrowed(_mean_square(_centred(x, axes), axes, correction), x.dtype)
     return variance if keepdims else ops.squeeze(variance, axes)
 
 

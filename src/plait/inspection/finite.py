@@ -58,9 +58,10 @@ def _checked_model(model: Model, allow_inf: bool) -> Model:
         return replace(variant, graph=guard.checked(variant.graph, list(model.inputs)))
 
     variants = model._variants.converted(model._variants.declared, convert)
-    return frozen_like(
-        model, Model(model.inputs, model.outputs, model._weights, variants, model._metadata, model._users)
-    )
+    copy = Model(model.inputs, model.outputs, model._weights, variants, model._metadata, model._users)
+    if mode := model._train_mode:
+        copy._train_mode, copy.training = mode.converted({}, convert, {}), model.training
+    return frozen_like(model, copy)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ and notes the answer: the graph then serves just those calls for which all the a
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol
 
@@ -24,6 +26,15 @@ class Oracle(Protocol):
 
 
 current: ContextVar[Oracle | None] = ContextVar("oracle", default=None)
+
+
+@contextmanager
+def answered_by(oracle: Oracle) -> Iterator[None]:
+    token = current.set(oracle)
+    try:
+        yield
+    finally:
+        current.reset(token)
 
 
 def oracle(size: Size) -> Oracle:

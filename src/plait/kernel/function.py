@@ -60,6 +60,10 @@ class Module:
             self._globals[key] = define()
         return self._globals[key]
 
+    def has(self, name: str) -> bool:
+        """Whether a function of that name has been declared or exported."""
+        return name in self._globals
+
     def declare(self, name: str, result: Type | None, parameters: Sequence[Type]) -> str:
         """A function that is defined elsewhere."""
         return self.once(name, lambda: self._add(f"@{name}", _declaration(f"@{name}", result, parameters)))

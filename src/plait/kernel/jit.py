@@ -13,8 +13,8 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from plait.diagnostics import ASSEMBLY, LLVM_IR
+from plait.ir.locks import llvm_lock
 from plait.kernel.function import Module
-from plait.kernel.linking import lock
 from plait.kernel.target import Target, host
 
 _log = logging.getLogger("plait.llvm")
@@ -84,7 +84,7 @@ def compiling(module: Module, threads: int) -> Iterator[list[bytes]]:
     """
     objects: list[bytes] = []
     pieces = _Pieces(module, 0 if _log.isEnabledFor(LLVM_IR) else min(threads, _MOST_THREADS) - 1)
-    with lock, closing(pieces):
+    with llvm_lock, closing(pieces):
         yield objects
         objects += pieces.objects() or [machine_code(module)]
 
@@ -149,12 +149,12 @@ def machine_code(module: Module) -> bytes:
     _log.log(LLVM_IR, "LLVM IR:\n%s", module)
     if _log.isEnabledFor(ASSEMBLY):
         _log.log(ASSEMBLY, "assembly:\n%s", assembly(module))
-    with lock:
+    with llvm_lock:
         return _object(str(module), _machine(module.target))
 
 
 def assembly(module: Module) -> str:
-    with lock, _optimised(str(module), machine := _machine(module.target)) as parsed:
+    with llvm_lock, _optimised(str(module), machine := _machine(module.target)) as parsed:
         return str(machine.emit_assembly(parsed))
 
 

@@ -1,7 +1,5 @@
 """From machine code to something that Python can call."""
 
-import os
-import threading
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -9,9 +7,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-# A child forked while another thread is inside LLVM would wait for ever on LLVM's own lock.
-lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+from plait.ir.locks import llvm_lock
+
 # Code that is no longer needed, and waits to be unloaded.
 _dropped: deque[Any] = deque()
 
@@ -28,11 +25,13 @@ class Library:
         for name in exports:
             builder.export_symbol(name)
         _unload()
-        with lock:
+        with llvm_lock:
             llvm.initialize_native_target()
             llvm.initialize_native_asmprinter()
             # The linker frees nothing until it is closed, so each library has its own.
-            linker = llvm.create_lljit_compiler()
+            # JITLink lays it out as one block. The older linker maps each section wherever there is room, and
+            # aborts the process if that puts two of them over 2 GB apart.
+            linker = llvm.create_lljit_compiler(use_jit_link=True)
             tracker = builder.link(linker, "plait")
         self.addresses: dict[str, int] = {name: tracker[name] for name in exports}
         # At exit the code stays where it is, since other threads may still be running it.
@@ -42,9 +41,9 @@ class Library:
 def _unload(*handles: Any) -> None:
     """The collector may call this on a thread for which the lock's holder is waiting, so it must not wait itself."""
     _dropped.extend(handles)
-    if lock.acquire(blocking=False):
+    if llvm_lock.acquire(blocking=False):
         try:
             while _dropped:
                 _dropped.popleft().close()
         finally:
-            lock.release()
+            llvm_lock.release()

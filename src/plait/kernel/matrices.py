@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from plait.kernel.function import Function
+from plait.kernel.function import Function, Module
 from plait.kernel.values import U8, Value
 
 SIDE, ROW_BYTES, COUNT = 16, 64, 8
@@ -12,10 +12,17 @@ BYTES = SIDE * ROW_BYTES
 _SHAPES = [1, *[0] * 15, *[ROW_BYTES, 0] * COUNT, *[0, 0] * COUNT, *[SIDE] * COUNT, *[0] * COUNT]
 
 
+_CONFIGURE = "llvm.x86.ldtilecfg"
+
+
+def are_used_in(module: Module) -> bool:
+    return module.has(_CONFIGURE)
+
+
 @contextmanager
 def in_use(function: Function) -> Iterator[None]:
     """Surrounds all other use. Once they are released, the system need not save them when it switches threads."""
-    function.run_external("llvm.x86.ldtilecfg", function.address_of(function.module.table(U8, _SHAPES)))
+    function.run_external(_CONFIGURE, function.address_of(function.module.table(U8, _SHAPES)))
     yield
     function.run_external("llvm.x86.tilerelease")
 

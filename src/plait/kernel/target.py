@@ -57,6 +57,9 @@ class Target:
     def has_byte_matrices(self) -> bool:
         return {"amx-tile", "amx-int8", "avx512vl", "avx512vnni"} <= self.features
 
+    def without_matrices(self) -> "Target":
+        return replace(self, features=frozenset(name for name in self.features if not name.startswith("amx-")))
+
     @property
     def converts_float16(self) -> bool:
         return not self.is_x86 or "f16c" in self.features
@@ -96,15 +99,28 @@ def host() -> Target:
         raise UnsupportedError(f"plait makes code for x86-64 and AArch64 on Linux and macOS, not for {triple}.")
     features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     target = Target(triple, llvm.get_host_cpu_name(), features)
-    if target.has_byte_matrices and not (target.is_linux and _may_use_matrices()):
-        features -= {"amx-int8"}
-    return replace(target, features=features, level2=_cache_size(2) or target.level2)
+    if target.has_byte_matrices and not (target.is_linux and _system_has_matrices()):
+        target = target.without_matrices()
+    return replace(target, level2=_cache_size(2) or target.level2)
 
 
-def _may_use_matrices() -> bool:
-    """Linux gives AMX's registers only to a process that asks for them, since they make signal frames larger."""
-    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
-    return not ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data)))
+# Linux's `arch_prctl`, two of its requests, and its number for the state of AMX's registers.
+_ARCH_PRCTL, _GET_SUPPORTED, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1021, 0x1023, 18
+
+
+def _arch_prctl(request: int, argument: object) -> bool:
+    return not ctypes.CDLL(None).syscall(ctypes.c_long(_ARCH_PRCTL), ctypes.c_long(request), argument)
+
+
+def _system_has_matrices() -> bool:
+    supported = ctypes.c_uint64()
+    return _arch_prctl(_GET_SUPPORTED, ctypes.byref(supported)) and bool(supported.value >> _TILE_DATA & 1)
+
+
+@cache
+def may_use_matrices() -> bool:
+    """Asks for AMX's registers. That makes the process's signal frames larger, so only code that needs them does."""
+    return _arch_prctl(_REQUEST_PERMISSION, ctypes.c_long(_TILE_DATA))
 
 
 def standard_on_host() -> dict[str, Target]:

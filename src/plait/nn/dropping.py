@@ -1,7 +1,7 @@
 """Dropout."""
 
 from plait import ops
-from plait.nn.arguments import probability
+from plait.nn.arguments import probability, strict
 from plait.ops import Tensor
 from plait.ops.sources import TensorLike, floating
 from plait.random.default import reserve
@@ -9,6 +9,7 @@ from plait.random.keys import bits
 from plait.state.module import Module
 
 
+@strict
 def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     """Zeroes each element with probability `p`, and scales the others to keep the mean. Each call draws afresh."""
     x, p = floating(input), probability("p", p)
@@ -17,12 +18,13 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     if p == 1:
         return x * 0
     kept = bits(reserve(x.size), x.shape) >= ops.asarray(int(p * 2**64), "uint64")
-    return ops.where(kept, x * (1 / (1 - p)), 0)
+    return x * (kept.astype(x.dtype) * (1 / (1 - p)))
 
 
 class Dropout(Module):
     """`dropout` while training, and nothing in eval mode."""
 
+    @strict
     def __init__(self, p: float = 0.5) -> None:
         self.p = probability("p", p)
 

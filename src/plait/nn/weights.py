@@ -72,7 +72,9 @@ def load_weights(
 
 def _arrays_in(source: _Path | Mapping[str, Any], mmap: bool) -> AbstractContextManager[LazyArrays]:
     if isinstance(source, Mapping):
-        return nullcontext({str(name): asarray(value).compute() for name, value in source.items()})
+        return nullcontext(
+            {str(name): asarray(value, copy=False if mmap else None).compute() for name, value in source.items()}
+        )
     return open_weights(source, mmap=mmap)
 
 

@@ -1,5 +1,6 @@
 """Tensors, tracing, the interpreter, and every operator with its rules, one family a file."""
 
+from plait.ops import numpy_functions
 from plait.ops.axes import normalize_axes, normalize_axis
 from plait.ops.callbacks import callback, report
 from plait.ops.calls import checkpoint, with_jvp
@@ -12,7 +13,6 @@ from plait.ops.elementwise import (
     add,
     astype,
     atan2,
-    between_numbers,
     bitcast,
     bitwise_and,
     bitwise_invert,
@@ -63,6 +63,7 @@ from plait.ops.gathering import checked, lookup, nonzero, pick, take, take_along
 from plait.ops.linear import matmul
 from plait.ops.loops import repeat, scan
 from plait.ops.neural import gelu, log_softmax, relu, sigmoid, softmax, softplus, standardize
+from plait.ops.numbers import between_numbers
 from plait.ops.ordered import argsort, cumulative_prod, cumulative_sum, put, put_along_axis, sort
 from plait.ops.origins import Complaint, complain
 from plait.ops.quantization import dequantize, quantize

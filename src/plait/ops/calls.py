@@ -70,6 +70,7 @@ class Barrier(Primitive):
     """Its operand, but such that what is computed from it is not merged with what is computed from that."""
 
     aligned = moves_only = True
+    folds = False
 
     def infer(self, x: TensorType, *, token: object) -> TensorType:
         return x

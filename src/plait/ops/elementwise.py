@@ -32,7 +32,7 @@ from plait.ops.primitive import (
     example,
 )
 from plait.ops.shapes import broadcast_together
-from plait.ops.sources import TensorLike, asarray, dense, weak_copy
+from plait.ops.sources import TensorLike, asarray, dense
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply
 
@@ -326,7 +326,7 @@ BITCAST = Bitcast("bitcast", 1, NUMBER, np.asarray)
 WHERE = Where("where", 3, ANY, np.where, symbolic=lambda condition, a, b: a if condition else b)
 
 
-def _number_kind(x: TensorLike) -> str | None:
+def number_kind(x: TensorLike) -> str | None:
     """The kind of a Python number, or of a size or a tensor that stands for one."""
     if isinstance(x, Tensor):
         return dtypes.kind(x.dtype) if x._weak else None
@@ -335,7 +335,7 @@ def _number_kind(x: TensorLike) -> str | None:
 
 def promoted(*operands: TensorLike) -> list[Tensor]:
     """The operands in one element type. A Python number or a size takes the type of the tensors beside it."""
-    kinds = [_number_kind(x) for x in operands]
+    kinds = [number_kind(x) for x in operands]
     given = [x if kind else asarray(x) for x, kind in zip(operands, kinds, strict=True)]
     dtype = reduce(dtypes.promote, (x.dtype for x, kind in zip(given, kinds, strict=True) if not kind), dtypes.bool_)
     if "f" in kinds and not dtypes.is_float(dtype):
@@ -345,20 +345,6 @@ def promoted(*operands: TensorLike) -> list[Tensor]:
     # By way of float32, a list would lose digits.
     exact = [dtype == dtypes.float64 and isinstance(x, list | tuple) for x in operands]
     return [asarray(raw if again else x, dtype) for raw, x, again in zip(operands, given, exact, strict=True)]
-
-
-def between_numbers(function: Callable[..., Tensor], *operands: TensorLike) -> Tensor:
-    """Applies an operator. Between Python numbers it works in 64 bits, and gives another, as Python would."""
-    kinds = [_number_kind(x) for x in operands]
-    if None in kinds:
-        return function(*operands)
-    dtype = dtypes.float64 if "f" in kinds or function is divide else dtypes.int64
-    if function is pow and dtype == dtypes.int64 and not (type(operands[1]) is int and operands[1] >= 0):
-        # The type of the result hangs on the sign of the exponent, so that has to be known.
-        exponent: Any = operands[1]
-        dtype = dtypes.float64 if int(exponent) < 0 else dtype
-    result = function(*(asarray(x, dtype) for x in operands))
-    return result if result.dtype == dtypes.bool_ else weak_copy(result)
 
 
 def add_sparse(*terms: Tensor | None) -> Tensor | None:

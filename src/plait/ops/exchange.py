@@ -55,10 +55,9 @@ def knows_read_only(max_version: tuple[int, int] | None) -> bool:
 
 
 def capsule(array: Array, *, max_version: tuple[int, int] | None, copy: bool | None, **options: Any) -> Any:
-    """A read-only array as a DLPack capsule."""
+    """A read-only array as a DLPack capsule. PyTorch ignores that flag, so only `copy=False` shares its memory."""
     can_be_read_only = knows_read_only(max_version)
-    # Some consumers abort at a negative stride.
-    if copy or (copy is None and (not can_be_read_only or any(stride < 0 for stride in array.strides))):
+    if copy is not False:
         array = array.copy()
     try:
         if not can_be_read_only:

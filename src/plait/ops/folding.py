@@ -37,7 +37,7 @@ class Folder:
         op = node.op
         if not isinstance(op, Primitive) or op.has_effect or op.calls_python or op.binds_sizes or subgraphs(node):
             return None
-        if op.accuracy is Accuracy.RANDOM or any(type.static_shape is None for type in node.types):
+        if not op.folds or op.accuracy is Accuracy.RANDOM or any(type.static_shape is None for type in node.types):
             return None
         symbolic = any(array.dtype == object for array in operands)
         if mentioned_symbols(node):

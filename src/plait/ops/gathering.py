@@ -22,20 +22,23 @@ from plait.ops.sources import TensorLike, asarray, dense
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply, current_trace, known
 
+#: For numbers that are neither indices nor a loss's labels: the operation, and what it needs.
+Subject = tuple[str, str] | None
+
 
 class CheckIndex(Primitive):
     """Stops the run at an index that is outside `length`. A negative one counts from the end, unless it is a label."""
 
     aligned = True
 
-    def infer(self, indices: TensorType, *, length: Size, labels: bool) -> TensorType:
+    def infer(self, indices: TensorType, *, length: Size, labels: bool, subject: Subject) -> TensorType:
         assert indices.dtype == dtypes.int64
         return indices
 
-    def reference(self, indices: Array, *, length: int, labels: bool) -> Array:
+    def reference(self, indices: Array, *, length: int, labels: bool, subject: Subject) -> Array:
         outside = (indices < least_index(length, labels)) | (indices >= length)
         if outside.any():
-            raise bad_index(int(indices[outside].flat[0]), length, labels).error()
+            raise bad_index(int(indices[outside].flat[0]), length, labels, subject).error()
         return np.where(indices < 0, indices + length, indices)
 
     def examples(self) -> Sequence[Example]:
@@ -95,23 +98,25 @@ class Compact(Primitive):
 CHECK_INDEX, TAKE, COMPACT = CheckIndex("check_index"), Take("take"), Compact("compact")
 
 
-def least_index(length: Size, labels: bool) -> Size:
+def least_index(length: Size, labels: bool, subject: Subject = None) -> Size:
     return 0 if labels else -length
 
 
-def bad_index(index: Size, length: Size, labels: bool = False) -> Complaint:
+def bad_index(index: Size, length: Size, labels: bool = False, subject: Subject = None) -> Complaint:
+    if subject:
+        return Complaint(*subject, (index, ("a limit of", length - 1)), OutOfRangeError)
     if labels:
         return Complaint("the loss", "a class as its label", (index, ("a class count of", length)), OutOfRangeError)
     return Complaint("gather", "an index within its axis", (index, ("a length of", length)), OutOfRangeError)
 
 
-def checked(indices: Tensor, length: Size, *, labels: bool = False) -> Tensor:
+def checked(indices: Tensor, length: Size, *, labels: bool = False, subject: Subject = None) -> Tensor:
     """A user's indices, as int64 from 0 up to `length`."""
     if not dtypes.is_integer(indices.dtype):
         raise complain("gather", "integer indices", indices.type, kind=DTypeError)
     if indices.dtype == dtypes.uint64:
         indices = minimum(indices, dtypes.limits(dtypes.int64)[1])
-    return apply(CHECK_INDEX, astype(indices, dtypes.int64), length=length, labels=labels)
+    return apply(CHECK_INDEX, astype(indices, dtypes.int64), length=length, labels=labels, subject=subject)
 
 
 def pick(x: Tensor, indices: Tensor, axis: int) -> Tensor:

@@ -12,19 +12,23 @@ import numpy as np
 import plait.ops as ops
 from plait.errors import ArgumentError, DTypeError, ShapeError
 from plait.ir.dtypes import Array
+from plait.ops.escapes import note_read
 from plait.ops.exchange import API_VERSIONS, DEVICE, DLPACK_DEVICE, ExchangeError, capsule, name_of, require_device
 from plait.ops.origins import complain
 
 if TYPE_CHECKING:
+    from plait.ops.numbers import Number
     from plait.ops.subscripts import At
     from plait.ops.tensor import Tensor
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[[Operand, Any], Tensor]:
     def method(self: Operand, other: Any) -> Tensor:
+        if getattr(other, "_is_complex", False):
+            return NotImplemented  # type: ignore[no-any-return]
         operands = (other, self) if reflected else (self, other)
         function: Callable[..., Tensor] = getattr(ops, name)
-        return ops.between_numbers(function, *operands) if self._weak else function(*operands)
+        return ops.between_numbers(function, *operands) if self._number else function(*operands)
 
     return method
 
@@ -35,7 +39,7 @@ def _both_ways(name: str) -> tuple[Callable[[Operand, Any], Tensor], Callable[[O
 
 def _method(name: str) -> Callable[..., Tensor]:
     def method(self: Operand, *args: Any, **kwargs: Any) -> Tensor:
-        # `numpy.sum(x)` comes here, always with `out`. It gets NumPy's answer, as `numpy.exp(x)` does.
+        # `numpy.sum(x)` comes here, always with `out`, unless x is traced. It gets NumPy's answer.
         function: Callable[..., Tensor] = getattr(np if "out" in kwargs else self.__array_namespace__(), name)
         return function(np.asarray(self) if "out" in kwargs else self, *args, **kwargs)
 
@@ -47,8 +51,13 @@ class Operand:
     # Makes `array + tensor` come to `__radd__`.
     __array_priority__ = 100
 
-    #: Whether it stands for a Python number, and so takes the element type of what it is combined with.
-    _weak = False
+    #: The Python number that it stands for, if it does.
+    _number: Number | None = None
+
+    @property
+    def _weak(self) -> bool:
+        """Whether it takes the element type of what it is combined with, as a Python number does."""
+        return self._number is not None
 
     def _as_tensor(self) -> Tensor:
         raise NotImplementedError
@@ -91,17 +100,27 @@ class Operand:
 
     def item(self) -> Any:
         """The only element, as a Python number."""
+        number = self._only_element()
+        note_read(self._as_tensor())
+        return number
+
+    def _only_element(self) -> Any:
+        """For a use that has no derivative to lose."""
         x = self._as_tensor()
         if (array := x.compute()).size != 1:
             raise ShapeError(f"only a tensor of one element is a Python number, but this is a {x.type}.")
         return array.item()
 
+    def _read(self) -> Array:
+        note_read(x := self._as_tensor())
+        return x.compute()
+
     def tolist(self) -> Any:
         """The elements, as nested lists of Python numbers."""
-        return self._as_tensor().compute().tolist()
+        return self._read().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._as_tensor().compute(), dtype=dtype, copy=copy)
+        return np.array(self._read(), dtype=dtype, copy=copy)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in API_VERSIONS:
@@ -125,14 +144,14 @@ class Operand:
                 return tensor._resident.capsule(max_version, copy)
             if copy is False:
                 raise complain("DLPack", f"a copy to leave {name_of(place)}", "copy=False", kind=ExchangeError)
-        return capsule(tensor.compute(), stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
+        return capsule(tensor._read(), stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         resident = self._as_tensor()._resident
         return resident.place if resident and resident.is_home else DLPACK_DEVICE
 
     def __int__(self) -> int:
-        return int(self.item())
+        return int(self._only_element())
 
     def __float__(self) -> float:
         return float(self.item())
@@ -141,7 +160,7 @@ class Operand:
         return complex(self.item())
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else str(self)
+        return format(self._only_element(), spec) if spec else str(self)
 
     def __getitem__(self, index: Any) -> Tensor:
         return ops.getitem(self._as_tensor(), index)
@@ -166,7 +185,7 @@ class Operand:
         return ops.between_numbers(ops.abs, self)
 
     def __invert__(self) -> Tensor:
-        return ops.bitwise_invert(self)
+        return ops.between_numbers(ops.bitwise_invert, self)
 
     __add__, __radd__ = _both_ways("add")
     __sub__, __rsub__ = _both_ways("subtract")

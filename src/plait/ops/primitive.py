@@ -121,6 +121,8 @@ class Primitive(Operator):
     moves_only = False
     #: Whether it does arithmetic, which on float16 operands keeps its result in float32.
     widens = False
+    #: Whether it may be computed while the graph is built, if its operands are known.
+    folds = True
     #: Whether the reference returns a view, and so costs no memory.
     is_view = False
 

@@ -2,24 +2,30 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 import plait.ops as ops
 from plait.errors import DTypeError
-from plait.ir import dtypes
+from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Payload, TensorType, type_of
 from plait.ir.sizes import Expr, Shape, Size
+from plait.ops import escapes
 from plait.ops.folding import boxed
 from plait.ops.origins import Complaint, complain
 from plait.ops.primitive import Example, Primitive, Site, example
 from plait.ops.tensor import Tensor
-from plait.ops.tracing import apply
+from plait.ops.tracing import apply, current_trace
+
+if TYPE_CHECKING:
+    from plait.ops.numbers import Number
 
 #: A Tensor, an array, a number, a symbolic size, or nested lists of numbers and sizes.
 TensorLike: TypeAlias = Any
+# A formula of sizes is checked for overflow in each run, unless it fits even where each axis is this long.
+_LONG_AXIS = 2**31 - 1
 
 
 class Holder:
@@ -86,11 +92,10 @@ def asarray(value: TensorLike, dtype: Any = None) -> Tensor:
     if isinstance(value, Holder):
         value = value.value
     tensor = value if isinstance(value, Tensor) else _from_python(value, wanted)
-    if tensor._weak:
-        if wanted is not None and tensor.dtype.kind == "i" and wanted.kind in "iu" and wanted.itemsize < 4:
-            # Only its value tells whether it fits.
-            return _from_python(int(tensor), wanted)
-        tensor = weak_copy(tensor, weak=False)
+    if number := tensor._number:
+        if wanted is not None and tensor.dtype.kind == "i" and wanted.kind in "iu":
+            number.require_within(*dtypes.limits(wanted))
+        tensor = with_number(tensor, None)
         wanted = wanted or (dtypes.float32 if dtypes.is_float(tensor.dtype) else None)
     return tensor if wanted is None else ops.astype(tensor, wanted)
 
@@ -101,21 +106,28 @@ def floating(value: TensorLike) -> Tensor:
     return x if dtypes.is_float(x.dtype) else ops.astype(x, dtypes.float32)
 
 
-def weak_copy(x: Tensor, *, weak: bool = True) -> Tensor:
+def with_number(x: Tensor, number: "Number | None") -> Tensor:
     """The same tensor, standing for a Python number, or no longer doing so."""
     twin = copy.copy(x)
-    twin._weak = weak
+    twin._number = number
     return twin
 
 
+def constant_from(source: object, array: Array) -> Tensor:
+    """`constant`, for the elements of something that a program has handed over."""
+    if escapes.is_auditing() and (trace := current_trace()):
+        return escapes.admitted(constant(array), source, list(trace.enclosing()))
+    return constant(array)
+
+
 def _from_python(value: TensorLike, wanted: DType | None) -> Tensor:
-    if isinstance(value, tuple) and hasattr(value, "imag"):
-        need = "real numbers (in arithmetic, put the complex operand first)"
-        raise complain("asarray", need, "a complex pair", kind=DTypeError)
+    if getattr(value, "_is_complex", False):
+        raise complain("asarray", "real numbers", "a complex pair", kind=DTypeError)
     if isinstance(value, list | tuple) and _holds_tensors(value):
         return ops.stack(
             [asarray(item, wanted) if wanted is not None or isinstance(item, list | tuple) else item for item in value]
         )
+    source = value
     try:
         array = np.array(value)
         if array.dtype == object and any(isinstance(element, Expr) for element in array.flat):
@@ -130,17 +142,20 @@ def _from_python(value: TensorLike, wanted: DType | None) -> Tensor:
                 array = np.array(value, default if wanted is None else wanted)
     except (ValueError, OverflowError) as error:
         raise complain("asarray", f"a regular array of {wanted or 'numbers'}", error, kind=DTypeError) from None
-    return constant(array.astype(dtypes.as_dtype(array.dtype), copy=False))
+    return constant_from(source, array.astype(dtypes.as_dtype(array.dtype), copy=False))
 
 
 def _from_sizes(elements: Sequence[Any], wanted: DType | None) -> Tensor:
     """A vector of symbolic sizes and numbers."""
     if not all(isinstance(e, Expr | int | np.integer) for e in elements):
         return ops.stack([e if wanted is None else asarray(e, wanted) for e in elements])
-    if wanted is not None and dtypes.is_integer(wanted) and wanted.itemsize < 4:
-        low, high = map(int, dtypes.limits(wanted))
-        for element in elements:
-            complaint = Complaint("asarray", f"a number that fits in {wanted}", (element,), DTypeError)
+    dtype = wanted if wanted is not None and dtypes.is_integer(wanted) else dtypes.int64
+    low, high = map(int, dtypes.limits(dtype))
+    high = min(high, 2**63 - 1)  # Sizes are computed as int64.
+    for element in elements:
+        at_length = sizes.substitute(element, dict.fromkeys(sizes.symbols_in([element]), _LONG_AXIS))
+        if dtype.itemsize < 4 or not low <= at_length <= high:
+            complaint = Complaint("asarray", f"a number that fits in {dtype}", (element,), DTypeError)
             ops.require_at_most(low, element, complaint)
             ops.require_at_most(element, high, complaint)
     return apply(SIZES, elements=tuple(e if isinstance(e, Expr) else int(np.int64(e)) for e in elements))

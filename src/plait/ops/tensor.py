@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+import plait.ops as ops
 from plait.errors import DTypeError, TracingError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
@@ -17,6 +18,7 @@ from plait.ops.operand import Operand
 from plait.ops.origins import complain, current_origin, originating
 
 if TYPE_CHECKING:
+    from plait.ops.escapes import Audit
     from plait.ops.tracing import Trace
 
 
@@ -62,6 +64,8 @@ class Tensor(Operand):
     _array: Array | None = None
     _thunk: tuple[Thunk, int] | None = None
     _resident: Resident | None = None
+    #: Of the eager derivative by which it varies.
+    _audit: Audit | None = None
 
     def __init__(self, type: TensorType, array: Array | None = None) -> None:
         self.type = type
@@ -120,13 +124,21 @@ class Tensor(Operand):
         self.compute()
         return vars(self) | {"_resident": None}
 
+    def __deepcopy__(self, memo: object) -> Tensor:
+        """It never changes, and a copy of its trace would not be the one that is open."""
+        return self
+
+    def _become(self, other: Tensor) -> None:
+        """For a traced tensor that a program has kept, once its value is to be had outside its trace."""
+        self.__class__, self.__dict__ = type(other), dict(vars(other))
+
     def __bool__(self) -> bool:
-        return bool(self.item())
+        return bool(self._only_element())
 
     def __index__(self) -> int:
         if dtypes.is_float(self.dtype):
             raise complain("an index or a count", "an integer", self.type, kind=DTypeError)
-        return int(self.item())
+        return int(self._only_element())
 
     def __repr__(self) -> str:
         if not self._has_elements:
@@ -137,3 +149,13 @@ class Tensor(Operand):
         if not self.shape or not isinstance(self.shape[0], int):
             raise TracingError(f"a {self.type} has no length that Python could count to.")
         return self.shape[0]
+
+
+class Tracer(Tensor):
+    """A value of a trace. NumPy hands its functions of one over to plait."""
+
+    def __array_ufunc__(self, function: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        return ops.numpy_functions.ufunc(function, method, args, kwargs)
+
+    def __array_function__(self, function: Any, types: object, args: Any, kwargs: Any) -> Any:
+        return ops.numpy_functions.array_function(function, args, kwargs)

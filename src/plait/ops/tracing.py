@@ -30,10 +30,11 @@ from plait.ir.graph import (
     with_sizes,
 )
 from plait.ir.sizes import Size, Symbol
+from plait.ops.escapes import auditor, has_slope
 from plait.ops.folding import Folder
 from plait.ops.origins import current_origin, originating
 from plait.ops.primitive import REGISTRY
-from plait.ops.tensor import Tensor, Thunk
+from plait.ops.tensor import Tensor, Thunk, Tracer
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
@@ -77,11 +78,11 @@ class Trace:
         """A new input that, in an eager trace, has the elements of `tensor` if that has any."""
         new = self.input(tensor.type)
         if self.eager:
-            new._thunk, new._array = tensor._thunk, tensor._array
+            new._thunk, new._array, new._audit = tensor._thunk, tensor._array, tensor._audit
         return new
 
     def tensor(self, value: Value) -> Tensor:
-        tensor = Tensor(value.type)
+        tensor = Tracer(value.type)
         tensor._trace, tensor._value = self, value
         return tensor
 
@@ -96,8 +97,13 @@ class Trace:
         return self._lifted[key][0]
 
     def _lift(self, tensor: Tensor) -> Value:
-        if any(trace is tensor._trace for trace in self._enclosing()):
+        if any(trace is tensor._trace for trace in self.enclosing()):
             return self.capture(tensor)
+        if auditor(tensor):
+            raise TracingError(
+                f"a {tensor.type} that is being differentiated is used {current_origin()}, in a trace that\n"
+                "  cannot pass its derivative on. Hand it over as an argument, or as a result."
+            )
         if not tensor._has_elements:
             raise _escaped(tensor)
         return self.value(*self.apply(REGISTRY["constant"], (), {"payload": Payload(tensor.compute())}))
@@ -107,7 +113,7 @@ class Trace:
         self.captured[value] = tensor
         return value
 
-    def _enclosing(self) -> Iterator[Trace]:
+    def enclosing(self) -> Iterator[Trace]:
         """This trace and those around it."""
         trace: Trace | None = self
         while trace:
@@ -119,6 +125,9 @@ class Trace:
         results = self.record(node)
         if self.eager and all(x._has_elements for x in operands) and not mentioned_symbols(node):
             _defer(Thunk(op, tuple(operands), {k: quiet(v) for k, v in attrs.items()}, node.origin), results)
+            if audit := auditor(*operands):
+                for result in results:
+                    result._audit = audit if has_slope(op, result.dtype) else None
         return results
 
     def node(self, op: Operator, operands: Sequence[Tensor], attrs: Attrs) -> Node:
@@ -147,7 +156,7 @@ class Trace:
 
     def learn(self, size: Size, *, zero: bool) -> bool:
         """Notes that `size` is zero, or at least zero. Returns whether that is news, and so needs a check."""
-        if any(size in t._margins and (not zero or -size in t._margins) for t in self._enclosing()):
+        if any(size in t._margins and (not zero or -size in t._margins) for t in self.enclosing()):
             return False
         self._margins.update((size, -size) if zero else (size,))
         if zero:
@@ -290,5 +299,5 @@ def instantiate(graph: Graph, types: Sequence[TensorType]) -> Graph:
 def _escaped(tensor: Tensor) -> TracingError:
     return TracingError(
         f"a {tensor.type} was kept from a function that has been traced, and used {current_origin()}.\n"
-        "  Return it from that function instead."
+        "  Return it from that function instead, or keep it in a plait.Variable."
     )

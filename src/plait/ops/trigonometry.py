@@ -78,8 +78,15 @@ def atanh(x: Tensor) -> Tensor:
     return (log1p(x) - log1p(-x)) / 2
 
 
-asin.define_jvp(lambda tangent, result, x: tangent / _other_leg(x))
-acos.define_jvp(lambda tangent, result, x: tangent / -_other_leg(x))
+@composite("asin_slope", example(lambda x: _asin_slope(x), Sample((3, 21), -0.9, 0.9)))
+def _asin_slope(x: Tensor) -> Tensor:
+    """`1 / sqrt(1 - x * x)`, the derivative of `asin`."""
+    return 1 / _other_leg(x)
+
+
+_asin_slope.define_jvp(lambda tangent, result, x: tangent * (x * result**3))
+asin.define_jvp(lambda tangent, result, x: tangent * _asin_slope(x))
+acos.define_jvp(lambda tangent, result, x: tangent * -_asin_slope(x))
 sinh.define_jvp(lambda tangent, result, x: tangent * cosh(x))
 cosh.define_jvp(lambda tangent, result, x: tangent * sinh(x))
-acosh.define_jvp(lambda tangent, result, x: tangent / (sqrt(x - 1) * sqrt(x + 1)))
+acosh.define_jvp(lambda tangent, result, x: tangent * ((1 / sqrt(x - 1)) * (1 / sqrt(x + 1))))

@@ -11,26 +11,26 @@ from plait.random.keys import as_key, key
 from plait.state.variable import Variable
 
 # The first import may happen while a function is traced, and the state must not belong to that trace.
-_state = Context().run(lambda: Variable(key(0)))
+STATE = Context().run(lambda: Variable(key(0)))
 
 
 def seed(seed: TensorLike) -> None:
     """Restarts the numbers that initialisers and dropout draw. A process starts with the seed 0."""
-    _state.value = key(seed)
+    STATE.value = key(seed)
 
 
 def get_state() -> Tensor:
     """Where those numbers have got to, as a uint64[2]."""
-    return _state.value
+    return STATE.value
 
 
 def set_state(state: TensorLike) -> None:
     """Goes back to what `get_state` returned."""
-    _state.value = as_key("set_state", state)
+    STATE.value = as_key("set_state", state)
 
 
 def reserve(count: Size) -> Tensor:
     """A key for one draw of at most `count` elements, which no other draw overlaps. It is not for splitting."""
-    current = _state.value
-    _state.value = current + ops.asarray([count, 0]).astype(dtypes.uint64)
+    current = STATE.value
+    STATE.value = current + ops.asarray([count, 0]).astype(dtypes.uint64)
     return current

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
-from types import MappingProxyType
+from types import MappingProxyType, SimpleNamespace
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
+from plait import ops
 from plait.errors import ArgumentError, UnsupportedError
+from plait.ir.dtypes import float32, float64, is_float
+from plait.ops import Tensor
 from plait.state.summary import heading, table
 from plait.state.variable import Parameter, Variable, advance_epoch, setting
 
@@ -32,13 +39,28 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         setting(self, "_parts")  # So that `jit` notices a replaced layer, even in a module that is no argument.
+        if _has_float64(args) or (kwargs and _has_float64(kwargs)):
+            types = {x.dtype for x in self.variables().values() if is_float(x.dtype)}
+            if types and float64 not in types:
+                # NumPy's default type would otherwise take the whole network along.
+                args, kwargs = _in_float32((args, kwargs))
         return self.forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        was_part = _is_part(vars(self).get(name))
+        old = vars(self).get(name)
+        if isinstance(old, Variable) and _is_numbers(value):
+            value = self._successor(old, value)
         super().__setattr__(name, value)
-        if was_part or _is_part(value):
+        if _is_part(old) or _is_part(value):
             advance_epoch()
+
+    def _successor(self, old: Variable, value: Any) -> Variable:
+        """Numbers in the place of a parameter are a parameter. It is a new one, as others may share the old."""
+        takes_type = is_float(old.dtype) and not isinstance(value, Tensor)
+        new = type(old)(ops.asarray(value, old.dtype if takes_type else None))
+        if isinstance(new, Parameter) and old in self._frozen:
+            self._frozen |= {new}
+        return new
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
@@ -115,7 +137,9 @@ class Module:
         return self._set_frozen(patterns, frozen=False)
 
     def _set_frozen(self, patterns: Iterable[str], *, frozen: bool) -> Self:
-        set_frozen(self, matching(self, patterns) if patterns else set(self.parameters().values()), frozen=frozen)
+        # Freezing what is never trained, such as a file's mel filter bank, is no mistake.
+        chosen = matching(self, patterns, Variable if frozen else Parameter) if patterns else self.parameters().values()
+        set_frozen(self, set(chosen), frozen=frozen)
         return self
 
     def _members(self) -> Mapping[str, Any]:
@@ -124,6 +148,24 @@ class Module:
 
 def _is_part(item: object) -> bool:
     return callable(item) or isinstance(item, Variable)
+
+
+def _is_numbers(item: object) -> bool:
+    return not isinstance(item, Variable) and (isinstance(item, int | float) or hasattr(item, "__array__"))
+
+
+def _has_float64(tree: Any) -> bool:
+    if type(tree) in (tuple, list, dict):
+        return any(map(_has_float64, tree.values() if type(tree) is dict else tree))
+    return isinstance(tree, np.ndarray | Tensor) and tree.dtype == float64 and not getattr(tree, "_weak", False)
+
+
+def _in_float32(tree: Any) -> Any:
+    if not _has_float64(tree):
+        return tree
+    if type(tree) is dict:
+        return {key: _in_float32(item) for key, item in tree.items()}
+    return type(tree)(map(_in_float32, tree)) if type(tree) in (tuple, list) else ops.asarray(tree, float32)
 
 
 @contextmanager
@@ -150,13 +192,13 @@ def set_frozen(module: Module, chosen: Set[Variable], *, frozen: bool) -> None:
     advance_epoch()
 
 
-def matching(module: Module, patterns: Iterable[str]) -> set[Parameter]:
-    """The parameters that match any of `patterns`, each of which must match one."""
+def matching(module: Module, patterns: Iterable[str], kind: type[Variable] = Parameter) -> set[Variable]:
+    """The variables of that kind that match any of `patterns`, each of which must match one."""
     names = list(every_name(module))
     for path, inner in module.modules().items():
         names += [(name, x) for x, users in inner._users.items() for u in users for name in (u, dotted(path, u))]
-    known = [(name, x) for name, x in names if isinstance(x, Parameter)]
-    chosen: set[Parameter] = set()
+    known = [(name, x) for name, x in names if isinstance(x, kind)]
+    chosen: set[Variable] = set()
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise ArgumentError(f'a pattern is a string such as "*.bias", but got {pattern!r}.')
@@ -184,18 +226,16 @@ def dotted(outer: str, inner: object) -> str:
 
 def held(module: Module) -> Iterator[tuple[str, Any]]:
     """What a module holds itself, in containers too, by dotted name. Other modules are not opened."""
-    return _walk(module, {}, opens_modules=False)
+    return _walk(module, opens_modules=False)
 
 
-def contents(module: Module, opened: dict[int, Any] | None = None) -> Iterator[tuple[str, Any]]:
-    """The module, those inside it, and all that they hold, by dotted name. What is shared is opened only once.
-
-    `opened` collects the modules, mappings and lists, by id.
-    """
-    return _walk(module, {} if opened is None else opened, opens_modules=True)
+def contents(module: Module) -> Iterator[tuple[str, Any]]:
+    """The module, those inside it, and all that they hold, by dotted name. What is shared is opened only once."""
+    return _walk(module, opens_modules=True)
 
 
-def _walk(module: Module, opened: dict[int, Any], *, opens_modules: bool) -> Iterator[tuple[str, Any]]:
+def _walk(module: Module, *, opens_modules: bool) -> Iterator[tuple[str, Any]]:
+    opened: dict[int, Any] = {}
     pending: list[tuple[str, Any]] = [("", module)]
     while pending:
         name, item = pending.pop()
@@ -212,8 +252,13 @@ def _walk(module: Module, opened: dict[int, Any], *, opens_modules: bool) -> Ite
 
 def _children(item: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(item, Module):
-        # These come first, so that a module that has gone back to the defaults looks as it did.
-        return {"_training": item._training, "_frozen": item._frozen, **item._members()}.items()
+        return item._members().items()
     if isinstance(item, Mapping):
         return item.items()
-    return enumerate(item) if isinstance(item, list | tuple) else None
+    if getattr(item, "_is_complex", False):
+        return enumerate((item.real, item.imag))
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        return [(field.name, getattr(item, field.name, None)) for field in dataclasses.fields(item)]
+    if isinstance(item, SimpleNamespace):
+        return vars(item).items()
+    return enumerate(item) if isinstance(item, list | tuple | deque) else None

@@ -21,7 +21,7 @@ from plait.ir.dtypes import Array
 from plait.ir.garbage import collecting_rarely
 from plait.ir.graph import Graph
 from plait.ir.verifier import verify
-from plait.kernel import jit
+from plait.kernel import jit, matrices
 from plait.kernel.function import Module
 from plait.kernel.target import Target
 from plait.lowering.fusion import Device, fuse
@@ -92,6 +92,7 @@ def build(
     return Image(
         code, plan.words, plan.given, plan.symbols, outputs, plan.provided, storage, stored, borrowed,
         driver.blocks, driver.failures, driver.python_steps, driver.timers or {}, lowered if timed else None,
+        matrices.are_used_in(module),
     )  # fmt: skip
 
 

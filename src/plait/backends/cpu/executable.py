@@ -1,6 +1,7 @@
 """A compiled graph, and the Python side of a run."""
 
 import ctypes
+import logging
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,9 +20,11 @@ from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Graph, calls_python, with_sizes
 from plait.ir.sizes import Symbol
 from plait.kernel import linking
+from plait.kernel.target import may_use_matrices
 from plait.ops.checks import BIND_SIZE, CHECK, bad_size
 from plait.ops.gathering import bad_index
 
+_log = logging.getLogger("plait.compile")
 _Run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.py_object)
 
 
@@ -58,7 +61,11 @@ class Executable:
     """
 
     def __init__(self, graph: Graph, constants: Mapping[int, Array], options: Options) -> None:
-        self._image = image = self._find_image(graph, constants, options)
+        image = self._find_image(graph, constants, options)
+        if image.uses_matrices and not may_use_matrices():
+            _log.warning("the system refuses this process AMX's registers, so its integer products are slower.")
+            image = self._find_image(graph, constants, options._replace(target=options.target.without_matrices()))
+        self._image = image
         self._do_step = partial(do_step, image.python_steps, image.symbols)
         self._library = linking.Library(image.code, [RUN_ARRAYS], self._imports())
         self._run = _Run(self._library.addresses[RUN_ARRAYS])

@@ -59,3 +59,5 @@ class Image(NamedTuple):
     #: The next word counts its launches.
     timers: Mapping[Node, int]
     timed_graph: Graph | None
+    #: Whether it needs the system's leave to use AMX's registers.
+    uses_matrices: bool

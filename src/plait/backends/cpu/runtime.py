@@ -7,6 +7,7 @@ from functools import cache
 from plait.backends.cpu import pool, reentry
 from plait.cache import store
 from plait.cache.keys import key_of
+from plait.ir.locks import llvm_lock
 from plait.kernel import jit, linking, memory
 from plait.kernel.function import Module
 from plait.kernel.target import host
@@ -79,5 +80,5 @@ def _library() -> linking.Library:
 
 def symbols() -> dict[str, int]:
     """The addresses to link a plan against."""
-    with linking.lock:
+    with llvm_lock:
         return dict(_library().addresses)

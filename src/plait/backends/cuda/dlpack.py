@@ -45,8 +45,8 @@ def _label(capsule: Any) -> _Label:
 
 
 def capsule_of(array: DeviceArray, max_version: tuple[int, int] | None, copy: bool | None) -> Any:
-    """As on the CPU, a consumer that cannot be told that memory is read-only gets a copy, unless it refuses one."""
-    if is_copy := bool(copy or (copy is None and not knows_read_only(max_version))):
+    """As on the CPU, a consumer gets a copy unless it refuses one."""
+    if is_copy := copy is not False:
         array = array.copy()
     array.lend()
     is_bfloat = dtypes.is_bfloat16(array.dtype)

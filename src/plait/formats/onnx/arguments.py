@@ -134,9 +134,9 @@ def from_start(indices: Tensor, length: Size) -> Tensor:
 def checked_lengths(operation: str, what: str, lengths: Tensor, most: Size) -> Tensor:
     """`lengths` as int64. One that is negative, or above `most`, is an error."""
     _require_integers(lengths, what)
-    if (known := ops.known(lengths)) is None:
-        return ops.checked(from_start(lengths, most + 1), most + 1)
     need = f"{what} from 0 up to what the axis allows"
+    if (known := ops.known(lengths)) is None:
+        return ops.checked(lengths, most + 1, labels=True, subject=(operation, need))
     for length in dict.fromkeys(known.reshape(-1).tolist()):
         complaint = ops.Complaint(operation, need, (length, ("a limit of", most)), OutOfRangeError)
         ops.require_at_most(0, length, complaint)
@@ -179,6 +179,6 @@ def rounding_once(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     @wraps(function)
     def converter(x: Tensor, *others: Tensor | None, **attrs: Any) -> Tensor:
-        return function(ops.widened(x), *others, **attrs).astype(x.dtype)
+        return ops.narrowed(function(ops.widened(x), *others, **attrs), x.dtype)
 
     return converter

@@ -20,12 +20,12 @@ class Linker:
     """For the kind of file that `path` names. Making one finds a missing tool before any time is spent compiling."""
 
     def __init__(self, path: Path, options: Options) -> None:
-        if path.suffix not in _KINDS:
+        if path.suffix.lower() not in _KINDS:
             raise ArgumentError(f"a library's path ends in {', '.join(_KINDS)}, but got {quoted(path.name)}.")
         self._command: list[str] = []
-        if path.suffix == ".a":
+        if path.suffix.lower() == ".a":
             self._command = [*_program("AR", "ar", "ar", options.target), "rcsD", "out"]
-        elif path.suffix == ".so":
+        elif path.suffix.lower() == ".so":
             flags = ["-shared", "-s", "-Wl,-z,defs", "-Xlinker", f"-soname={path.name}", "-o", "out"]
             libraries = ["-Wl,--no-as-needed", "-lm", *["-pthread"] * (options.threads > 1)]
             self._command = [*_program("CC", "cc", "gcc", options.target), *flags, *libraries]

@@ -116,9 +116,9 @@ def power(base: Tensor, exponent: Tensor, *, broadcast: int = 0, axis: int | Non
     exponent = _lined_up(base, exponent, broadcast, axis)
     if dtypes.is_float(exponent.dtype):
         wide = ops.widened(base) if dtypes.is_float(base.dtype) else base.astype(dtypes.float64)
-        return ops.pow(wide, exponent).astype(base.dtype)
+        return ops.narrowed(ops.pow(wide, exponent), base.dtype)
     if dtypes.is_float(base.dtype):
-        return _float_to_integer(ops.widened(base), exponent).astype(base.dtype)
+        return ops.narrowed(_float_to_integer(ops.widened(base), exponent), base.dtype)
     return _integer_to_integer(base, exponent).astype(base.dtype)
 
 

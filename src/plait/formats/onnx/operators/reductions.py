@@ -40,7 +40,7 @@ def root(squares: Tensor) -> Tensor:
 def euclidean_norm(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     # The squares of float32 values overflow and underflow long before the norm does.
     wide = x.astype(dtypes.float32 if x.dtype == dtypes.float16 else dtypes.float64)
-    return root(_sum(_square(wide), axes)).astype(x.dtype)
+    return ops.narrowed(root(_sum(_square(wide), axes)), x.dtype)
 
 
 _REDUCTIONS: dict[str, Reduction] = {
@@ -69,7 +69,7 @@ def _reducing(name: str, reduction: Reduction) -> Converter:
         if axes_input is not None and axes_input.size != 0:
             axes = static_ints(axes_input, "axes")
         reduced = ops.normalize_axes(name, axes if axes or noop_with_empty_axes else None, x)
-        result = reduction(x, reduced).astype(x.dtype)
+        result = ops.narrowed(reduction(x, reduced), x.dtype)
         return result if keepdims else ops.squeeze(result, reduced)
 
     return converter

@@ -1,0 +1,100 @@
+"""Python numbers that `jit` has made inputs of its code.
+
+Such a number is a weak tensor, and arithmetic on it is done in 64 bits. Python's integers never wrap and its
+divisions may raise, so the arithmetic is also noted on a tape. Before each call the tape is run in Python, and the code
+serves only those numbers for which both agree.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from plait.ir import dtypes, sizes
+from plait.ir.sizes import Expr, Size, Symbol
+from plait.ops import elementwise
+from plait.ops.checks import GREATEST_SIZE
+from plait.ops.sources import TensorLike, asarray, with_number
+from plait.ops.tensor import Tensor
+
+_IN_PYTHON: dict[Callable[..., Tensor], Callable[..., Any]] = {
+    elementwise.add: operator.add,
+    elementwise.subtract: operator.sub,
+    elementwise.multiply: operator.mul,
+    elementwise.divide: operator.truediv,
+    elementwise.floor_divide: operator.floordiv,
+    elementwise.remainder: operator.mod,
+    elementwise.pow: operator.pow,
+    elementwise.negative: operator.neg,
+    elementwise.abs: operator.abs,
+    elementwise.bitwise_invert: operator.invert,
+    elementwise.bitwise_and: operator.and_,
+    elementwise.bitwise_or: operator.or_,
+    elementwise.bitwise_xor: operator.xor,
+    elementwise.bitwise_left_shift: operator.lshift,
+    elementwise.bitwise_right_shift: operator.rshift,
+}
+_LEAST, _GREATEST = dtypes.limits(dtypes.int64)
+
+
+class Number(NamedTuple):
+    """What a weak tensor stands for: an input of a tape, or the result of one of its steps."""
+
+    tape: Tape
+    position: int
+
+    def require_within(self, low: float, high: float) -> None:
+        self.tape.bounds.append((self.position, low, high))
+
+
+class Tape:
+    """The arithmetic that one trace has done on the `count` numbers of its call."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._steps: list[tuple[Callable[..., Any], Sequence[Number | Size | float]]] = []
+        self.bounds: list[tuple[int, float, float]] = []
+
+    def record(self, function: Callable[..., Any], operands: Sequence[Number | Size | float]) -> Number:
+        self._steps.append((function, operands))
+        return Number(self, self._count + len(self._steps) - 1)
+
+    def agrees(self, numbers: Sequence[float], bound: Mapping[Symbol, Size]) -> bool:
+        """Whether the code computes what Python would from these numbers, and these values of the sizes."""
+        values = list(numbers)
+        for function, operands in self._steps:
+            given = [values[x.position] if type(x) is Number else _evaluated(x, bound) for x in operands]
+            try:
+                value = function(*given)
+            except (ArithmeticError, ValueError):
+                return False
+            if not (type(value) is float or (type(value) is int and _LEAST <= value <= _GREATEST)):
+                return False
+            values.append(value)
+        return all(low <= values[position] <= high for position, low, high in self.bounds)
+
+
+def _evaluated(operand: Any, bound: Mapping[Symbol, Size]) -> Any:
+    """A size that only the run decides is taken at its greatest."""
+    if not isinstance(operand, Expr):
+        return operand
+    return sizes.substitute(operand, {symbol: bound.get(symbol, GREATEST_SIZE) for symbol in operand.symbols})
+
+
+def between_numbers(function: Callable[..., Tensor], *operands: TensorLike) -> Tensor:
+    """Applies an operator. Between Python numbers it works in 64 bits, and gives another, as Python would."""
+    kinds = [elementwise.number_kind(x) for x in operands]
+    if None in kinds:
+        return function(*operands)
+    dtype = dtypes.float64 if "f" in kinds or function is elementwise.divide else dtypes.int64
+    exponent = operands[-1]
+    if function is elementwise.pow and dtype == dtypes.int64 and not (type(exponent) is int and exponent >= 0):
+        # The type of the result hangs on the sign of the exponent, so that has to be known.
+        dtype = dtypes.float64 if int(exponent) < 0 else dtype
+    result = function(*(asarray(x, dtype) for x in operands))
+    if result.dtype == dtypes.bool_:
+        return result
+    noted = [x._number if isinstance(x, Tensor) else x for x in operands]
+    tape = next(x.tape for x in noted if isinstance(x, Number))
+    return with_number(result, tape.record(_IN_PYTHON[function], noted))
