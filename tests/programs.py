@@ -1,4 +1,4 @@
-"""Random Python programs, to hold the transforms to one property: each gives what plain Python does, or a `plait.Error`.
+"""Random Python programs. Under any transform, each gives what plain Python does, or a `plait.Error`.
 
 A program is a function `f(x, s, n)` with modules, containers, closures and globals that it reads and changes, and
 a `between(i)` that changes them from outside. It is called a few times, plainly and transformed. The plain version has

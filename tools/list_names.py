@@ -24,6 +24,7 @@ RESULTS = [
     "plait.api.quantization.models:TrainableModel",
     "plait.api.quantization.report:Report",
     "plait.api.quantization.report:LayerReport",
+    "plait.api.quantization.report:DecisionReport",
     "plait.inspection.comparing:Comparison",
     "plait.inspection.inspecting:Inspection",
     "plait.inspection.profiling:Profile",

@@ -80,7 +80,7 @@ WAYS = {
 }
 
 
-@pytest.mark.sweep(one_in=3, always=["dataclass"])
+@pytest.mark.sweep(one_in=3, always={"kind": "dataclass"})
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("kind", HOLDERS)
 def test_a_change_between_calls_is_seen(kind, way):

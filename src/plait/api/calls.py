@@ -47,7 +47,7 @@ class Call:
 
         leaves, spec = optree.tree_flatten(tree, is_leaf=note_order)
         self._trees.append((leaves, spec))
-        described: list[Hashable] = [spec, tuple(orders)]
+        described: list[Any] = [spec, tuple(orders)]
         objects = {}
         for leaf in leaves:
             if isinstance(leaf, Module):

@@ -102,8 +102,9 @@ class _Cache:
 
     def call(self, call: Call, short_key: Hashable | None) -> Any:
         self.last = (None, None)
-        key = (call.family, *(array.shape for array in call.arrays))
-        key = key if short_key is None or call.snapshot.lifted else short_key
+        key = short_key
+        if key is None or call.snapshot.lifted:
+            key = (call.family, *(array.shape for array in call.arrays))
         found = self.remembered.get(key)
         if found and found[0].serves(call, same_sizes=True):
             special, prepared, self._traces_in_a_row = found[0], found[1], 0

@@ -20,7 +20,7 @@ from plait.ops.sources import Holder, TensorLike, constant_from
 def asarray(obj: TensorLike, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None) -> Tensor:
     """`obj` as a Tensor. Python floats become float32, and Python integers int64.
 
-    An array that could still change, or a mapped file, is copied, because a Tensor is computed later and must not change.
+    An array that could still change, or a mapped file, is copied: a Tensor is computed later, and must not change.
     `copy=False` shares its memory all the same, and is a promise not to write to it.
     """
     require_device("asarray", device)

@@ -8,7 +8,7 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import Attrs, Graph, TensorType, type_of
 from plait.ir.sizes import Size
 from plait.ops.interpreter import interpret
-from plait.ops.primitive import FLOAT, Accuracy, Example, Primitive, Site, Sparse
+from plait.ops.primitive import FLOAT, REGISTRY, Accuracy, Example, Primitive, Site, Sparse
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply, record
 
@@ -74,6 +74,11 @@ class Composite(Primitive):
 def composite(name: str, *examples: Example, kinds: str = FLOAT) -> Callable[[Definition], Composite]:
     """Declares a composite. `kinds` applies to its first operand."""
     return lambda define: Composite(name, define, examples, kinds)
+
+
+def calling(name: str, **attrs: bool) -> Callable[[Tensor], Tensor]:
+    """For the example of a composite that is not yet defined."""
+    return lambda x: apply(REGISTRY[name], x, **attrs)
 
 
 def cost_of(graph: Graph) -> Size:

@@ -1,43 +1,36 @@
 """Activations and normalisations, as composites."""
 
 import math
-from collections.abc import Callable
 
 from plait.ops import reductions
 from plait.ops.axes import normalize_axes
-from plait.ops.composite import composite
+from plait.ops.composite import calling, composite
 from plait.ops.elementwise import astype, erf, exp, log1p, maximum, sqrt, tanh, where, widened
-from plait.ops.primitive import NUMBER, REGISTRY, example
+from plait.ops.primitive import NUMBER, example
 from plait.ops.reductions import AxisChoice
 from plait.ops.tensor import Tensor
-from plait.ops.tracing import apply
 
 
-def _calling(name: str, **attrs: bool) -> Callable[[Tensor], Tensor]:
-    """For the example of a composite that is not yet defined."""
-    return lambda x: apply(REGISTRY[name], x, **attrs)
-
-
-@composite("relu", example(_calling("relu"), (3, 21)), kinds=NUMBER)
+@composite("relu", example(calling("relu"), (3, 21)), kinds=NUMBER)
 def relu(x: Tensor) -> Tensor:
     """`max(x, 0)`."""
     return maximum(x, 0)
 
 
-@composite("sigmoid", example(_calling("sigmoid"), (3, 21)))
+@composite("sigmoid", example(calling("sigmoid"), (3, 21)))
 def sigmoid(x: Tensor) -> Tensor:
     """`1 / (1 + exp(-x))`."""
     return astype(1 / (1 + exp(-widened(x))), x.dtype)
 
 
-@composite("softplus", example(_calling("softplus"), (3, 21)))
+@composite("softplus", example(calling("softplus"), (3, 21)))
 def softplus(x: Tensor) -> Tensor:
     """`log(1 + exp(x))`, without overflow."""
     wide = widened(x)
     return astype(maximum(wide, 0) + log1p(exp(-abs(wide))), x.dtype)
 
 
-@composite("gelu", example(_calling("gelu"), (3, 21)), example(_calling("gelu", approximate=True), (3, 21)))
+@composite("gelu", example(calling("gelu"), (3, 21)), example(calling("gelu", approximate=True), (3, 21)))
 def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function of `x`, or times its approximation by `tanh`."""
     wide = widened(x)

@@ -11,29 +11,30 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import plait.ops as ops
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Expr, Size, Symbol
-from plait.ops import elementwise
 from plait.ops.checks import GREATEST_SIZE
+from plait.ops.elementwise import number_kind
 from plait.ops.sources import TensorLike, asarray, with_number
 from plait.ops.tensor import Tensor
 
-_IN_PYTHON: dict[Callable[..., Tensor], Callable[..., Any]] = {
-    elementwise.add: operator.add,
-    elementwise.subtract: operator.sub,
-    elementwise.multiply: operator.mul,
-    elementwise.divide: operator.truediv,
-    elementwise.floor_divide: operator.floordiv,
-    elementwise.remainder: operator.mod,
-    elementwise.pow: operator.pow,
-    elementwise.negative: operator.neg,
-    elementwise.abs: operator.abs,
-    elementwise.bitwise_invert: operator.invert,
-    elementwise.bitwise_and: operator.and_,
-    elementwise.bitwise_or: operator.or_,
-    elementwise.bitwise_xor: operator.xor,
-    elementwise.bitwise_left_shift: operator.lshift,
-    elementwise.bitwise_right_shift: operator.rshift,
+_IN_PYTHON: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "pow": operator.pow,
+    "negative": operator.neg,
+    "abs": operator.abs,
+    "bitwise_invert": operator.invert,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "bitwise_left_shift": operator.lshift,
+    "bitwise_right_shift": operator.rshift,
 }
 _LEAST, _GREATEST = dtypes.limits(dtypes.int64)
 
@@ -82,19 +83,20 @@ def _evaluated(operand: Any, bound: Mapping[Symbol, Size]) -> Any:
     return sizes.substitute(operand, {symbol: bound.get(symbol, GREATEST_SIZE) for symbol in operand.symbols})
 
 
-def between_numbers(function: Callable[..., Tensor], *operands: TensorLike) -> Tensor:
+def between_numbers(name: str, *operands: TensorLike) -> Tensor:
     """Applies an operator. Between Python numbers it works in 64 bits, and gives another, as Python would."""
-    kinds = [elementwise.number_kind(x) for x in operands]
+    function: Callable[..., Tensor] = getattr(ops, name)
+    kinds = [number_kind(x) for x in operands]
     if None in kinds:
         return function(*operands)
-    dtype = dtypes.float64 if "f" in kinds or function is elementwise.divide else dtypes.int64
+    dtype = dtypes.float64 if "f" in kinds or name == "divide" else dtypes.int64
     exponent = operands[-1]
-    if function is elementwise.pow and dtype == dtypes.int64 and not (type(exponent) is int and exponent >= 0):
+    if name == "pow" and dtype == dtypes.int64 and not (type(exponent) is int and exponent >= 0):
         # The type of the result hangs on the sign of the exponent, so that has to be known.
         dtype = dtypes.float64 if int(exponent) < 0 else dtype
     result = function(*(asarray(x, dtype) for x in operands))
     if result.dtype == dtypes.bool_:
         return result
-    noted = [x._number if isinstance(x, Tensor) else x for x in operands]
+    noted: list[Any] = [x._number if isinstance(x, Tensor) else x for x in operands]
     tape = next(x.tape for x in noted if isinstance(x, Number))
-    return with_number(result, tape.record(_IN_PYTHON[function], noted))
+    return with_number(result, tape.record(_IN_PYTHON[name], noted))

@@ -28,7 +28,7 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[[Operand, Any],
             return NotImplemented  # type: ignore[no-any-return]
         operands = (other, self) if reflected else (self, other)
         function: Callable[..., Tensor] = getattr(ops, name)
-        return ops.between_numbers(function, *operands) if self._number else function(*operands)
+        return ops.between_numbers(name, *operands) if self._number else function(*operands)
 
     return method
 
@@ -179,13 +179,13 @@ class Operand:
         return self._as_tensor()
 
     def __neg__(self) -> Tensor:
-        return ops.between_numbers(ops.negative, self)
+        return ops.between_numbers("negative", self)
 
     def __abs__(self) -> Tensor:
-        return ops.between_numbers(ops.abs, self)
+        return ops.between_numbers("abs", self)
 
     def __invert__(self) -> Tensor:
-        return ops.between_numbers(ops.bitwise_invert, self)
+        return ops.between_numbers("bitwise_invert", self)
 
     __add__, __radd__ = _both_ways("add")
     __sub__, __rsub__ = _both_ways("subtract")

@@ -6,7 +6,7 @@ domain are composites with a derivative of their own.
 
 import math
 
-from plait.ops.composite import composite
+from plait.ops.composite import calling, composite
 from plait.ops.elementwise import astype, atan2, cos, exp, expm1, log, log1p, sign, sin, sqrt, where
 from plait.ops.primitive import Sample, example
 from plait.ops.tensor import Tensor
@@ -23,12 +23,12 @@ def _other_leg(x: Tensor) -> Tensor:
     return sqrt((1 - x) * (1 + x))
 
 
-@composite("asin", example(lambda x: asin(x), Sample((3, 21), -0.9, 0.9)))
+@composite("asin", example(calling("asin"), Sample((3, 21), -0.9, 0.9)))
 def asin(x: Tensor) -> Tensor:
     return atan2(x, _other_leg(x))
 
 
-@composite("acos", example(lambda x: acos(x), Sample((3, 21), -0.9, 0.9)))
+@composite("acos", example(calling("acos"), Sample((3, 21), -0.9, 0.9)))
 def acos(x: Tensor) -> Tensor:
     return atan2(_other_leg(x), x)
 
@@ -41,13 +41,13 @@ def _near_sinh(x: Tensor) -> Tensor:
     return (expm1(x) - expm1(-x)) / 2
 
 
-@composite("sinh", example(lambda x: sinh(x), (3, 21)))
+@composite("sinh", example(calling("sinh"), (3, 21)))
 def sinh(x: Tensor) -> Tensor:
     far, root = abs(x) > _FAR, exp(abs(x) / 2)
     return where(far, sign(x) * (root / 2 * root), _near_sinh(where(far, 0, x)))
 
 
-@composite("cosh", example(lambda x: cosh(x), (3, 21)))
+@composite("cosh", example(calling("cosh"), (3, 21)))
 def cosh(x: Tensor) -> Tensor:
     # Unlike exp(x), this overflows no sooner than the result does.
     half = _near_sinh(x / 2)
@@ -63,7 +63,7 @@ def asinh(x: Tensor) -> Tensor:
     return side * where(huge, _log_of_twice(size, huge), log1p(near * (1 + near / (1 + sqrt(1 + near * near)))))
 
 
-@composite("acosh", example(lambda x: acosh(x), Sample((3, 21), 1.2, 4)))
+@composite("acosh", example(calling("acosh"), Sample((3, 21), 1.2, 4)))
 def acosh(x: Tensor) -> Tensor:
     huge = x > _HUGE
     near = where(huge, 2, x)
@@ -78,7 +78,7 @@ def atanh(x: Tensor) -> Tensor:
     return (log1p(x) - log1p(-x)) / 2
 
 
-@composite("asin_slope", example(lambda x: _asin_slope(x), Sample((3, 21), -0.9, 0.9)))
+@composite("asin_slope", example(calling("asin_slope"), Sample((3, 21), -0.9, 0.9)))
 def _asin_slope(x: Tensor) -> Tensor:
     """`1 / sqrt(1 - x * x)`, the derivative of `asin`."""
     return 1 / _other_leg(x)

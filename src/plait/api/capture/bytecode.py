@@ -42,7 +42,7 @@ def names_in(code: CodeType) -> Names:
     """Those of nested functions and comprehensions too."""
     variables: dict[str, Use] = {}
     attributes: dict[str, Use] = {}
-    operations, strings = set(), set()
+    operations, strings = set[str](), set[str]()
     for inner in _with_nested(code):
         for instruction, use in _uses(inner):
             operations.add(instruction.opname)

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence, Set
 from itertools import chain
 from operator import call, is_
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -152,7 +152,7 @@ class _Contents:
             self.array[...] = np.frombuffer(self._bytes, self.array.dtype).reshape(self.array.shape)
 
 
-def _described(reached: Sequence[Found], lifted: Set[Hashable]) -> Iterator[tuple[Hashable, ...]]:
+def _described(reached: Sequence[Found], lifted: Set[Hashable]) -> Iterator[tuple[object, ...]]:
     # The contents of a container or an array are listed once, so it matters which of them each place holds.
     order: dict[int, int] = {}
     for name, value, place, _ in reached:
@@ -164,7 +164,7 @@ def _described(reached: Sequence[Found], lifted: Set[Hashable]) -> Iterator[tupl
             yield name, _setting(value)
 
 
-def _setting(item: Any) -> Hashable:
+def _setting(item: Any) -> object:
     kind = type(item)
     if kind is float:
         return kind, repr(item)
@@ -180,7 +180,7 @@ def _setting(item: Any) -> Hashable:
         hash(item)
     except TypeError:
         return Same(item)
-    return cast(Hashable, (kind, item))
+    return kind, item
 
 
 def is_dead(item: object) -> bool:
