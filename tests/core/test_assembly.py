@@ -14,6 +14,7 @@ from plait.kernel.function import Module
 from plait.kernel.target import STANDARD
 from plait.kernel.values import BOOL, PTR
 from plait.lowering.arithmetic import Arithmetic
+from plait.lowering.contraction import Dot
 from plait.lowering.scalar_code import register_type
 
 MULTIPLY = re.compile(r"\b(vfmadd\w+|mulps|v?pmaddwd|vpdpbusd|fmla|u?sdot|mul\s+v\d+)")
@@ -30,17 +31,23 @@ def inner_loops(assembly):
     ]
 
 
-@pytest.mark.parametrize("weights", [None, 0x3F3F3F3F, 0x7F7F7F7F], ids=["float32", "seven bits", "bytes"])
+@pytest.mark.parametrize(
+    ("dot", "weights"),
+    [(Dot.PLAIN, None), (Dot.INT8, 0x3F3F3F3F), (Dot.INT8, 0x7F7F7F7F), (Dot.BFLOAT16, None)],
+    ids=["float32", "seven bits", "bytes", "bfloat16"],
+)
 @pytest.mark.parametrize("name", STANDARD)
-def test_no_vector_is_spilled_in_the_inner_loop(name, weights):
-    target, of_bytes, dtype = STANDARD[name], weights is not None, dtypes.float32
-    if of_bytes:
+def test_no_vector_is_spilled_in_the_inner_loop(name, dot, weights):
+    target, dtype = STANDARD[name], dtypes.float32
+    if dot is Dot.BFLOAT16 and not target.has_bfloat16_dots:
+        pytest.skip("the target has no dot product of bfloat16")
+    if dot is Dot.INT8:
         dtype = dtypes.int64 if must_widen(target, np.int32([weights])) else dtypes.int32
-    for tile in possible_tiles(dtype, target, of_bytes=of_bytes):
+    for tile in possible_tiles(dtype, target, dot):
         module = Module(target)
         with module.function("entry", [PTR, BOOL], export=True) as function:
             anywhere, resume = function.parameters
-            micro = Microkernel(register_type(dtype), of_bytes, tile, 16, (1,), ())
+            micro = Microkernel(register_type(dtypes.int32 if dot is Dot.BFLOAT16 else dtype), dot, tile, 16, (1,), ())
             micro.call(Arithmetic(function), anywhere, 1, 384, anywhere, anywhere, resume, anywhere)
         loops = inner_loops(jit.assembly(module))
         assert loops

@@ -8,6 +8,7 @@ from plait import ops
 from plait.backends.cpu.building import lower
 from plait.kernel.dots import must_widen
 from plait.kernel.target import STANDARD, host, runnable
+from plait.lowering.contraction import Dot
 
 
 def centred(a, b, a_zero, b_zero):
@@ -20,7 +21,7 @@ def codes(dtype, *shape, seed=0):
 
 def runs_on_bytes(graph, constants):
     bodies = (node.attrs["body"] for node in lower(graph, constants, host()).nodes if "body" in node.attrs)
-    return any(node.attrs.get("of_bytes") for body in bodies for node in body.nodes)
+    return any(node.attrs.get("dot") is Dot.INT8 for body in bodies for node in body.nodes)
 
 
 @pytest.mark.parametrize("target", runnable())

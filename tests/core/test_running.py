@@ -12,9 +12,10 @@ import pytest
 from onnx import numpy_helper
 
 import plait
-from plait.api.devices import thread_count
+from plait.api.devices import compiler_options
 from plait.api.variants import MOST_VARIANTS
 from plait.ops.primitive import REGISTRY
+from plait.options import CompileOptions
 from plait.state.module import Module
 from plait.state.variable import Parameter, Variable
 
@@ -242,7 +243,7 @@ def test_the_default_of_threads_follows_a_quota(own, files, threads, tmp_path, m
     monkeypatch.setattr("plait.backends.cpu.pool._CGROUPS", tmp_path)
     monkeypatch.setattr("plait.backends.cpu.pool._OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
-    assert thread_count(None) == threads
+    assert compiler_options(CompileOptions()).threads == threads
 
 
 def test_a_dropped_model_frees_its_code_and_weights():

@@ -12,6 +12,7 @@ from plait.backends.cpu.building import lower
 from plait.ir import dtypes
 from plait.ir.verifier import verify
 from plait.kernel.target import STANDARD, host, runnable
+from plait.lowering.contraction import Dot
 from plait.ops.interpreter import interpret
 from plait.passes.integers import keep_integers
 
@@ -57,7 +58,7 @@ def kernels(graph, target=None):
 
 
 def is_of_bytes(kernel):
-    return any(node.attrs.get("of_bytes") for node in kernel.attrs["body"].nodes)
+    return any(node.attrs.get("dot") is Dot.INT8 for node in kernel.attrs["body"].nodes)
 
 
 def on_every_target(graph, *arrays):

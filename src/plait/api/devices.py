@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from plait.cache.entries import aligned_array
-from plait.errors import ArgumentError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType
 from plait.ops import Tensor
 from plait.ops.exchange import DLPACK_CUDA, DLPACK_SIMULATED
 from plait.ops.residence import on_host
+from plait.options import CompileOptions
 
 if TYPE_CHECKING:
     from plait.backends.cpu.executable import Executable
     from plait.backends.cpu.image import Options
+    from plait.kernel.target import Target
 
 
 class Compiler(Protocol):
@@ -35,15 +34,13 @@ class Host:
 
     _reader = "a function compiled for the CPU"
 
-    def compiler(
-        self, threads: int | None, *, winograd: bool, checked: bool = False, for_model: bool = False
-    ) -> Compiler:
+    def compiler(self, chosen: CompileOptions, *, for_model: bool = False) -> Compiler:
         """Code `for_model` returns ndarrays whatever the device, and keeps a packed copy of narrow weights."""
         # Importing LLVM is slow, so only a compilation pays for it.
         from plait.backends.cpu.executable import CheckedExecutable, Executable
 
-        kind = CheckedExecutable if checked else Executable
-        options = compiler_options(threads, winograd=winograd, for_model=for_model)
+        kind = CheckedExecutable if chosen.checked else Executable
+        options = compiler_options(chosen, for_model=for_model)
         return lambda graph, constants, updates=(): kind(graph, constants, options._replace(updates=updates))
 
     def ready(self, value: Any) -> Array:
@@ -73,8 +70,6 @@ HOST = Host()
 
 
 def device_named(name: str) -> Host:
-    if not isinstance(name, str) or not re.fullmatch(r"cpu|cuda(:([0-9]+|simulated))?", name):
-        raise ArgumentError(f'device must be "cpu", "cuda", "cuda:N" or "cuda:simulated", but got {name!r}.')
     if name == "cpu":
         return HOST
     from plait.api.gpus import OnGpu
@@ -83,16 +78,10 @@ def device_named(name: str) -> Host:
     return OnGpu((DLPACK_SIMULATED, 0) if which == "simulated" else (DLPACK_CUDA, int(which or 0)))
 
 
-def compiler_options(threads: int | None, *, winograd: bool = True, for_model: bool = True) -> Options:
+def compiler_options(chosen: CompileOptions, *, for_model: bool = True, target: Target | None = None) -> Options:
     from plait.backends.cpu.image import Options
+    from plait.backends.cpu.pool import available_threads
     from plait.kernel.target import host
 
-    return Options(host(), thread_count(threads), bool(winograd), repacks=for_model)
-
-
-def thread_count(threads: int | None) -> int:
-    from plait.backends.cpu.pool import MOST_THREADS, available_threads
-
-    if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= MOST_THREADS):
-        raise ArgumentError(f"threads must be a whole number from 1 to {MOST_THREADS}, but got {threads!r}.")
-    return int(threads or available_threads())
+    threads = int(chosen.threads or available_threads())
+    return Options(target or host(), threads, bool(chosen.winograd), repacks=for_model, precision=chosen.precision)

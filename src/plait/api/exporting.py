@@ -5,19 +5,19 @@ import re
 from contextlib import ExitStack
 from pathlib import Path
 
-from plait.api.devices import thread_count
+from plait.api.devices import compiler_options
 from plait.api.inputs import require_plain
 from plait.api.model import Model
 from plait.api.streams.explicit import steady_states
 from plait.api.streams.stream import Stream
 from plait.api.variants import Variant
-from plait.backends.cpu.image import Options
 from plait.backends.cpu.library import library, require_native
 from plait.backends.cpu.library.interface import Interface
 from plait.backends.cpu.library.linking import Linker
 from plait.errors import ArgumentError
 from plait.formats.files import destination, flush, replacing
 from plait.kernel.target import STANDARD, Target, host, standard_on_host
+from plait.options import CompileOptions
 
 # With these, a library's names would be plait's own or the C library's, such as `timer_create` and `F_OK`.
 _TAKEN_NAMES = re.compile(r"plait|pthread\w*|timer|epoll|memfd|sem|svc|thrd|tss|mtx|cnd|[FRWXfrwx]")
@@ -32,6 +32,7 @@ def export(
     threads: int = 1,
     embed_weights: bool = True,
     winograd: bool = True,
+    precision: str = "float32",
 ) -> list[Path]:
     """Writes an object file (".o"), a static library (".a") or a shared one (".so"), and a header beside it.
 
@@ -41,9 +42,14 @@ def export(
     """
     model = model.model if isinstance(model, Stream) else model
     variant = exportable(model)
-    options = Options(_target(target), thread_count(threads), bool(winograd), steady_states(model))
+    chosen = CompileOptions(threads, precision, winograd)
+    options = compiler_options(chosen, for_model=False, target=_target(target, precision))
+    options = options._replace(updates=steady_states(model))
     with destination(path, "library") as path:
-        linker, interface = Linker(path, options), Interface(_name(path, name), list(model.inputs), list(model.outputs))
+        linker, interface = (
+            Linker(path, options),
+            Interface(library_name(path, name), list(model.inputs), list(model.outputs)),
+        )
     made = library(variant.graph, variant.constants(), options, interface, embed=embed_weights)
     with destination(path, "library"), ExitStack() as stack:
         files = {
@@ -71,15 +77,17 @@ def exportable(model: Model) -> Variant:
     return model._variants.for_all_inputs()
 
 
-def _target(name: str | None) -> Target:
+def _target(name: str | None, precision: str) -> Target:
     if name is None and host().is_linux:
-        return list(standard_on_host().values())[-1]
+        # A library should not demand instructions that it does not use.
+        usable = [x for x in standard_on_host().values() if precision == "bfloat16" or not x.has_bfloat16_dots]
+        return usable[-1]
     if not isinstance(name, str) or name not in STANDARD:
         raise ArgumentError(f"target must be one of {', '.join(STANDARD)}, but got {name!r}.")
     return STANDARD[name]
 
 
-def _name(path: Path, given: str | None) -> str:
+def library_name(path: Path, given: str | None) -> str:
     name = re.sub(r"\W", "_", path.stem.removeprefix("lib"), flags=re.ASCII) if given is None else given
     if not isinstance(name, str) or not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name):
         raise ArgumentError(f"a library needs a name that is a C identifier, but got {name!r}. Give it one.")

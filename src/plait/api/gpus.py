@@ -13,6 +13,7 @@ from plait.ir.graph import Graph, TensorType
 from plait.ops import Tensor
 from plait.ops.exchange import gpu_of
 from plait.ops.residence import resident_tensor
+from plait.options import CompileOptions
 
 
 class OnGpu(Host):
@@ -20,15 +21,15 @@ class OnGpu(Host):
         self._device = device_at(place)
         self._reader = f"a function compiled for {self._device.name}"
 
-    def compiler(
-        self, threads: int | None, *, winograd: bool, checked: bool = False, for_model: bool = False
-    ) -> Compiler:
-        """No convolution here is Winograd's, so `winograd` changes nothing."""
-        if threads is not None:
+    def compiler(self, chosen: CompileOptions, *, for_model: bool = False) -> Compiler:
+        """Nothing here is Winograd's or in bfloat16, so `winograd` and `precision` change nothing."""
+        if chosen.threads is not None:
             raise ArgumentError(f"threads is for the CPU, but the device is {self._device.name}.")
 
         def compile(graph: Graph, constants: Mapping[int, Array], updates: tuple[tuple[int, int], ...] = ()) -> Any:
-            return (_ToHost if for_model else Executable)(graph, constants, self._device, updates, checked=checked)
+            return (_ToHost if for_model else Executable)(
+                graph, constants, self._device, updates, checked=chosen.checked
+            )
 
         return compile
 

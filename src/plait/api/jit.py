@@ -21,6 +21,7 @@ from plait.errors import ShapeError
 from plait.ir import dtypes
 from plait.ops import Tensor
 from plait.ops.tracing import current_trace
+from plait.options import CompileOptions
 from plait.settings import require_functions
 from plait.state.variable import epoch
 
@@ -44,17 +45,19 @@ def jit(
     winograd: bool = True,
     dynamic: bool = False,
     device: str = "cpu",
+    precision: str = "float32",
 ) -> Callable[..., Any]:
     """`function` as native code, compiled on the first call. Inside another transform it is simply called.
 
     It takes and returns nested containers of tensors, arrays and numbers. A size or a Python number that
     changes between calls becomes a variable of the code, unless the function needs its value to trace.
     With `dynamic`, every size is one from the first call.
-    Any other argument is compiled in. `threads`, `winograd` and `device` are as for `Model.compile`.
+    Any other argument is compiled in. `threads`, `winograd`, `device` and `precision` are as for `Model.compile`.
     """
     require_functions("jit", function)
+    options = CompileOptions(threads, precision, winograd, device)
     place = device_named(device)
-    cache = _Cache(function, place, functools.partial(place.compiler, threads, winograd=winograd), dynamic)
+    cache = _Cache(function, place, functools.partial(place.compiler, options), dynamic)
     remembered, environments = cache.remembered, Environments(function)
 
     @functools.wraps(function, updated=())

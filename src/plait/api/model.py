@@ -38,6 +38,7 @@ from plait.ops import Tensor
 from plait.ops.interpreter import interpret, noting_slowness
 from plait.ops.tracing import current_trace, instantiate
 from plait.ops.walking import inline
+from plait.options import CompileOptions
 from plait.state.module import Module, frozen_like
 from plait.state.variable import Parameter, Variable, advance_epoch, epoch, setting
 from plait.transforms.precision import saturated, with_floats
@@ -127,15 +128,23 @@ class Model(Module):
         return self
 
     def compile(
-        self, *, threads: int | None = None, winograd: bool = True, checked: bool = False, device: str = "cpu"
+        self,
+        *,
+        threads: int | None = None,
+        winograd: bool = True,
+        checked: bool = False,
+        device: str = "cpu",
+        precision: str = "float32",
     ) -> CompiledModel:
         """Native code with the weights as they are now, for inputs of any free size.
 
         `threads` defaults to the cores that the process may use. `winograd=False` computes every 3x3
         convolution directly, which rounds less. `checked` is for hunting faults in the compiler:
-        it is slow, and puts guard pages around every buffer. `device` may be "cuda".
+        it is slow, and puts guard pages around every buffer. `device` may be "cuda". With `precision="bfloat16"`,
+        matrix products and convolutions round their operands, on a processor where that is faster.
         """
-        compiler = device_named(device).compiler(threads, winograd=winograd, checked=checked, for_model=True)
+        options = CompileOptions(threads, precision, winograd, device, checked)
+        compiler = device_named(device).compiler(options, for_model=True)
         weights = {weight: weight.value for weight in self._weights.values()}
         return (CompiledBehindBoundary if isinstance(self._variants, Boundary) else CompiledModel)(
             self.inputs, self.outputs, self._variants, weights, compiler

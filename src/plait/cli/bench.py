@@ -12,7 +12,15 @@ import typer
 import plait
 from plait.cli.files import require_destination, write_text
 from plait.cli.given_inputs import input_files, read_inputs
-from plait.cli.options import InputsOption, JsonOption, ModelArgument, SeedOption, SettingsOption, ThreadsOption
+from plait.cli.options import (
+    InputsOption,
+    JsonOption,
+    ModelArgument,
+    PrecisionOption,
+    SeedOption,
+    SettingsOption,
+    ThreadsOption,
+)
 from plait.cli.random_inputs import chosen_sizes, completed
 from plait.cli.terminal import labelled, say, say_json, say_lines
 from plait.inspection.text import duration
@@ -33,6 +41,7 @@ def bench(
     settings: SettingsOption = None,
     seed: SeedOption = 0,
     threads: ThreadsOption = None,
+    precision: PrecisionOption = "float32",
     profile: ProfileOption = False,
     trace: TraceOption = None,
     as_json: JsonOption = False,
@@ -50,7 +59,7 @@ def bench(
 
     for note in [*feeds.notes(), ("load", duration(load_seconds))]:
         report(*note)
-    compile_seconds, compiled = _timed(lambda: model.compile(threads=threads))
+    compile_seconds, compiled = _timed(lambda: model.compile(threads=threads, precision=precision))
     report("compile", duration(compile_seconds))
     first_seconds, _ = _timed(lambda: compiled.run(feeds.values))
     report("first run", duration(first_seconds))
@@ -64,7 +73,9 @@ def bench(
     figures["run"] = run | {"count": len(times)}
 
     if profile or trace is not None:
-        found = plait.debug.profile(model, values, threads=threads, runs=min(len(times), MOST_PROFILED_RUNS))
+        found = plait.debug.profile(
+            model, values, threads=threads, precision=precision, runs=min(len(times), MOST_PROFILED_RUNS)
+        )
         figures["profile"] = found.to_dict()
         if trace is not None:
             write_text(trace, json.dumps(found.to_trace()))

@@ -7,7 +7,7 @@ import typer
 
 import plait
 from plait.cli.files import require_destination
-from plait.cli.options import JsonOption, ModelArgument, SettingsOption
+from plait.cli.options import JsonOption, ModelArgument, PrecisionOption, SettingsOption
 from plait.cli.random_inputs import parsed_settings
 from plait.cli.stream import parsed_axes
 from plait.cli.terminal import say_json, say_table
@@ -41,6 +41,7 @@ def export(
     target: TargetOption = None,
     name: NameOption = None,
     threads: MostThreadsOption = 1,
+    precision: PrecisionOption = "float32",
     weights_file: WeightsFileOption = False,
     settings: SettingsOption = None,
     axis: AxisOption = None,
@@ -48,20 +49,22 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Compile a model into a C library, with a header."""
-    from plait.api.exporting import _name
+    from plait.api.exporting import library_name
     from plait.api.streams.explicit import explicit_model
     from plait.api.streams.plan import Plan
 
     if chunk and not axis:
         raise plait.ArgumentError("--chunk is for a stream, so it needs --axis.")
-    beside = [output.parent / (_name(output, name) + suffix) for suffix in (".h", *[".weights"] * weights_file)]
+    beside = [output.parent / (library_name(output, name) + suffix) for suffix in (".h", *[".weights"] * weights_file)]
     for path in (output, *beside):
         require_destination(path, source)
     model, stream = plait.load(source, sizes=parsed_settings(settings or [])), None
     if axis:
         plan = Plan(model, parsed_axes(axis), chunk or 1)
         model, stream = explicit_model(plan), {"chunk": plan.chunk, "delay": plan.delay}
-    paths = plait.export(model, output, target=target, name=name, threads=threads, embed_weights=not weights_file)
+    paths = plait.export(
+        model, output, target=target, name=name, threads=threads, embed_weights=not weights_file, precision=precision
+    )
     files = dict(zip(("library", "header", "weights"), paths, strict=False))
     if as_json:
         facts = {kind: {"file": str(path), "bytes": path.stat().st_size} for kind, path in files.items()}

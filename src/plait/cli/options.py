@@ -23,6 +23,12 @@ SeedOption = Annotated[int, typer.Option(min=0, metavar="N", help="The seed of t
 ThreadsOption = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="How many threads to use; by default one for each core.")
 ]
+PrecisionOption = Annotated[
+    str,
+    typer.Option(
+        metavar="TYPE", help="float32, or bfloat16 to let products round their operands where that is faster."
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 CheckFiniteOption = Annotated[
     bool, typer.Option("--check-finite", help="Stop at the first node that gives a NaN or an infinity.")

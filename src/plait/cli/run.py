@@ -17,6 +17,7 @@ from plait.cli.options import (
     InputsOption,
     JsonOption,
     ModelArgument,
+    PrecisionOption,
     SettingsOption,
     ThreadsOption,
 )
@@ -48,6 +49,7 @@ def run(
     check_finite: CheckFiniteOption = False,
     allow_inf: AllowInfOption = False,
     threads: ThreadsOption = None,
+    precision: PrecisionOption = "float32",
     as_json: JsonOption = False,
 ) -> None:
     """Run a model once, and summarise or save its outputs."""
@@ -62,7 +64,7 @@ def run(
         values = feeds.values
         for label, text in feeds.notes():
             complain(labelled(label, text))
-    results = guarded(model, check_finite, allow_inf).compile(threads=threads).run(values)
+    results = guarded(model, check_finite, allow_inf).compile(threads=threads, precision=precision).run(values)
     if output is not None:
         write_npz(output, results)
     if as_json:

@@ -19,6 +19,7 @@ from plait.inspection.text import counted, shortened
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted
 from plait.ops.primitive import Accuracy
+from plait.options import CompileOptions
 from plait.text import printable, table
 
 INTERPRETER, ONNXRUNTIME = "interpreter", "onnxruntime"
@@ -98,7 +99,7 @@ def compare(
     `against` is "interpreter", "onnxruntime", a dict of arrays by tensor name, or a second model, whose tensors are
     matched by name. `tolerance` replaces that of the operators that round.
     """
-    model, compile = as_model(model), HOST.compiler(threads, winograd=True)
+    model, compile = as_model(model), HOST.compiler(CompileOptions(threads))
     tolerance = None if tolerance is None else settings.amount("tolerance", tolerance)
     if not isinstance(against, str | Mapping):
         against = as_model(against)

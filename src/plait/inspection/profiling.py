@@ -21,6 +21,7 @@ from plait.ir import sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Node, with_sizes
 from plait.ir.sizes import Size, Symbol
+from plait.options import CompileOptions
 from plait.passes.narrow import narrow_rows
 from plait.text import printable, table
 
@@ -154,11 +155,17 @@ class Profile:
         ]
 
 
-def profile(model: Any, inputs: Mapping[str, Any], *, threads: int | None = None, runs: int = 20) -> Profile:
+def profile(
+    model: Any, inputs: Mapping[str, Any], *, threads: int | None = None, runs: int = 20, precision: str = "float32"
+) -> Profile:
     """Compiles a Model, or anything that `plait.load` takes, with a clock around each kernel, and times `runs` runs."""
     from plait.backends.cpu import limits  # Importing LLVM is slow, so only this pays for it.
 
-    model, options, runs = as_model(model), compiler_options(threads), settings.count("runs", runs)
+    model, options, runs = (
+        as_model(model),
+        compiler_options(CompileOptions(threads, precision)),
+        settings.count("runs", runs),
+    )
     timings, peaks = _timings(model, inputs, options, runs), limits.measured(options.threads)
     rows = Listing(timings.graph, list(model.inputs), list(model.outputs), fused=True).rows
     operators = operators_of(model)

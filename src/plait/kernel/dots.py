@@ -1,10 +1,10 @@
-"""Exact dot products of bytes: four unsigned by four signed, in each 32-bit lane."""
+"""Dot products within each 32-bit lane: exact ones of four unsigned by four signed bytes, and of two bfloat16."""
 
 import numpy as np
 
 from plait.ir.dtypes import Array
 from plait.kernel.target import Target
-from plait.kernel.values import I32, U16, Type, Value, joined, unify
+from plait.kernel.values import F32, I32, U16, Type, Value, joined, unify
 
 _I8, _I16 = Type("i", 8), Type("i", 16)
 _OF_BYTES = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
@@ -81,3 +81,16 @@ def _signed_dot(total: Value, a: Value, b: Value) -> Value:
     function, operands = total.function, [total, *(x.viewed(_I8) for x in (a, b))]
     callee = function.module.declare("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, [x.type for x in operands])
     return function.pure(total.type, f"call {total.type} {callee}({', '.join(map(str, operands))})", *operands)
+
+
+def add_bfloat16_products(a: Value, b: Value, total: Value) -> Value:
+    """`total` plus the two products in each lane. Subnormal operands and sums count as zeros."""
+    words = (x.splat(total.lanes) for x in (a, b))
+    return total.function.call_external(f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}", total.type, total, *words)
+
+
+def round_to_pairs(x: Value) -> Value:
+    """Two registers of float32 as one of the nearest bfloat16, in their order."""
+    assert x.type == F32.times(32)
+    low, high = x.shuffle(range(16)), x.shuffle(range(16, 32))
+    return x.function.call_external("llvm.x86.avx512bf16.cvtne2ps2bf16.512", U16.times(32), high, low)

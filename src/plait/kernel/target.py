@@ -57,6 +57,10 @@ class Target:
     def has_byte_matrices(self) -> bool:
         return {"amx-tile", "amx-int8", "avx512vl", "avx512vnni"} <= self.features
 
+    @property
+    def has_bfloat16_dots(self) -> bool:
+        return {"avx512bf16", "avx512vl"} <= self.features
+
     def without_matrices(self) -> "Target":
         return replace(self, features=frozenset(name for name in self.features if not name.startswith("amx-")))
 
@@ -78,6 +82,7 @@ STANDARD = {
     "x86-64-v3+vnni": Target(_X86, "x86-64-v3", _AVX2 | {"avxvnni"}),
     "x86-64-v4": Target(_X86, "x86-64-v4", _AVX512),
     "x86-64-v4+vnni": Target(_X86, "x86-64-v4", _AVX512 | {"avx512vnni"}),
+    "x86-64-v4+bf16": Target(_X86, "x86-64-v4", _AVX512 | {"avx512vnni", "avx512bf16"}),
     "aarch64": Target(_ARM, "generic", frozenset({"neon"})),
     "aarch64+dotprod": Target(_ARM, "generic", frozenset({"neon", "dotprod"})),
     "aarch64+i8mm": Target(_ARM, "generic", frozenset({"neon", "dotprod", "i8mm"})),
@@ -98,6 +103,9 @@ def host() -> Target:
     if not triple.startswith(("x86_64", "aarch64", "arm64")) or "windows" in triple:
         raise UnsupportedError(f"plait makes code for x86-64 and AArch64 on Linux and macOS, not for {triple}.")
     features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    if "sse4a" not in features:
+        # Only AMD's cores issue as many dot products of bfloat16 as multiply-adds. On Intel's they gain nothing.
+        features -= {"avx512bf16"}
     target = Target(triple, llvm.get_host_cpu_name(), features)
     if target.has_byte_matrices and not (target.is_linux and _system_has_matrices()):
         target = target.without_matrices()

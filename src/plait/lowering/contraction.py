@@ -1,6 +1,8 @@
 """The one form to which matrix products and convolutions are lowered."""
 
+import math
 from collections.abc import Sequence
+from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
@@ -11,67 +13,119 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import Attrs, Node, TensorType
 from plait.ir.sizes import Size
 from plait.ops import Tensor
-from plait.ops.primitive import NUMBER, Accuracy, Primitive
+from plait.ops.elementwise import Elementwise
+from plait.ops.primitive import FLOAT, NUMBER, Accuracy, Primitive
+from plait.ops.shapes import TRANSPOSE
 from plait.ops.tracing import apply
+from plait.passes.engine import producer
+
+
+class Dot(Enum):
+    """What one step of a contraction's depth multiplies."""
+
+    #: One element by another of the same type.
+    PLAIN = "plain"
+    #: A word of four unsigned bytes, which may have been widened to 16 bits each, by one of four signed bytes.
+    INT8 = "int8"
+    #: Two float32 elements, rounded as they are read, by a word of two bfloat16.
+    BFLOAT16 = "bfloat16"
 
 
 class Contract(Primitive):
     """[*batch, *rows, *depth] by packed [*batch, panel, *depth, lane] gives [*batch, *rows, columns].
 
     `batch` and `depth` count axes. A batch axis of the packed operand may have length 1, and is then shared.
-    With `of_bytes`, each int32 holds four bytes along the depth: unsigned in `a`, and signed in `packed`.
-    Those of `a` may have been widened to 16 bits each, in an int64.
+    In bfloat16 that operand has one axis of depth, which pairs the steps of all of the first's in order.
     """
 
     kinds = NUMBER
     accuracy = Accuracy.ROUNDING
 
     def infer(
-        self, a: TensorType, packed: TensorType, *, batch: int, depth: int, columns: Size, of_bytes: bool
+        self, a: TensorType, packed: TensorType, *, batch: int, depth: int, columns: Size, dot: Dot
     ) -> TensorType:
-        self.check_kind(*([packed] if of_bytes else [a, packed]))
-        assert a.shape[a.ndim - depth :] == packed.shape[batch + 1 : -1]
-        return TensorType(packed.dtype, (*a.shape[: a.ndim - depth], columns))
+        self.check_kind(*([a, packed] if dot is Dot.PLAIN else [packed]))
+        summed = a.shape[a.ndim - depth :]
+        if dot is Dot.BFLOAT16:
+            summed = (sizes.ceil_divide(sizes.product(summed), 2),)
+        assert summed == packed.shape[batch + 1 : -1]
+        return TensorType(packed.dtype if dot is Dot.INT8 else a.dtype, (*a.shape[: a.ndim - depth], columns))
 
-    def reference(self, a: Array, packed: Array, *, batch: int, depth: int, columns: int, of_bytes: bool) -> Array:
+    def reference(self, a: Array, packed: Array, *, batch: int, depth: int, columns: int, dot: Dot) -> Array:
         b = np.moveaxis(packed, batch, -2)
         b = b.reshape(*b.shape[:-2], b.shape[-2] * b.shape[-1])[..., :columns]
-        if of_bytes:
+        if dot is Dot.INT8:
             a, b = _quarters(a, "u"), np.moveaxis(_quarters(b, "i"), -1, -2)
             depth += 1
+        elif dot is Dot.BFLOAT16:
+            steps = a.shape[a.ndim - depth :]
+            halves = np.ascontiguousarray(b.mT).view(np.uint16)[..., : math.prod(steps)]
+            a, b = _widened(_bfloat16_bits(a)), _widened(halves).mT.reshape(*b.shape[:-2], *steps, columns)
         free, summed = range(a.ndim - depth), range(a.ndim - depth, a.ndim)
         product = np.einsum(a, [*free, *summed], b, [*range(batch), *summed, a.ndim], [*free, a.ndim], optimize=True)
         return np.asarray(product, a.dtype)
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
-        return (8 if attrs["of_bytes"] else 2) * operands[0].size * results[0].shape[-1]
+        return (8 if attrs["dot"] is Dot.INT8 else 2) * operands[0].size * results[0].shape[-1]
 
 
 class Words(Primitive):
-    """The same memory, with the four integers along the last axis read as one."""
+    """The same memory, with the small integers along the last axis read as one of 32 or 64 bits."""
 
     def infer(self, x: TensorType) -> TensorType:
-        assert x.dtype.itemsize <= 2 and x.shape[-1] == 4
-        return TensorType(dtypes.int32 if x.dtype.itemsize == 1 else dtypes.int64, x.shape[:-1])
+        return TensorType(np.dtype(f"i{x.dtype.itemsize * x.shape[-1]}"), x.shape[:-1])
 
     def reference(self, x: Array) -> Array:
-        return np.ascontiguousarray(x).view(f"i{4 * x.itemsize}")[..., 0]
+        return np.ascontiguousarray(x).view(f"i{x.itemsize * x.shape[-1]}")[..., 0]
+
+
+class Bfloat16Bits(Elementwise):
+    """The bits of the bfloat16 nearest to a float32."""
+
+    def infer(self, x: TensorType) -> TensorType:  # type: ignore[override]
+        assert x.dtype == dtypes.float32
+        return TensorType(dtypes.uint16, x.shape)
+
+    def reference(self, x: Array) -> Array:  # type: ignore[override]
+        return _bfloat16_bits(x)
+
+
+def _bfloat16_bits(x: Array) -> Array:
+    bits = x.view(np.uint32)
+    nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return np.where(np.isnan(x), np.uint16(0x7FC0), nearest_even.astype(np.uint16))
+
+
+def _widened(bits: Array) -> Array:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
 CONTRACT, WORDS = Contract("contract", registered=False), Words("words", registered=False)
+BFLOAT16_BITS = Bfloat16Bits("bfloat16_bits", 1, FLOAT, _bfloat16_bits, registered=False)
 
 
 def _quarters(words: Array, kind: str) -> Array:
     return np.ascontiguousarray(words[..., None]).view(f"{kind}{words.itemsize // 4}").astype(np.int32)
 
 
-def words(x: Tensor, axis: int) -> Tensor:
-    """Small integers in fours along an axis, counted from the end, which is padded with zeros."""
-    axis, count = x.ndim + axis, sizes.ceil_divide(x.shape[axis], 4)
-    padded = ops.pad(x, {axis: ops.Padding(0, 4 * count - x.shape[axis])})
-    return apply(
-        WORDS, ops.moveaxis(ops.reshape(padded, (*x.shape[:axis], count, 4, *x.shape[axis + 1 :])), axis + 1, -1)
-    )
+def words(x: Tensor, axis: int, each: int = 4) -> Tensor:
+    """Small integers in groups along an axis, counted from the end, which is padded with zeros."""
+    axis, count = x.ndim + axis, sizes.ceil_divide(x.shape[axis], each)
+    padded = ops.pad(x, {axis: ops.Padding(0, each * count - x.shape[axis])})
+    grouped = ops.reshape(padded, (*x.shape[:axis], count, each, *x.shape[axis + 1 :]))
+    return apply(WORDS, ops.moveaxis(grouped, axis + 1, -1))
+
+
+def _bfloat16_pairs(b: Tensor, batch: int) -> Tensor:
+    """[*batch, *depth, columns] as [*batch, words, columns]."""
+    b = ops.reshape(b, (*b.shape[:batch], sizes.product(b.shape[batch:-1]), b.shape[-1]))
+    if (turned := producer(b, TRANSPOSE)) and turned.attrs["order"][-2] == b.ndim - 1:
+        # The depth lies along memory, as that of attention's keys does, so pairs are words already.
+        return ops.permute_dims(words(BFLOAT16_BITS(turned.operands[0]), -1, 2), turned.attrs["order"])
+    count = sizes.ceil_divide(b.shape[-2], 2)
+    even = ops.pad(b, {batch: ops.Padding(0, 2 * count - b.shape[-2])})
+    low, high = (BFLOAT16_BITS(ops.cut(even, {batch: ops.Span(i, count, 2)})).astype(dtypes.int32) for i in (0, 1))
+    return low | (high << 16)
 
 
 class Dimensions(NamedTuple):
@@ -92,13 +146,15 @@ def dimensions(node: Node) -> Dimensions:
     )
 
 
-def contract(a: Tensor, b: Tensor, batch: int, panel_width: Size, *, of_bytes: bool = False) -> Tensor:
+def contract(a: Tensor, b: Tensor, batch: int, panel_width: Size, dot: Dot = Dot.PLAIN) -> Tensor:
     """[*batch, *rows, *depth] by [*batch, *depth, columns].
 
     Packing `b` is ordinary graph: it folds away if `b` is constant, and is one kernel otherwise.
     """
-    columns = b.shape[-1]
+    depth, columns = b.ndim - batch - 1, b.shape[-1]
+    if dot is Dot.BFLOAT16:
+        b = _bfloat16_pairs(b, batch)
     panels = 1 if panel_width == columns else sizes.ceil_divide(columns, panel_width)
     padded = ops.pad(b, {b.ndim - 1: ops.Padding(0, panels * panel_width - columns)})
     packed = ops.moveaxis(ops.reshape(padded, (*b.shape[:-1], panels, panel_width)), -2, batch)
-    return apply(CONTRACT, a, packed, batch=batch, depth=b.ndim - batch - 1, columns=columns, of_bytes=of_bytes)
+    return apply(CONTRACT, a, packed, batch=batch, depth=depth, columns=columns, dot=dot)

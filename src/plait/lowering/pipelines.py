@@ -9,7 +9,7 @@ from collections import Counter
 from plait.ir import sizes
 from plait.ir.graph import Node, Value
 from plait.ir.sizes import Size
-from plait.lowering.contraction import CONTRACT, dimensions
+from plait.lowering.contraction import CONTRACT, Dot, dimensions
 from plait.lowering.fusion import FUSED, Fused, owner
 from plait.lowering.indexing import Index, any_index, extent, flatten, loops_of
 from plait.lowering.scalars import Load, Program, Scalar, anchor_of
@@ -27,7 +27,7 @@ def _anchor(node: Node) -> Node | None:
 def _multiplies_activations(node: Node) -> bool:
     """Constant weights are better streamed once past all the rows than again for every few."""
     anchor = _anchor(node)
-    if anchor is None or anchor.op is not CONTRACT or anchor.attrs["of_bytes"]:
+    if anchor is None or anchor.op is not CONTRACT or anchor.attrs["dot"] is Dot.INT8:
         return False
     return owner(node.operands[node.attrs["body"].inputs.index(anchor.operands[1])]).node.op is not CONSTANT
 

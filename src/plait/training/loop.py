@@ -35,6 +35,7 @@ def fit(
     comm: Any = None,
     threads: int | None = None,
     progress: bool = True,
+    precision: str = "float32",
 ) -> History:
     """Trains `net` until it has gone through the batches of `data` `epochs` times.
 
@@ -48,7 +49,10 @@ def fit(
     if validation is not None:
         require_batches("validation", validation)
     folder, ranks = _folder(checkpoint, checkpoint_every), Ranks(comm)
-    steps, report = Steps(net, loss, opt, ranks, threads), Progress(epochs, data, shown=progress and not ranks.rank)
+    steps, report = (
+        Steps(net, loss, opt, ranks, threads, precision),
+        Progress(epochs, data, shown=progress and not ranks.rank),
+    )
     job = Job(net, loss, opt, data, validation, epochs, after_epoch is not None, checkpoint_every is not None)
     run = Run(job, steps, ranks, folder, report)
     with ExitStack() as claimed:

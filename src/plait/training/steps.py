@@ -34,10 +34,14 @@ class NotFinite(Exception):
 class Steps:
     """A step is one native call. With several ranks it is two, and the gradients are summed between them."""
 
-    def __init__(self, net: Module, loss: Loss, opt: Optimizer, ranks: Ranks, threads: int | None) -> None:
+    def __init__(
+        self, net: Module, loss: Loss, opt: Optimizer, ranks: Ranks, threads: int | None, precision: str
+    ) -> None:
         self._net, self._loss, self._opt, self._ranks = net, loss, opt, ranks
         functions = self._learning, self._updating, self._evaluating, self._examining
-        self._learn, self._update, self._evaluate, self._examine = (plait.jit(f, threads=threads) for f in functions)
+        self._learn, self._update, self._evaluate, self._examine = (
+            plait.jit(f, threads=threads, precision=precision) for f in functions
+        )
         #: The shapes of the batches for which the step has been compiled, in order.
         self.compiled_for: list[list[list[int]]] = []
         #: Those of the run that this one resumes.

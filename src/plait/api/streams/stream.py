@@ -18,17 +18,21 @@ from plait.ir import sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted, with_sizes
 from plait.ops.axes import replaced
+from plait.options import CompileOptions
 
 if TYPE_CHECKING:
     from plait.backends.cpu.executable import Prepared
 
 
-def stream(model: Model, axis: Axis, *, chunk: int = 1, threads: int | None = 1) -> "Stream":
+def stream(
+    model: Model, axis: Axis, *, chunk: int = 1, threads: int | None = 1, precision: str = "float32"
+) -> "Stream":
     """Compiles `model` to take a signal piece by piece, along a free size or the given axes of its inputs.
 
     Output comes each time that `chunk` more frames have arrived. The weights are frozen as they are now.
     """
-    return Stream(Plan(model, axis, chunk), threads)
+    options = CompileOptions(threads, precision)
+    return Stream(Plan(model, axis, chunk), options)
 
 
 class _Repeat(NamedTuple):
@@ -50,11 +54,11 @@ class Stream:
     #: Set while the state changes. It stays so if that is cut short.
     _is_busy: bool
 
-    def __init__(self, plan: Plan, threads: int | None) -> None:
+    def __init__(self, plan: Plan, options: CompileOptions) -> None:
         graph, first = plan.step.graph, len(plan.ports) + 2
         carried = zip(plan.state_types, graph.output_types[len(plan.outputs) :], strict=True)
         self._plan, self._updates = plan, [i for i, (old, new) in enumerate(carried) if old == new]
-        self._executable = HOST.compiler(threads, winograd=True)(
+        self._executable = HOST.compiler(options)(
             graph,
             {i: weight.compute() for i, weight in enumerate(plan.weights, first + len(plan.state_types))},
             tuple((len(plan.outputs) + i, first + i) for i in self._updates),

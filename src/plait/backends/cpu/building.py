@@ -37,12 +37,18 @@ _SECONDS_BEFORE_PROGRESS = 1.0
 
 
 def lower(
-    graph: Graph, constants: Mapping[int, Array], target: Target, *, winograd: bool = True, repacks: bool = False
+    graph: Graph,
+    constants: Mapping[int, Array],
+    target: Target,
+    *,
+    winograd: bool = True,
+    repacks: bool = False,
+    precision: str = "float32",
 ) -> Graph:
     """The fused graph from which code is made. The inputs at the positions in `constants` are frozen."""
     with timed_pass("simplifying"):
         graph, constants = keep_integers(graph, constants)
-        simple = passes.simplify(graph, constants, layout_rules(target, use_winograd=winograd))
+        simple = passes.simplify(graph, constants, layout_rules(target, use_winograd=winograd, precision=precision))
     with timed_pass("fusing"):
         fused = fuse(simple, Device(target.lanes, reads_in_place))
         return join_kernels(repacked(fused) if repacks else fused, target.level2)
@@ -50,7 +56,14 @@ def lower(
 
 def plan_of(graph: Graph, constants: Mapping[int, Array], options: Options, *, checked: bool = False) -> Plan:
     """With `checked`, graphs are verified and no two values share memory."""
-    lowered = lower(graph, constants, options.target, winograd=options.winograd, repacks=options.repacks)
+    lowered = lower(
+        graph,
+        constants,
+        options.target,
+        winograd=options.winograd,
+        repacks=options.repacks,
+        precision=options.precision,
+    )
     if options.updates:
         lowered = in_place(lowered, options.updates)
     if checked:

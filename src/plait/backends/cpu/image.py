@@ -25,6 +25,7 @@ class Options(NamedTuple):
     updates: tuple[tuple[int, int], ...] = ()
     #: Whether narrow weights may be copied into the order that suits a product of many rows.
     repacks: bool = False
+    precision: str = "float32"
 
 
 class PythonStep(NamedTuple):

@@ -10,8 +10,8 @@ from plait.ops.linear import MATMUL
 from plait.passes.engine import Rules
 
 
-def layout_rules(target: Target, *, use_winograd: bool = True) -> Rules:
-    rules, subnormals, products = Rules(), Subnormals(), Products(target, use_winograd)
+def layout_rules(target: Target, *, use_winograd: bool = True, precision: str = "float32") -> Rules:
+    rules, subnormals, products = Rules(), Subnormals(), Products(target, use_winograd, precision)
     rules.on(MATMUL, CONV, optional=True)(subnormals.flush_weights)
     rules.on(ops.add, optional=True)(subnormals.flush_bias)
     rules.on(MATMUL)(products.lower_matmul)

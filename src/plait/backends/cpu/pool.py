@@ -15,9 +15,9 @@ from pathlib import Path
 from plait.kernel import memory
 from plait.kernel.function import Function, Module, Variable
 from plait.kernel.values import I32, I64, PTR, Value, maximum, minimum
+from plait.options import MOST_THREADS
 
 LAUNCH = "plait_launch"
-MOST_THREADS = 256
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # Longer than the gap between two kernels or two calls in a loop; short enough to cost an idle process nothing.
 _SPIN_NANOSECONDS = 500_000

@@ -10,7 +10,7 @@ from plait.backends.cpu.winograd import square_side, winograd
 from plait.ir import dtypes, sizes
 from plait.kernel.dots import must_widen
 from plait.kernel.target import Target
-from plait.lowering.contraction import contract, words
+from plait.lowering.contraction import Dot, contract, words
 from plait.lowering.products import as_sums, dense, depthwise, is_depthwise, row_count, shared
 from plait.ops import Slide, Tensor
 from plait.ops.convolution import windows_of
@@ -19,11 +19,15 @@ from plait.passes.engine import Call, producer, uniform_value
 
 # Each of them reads the other operand again. Packing it costs about as much as reading it this often.
 _FEW_ROWS = 4
+# Up to this depth, rounding the rows takes as long as it saves.
+_SHALLOW = 16
 
 
 class Products:
-    def __init__(self, target: Target, use_winograd: bool) -> None:
+    def __init__(self, target: Target, use_winograd: bool, precision: str) -> None:
         self._target, self._use_winograd = target, use_winograd
+        # Without instructions for it, rounding would only cost time.
+        self._rounds = precision == "bfloat16" and target.has_bfloat16_dots
 
     def lower_matmul(self, call: Call) -> Tensor:
         a, b = call.operands
@@ -33,7 +37,7 @@ class Products:
         if not ((right := as_bytes(b, [-2], dtypes.int8)) and (left := as_bytes(a, [-1], dtypes.uint8))):
             return self._contract(ops.widened(a), ops.widened(b), a.ndim - 2).astype(a.dtype)
         weights = words(right.codes, -2)
-        result = self._contract(self._row_words(left.codes, weights), weights, a.ndim - 2, of_bytes=True)
+        result = self._contract(self._row_words(left.codes, weights), weights, a.ndim - 2, dot=Dot.INT8)
         if left.offset is not None:
             result = result + left.offset * ops.sum(b, -2, keepdims=True)
         if right.offset is not None:
@@ -56,19 +60,26 @@ class Products:
             result = depthwise(ops.moveaxis(x, 1, -1), kernel, slides, groups)
         elif (exact := self._conv_of_bytes(x, kernel, slides, groups)) is not None:
             return exact
-        elif groups == 1 and self._use_winograd and (side := square_side(x, kernel, slides, self._target.lanes)):
-            result = winograd(x, kernel, slides, side, self._contract)
+        elif (
+            groups == 1
+            and self._use_winograd
+            and not (self._rounds and __import__("os").environ.get("NW"))
+            and (side := square_side(x, kernel, slides, self._target.lanes))
+        ):
+            result = winograd(x, kernel, slides, side, partial(self._contract, dot=Dot.PLAIN))
         else:
             result = dense(ops.moveaxis(x, 1, -1), kernel, slides, groups, self._contract)
         return ops.moveaxis(result, -1, 1).astype(call.operands[0].dtype)
 
-    def _contract(self, a: Tensor, b: Tensor, batch: int, *, of_bytes: bool = False) -> Tensor:
+    def _contract(self, a: Tensor, b: Tensor, batch: int, dot: Dot | None = None) -> Tensor:
         # A single column would fill one lane of each vector, and a few rows would not repay packing in each run.
         is_thin = b.shape[-1] == 1 or (sizes.at_most(row_count(a, b, batch), _FEW_ROWS) and ops.known(b) is None)
-        if is_thin and not of_bytes:
+        if is_thin and dot is not Dot.INT8:
             return as_sums(a, b, batch)
-        tile = choose_tile(b.shape[-1], a.dtype, self._target, of_bytes=of_bytes)
-        return contract(a, b, batch, tile.columns, of_bytes=of_bytes)
+        if dot is None:
+            is_shallow = sizes.at_most(sizes.product(b.shape[batch:-1]), _SHALLOW)
+            dot = Dot.BFLOAT16 if self._rounds and a.dtype == dtypes.float32 and not is_shallow else Dot.PLAIN
+        return contract(a, b, batch, choose_tile(b.shape[-1], a.dtype, self._target, dot).columns, dot)
 
     def _row_words(self, codes: Tensor, weights: Tensor) -> Tensor:
         return words(codes.astype(dtypes.uint16) if must_widen(self._target, ops.known(weights)) else codes, -1)
@@ -86,7 +97,7 @@ class Products:
         weights = ops.moveaxis(words(ops.moveaxis(right.codes, 1, -1), -1), -1, 1)
         data = self._row_words(ops.reshape(ops.moveaxis(codes, 1, -1), (*places, groups, inputs)), weights)
         data = ops.reshape(data, (*places, groups * data.shape[-1]))
-        result = ops.moveaxis(dense(data, weights, slides, groups, partial(self._contract, of_bytes=True)), -1, 1)
+        result = ops.moveaxis(dense(data, weights, slides, groups, partial(self._contract, dot=Dot.INT8)), -1, 1)
         if left.offset is not None:
             # Padding has no offset, so beside it the correction is a convolution too, but of one channel.
             extents = (

@@ -12,6 +12,7 @@ from plait.kernel import jit, linking, memory
 from plait.kernel.function import Module
 from plait.kernel.target import host
 from plait.kernel.values import I32, I64, PTR, Value, select
+from plait.options import MOST_THREADS
 
 RESERVE, _RESET = "plait_reserve", "plait_pool_reset"
 #: A block of the arena is described by two words of the frame: its address and its size.
@@ -57,10 +58,10 @@ def _code() -> bytes:
     code: bytes | None = store.get(key)
     if code is None:
         module = Module(host())
-        state = module.storage(pool.state_bytes(pool.MOST_THREADS))
+        state = module.storage(pool.state_bytes(MOST_THREADS))
         pool.Pool(module, lambda frame: frame.function.address_of(state), grows=True)
         with module.function(_RESET, [], export=True) as function:
-            pool.reset(function.address_of(state), pool.MOST_THREADS)
+            pool.reset(function.address_of(state), MOST_THREADS)
         _write_reserve(module)
         reentry.write(module)
         store.put(key, code := jit.machine_code(module))

@@ -6,6 +6,7 @@ from plait.ir.dtypes import DType
 from plait.ir.sizes import Size, ceil_divide
 from plait.kernel.dots import has_byte_dots
 from plait.kernel.target import Target
+from plait.lowering.contraction import Dot
 
 #: Every tile's height divides this.
 COMMON_HEIGHT = 24
@@ -27,17 +28,17 @@ class Tile(NamedTuple):
         return self.vectors * self.lanes
 
 
-def tile_of_width(columns: int, dtype: DType, target: Target, *, of_bytes: bool = False) -> Tile:
+def tile_of_width(columns: int, dtype: DType, target: Target, dot: Dot = Dot.PLAIN) -> Tile:
     """The tallest tile that leaves registers for one row of the panel and one broadcast element of `dtype`."""
-    lanes = _lanes(dtype, target, of_bytes)
+    lanes = _lanes(dtype, target, dot)
     vectors = columns // lanes
-    if has_byte_dots(target) if of_bytes else target.has_multiply_add and dtype.kind == "f":
+    if has_byte_dots(target) if dot is Dot.INT8 else target.has_multiply_add and dtype.kind == "f":
         rows = _height(target.registers - vectors - 1, vectors)
         # Given the chance, LLVM loads the next step early. Only x86 with a wide tile has registers for that.
         roomy = target.is_x86 and (vectors > 1 or target.registers > 16)
         return Tile(rows, vectors, lanes, min(4, _PRODUCTS_PER_TURN // (rows * vectors)) if roomy else 1)
     # A product needs a register of its own. Bytes need a constant too, or once widened, twice the registers.
-    if not of_bytes:
+    if dot is not Dot.INT8:
         rows = _height(target.registers - vectors - 2, vectors)
     elif not target.is_x86:
         rows = 6 if "dotprod" in target.features else 2
@@ -56,17 +57,17 @@ def _height(registers: int, vectors: int) -> int:
     return next(rows for rows in _HEIGHTS if rows * vectors <= registers)
 
 
-def possible_tiles(dtype: DType, target: Target, *, of_bytes: bool = False) -> list[Tile]:
+def possible_tiles(dtype: DType, target: Target, dot: Dot = Dot.PLAIN) -> list[Tile]:
     widest = max(target.registers // 8, 3)
-    if of_bytes and not has_byte_dots(target):
+    if dot is Dot.INT8 and not has_byte_dots(target):
         widest = target.registers // 16 if _is_widened(dtype) else 2
-    widths = (vectors * _lanes(dtype, target, of_bytes) for vectors in range(1, widest + 1))
-    return [tile_of_width(width, dtype, target, of_bytes=of_bytes) for width in widths]
+    widths = (vectors * _lanes(dtype, target, dot) for vectors in range(1, widest + 1))
+    return [tile_of_width(width, dtype, target, dot) for width in widths]
 
 
-def choose_tile(columns: Size, dtype: DType, target: Target, *, of_bytes: bool = False) -> Tile:
+def choose_tile(columns: Size, dtype: DType, target: Target, dot: Dot = Dot.PLAIN) -> Tile:
     """The tile that wastes least, on padding the last panel and on loads."""
-    tiles = possible_tiles(dtype, target, of_bytes=of_bytes)
+    tiles = possible_tiles(dtype, target, dot)
     if not isinstance(columns, int):
         # Two vectors, where that is possible, pad little and still share their loads.
         return tiles[min(1, len(tiles) - 1)]
@@ -80,5 +81,5 @@ def choose_tile(columns: Size, dtype: DType, target: Target, *, of_bytes: bool =
     return min(tiles, key=cost)
 
 
-def _lanes(dtype: DType, target: Target, of_bytes: bool) -> int:
-    return target.lanes if of_bytes else target.vector_bytes // max(dtype.itemsize, 4)
+def _lanes(dtype: DType, target: Target, dot: Dot) -> int:
+    return target.lanes if dot is Dot.INT8 else target.vector_bytes // max(dtype.itemsize, 4)

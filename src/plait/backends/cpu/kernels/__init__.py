@@ -5,7 +5,7 @@ from functools import partial
 from types import ModuleType
 
 from plait.backends.cpu.kernels import ordered, packing, pipeline, pointwise, serial
-from plait.backends.cpu.kernels.contraction import Contraction
+from plait.backends.cpu.kernels.bfloat16 import contraction_of
 from plait.backends.cpu.kernels.kernel import Kernel
 from plait.backends.cpu.kernels.matrix_contraction import MatrixContraction, suits_matrices
 from plait.backends.cpu.kernels.reduction import Reductions
@@ -54,7 +54,9 @@ def _write_anchored(kernel: Kernel, program: Program) -> None:
     assert program.anchor is not None
     if program.anchor.op is not CONTRACT:
         return Reductions(kernel, program).write()
-    return (MatrixContraction if suits_matrices(program, kernel.target) else Contraction)(kernel, program).write()
+    if suits_matrices(program, kernel.target):
+        return MatrixContraction(kernel, program).write()
+    return contraction_of(kernel, program).write()
 
 
 def _concat_of(placed: Graph) -> Node:

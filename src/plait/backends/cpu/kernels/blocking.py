@@ -19,6 +19,7 @@ class Blocking:
 
     The depth is cut into `slices`: its taps, or if it has none, the steps of its first run.
     A task that `packs` its panel has only that one. With `panels_each`, the kernel cuts the depth for itself.
+    One that copies its rows has room for `most_copied` slices, and shares each copy among as many panels as fit.
     """
 
     def __init__(
@@ -32,13 +33,16 @@ class Blocking:
         *,
         packs: bool = False,
         panels_each: Size | None = None,
+        most_copied: int | None = None,
     ) -> None:
         for_panel, for_rows, step_bytes = cache // (2 if packs else 4), cache * 3 // 8, tile.columns * itemsize
         self.slices = depth.tap_count if depth.taps else depth.runs[0]
         self.slice_length = sizes.product(depth.runs if depth.taps else depth.runs[1:])
         most_slices = maximum(for_panel // (self.slice_length * step_bytes), 1)
+        if most_copied:
+            most_slices = minimum(most_slices, most_copied)
         self.depth_blocks = maximum(ceil_divide(self.slices, most_slices), 1) if panels_each is None else 1
-        assert not packs or self.depth_blocks == 1
+        assert not packs or most_copied or self.depth_blocks == 1
         self.slices_each = ceil_divide(self.slices, self.depth_blocks)
 
         self.panels_each: Size = 1
@@ -46,9 +50,8 @@ class Blocking:
             self.panels_each = panels_each
         elif not packs and self.depth_blocks == 1 and isinstance(length := maximum(depth.nest.count, 1), int):
             fitting = max(for_panel // 2 // (length * step_bytes), 1)
-            self.panels_each = (
-                maximum(panels, 1) if sizes.at_most(panels, fitting) else min(fitting, max(_GROUP_DEPTH // length, 1))
-            )
+            wanted = fitting if most_copied else max(_GROUP_DEPTH // length, 1)
+            self.panels_each = maximum(panels, 1) if sizes.at_most(panels, fitting) else min(fitting, wanted)
         self.groups = ceil_divide(panels, self.panels_each)
 
         self.tiles = ceil_divide(rows, tile.rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import NamedTuple
 
 from plait.backends.cpu.kernels.blocking import MOST_SUM_BYTES, Blocking
@@ -76,11 +77,13 @@ class Contraction:
         self._rows, self._columns = self._rows_read.count, anchor.attrs["columns"]
         self._panels, width = packed.type.shape[batch], packed.type.shape[-1]
         assert isinstance(width, int)
-        self._of_bytes = anchor.attrs["of_bytes"]
-        self._tile = tile_of_width(width, load.dtype, kernel.target, of_bytes=self._of_bytes)
-        self._blocking = Blocking(
-            self._depth, self._tile, self._size, self._panels, self._rows, kernel.target.level2, packs=pack is not None
-        )
+        self._dot = anchor.attrs["dot"]
+        self._tile = tile_of_width(width, load.dtype, kernel.target, self._dot)
+
+    @cached_property
+    def _blocking(self) -> Blocking:
+        cache = self._kernel.target.level2
+        return Blocking(self._depth, self._tile, self._size, self._panels, self._rows, cache, packs=bool(self._pack))
 
     def write(self) -> None:
         kernel, blocking, opaque = self._kernel, self._blocking, self._arithmetic.opaque
@@ -109,14 +112,14 @@ class Contraction:
         ):
             slices = kernel.chunk(depth_block, blocking.slices_each, blocking.slices)
             rows = kernel.chunk(tiles[0] + number, tile.rows, self._rows)
-            self._point_to_rows(table, at, rows, slices)
+            self._prepare_rows(table, at, rows, slices)
             here = sums if in_one_go else arithmetic.address(sums, number, tile_bytes)
             with arithmetic.loop(*kernel.chunk(group, blocking.panels_each, self._panels)) as panel:
                 is_last = arithmetic.value(depth_block + 1 - blocking.depth_blocks) >= 0
                 if fetches and not sizes.at_most(beyond_cache, 0):
                     with kernel.function.when(is_last & (arithmetic.value(beyond_cache) > 0)):
                         self._fetch_for_epilogue(at, rows, panel)
-                start = self._packed if self._pack else self._panel(batch, panel, slices[0])
+                start = self._panel(batch, panel, slices[0])
                 self._multiply(table, start, here, rows, slices, number)
                 with kernel.function.when(is_last):
                     self._finish(here, at, rows, panel)
@@ -141,13 +144,16 @@ class Contraction:
     def _panel(self, batch: Sequence[Size], panel: Size, first_slice: Size) -> Value:
         shape = self._packed_shape[: len(batch) + 1]
         number = flatten([0 if size == 1 else i for i, size in zip([*batch, panel], shape, strict=True)], shape)
-        row = number * self._depth.nest.count + first_slice * self._blocking.slice_length
+        row = (0 if self._pack else number) * self._depth.nest.count + first_slice * self._blocking.slice_length
         return self._arithmetic.address(self._packed, row, self._tile.columns * self._size)
 
-    def _point_to_rows(self, table: Value, at: dict[Symbol, Size], rows: Range, slices: Range) -> None:
+    def _prepare_rows(self, table: Value, at: dict[Symbol, Size], rows: Range, slices: Range) -> None:
+        self._point_to_rows(table, self._depth, at, rows, 0 if self._depth.taps else slices[0])
+
+    def _point_to_rows(self, table: Value, depth: Depth, at: dict[Symbol, Size], rows: Range, first: Size) -> None:
         """Fills the table. Rows beyond the last repeat it, so that a tile never reads outside the operand."""
-        arithmetic, depth, load, function = self._arithmetic, self._depth, self._load, self._kernel.function
-        runs = [0 if depth.taps else slices[0], *[0] * (len(depth.runs) - 1)]
+        arithmetic, load, function = self._arithmetic, self._load, self._kernel.function
+        runs = [first, *[0] * (len(depth.runs) - 1)]
         numbers = arithmetic.value(rows[0]) + function.lane_numbers(self._table_rows)
         flat = arithmetic.name(minimum(numbers, arithmetic.value(rows[1] - 1)), self._rows)
         place = at | self._rows_read.at(arithmetic.unflatten(flat, self._rows_read.extents))
@@ -174,16 +180,13 @@ class Contraction:
         distance = 0 if self._pack else shares * count * self._blocking.slice_length
         ahead, heights = arithmetic.address(panel, distance, tile.lanes * self._size), self._heights()
         for shorter, taller in zip([0, *heights], heights, strict=False):
-            micro = Microkernel(
-                register_type(self._load.dtype),
-                self._of_bytes,
-                tile._replace(rows=taller),
-                self._table_rows,
-                depth.strides,
-                tuple(depth.runs[1:]),
-            )
+            micro = self._microkernel(taller)
             with self._kernel.function.when((height > shorter) & (height <= taller)):
                 micro.call(arithmetic, table, taps, length, panel, sums, arithmetic.value(slices[0]) > 0, ahead)
+
+    def _microkernel(self, rows: int) -> Microkernel:
+        element, tile, depth = register_type(self._load.dtype), self._tile._replace(rows=rows), self._depth
+        return Microkernel(element, self._dot, tile, self._table_rows, depth.strides, tuple(depth.runs[1:]))
 
     def _heights(self) -> list[int]:
         """The tile heights for which there is code."""

@@ -15,7 +15,7 @@ from plait.kernel.matrices import ROW_BYTES, SIDE
 from plait.kernel.memory import CACHE_LINE
 from plait.kernel.target import Target
 from plait.kernel.values import BOOL, I32, I64, PTR, Value
-from plait.lowering.contraction import dimensions
+from plait.lowering.contraction import Dot, dimensions
 from plait.lowering.scalars import Program
 
 # Two by two registers of sums leave two for each operand.
@@ -34,7 +34,7 @@ _SHARES = 4
 def suits_matrices(program: Program, target: Target) -> bool:
     """Whether a contraction is of bytes, which lie in runs that fill the rows of a register."""
     assert program.anchor is not None
-    if not (target.has_byte_matrices and program.anchor.attrs["of_bytes"]):
+    if not (target.has_byte_matrices and program.anchor.attrs["dot"] is Dot.INT8):
         return False
     _, depth = first_operand(program)
     is_fixed = isinstance(count := depth.nest.count, int) and count > 0
@@ -70,7 +70,7 @@ class MatrixContraction(Contraction):
         parts = -(-self._steps // _MOST_STEPS)
         with matrices.in_use(function), arithmetic.loop(0, arithmetic.opaque(tiles[1] - tiles[0])) as number:
             rows = kernel.chunk(tiles[0] + number, _ROWS, self._rows)
-            self._point_to_rows(table, at, rows, (0, 0))
+            self._point_to_rows(table, self._depth, at, rows, 0)
             with arithmetic.loop(0, parts) as part:
                 steps = kernel.chunk(part, -(-self._steps // parts), self._steps)
                 self._copy_rows(table, copy, rows, steps)

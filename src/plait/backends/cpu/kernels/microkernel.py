@@ -1,21 +1,27 @@
 """The inner loop of every product and convolution. One copy serves all kernels with the same tile and walk."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from plait.backends.cpu.tiles import Tile
 from plait.ir import sizes
 from plait.ir.sizes import Size, Symbol
 from plait.kernel import memory
-from plait.kernel.dots import add_byte_products, add_half_products, add_neighbours
+from plait.kernel.dots import add_bfloat16_products, add_byte_products, add_half_products, add_neighbours
 from plait.kernel.function import Function, Module, Variable
 from plait.kernel.memory import CACHE_LINE
-from plait.kernel.values import BOOL, I32, I64, PTR, Type, Value, multiply_add
+from plait.kernel.values import BOOL, F32, I32, I64, PTR, Type, Value, multiply_add
 from plait.lowering.arithmetic import Arithmetic
+from plait.lowering.contraction import Dot
 
 _LONGEST_UNROLLED = 4
 # Beside more pointers to rows, x86 has no register for the one that fetches them ahead.
 _MOST_ROWS_FETCHED = 8
+_ACCUMULATE: dict[Dot, Callable[[Value, Value, Value], Value]] = {
+    Dot.PLAIN: multiply_add,
+    Dot.INT8: add_byte_products,
+    Dot.BFLOAT16: add_bfloat16_products,
+}
 
 
 class Microkernel(NamedTuple):
@@ -25,9 +31,9 @@ class Microkernel(NamedTuple):
     walks on with `strides`. The first loop's length is an argument, and the others' are `lengths`.
     """
 
-    #: What a row is made of. With `of_bytes` that is four bytes, which in 64 bits have been widened.
+    #: What a row is made of. For an int8 product that is four bytes, which in 64 bits have been widened.
     element: Type
-    of_bytes: bool
+    dot: Dot
     tile: Tile
     #: How many pointers the table holds for each tap. A tile at the edge uses fewer.
     table_rows: int
@@ -67,11 +73,12 @@ class Microkernel(NamedTuple):
         for symbol, number in zip(self.symbols, numbers, strict=True):
             arithmetic.bind(symbol, number)
         rows, vectors, lanes, _ = self.tile
-        vector, size, is_widened = self._vector, self.element.bits // 8, self.of_bytes and self.element == I64
+        vector, size, is_widened = self._vector, self.element.bits // 8, self.dot is Dot.INT8 and self.element == I64
         places = [sums.offset(i, self._vector_bytes) for i in range(rows * vectors)]
-        totals = [Variable(function.constant(vector.times(2 * lanes if is_widened else lanes), 0)) for _ in places]
+        summed = F32.times(lanes) if self.dot is Dot.BFLOAT16 else vector
+        totals = [Variable(function.constant(summed.times(2 * lanes if is_widened else lanes), 0)) for _ in places]
 
-        accumulate = add_half_products if is_widened else add_byte_products if self.of_bytes else multiply_add
+        accumulate = add_half_products if is_widened else _ACCUMULATE[self.dot]
         panel, ahead = Variable(first_row), Variable(first_ahead)
         with function.loop(0, taps) as tap:
             starts = [memory.load(PTR, table.offset(tap * self.table_rows + row, 8)) for row in range(rows)]
@@ -79,7 +86,7 @@ class Microkernel(NamedTuple):
             next_rows = Variable(starts[-1].offset(length, size))
             for offsets in self._turns(arithmetic, [arithmetic.name(length), *self.lengths], self.strides):
                 here, fetched = panel.get(), ahead.get()
-                if self.strides == (1,) and rows <= _MOST_ROWS_FETCHED:
+                if self.strides == (1,) and rows <= _MOST_ROWS_FETCHED and self.dot is not Dot.BFLOAT16:
                     for line in range(0, turn_bytes := len(offsets) * rows * size, CACHE_LINE):
                         memory.prefetch(next_rows.get().offset(line))
                     next_rows.set(next_rows.get().offset(turn_bytes))
@@ -101,14 +108,14 @@ class Microkernel(NamedTuple):
         # Earlier blocks are added last, so that rounding errors grow with a block and not the whole depth.
         with function.when(resume):
             for total, place in zip(totals, places, strict=True):
-                total.set(total.get() + memory.load(vector, place))
+                total.set(total.get() + memory.load(summed, place))
         for total, place in zip(totals, places, strict=True):
             memory.store(total.get(), place)
 
     @property
     def _vector(self) -> Type:
-        """What the panel and the sums are made of."""
-        return (I32 if self.of_bytes else self.element).times(self.tile.lanes)
+        """What the panel is made of."""
+        return (self.element if self.dot is Dot.PLAIN else I32).times(self.tile.lanes)
 
     @property
     def _vector_bytes(self) -> int:

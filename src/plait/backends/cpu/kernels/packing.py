@@ -1,7 +1,7 @@
 """The kernel of a contraction that packs each panel into its thread's scratch, just before using it."""
 
 from plait.backends.cpu.kernels import pointwise
-from plait.backends.cpu.kernels.contraction import Contraction
+from plait.backends.cpu.kernels.bfloat16 import contraction_of
 from plait.backends.cpu.kernels.kernel import Kernel
 from plait.ir.graph import Graph
 from plait.ir.sizes import Size
@@ -35,4 +35,4 @@ def write(kernel: Kernel, body: Graph) -> None:
             pointwise.write_part(kernel, program, index, flatten(index, shape))
 
     kernel.buffers = [buffers[owner(value)] for value in (*product.operands, product.result)]
-    Contraction(kernel, Program(product.attrs["body"]), pack).write()
+    contraction_of(kernel, Program(product.attrs["body"]), pack).write()

@@ -1,6 +1,7 @@
 """The kernel of a pipeline: each task takes a few rows through a contraction, a row kernel and a contraction."""
 
-from plait.backends.cpu.kernels.contraction import Contraction, Handover
+from plait.backends.cpu.kernels.bfloat16 import contraction_of
+from plait.backends.cpu.kernels.contraction import Handover
 from plait.backends.cpu.kernels.kernel import Kernel
 from plait.backends.cpu.kernels.reduction import Reductions
 from plait.backends.cpu.tiles import COMMON_HEIGHT
@@ -55,7 +56,7 @@ def write(kernel: Kernel, body: Graph) -> None:
         start, stop = kernel.chunk(block, _ROWS, shape.rows)
         first_row = member * shape.rows + start
         program = enter(first, {first: first_row * shape.columns + start * gaps[first]})
-        Contraction(kernel, program, handover=Handover(result_gap=gaps[first])).write_rows(member, (start, stop))
+        contraction_of(kernel, program, handover=Handover(result_gap=gaps[first])).write_rows(member, (start, stop))
 
         factors = None
         with arithmetic.loop(0, stop - start) as i:
@@ -70,4 +71,4 @@ def write(kernel: Kernel, body: Graph) -> None:
                 memory.store(factor, arithmetic.address(factors, start + i, _itemsize(middle)))
 
         program = enter(last, {middle: first_row * shape.columns + start * gaps[middle]})
-        Contraction(kernel, program, handover=Handover(gaps[middle], factors)).write_rows(member, (start, stop))
+        contraction_of(kernel, program, handover=Handover(gaps[middle], factors)).write_rows(member, (start, stop))

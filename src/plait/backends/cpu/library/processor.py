@@ -24,7 +24,7 @@ _X86_BITS = {
         "bmi": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31,
     },
     (7, _ECX): {"avx512vnni": 11},
-    (_SEVENTH_AND_ONE, _EAX): {"avxvnni": 4},
+    (_SEVENTH_AND_ONE, _EAX): {"avxvnni": 4, "avx512bf16": 5},
     (_EXTENDED, _ECX): {"lzcnt": 5},
 }  # fmt: skip
 _OSXSAVE, _SAVES_AVX, _SAVES_AVX512 = 1 << 27, 0x06, 0xE6
