@@ -4,6 +4,7 @@ from contextvars import Context
 
 from plait import ops
 from plait.ir import dtypes
+from plait.ir.locks import fork_safe_lock
 from plait.ir.sizes import Size
 from plait.ops import Tensor
 from plait.ops.sources import TensorLike
@@ -12,6 +13,7 @@ from plait.state.variable import Variable
 
 # The first import may happen while a function is traced, and the state must not belong to that trace.
 STATE = Context().run(lambda: Variable(key(0)))
+_drawing = fork_safe_lock()
 
 
 def seed(seed: TensorLike) -> None:
@@ -31,6 +33,8 @@ def set_state(state: TensorLike) -> None:
 
 def reserve(count: Size) -> Tensor:
     """A key for one draw of at most `count` elements, which no other draw overlaps. It is not for splitting."""
-    current = STATE.value
-    STATE.value = current + ops.asarray([count, 0]).astype(dtypes.uint64)
+    step = ops.asarray([count, 0]).astype(dtypes.uint64)
+    with _drawing:
+        current = STATE.value
+        STATE.value = current + step
     return current
