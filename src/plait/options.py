@@ -1,4 +1,4 @@
-"""What a user chooses about a compilation. `jit`, `Model.compile`, `fit`, `stream` and `export` all make one of these."""
+"""What a user chooses about a compilation. `jit`, `Model.compile`, `fit`, `stream` and `export` each make one."""
 
 import re
 from dataclasses import dataclass

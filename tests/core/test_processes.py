@@ -201,6 +201,7 @@ def test_code_needs_only_the_c_library(target, tmp_path):
         from plait.kernel import jit
         from plait.kernel.function import Module
         from plait.kernel.target import STANDARD
+        from plait.lowering.contraction import BFLOAT16_BITS
         from plait.lowering.planning import Plan
         from plait.lowering.scalar_code import CODE
         from plait.ops.elementwise import WHERE
@@ -211,6 +212,7 @@ def test_code_needs_only_the_c_library(target, tmp_path):
             for x in tensors:
                 y = x[::-1]
                 rows = [op for op in CODE if op is not WHERE and dtypes.kind(x.dtype) in op.kinds]
+                rows = [op for op in rows if op is not BFLOAT16_BITS or x.dtype == dtypes.float32]
                 results = [op(*[x, y][: op.arity]) for op in rows] + [x.astype(name) for name in names]
                 yield sum(result.astype("float32") for result in results)
             x = tensors[-2]

@@ -46,7 +46,7 @@ def test_there_and_back_without_a_copy(dtype, shape):
     x = np.resize(X, shape).astype(dtypes.as_dtype(dtype))
     with device().current():
         lent = device().holding(x)
-    borrowed = plait.from_dlpack(Foreign(device_named(DEVICE).tensor(plait.asarray(x).type, lent)))
+    borrowed = plait.from_dlpack(Foreign(device_named(DEVICE).tensor(plait.asarray(x).type, lent)), copy=False)
     assert address(borrowed) == lent.address
     assert borrowed.__dlpack_device__() == device().place
     assert_array_equal(np.asarray(borrowed), x, strict=True)
@@ -58,9 +58,9 @@ def test_a_function_takes_a_foreign_array_and_names_its_stream():
     assert foreign.options["stream"] == 1
 
 
-def test_a_copy_is_made_if_asked_for_or_if_the_consumer_might_write():
+def test_a_copy_is_made_by_default_or_if_the_consumer_might_write():
     y = double(X)
-    for copy in (plait.from_dlpack(Foreign(y), copy=True), plait.from_dlpack(Old(y))):
+    for copy in (plait.from_dlpack(Foreign(y)), plait.from_dlpack(Old(y))):
         assert address(copy) != address(y)
         assert_array_equal(copy, 2 * X)
     capsule = y.__dlpack__(copy=False)
@@ -69,7 +69,8 @@ def test_a_copy_is_made_if_asked_for_or_if_the_consumer_might_write():
 
 def test_memory_lives_as_long_as_its_last_holder():
     y = double(X)
-    memory, unused, borrowed = weakref.ref(y._resident.buffer), y.__dlpack__(copy=False), plait.from_dlpack(Foreign(y))
+    memory, unused = weakref.ref(y._resident.buffer), y.__dlpack__(copy=False)
+    borrowed = plait.from_dlpack(Foreign(y), copy=False)
     del y, unused
     assert_array_equal(double(X + 1), 2 * X + 2)
     assert_array_equal(borrowed, 2 * X)

@@ -15,10 +15,10 @@ from plait.nn import Module
 
 def counting(function):
     def counted(*args, **kwargs):
-        counted.traces += 1
+        counted.traces.append(None)
         return function(*args, **kwargs)
 
-    counted.traces = 0
+    counted.traces = []
     return counted
 
 
@@ -28,7 +28,7 @@ def test_a_hundred_lengths_are_traced_at_most_three_times():
     for length in (7, *range(1, 101)):
         x = np.arange(length, dtype=np.float32)
         assert_allclose(fast(x, x), np.concatenate([x * x, x[1:]]) / length, rtol=1e-6)
-    assert function.traces == 3
+    assert len(function.traces) == 3
 
 
 def test_a_length_that_python_reads_is_compiled_in():
@@ -40,7 +40,7 @@ def test_a_length_that_python_compares_is_compiled_for_each_answer():
     function = counting(lambda x: x * 0 if x.shape == (7,) else x * 2 if x.shape[0] > 5 else x)
     fast = plait.jit(function)
     assert [float(fast(np.ones(n))[0]) for n in range(2, 12)] == [1, 1, 1, 1, 2, 0, 2, 2, 2, 2]
-    assert function.traces == 4
+    assert len(function.traces) == 4
 
 
 def test_dynamic_sizes_are_symbols_from_the_first_call(compilations):
@@ -147,7 +147,7 @@ def test_takes_any_layout_and_never_changes_or_shares_an_argument():
 
 def test_a_traced_value_cannot_be_kept():
     kept = []
-    plait.jit(kept.append)(np.ones(2))
+    plait.jit(lambda x: kept.append(x))(np.ones(2))
     with pytest.raises(plait.TracingError, match="was kept from"):
         kept[0] + 1
 
@@ -267,7 +267,7 @@ def test_an_empty_array_needs_no_trace_of_its_own():
         assert float(total) == x.sum()
         assert_array_equal(running, np.cumsum(x[1:] * 2))
         assert_array_equal(twice, np.concatenate([x, x]))
-    assert function.traces == 3
+    assert len(function.traces) == 3
 
 
 @pytest.mark.parametrize(

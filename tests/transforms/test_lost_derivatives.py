@@ -212,3 +212,24 @@ def test_vmap_draws_as_a_loop_does(shape, run):
     assert_array_equal(found, wanted)
     assert_array_equal(plait.random.get_state(), after)
     assert not np.array_equal(found[0], found[1])
+
+
+def test_a_loss_that_is_logged_may_go_on_through_constants_and_layers():
+    log, net = [], nn.Sequential(nn.Dropout(0.0), nn.LayerNorm(2), nn.GELU())
+
+    def loss(w, logs=True):
+        if logs:
+            log.append(float(w.sum()))
+        return net(w).std() * np.pi / math.sqrt(w.shape[0])
+
+    assert_array_equal(plait.grad(loss)(W), plait.grad(loss)(W, False))
+
+
+def test_a_held_module_is_a_module_that_can_follow_another(compilations):
+    target = plait.stop_gradient(nn.Sequential(nn.Linear(2, 2)))
+    assert isinstance(target, nn.Module) and len(target) == 1
+    for parameter in target.parameters().values():
+        parameter.value = parameter.value * 0
+    fast = plait.jit(lambda net, x: net(x))
+    assert not any(np.any(fast(plait.stop_gradient(target), W)) for _ in range(3))
+    assert compilations() == 1

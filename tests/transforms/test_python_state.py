@@ -3,15 +3,20 @@
 import logging
 import math
 import numbers
+import os
 import random
-from collections import deque
+import threading
+import weakref
+from collections import ChainMap, deque
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse, stats
 
 import plait
 from plait import nn
@@ -57,6 +62,16 @@ def item(make, key):
     return make, lambda held: held[key], lambda held, value: held.__setitem__(key, value)
 
 
+def local():
+    (held := threading.local()).scale = 2.0
+    return held
+
+
+def holding(variable):
+    variable.set(2.0)
+    return variable
+
+
 HOLDERS = {
     "dataclass": attribute(Config),
     "slots": attribute(Slotted),
@@ -69,6 +84,14 @@ HOLDERS = {
     "array": item(lambda: np.full(3, 2, np.float32), 1),
     "strided array": item(lambda: np.full(6, 2, np.float32)[::2], 1),
     "set": (lambda: {2.0}, max, lambda held, value: (held.clear(), held.add(value))),
+    "chain map": item(lambda: ChainMap({"scale": 2.0}), "scale"),
+    "thread local": attribute(local),
+    "context variable": (lambda: holding(ContextVar("scale")), lambda held: held.get(), ContextVar.set),
+    "sparse matrix": (
+        lambda: sparse.csr_array([[2.0]]),
+        lambda held: float(held.sum()),
+        lambda held, value: held.data.fill(value),
+    ),
 }
 WAYS = {
     "closure": lambda held, read: plait.jit(lambda x: x * read(held)),
@@ -118,10 +141,10 @@ def test_which_of_two_equal_lists_is_held_matters():
 def test_what_the_function_does_not_read_costs_no_trace():
     class Trainer:
         def __init__(self):
-            self.history, self.traces, self.data, self.rate = [], 0, np.zeros(4), 0.5
+            self.history, self.traces, self.data, self.rate = [], [], np.zeros(4), 0.5
 
         def step(self, x):
-            self.traces += 1
+            self.traces.append(None)
             return x * self.rate / len(self.data) / self.data.shape[0]
 
     trainer = Trainer()
@@ -129,7 +152,7 @@ def test_what_the_function_does_not_read_costs_no_trace():
     for step in range(4):
         trainer.history.append(float(fast(ONE)[0]))
         trainer.data[:] = step
-    assert (trainer.history, trainer.traces) == ([1 / 32] * 4, 1)
+    assert (trainer.history, trainer.traces) == ([1 / 32] * 4, [None])
 
 
 class Running(nn.Module):
@@ -349,3 +372,100 @@ def test_fit_follows_what_its_loss_reads():
         nn.Linear(2, 1), loss, plait.optim.SGD(), [ONE], epochs=3, after_epoch=after_epoch, progress=False
     )
     assert history.epochs["loss"] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        lambda held: (lambda view: lambda x: x * view["scale"])(MappingProxyType(vars(held))),
+        lambda held: (lambda link: lambda x: x * link().scale)(weakref.ref(held)),
+        lambda held: (lambda link: lambda x: x * link.scale)(weakref.proxy(held)),
+        lambda held: (lambda get: lambda x: x * get("scale"))(vars(held).get),
+    ],
+)
+def test_a_change_is_seen_through_a_view(reader):
+    fast = plait.jit(reader(held := Config()))
+    for held.scale in (2.0, 3.0, 4.0):
+        assert values(fast, 1) == [held.scale]
+
+
+def test_the_environment_is_followed(monkeypatch):
+    fast = plait.jit(lambda x: x * float(os.environ["SCALE"]))
+    for scale in (2, 3):
+        monkeypatch.setenv("SCALE", str(scale))
+        assert values(fast, 1) == [scale]
+
+
+def test_names_that_lists_and_arrays_have_too_hide_nothing():
+    class Adder:
+        size = 1.0
+
+        def add(self, x):
+            return x + self.size
+
+    fast = plait.jit(lambda x: adder.add(x))
+    adder = Adder()
+    for adder.size in (1.0, 5.0):
+        assert values(fast, 1) == [1 + adder.size]
+
+
+def test_a_running_total_advances_though_it_is_never_read(run):
+    totals = SimpleNamespace(steps=0, loss=0.0, rows=[plait.zeros(2)])
+
+    def step(x):
+        totals.steps += 1
+        totals.loss += x.sum()
+        totals.rows[0] += x
+        return x
+
+    values(run(step))
+    assert (totals.steps, float(totals.loss), totals.rows[0].tolist()) == (4, 8, [4, 4])
+
+
+def test_a_number_in_a_flag_or_a_string_is_pythons(run):
+    state = SimpleNamespace(step=0, is_late=False, name="")
+
+    def step(x):
+        state.step = state.step + 1
+        state.is_late, state.name = state.step > 2, f"step {state.step}"
+        return x * (2 if state.is_late is True else 1)
+
+    assert values(run(step), 5) == [1, 1, 2, 2, 2]
+    assert state.is_late is True and state.name == "step 5"
+
+
+def test_a_distribution_of_scipys_is_drawn_from_in_every_call():
+    (normal := stats.norm()).random_state = np.random.default_rng(0)
+    assert len(set(values(plait.jit(lambda x: x * float(normal.rvs()))))) == 4
+
+
+def test_keys_that_are_not_read_cost_no_trace(caplog):
+    state = {"scale": 2.0, "history": []}
+    fast = plait.jit(lambda x: x * state["scale"])
+    with caplog.at_level(logging.DEBUG, "plait.jit"):
+        for _ in range(4):
+            state["history"].append(values(fast, 1))
+    assert sum(record.message.startswith("tracing") for record in caplog.records) == 1
+
+
+def test_what_another_thread_writes_during_a_trace_stays_written():
+    state = {"scale": 2.0, "served": 0}
+    serve = threading.Thread(target=state.update, kwargs={"served": 1})
+
+    def function(x):
+        serve.start(), serve.join()
+        return x * state["scale"]
+
+    assert values(plait.jit(function), 1) == [2]
+    assert state["served"] == 1
+
+
+def test_a_dict_of_tensors_that_is_replaced_is_compiled_twice(compilations):
+    state = SimpleNamespace(weights={"w": plait.ones(2)})
+
+    def step(x):
+        state.weights = {name: w / 2 for name, w in state.weights.items()}
+        return x * state.weights["w"]
+
+    assert values(plait.jit(step)) == [1 / 2, 1 / 4, 1 / 8, 1 / 16]
+    assert compilations() == 2

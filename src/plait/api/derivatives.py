@@ -9,8 +9,8 @@ import optree
 from plait import ops
 from plait.api.annotations import checked
 from plait.api.capture.environment import leaked
-from plait.api.capture.reach import Reach
-from plait.api.capture.snapshots import Snapshot
+from plait.api.capture.provenance import Provenance
+from plait.api.capture.reach import Reach, Vocabulary
 from plait.api.staging import Staged, stage
 from plait.api.trees import Arguments, Tree, with_tensors
 from plait.errors import ArgumentError, DTypeError, ShapeError
@@ -55,7 +55,7 @@ class _Differentiated:
         def traced(tensors: Sequence[Tensor], scope: Scope) -> Any:
             trace = current_trace()
             assert trace is not None
-            audit = Audit(trace, lambda: Snapshot(roots).membership())
+            audit = Audit(trace, Provenance(roots))
             with audit.watching(tensors):
                 result = checked(function)(*self.arguments.bound(tensors, scope))
                 if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
@@ -65,7 +65,7 @@ class _Differentiated:
                 self.main = Tree(main)
             audit.require_no_loss(self.main.tensors)
             # What the function has left in an attribute must be a value of the enclosing trace from now on.
-            self._kept = leaked(Reach(roots, {}).found, trace) if is_nested else []
+            self._kept = leaked(Reach(roots, Vocabulary()).found, trace) if is_nested else []
             return self.main.holding(self.main.tensors), aux, [with_number(x, None) for x in self._kept]
 
         self._staged: Staged = stage(traced, self.arguments.tensors)

@@ -78,6 +78,7 @@ class _Traced:
         free: Sequence[int],
         *,
         apart: bool,
+        is_last_attempt: bool = False,
     ) -> None:
         symbols: dict[tuple[int, ...], Symbol] = {}
         types = [
@@ -95,14 +96,14 @@ class _Traced:
             self.read.append(variable)
             return trace.input(variable._tensor.type)
 
-        self.tape = Tape(len(call.numbers))
         with assumptions.answered_by(answers), Trace(nested=False) as trace, Scope(admit) as scope:
+            self.tape = Tape(trace, call.numbers, _sizes_of(call, bare_symbols(types)))
             arrays, numbers = [trace.input(type) for type in types], list[Any](call.numbers)
             for i in free:
                 numbers[i] = with_number(trace.input(type_of(np.array(numbers[i]))), Number(self.tape, i))
             args, kwargs, lifted = call.holding(arrays, numbers)
             self.effects = Effects(call.snapshot, lifted, trace)
-            self.results = self.effects.call(lambda: Tree(function(*args, **kwargs)))
+            self.results = self.effects.call(lambda: Tree(function(*args, **kwargs)), is_last_attempt=is_last_attempt)
             graph = trace.finish([*self.results.tensors, *self.effects.outputs, *scope.written.values()])
         self.written, self.made_variables = list(scope.written), bool(scope.made)
         self.settings = [(owner, name, getattr(owner, name)) for owner, name in scope.settings.values()]
@@ -131,7 +132,7 @@ def _trace(
     wanted = None
     if attempts and call.snapshot.asks_types:
         # To `isinstance`, what is free is no Python number, so the function may go another way.
-        plain = _Traced(function, call, *nothing_free, apart=apart)
+        plain = _Traced(function, call, *nothing_free, apart=apart, is_last_attempt=True)
         if plain.effects.unrepeatable:
             return plain
         wanted = plain.fingerprint(call)
@@ -146,7 +147,7 @@ def _trace(
         if agrees and (wanted is None or traced.fingerprint(call) == wanted):
             return traced
         traced.effects.undo()
-    return _Traced(function, call, *nothing_free, apart=apart) if wanted is None else plain
+    return _Traced(function, call, *nothing_free, apart=apart, is_last_attempt=True) if wanted is None else plain
 
 
 def specialize(
@@ -173,6 +174,9 @@ def specialize(
         for i, n in enumerate(call.numbers)
         if i >= call.given_numbers or any(repr(other.call.numbers[i]) != repr(n) for other in relatives)
     ]
+    if earlier and earlier[0].draws:
+        # It is traced for each call anyway, and an attempt that failed would have used up a draw.
+        axes, numbers = set(), []
     traced = _trace(function, call, axes, numbers, dynamic)
     changing = {variable for other in earlier for variable in other.changing()}
     # The first call that makes variables may be setting up state, which the next one would find in place.
@@ -234,7 +238,7 @@ class Specialization:
         constants = {
             first + i: variable.value.compute() for i, variable in enumerate(traced.read) if variable in self._frozen
         }
-        self._tape, self._places, self._returned = traced.tape, traced.places, len(traced.results.tensors)
+        self._tape, self._places, self._returned = traced.tape.closed(), traced.places, len(traced.results.tensors)
         self._count = self._returned + len(traced.effects.outputs)
         #: Makes the function's changes to Python state.
         self._replay = traced.effects.finished()
@@ -247,6 +251,7 @@ class Specialization:
         self._fixed_types = [type if type.static_shape is not None else None for type in traced.graph.output_types]
         self._rebuild = traced.results.without_tensors()
         self.is_symbolic = any(type.static_shape is None for type in self._signature.types)
+        self.draws = traced.effects.drawn is not None
         self.reports = calls_python(traced.graph)
 
     def changing(self) -> list[Variable]:
@@ -267,7 +272,7 @@ class Specialization:
         if not same_sizes and not self._signature.accepts(types := [type_of(array) for array in call.arrays]):
             return f"the code for {list(self._signature.types)} does not serve {types}"
         if self._free and not self._tape.agrees(call.numbers, _sizes_of(call, self._places)):
-            return "arithmetic on a number would overflow, or raise in Python"
+            return "a number leads Python another way, or past 64 bits"
         if self.epoch != (now := epoch[0]):
             if any(variable._tensor is not value for variable, value in self._frozen.items()):
                 return "a variable that was compiled in has changed"

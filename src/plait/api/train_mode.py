@@ -10,8 +10,6 @@ from plait.api.inputs import Port
 from plait.api.variants import Variant, Variants
 from plait.ir import dtypes
 from plait.ops import Tensor
-from plait.random.default import reserve
-from plait.random.keys import bits
 from plait.state.variable import Variable
 
 
@@ -26,6 +24,9 @@ class TrainMode:
 
     def seed(self) -> list[Tensor]:
         """The inputs to add to one call's. They come from the random state that layers draw on."""
+        from plait.random.default import reserve
+        from plait.random.keys import bits
+
         return [bits(reserve(1), ()).astype(dtypes.int64)] if self.draws else []
 
     def settle(self, results: Sequence[Tensor]) -> list[Tensor]:

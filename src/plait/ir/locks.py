@@ -1,6 +1,7 @@
 """What makes a fork safe: the child has none of the other threads, and would wait for ever on whatever they hold."""
 
 import _imp
+import logging  # noqa: F401  (Its lock is then taken after `_before_fork`, which waits for imports that need it.)
 import os
 import sys
 import threading

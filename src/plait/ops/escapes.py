@@ -1,19 +1,16 @@
 """Finds derivatives that are lost by way of Python.
 
 Outside `jit`, a function that is being differentiated may read its tensors: `float(x)`, `x.item()`, `np.asarray(x)`.
-That is harmless for a log or a branch, but what Python computes from the number comes back as a constant. Python's
-floats cannot be followed, so after such a read, each float or array that is new since then is suspect, and it is an
-error for the result to have a slope by one.
+That is harmless for a log or a branch, but what Python computes from the number comes back as a constant. So it is an
+error for the result to have a slope by a constant that may have been computed so.
 """
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from plait.errors import TracingError
 from plait.ir import dtypes
@@ -29,12 +26,19 @@ _open: ContextVar[tuple[Audit, ...]] = ContextVar("audits", default=())
 _FLAT = frozenset(["stop_gradient", "floor", "ceil", "round", "trunc"])
 
 
-class Audit:
-    """Of one eager derivative. `survey` lists what the function can reach, as a test of whether an object is there."""
+class Provenance(Protocol):
+    def note_read(self) -> None: ...
 
-    def __init__(self, trace: Trace, survey: Callable[[], Callable[[object], bool]]) -> None:
-        self._trace, self._survey = trace, survey
-        self._read: tuple[Origin, Callable[[object], bool]] | None = None
+    def may_follow(self, source: object) -> bool:
+        """Whether a number or an array may have been computed from what has been read."""
+
+
+class Audit:
+    """Of one eager derivative."""
+
+    def __init__(self, trace: Trace, provenance: Provenance) -> None:
+        self._trace, self._provenance = trace, provenance
+        self._read: Origin | None = None
         self._suspects: dict[Value, Origin] = {}
 
     @contextmanager
@@ -48,10 +52,11 @@ class Audit:
             _open.reset(token)
 
     def note_read(self) -> None:
-        self._read = self._read or (current_origin(), self._survey())
+        self._read = self._read or current_origin()
+        self._provenance.note_read()
 
     def admitted(self, constant: Tensor, source: object) -> Tensor:
-        if self._read is None or not _is_new(source, self._read[1]):
+        if self._read is None or not dtypes.is_float(constant.dtype) or not self._provenance.may_follow(source):
             return constant
         suspect = self._trace.tensor(self._trace.value(constant))
         assert suspect._value is not None
@@ -63,9 +68,9 @@ class Audit:
         seen = set(pending)
         while pending:
             value = pending.pop()
-            if self._read and value in self._suspects:
+            if value in self._suspects:
                 raise TracingError(
-                    f"a tensor that is being differentiated was read as plain numbers {self._read[0]}, and what came\n"
+                    f"a tensor that is being differentiated was read as plain numbers {self._read}, and what came\n"
                     f"  from Python {self._suspects[value]} may be computed from them, without their derivative.\n"
                     "  Compute with plait's functions, or if a constant is meant, read plait.stop_gradient(x)."
                 )
@@ -101,21 +106,3 @@ def admitted(constant: Tensor, source: object, enclosing: Sequence[Trace]) -> Te
 
 def is_auditing() -> bool:
     return bool(_open.get())
-
-
-def _is_new(source: object, was_there: Callable[[object], bool]) -> bool:
-    if isinstance(source, list | tuple):
-        return any(_is_new(item, was_there) for item in source)
-    is_float = isinstance(source, float) or (hasattr(source, "dtype") and dtypes.kind(source.dtype) not in "biu")
-    return is_float and not was_there(source) and not _is_literal(source)
-
-
-def _is_literal(number: object) -> bool:
-    """Whether it is written in the code of a function that is running."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        for constant in frame.f_code.co_consts:
-            if number is constant or (isinstance(constant, tuple) and any(number is item for item in constant)):
-                return True
-        frame = frame.f_back
-    return False

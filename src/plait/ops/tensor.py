@@ -133,7 +133,7 @@ class Tensor(Operand):
         self.__class__, self.__dict__ = type(other), dict(vars(other))
 
     def __bool__(self) -> bool:
-        return bool(self._only_element())
+        return self._number.is_true() if self._number else bool(self._only_element())
 
     def __index__(self) -> int:
         if dtypes.is_float(self.dtype):
@@ -141,6 +141,9 @@ class Tensor(Operand):
         return int(self._only_element())
 
     def __repr__(self) -> str:
+        if self._number and self._number.tape.trace:
+            # A program may go by the text of a number, so `jit` has to trace again with the number itself.
+            return repr(self._only_element())
         if not self._has_elements:
             return f"Tensor(traced {self.type})"
         return f"Tensor({np.array2string(self.compute(), separator=', ', prefix='Tensor(')}, dtype={self.dtype})"

@@ -9,18 +9,23 @@ list that it reads, cannot be repeated without Python, and that trace serves one
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
+from operator import is_
 from typing import Any, NamedTuple
 
 import optree
 
 from plait.api.capture.reach import ABSENT, DEFAULTED, Found, Place
-from plait.api.capture.snapshots import Draws, Snapshot, is_dead, is_same
+from plait.api.capture.snapshots import Draws, Snapshot, is_dead, is_same, refill
+from plait.ir.locks import fork_safe_lock
 from plait.ops import Tensor
 from plait.ops.sources import asarray, with_number
 from plait.ops.tracing import Trace
 from plait.state.variable import advance_epoch
 
 _MOST_ENVIRONMENTS = 16
+#: Held while lifted places hold tracers, which a call on another thread must not take for the state.
+_substituting = fork_safe_lock()
 
 
 class Environments:
@@ -32,14 +37,16 @@ class Environments:
 
     def current(self, key: Hashable, objects: Sequence[Any]) -> tuple[Snapshot, list[Any]]:
         """The snapshot, and what its lifted places hold. `key` stands for the objects."""
-        snapshot = self._latest.get(key)
-        if snapshot is None:
-            if len(self._latest) >= _MOST_ENVIRONMENTS:
+        if (snapshot := self._latest.get(key)) and snapshot.is_current():
+            values = _held(snapshot)
+            if not values or all(map(_is_data, values)):
+                return snapshot, values
+        with _substituting:
+            if snapshot is None and len(self._latest) >= _MOST_ENVIRONMENTS:
                 self._latest.clear()
-            snapshot = self._latest[key] = Snapshot([self._function, *objects])
-        elif not snapshot.is_current() or (snapshot.lifted and not all(map(_is_data, _held(snapshot)))):
-            snapshot = self._latest[key] = _with_changes_lifted(snapshot)
-        return snapshot, _held(snapshot)
+            snapshot = _with_changes_lifted(snapshot) if snapshot else Snapshot([self._function, *objects])
+            self._latest[key] = snapshot
+            return snapshot, _held(snapshot)
 
 
 def _held(snapshot: Snapshot) -> list[Any]:
@@ -61,6 +68,9 @@ def _is_data(value: Any, *, numbers: bool = True, trace: Trace | None = None) ->
     """Whether it is made of tensors, which may be those of `trace`, and Python's numbers."""
     if type(value) is tuple:
         return all(_is_data(item, numbers=numbers, trace=trace) for item in value)
+    if type(value) in (list, dict):
+        items = value.values() if type(value) is dict else value
+        return bool(value) and all(_is_data(item, numbers=False, trace=trace) for item in items)
     if isinstance(value, Tensor):
         return not is_dead(value) or (trace is not None and value._trace is trace)
     return value is None or (numbers and (type(value) is float or (type(value) is int and value.bit_length() < 64)))
@@ -73,6 +83,8 @@ class _Assignment(NamedTuple):
     structure: optree.PyTreeSpec
     #: Each is a constant, or the class of what is made of the next output.
     leaves: list[Any]
+    #: Whether it is the container in the place that changes.
+    is_in_place: bool
 
 
 class Effects:
@@ -87,20 +99,31 @@ class Effects:
         self.outputs: list[Tensor] = []
         #: What has changed in a way that only Python can repeat.
         self.unrepeatable: str | None = None
+        #: If that is a generator or an iterator, no `undo` takes it back.
+        self.drawn: str | None = None
 
-    def call(self, function: Callable[[], Any]) -> Any:
+    def call(self, function: Callable[[], Any], *, is_last_attempt: bool) -> Any:
+        with _substituting if self._lifted else nullcontext():
+            return self._call(function, is_last_attempt)
+
+    def _call(self, function: Callable[[], Any], is_last_attempt: bool) -> Any:
         self._held, draws = _held(self._before), Draws(self._before)
+        self._given = {key: optree.tree_leaves(value) for key, (_, value) in self._lifted.items()}
         for place, value in self._lifted.values():
             place.set(value)
         try:
             result = function()
         except BaseException:
             self._after = self._before.retaken()
-            self.undo()
+            # As in Python, what was done before the exception stays done, if it can.
+            if not is_last_attempt or leaked(self._after.found, self._trace):
+                self.undo()
             raise
-        self._after = self._before.retaken() if self._lifted or not self._before.is_current() else self._before
+        is_untouched = not self._lifted and self._before.is_current()
+        self._after = self._before if is_untouched else self._before.retaken(self._lifted.keys())
         changed = [found for key, found in self._after.places.items() if self._has_changed(key, found)]
-        self.unrepeatable = draws.drawn() or self._unrepeatable(changed)
+        self.drawn = draws.drawn()
+        self.unrepeatable = self.drawn or self._unrepeatable(changed)
         if self.unrepeatable:
             self._keep()
         else:
@@ -116,7 +139,9 @@ class Effects:
 
     def _has_changed(self, key: Hashable, found: Found) -> bool:
         if key in self._lifted:
-            return found.value is not self._lifted[key][1]
+            leaves, given = optree.tree_leaves(found.value), self._given[key]
+            is_kept = len(leaves) == len(given) and all(map(is_, leaves, given))
+            return found.value is not self._lifted[key][1] or not is_kept
         old = self._before.places[key].value if key in self._before.places else ABSENT
         is_junk = is_dead(old) and is_dead(found.value) and found.value._trace is not self._trace
         return not (is_junk or is_same(old, found.value))
@@ -127,7 +152,7 @@ class Effects:
             assert found.place is not None
             is_appended = not isinstance(found.place.holder, dict) and found.place.identity not in self._before.places
             is_plain = _is_data(found.value, trace=self._trace) or isinstance(found.value, str | bool)
-            if id(found.place.holder) not in holders or is_appended or not is_plain:
+            if id(found.place.holder) not in holders or is_appended or not (is_plain and found.is_assigned):
                 return found.name
         if removed := self._before.places.keys() - self._after.places.keys():
             return self._before.places[removed.pop()].name
@@ -141,10 +166,12 @@ class Effects:
                 self.outputs.append(with_number(leaf, None))
                 leaves[i] = float if leaf._weak else Tensor
         holder = next(i for i, x in enumerate(self._before.holders) if x is found.place.holder)
-        return _Assignment(holder, found.place.key, structure, leaves)
+        _, given = self._lifted.get(found.place.identity, (None, ABSENT))
+        return _Assignment(holder, found.place.key, structure, leaves, found.value is given)
 
     def _keep(self) -> None:
         """The changes stay made, and the tracers that they have left behind get their elements after the run."""
+        self._after = self._before.retaken() if self._lifted else self._after
         self._kept = leaked(self._after.found, self._trace)
         self.outputs = [with_number(x, None) for x in self._kept]
 
@@ -154,9 +181,13 @@ class Effects:
 
         def assign(snapshot: Snapshot, outputs: Sequence[Tensor]) -> None:
             each = iter(outputs)
-            for holder, key, structure, leaves in assignments:
+            for holder, key, structure, leaves, is_in_place in assignments:
                 filled = [next(each) if x is Tensor else next(each).item() if x is float else x for x in leaves]
-                Place(snapshot.holders[holder], key, "").set(structure.unflatten(filled))
+                place, value = Place(snapshot.holders[holder], key, ""), structure.unflatten(filled)
+                if is_in_place:
+                    refill(place.getter()(), value)
+                else:
+                    place.set(value)
                 if key in DEFAULTED:
                     advance_epoch()
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from plait.api.capture.bytecode import Use
 from plait.api.capture.fingerprints import fingerprint
+from plait.api.capture.reach import ABSENT
 from plait.api.capture.snapshots import Draws, Snapshot, is_dead, is_same
 from plait.api.trees import Tree
 from plait.errors import TracingError
@@ -26,14 +28,13 @@ def traced_once(operation: str, function: Callable[..., Any], *, may_not_run: bo
         )
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        before = Snapshot([function, args, kwargs])
+        before = Snapshot([function, args, kwargs], least=Use.STORED if may_not_run else Use.MEASURED)
         draws = Draws(before)
         result = function(*args, **kwargs)
         if source := draws.drawn():
             raise refusal(source)
-        if before.is_current():
+        if before.is_current() or (after := before.retaken()) == before:
             return result
-        after = before.retaken()
         before.restore(after)
         overwritten = _overwritten(before, after)
         if (may_not_run and overwritten) or not _settles(before, lambda: function(*args, **kwargs)):
@@ -48,7 +49,13 @@ def _overwritten(before: Snapshot, after: Snapshot) -> str | None:
     """The name of a place whose value has been replaced by one that can be read outside the trace."""
     for key, old in before.places.items():
         new = after.places.get(key)
-        if new and old.value is not None and new.value is not old.value and not is_dead(new.value):
+        if (
+            new
+            and old.value is not None
+            and old.value is not ABSENT
+            and new.value is not old.value
+            and not is_dead(new.value)
+        ):
             return old.name
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import random
 import sys
 from collections import deque
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from plait.api.capture.bytecode import Use
-from plait.api.capture.reach import ABSENT, DEFAULTED, Found, Reach
+from plait.api.capture.reach import ABSENT, DEFAULTED, Found, Place, Reach, Vocabulary
 from plait.array.conversion import is_frozen
 from plait.ir.dtypes import Array
 from plait.ops import Tensor
@@ -45,10 +46,14 @@ class Snapshot:
     """
 
     def __init__(
-        self, roots: Sequence[Any], lifted: Set[Hashable] = frozenset(), attributes: dict[str, Use] | None = None
+        self,
+        roots: Sequence[Any],
+        lifted: Set[Hashable] = frozenset(),
+        vocabulary: Vocabulary | None = None,
+        least: Use = Use.NONE,
     ) -> None:
-        self._roots, self._attributes = roots, {} if attributes is None else attributes
-        reach = Reach(roots, self._attributes, lifted)
+        self._roots, self._vocabulary, self._least = roots, vocabulary or Vocabulary(), least
+        reach = Reach(roots, self._vocabulary, lifted, least)
         self.asks_types, self.sources = reach.asks_types, reach.sources
         self.found = reach.found
         self.places = {found.place.identity: found for found in reach.found if found.place}
@@ -75,7 +80,7 @@ class Snapshot:
         self._measured = [*self._views, *partly, *reach.measured]
         self._lengths = list(map(len, self._measured))
         singles = [x.place for key, x in self.places.items() if x.place and key not in lifted]
-        self._getters = [place.getter() for place in singles if id(place.holder) not in whole]
+        self._getters = [_steady(place) for place in singles if id(place.holder) not in whole]
         self._values = list(map(call, self._getters))
         #: Whether nothing can change, so that no call need look.
         self.is_constant = not (self._measured or self._getters or self.arrays or self.lifted)
@@ -91,7 +96,7 @@ class Snapshot:
         return all(map(is_, map(call, self._getters), self._values))
 
     def retaken(self, lifted: Set[Hashable] = frozenset()) -> Snapshot:
-        return Snapshot(self._roots, lifted, self._attributes)
+        return Snapshot(self._roots, lifted, self._vocabulary, self._least)
 
     def membership(self) -> Callable[[object], bool]:
         """A test of whether an object is one that was reached, and holds what it did."""
@@ -103,11 +108,10 @@ class Snapshot:
         """Undoes what has happened between this snapshot and a later one."""
         for container, before in self._containers:
             if len(container) != len(before) or not all(map(is_, container, before)):
-                container.clear()
-                (container.update if isinstance(container, dict | set) else container.extend)(before)
+                refill(container, before)
         holders = set(map(id, self.holders))
         added = (found.place for key, found in later.places.items() if key not in self.places)
-        earlier = [(found.place, found.value) for found in self.places.values()]
+        earlier = [(found.place, found.value) for found in self.places.values() if found.is_assigned]
         for place, value in [*earlier, *((place, ABSENT) for place in added if place and id(place.holder) in holders)]:
             assert place is not None
             if (now := place.getter()()) is not value and not (now is ABSENT and place.key in DEFAULTED):
@@ -134,6 +138,17 @@ class Snapshot:
         return self._hash
 
 
+def refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(contents)
+
+
+def _steady(place: Place) -> Callable[[], Any]:
+    """A getter that gives the same object until the place changes. `os.environ` decodes a new string each time."""
+    get = place.getter()
+    return (lambda: sys.intern(x) if isinstance(x := get(), str) else x) if place.holder is os.environ else get
+
+
 class _Contents:
     """The elements of an array that can be written to."""
 
@@ -155,7 +170,7 @@ class _Contents:
 def _described(reached: Sequence[Found], lifted: Set[Hashable]) -> Iterator[tuple[object, ...]]:
     # The contents of a container or an array are listed once, so it matters which of them each place holds.
     order: dict[int, int] = {}
-    for name, value, place, _ in reached:
+    for name, value, place, *_ in reached:
         if place and place.identity in lifted:
             yield (name,)
         elif isinstance(value, list | dict | set | deque | np.ndarray):
@@ -200,8 +215,7 @@ class Draws:
     """Notices that Python's or NumPy's random generators are drawn on, or an iterator is."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        shared = [("random", random), ("numpy.random", sys.modules.get("numpy.random"))]
-        self._before = [(name, source, _state_of(source)) for name, source in (*shared, *snapshot.sources) if source]
+        self._before = [(name, source, _state_of(source)) for name, source in snapshot.sources]
 
     def drawn(self) -> str | None:
         """The name of one that has been. Nothing tells whether an iterator has."""

@@ -81,7 +81,7 @@ def from_dlpack(x: Any, device: Device) -> DeviceArray:
 
 def _capsule_from(x: Any) -> Any:
     try:
-        return x.__dlpack__(stream=_LEGACY_STREAM, max_version=(1, 0))
+        return x.__dlpack__(stream=_LEGACY_STREAM, max_version=(1, 0), copy=False)
     except TypeError:  # That is how a producer from before version 1.0 answers.
         return x.__dlpack__(stream=_LEGACY_STREAM)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-import plait.random as random
+import plait
 from plait import ops
 from plait.formats.onnx.source import SourceGraph, SourceNode
 from plait.ops import Tensor
@@ -37,20 +37,20 @@ _body: ContextVar[_Body | None] = ContextVar("body", default=None)
 def key_for(seed: float | None) -> Tensor:
     """The key of the node that is being built."""
     if seed is not None:
-        return _for_iteration(random.key(np.float64(seed).view(np.int64)))
+        return _for_iteration(plait.random.key(np.float64(seed).view(np.int64)))
     body = _body.get()
-    return random.key(ops.entropy()) if body is None else key_from(body.entropy)
+    return plait.random.key(ops.entropy()) if body is None else key_from(body.entropy)
 
 
 def key_from(entropy: Tensor) -> Tensor:
     """The same, from an integer that other nodes draw on too. Their names tell them apart."""
     node = blake2b(ascii(current_origin()).encode(), digest_size=8).digest()
-    return _for_iteration(random.fold_in(random.key(entropy), np.frombuffer(node, np.int64).reshape(())))
+    return _for_iteration(plait.random.fold_in(plait.random.key(entropy), np.frombuffer(node, np.int64).reshape(())))
 
 
 def _for_iteration(key: Tensor) -> Tensor:
     body = _body.get()
-    return reduce(random.fold_in, body.iterations if body else (), key)
+    return reduce(plait.random.fold_in, body.iterations if body else (), key)
 
 
 def draws(graph: SourceGraph) -> bool:

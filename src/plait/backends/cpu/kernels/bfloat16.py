@@ -1,8 +1,8 @@
 """Contractions that round their operands to bfloat16, and sum in float32.
 
 The second operand comes packed, two steps of the depth to a word. The first stays float32 in memory, wherever it lies:
-the rows of a tile are rounded into a copy on the stack, which then serves a whole group of panels. So no tensor is stored
-twice, and fusion is the same as in float32.
+the rows of a tile are rounded into a copy on the stack, which then serves a whole group of panels. So no tensor is
+stored twice, and fusion is the same as in float32.
 """
 
 from collections.abc import Callable, Sequence
