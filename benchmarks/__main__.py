@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import BenchmarkError
+from benchmarks.accuracy import TOLERANCES
 from benchmarks.arguments import make_parser, positive
 from benchmarks.cases import RACES
 from benchmarks.chart import chart
@@ -19,6 +20,7 @@ from benchmarks.report import race_report
 def main() -> None:
     parser = make_parser("benchmarks", __doc__, RACES)
     parser.add_argument("--rounds", type=positive, default=3, metavar="N", help="default: %(default)s")
+    parser.add_argument("--precision", choices=TOLERANCES, default="float32", help="bfloat16 races OpenVINO's default")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw the speeds")
     options = parser.parse_args()
 
@@ -29,8 +31,8 @@ def main() -> None:
     results = {}
     for name in options.names:
         print(f"Timing {name}", file=sys.stderr)
-        results[name] = run_race(RACES[name], options.threads, options.rounds)
-    print(race_report(results, options.threads, options.rounds))
+        results[name] = run_race(RACES[name], options.threads, options.rounds, options.precision)
+    print(race_report(results, options.threads, options.rounds, options.precision))
     if options.chart:
         options.chart.write_text(chart(results, options.threads))
     if failed := [name for name, result in results.items() if not was_timed(result["plait"])]:

@@ -7,6 +7,8 @@ import numpy as np
 from benchmarks.engines import Outputs
 
 TOLERANCE, COSINE_TOLERANCE = 1e-4, 1e-2
+#: What rounding to bfloat16 costs depends on the model, so the report sets each engine's error beside the other's.
+TOLERANCES = {"float32": TOLERANCE, "bfloat16": 1.0}
 
 
 def cosine_error(outputs: Outputs, expected: Outputs) -> float:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.inputs import Inputs, noise, pages, phonemes, tokens, voice
-from benchmarks.sources import HubFile, Source, TorchExport, WheelFile
+from benchmarks.inputs import Inputs, noise, pages, phonemes, tokens, voice, words
+from benchmarks.sources import HubFile, RandomExport, Source, TorchExport, WheelFile
 
 MINILM = HubFile("minilm", "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 RESNET50 = TorchExport("resnet50", "microsoft/resnet-50", "ResNetForImageClassification", (1, 3, 224, 224), "logits")
@@ -52,8 +52,40 @@ RACES = {
     "silero-8": Race(SILERO, voice, (8, 576, 16000)),
     "ocr-det-3x224x352": Race(OCR_DETECTOR, pages, (3, 224, 352)),
 }
-#: The rows that one figure sums up. The rest are further models, batches and odd sizes.
-HEADLINE = list(RACES)[:8]
+
+
+def _of_random_weights(*sources: RandomExport) -> dict[str, Race]:
+    return {x.name: Race(x, words if x.takes == "words" else noise, x.input_shape) for x in sources}
+
+
+_IMAGE = (1, 3, 224, 224)
+WIDER = _of_random_weights(
+    RandomExport("vit", "ViTModel", _IMAGE),
+    RandomExport("mobilenet-v2", "MobileNetV2Model", _IMAGE, "torchscript"),
+    RandomExport("poolformer", "PoolFormerModel", _IMAGE),
+    RandomExport("pvt", "PvtModel", _IMAGE, "torchscript"),
+    RandomExport("focalnet", "FocalNetModel", _IMAGE),
+    RandomExport("regnet", "RegNetModel", _IMAGE, "torchscript"),
+    RandomExport("mobilevit", "MobileViTModel", (1, 3, 256, 256)),
+    RandomExport("roberta", "RobertaModel", (1, 64), "torchscript", "words"),
+    RandomExport("deeplab-v3", "MobileViTForSemanticSegmentation", (1, 3, 512, 512), "torchscript"),
+    RandomExport("wav2vec2", "Wav2Vec2Model", (1, 32000)),
+)
+#: Never profile these, nor tune for them: they tell whether a gain is general.
+HELD_OUT = _of_random_weights(
+    RandomExport("swin", "SwinModel", _IMAGE, "torchscript"),
+    RandomExport("convnext", "ConvNextModel", _IMAGE, "torchscript"),
+    RandomExport("segformer", "SegformerForSemanticSegmentation", (1, 3, 512, 512)),
+    RandomExport("levit", "LevitModel", _IMAGE, "torchscript"),
+    RandomExport("electra", "ElectraModel", (1, 128), "torchscript", "words"),
+)
+RACES |= WIDER | HELD_OUT
+#: The rows that each figure sums up, one for each model. The rest are batches, odd sizes and integers.
+GROUPS = {
+    "trained models": ["minilm-128", "resnet50", "whisper-enc", "silero", "ocr-det", "piper", "ocr-rec", "ocr-cls"],
+    "the wider set": list(WIDER),
+    "the held-out set": list(HELD_OUT),
+}
 
 SWEEPS = {
     "minilm": Sweep(MINILM, tokens, [(1, 16), (1, 1), (1, 128), (3, 7), (8, 33), (2, 512)]),

@@ -15,15 +15,15 @@ Outputs = list[NDArray[Any]]
 Runner = Callable[[Inputs], Outputs]
 
 
-def load_plait(path: Path, threads: int) -> Runner:
+def load_plait(path: Path, threads: int, precision: str = "float32") -> Runner:
     import plait
 
-    compiled = plait.load(path).compile(threads=threads)
+    compiled = plait.load(path).compile(threads=threads, precision=precision)
     return lambda inputs: list(compiled.run(inputs).values())
 
 
-def load_onnxruntime(path: Path, threads: int, *, exact: bool = False) -> Runner:
-    """Without `exact`, its products of bytes saturate on a processor that lacks VNNI."""
+def load_onnxruntime(path: Path, threads: int, precision: str = "float32", *, exact: bool = False) -> Runner:
+    """On x86 it has only float32. Without `exact`, its products of bytes saturate on a processor that lacks VNNI."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
@@ -35,13 +35,15 @@ def load_onnxruntime(path: Path, threads: int, *, exact: bool = False) -> Runner
     return lambda inputs: session.run(None, inputs)
 
 
-def load_openvino(path: Path, threads: int) -> Runner:
+def load_openvino(path: Path, threads: int, precision: str = "float32") -> Runner:
     # Makes importing it fail even where it is installed. OpenVINO then uses a stub.
     sys.modules["openvino_telemetry"] = None
     import openvino
 
     # Left alone, it computes in 16 bits on a CPU that can.
-    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    options = {"INFERENCE_NUM_THREADS": threads} | (
+        {"INFERENCE_PRECISION_HINT": "f32"} if precision == "float32" else {}
+    )
     request = openvino.Core().compile_model(path, "CPU", options).create_infer_request()
     return lambda inputs: list(request.infer(inputs, share_inputs=True).values())
 

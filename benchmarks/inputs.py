@@ -15,6 +15,10 @@ def noise(*shape: int) -> Inputs:
     return {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
 
 
+def words(*shape: int) -> Inputs:
+    return {"x": np.random.default_rng(0).integers(3, 1000, shape)}
+
+
 def tokens(batch: int, length: int) -> Inputs:
     """Random words. As in a real batch, the rows after the first end in padding."""
     generator = np.random.default_rng(0)

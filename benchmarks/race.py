@@ -18,7 +18,7 @@ from benchmarks.worker import EXPECTED_FILE, INPUTS_FILE, MEASUREMENT_FILE, Meas
 Results = dict[str, Measurement | None]
 
 
-def run_race(race: Race, threads: int, rounds: int) -> Results:
+def run_race(race: Race, threads: int, rounds: int, precision: str) -> Results:
     model = race.source.path()
     inputs = race.make_inputs(*race.arguments)
     history: dict[str, list[Measurement | None]] = {engine: [] for engine in ENGINES}
@@ -30,7 +30,7 @@ def run_race(race: Race, threads: int, rounds: int) -> Results:
         for _ in range(rounds):
             for engine, measurements in history.items():
                 if all(map(was_timed, measurements)):
-                    measurements.append(_measure(engine, model, threads, folder, race.quantized))
+                    measurements.append(_measure(engine, model, threads, folder, race.quantized, precision))
     return {engine: _best(measurements) for engine, measurements in history.items()}
 
 
@@ -38,8 +38,10 @@ def was_timed(measurement: Measurement | None) -> bool:
     return measurement is not None and measurement.median_seconds is not None
 
 
-def _measure(engine: str, model: Path, threads: int, folder: Path, quantized: bool) -> Measurement | None:
-    arguments = map(str, [engine, model, threads, folder, time.monotonic(), quantized])
+def _measure(
+    engine: str, model: Path, threads: int, folder: Path, quantized: bool, precision: str
+) -> Measurement | None:
+    arguments = map(str, [engine, model, threads, folder, time.monotonic(), quantized, precision])
     command = [sys.executable, "-m", "benchmarks.worker", *arguments]
     environment = os.environ | {"PLAIT_CACHE_DIR": str(folder / "cache")}
     if status := subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, stdout=sys.stderr).returncode:

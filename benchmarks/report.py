@@ -8,7 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks.cases import HEADLINE
+from benchmarks.cases import GROUPS
 from benchmarks.engines import ENGINES
 from benchmarks.race import Results, was_timed
 from benchmarks.worker import Measurement
@@ -38,16 +38,16 @@ def speedups(races: Mapping[str, Results]) -> dict[str, float]:
     }
 
 
-def race_report(races: Mapping[str, Results], threads: int, rounds: int) -> str:
+def race_report(races: Mapping[str, Results], threads: int, rounds: int, precision: str) -> str:
     gains = speedups(races)
     speed = table(
-        ["model", *(f"{engine} ms" for engine in ENGINES), "speed-up", "plait error"],
+        ["model", *(f"{engine} ms" for engine in ENGINES), "speed-up", "plait error", "openvino error"],
         [
             [
                 name,
                 *(_median(results[engine]) for engine in ENGINES),
                 f"{gains[name]:.2f}" if name in gains else "-",
-                _cell(results["plait"], lambda m: f"{m.error:.1e}"),
+                *(_cell(results[engine], lambda m: f"{m.error:.1e}") for engine in ("plait", "openvino")),
             ]
             for name, results in races.items()
         ],
@@ -64,12 +64,13 @@ def race_report(races: Mapping[str, Results], threads: int, rounds: int) -> str:
             for name, results in races.items()
         ],
     )
-    if gains.keys() >= set(HEADLINE):
-        mean = geometric_mean(gains[name] for name in HEADLINE)
-        speed += f"\n\nThe geometric mean of the speed-up from {HEADLINE[0]} to {HEADLINE[-1]} is {mean:.2f}."
+    for title, names in GROUPS.items():
+        if gains.keys() >= set(names):
+            mean = geometric_mean(gains[name] for name in names)
+            speed += f"\n\nThe geometric mean of the speed-up over {title} is {mean:.2f}."
     versions = ", ".join(map(_with_version, ENGINES))
     return (
-        f"{_processor()}; threads: {threads}; rounds: {rounds}; {versions}.\n\n"
+        f"{_processor()}; {precision}; threads: {threads}; rounds: {rounds}; {versions}.\n\n"
         "Each engine's best median time. The speed-up is plait's over the faster peer. The error is the\n"
         "greatest difference from the reference engine, as a share of the output's largest value.\n\n"
         f"{speed}\n\nTime from a new process to the first result, and peak memory:\n\n{start}"

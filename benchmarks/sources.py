@@ -94,6 +94,23 @@ class TorchExport(Source):
         run_module(f"export {self.repository}", "benchmarks.export", *map(str, [target, *fields]))
 
 
+@dataclass(frozen=True)
+class RandomExport(Source):
+    """A network with random weights, through `torch.onnx.export`, with the input "x" and the output "y"."""
+
+    #: The name of its class in transformers.
+    architecture: str
+    input_shape: tuple[int, ...]
+    #: Or "torchscript", the older one.
+    exporter: str = "dynamo"
+    #: Or "words", of which it takes any number.
+    takes: str = "floats"
+
+    def write(self, target: Path) -> None:
+        fields = [target, self.architecture, self.exporter, self.takes, *self.input_shape]
+        run_module(f"export {self.architecture}", "benchmarks.architectures", *map(str, fields))
+
+
 def run_module(purpose: str, *arguments: str) -> None:
     # Standard output is kept for the table.
     command = [sys.executable, "-m", *arguments]

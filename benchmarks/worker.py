@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.accuracy import COSINE_TOLERANCE, TOLERANCE, cosine_error, relative_error
+from benchmarks.accuracy import COSINE_TOLERANCE, TOLERANCES, cosine_error, relative_error
 from benchmarks.engines import ENGINES
 from benchmarks.timing import times
 
@@ -33,13 +33,15 @@ class Measurement(NamedTuple):
     peak_bytes: int
 
 
-def measure(engine: str, model: Path, threads: int, folder: Path, started: float, quantized: bool) -> Measurement:
+def measure(
+    engine: str, model: Path, threads: int, folder: Path, started: float, quantized: bool, precision: str
+) -> Measurement:
     """`started` is the time, on the system's monotonic clock, just before this process was made."""
     inputs = dict(np.load(folder / INPUTS_FILE))
-    run = ENGINES[engine](model, threads)
+    run = ENGINES[engine](model, threads, precision)
     outputs = run(inputs)
     first_result = time.monotonic() - started
-    compare, tolerance = (cosine_error, COSINE_TOLERANCE) if quantized else (relative_error, TOLERANCE)
+    compare, tolerance = (cosine_error, COSINE_TOLERANCE) if quantized else (relative_error, TOLERANCES[precision])
     error = compare(outputs, list(np.load(folder / EXPECTED_FILE).values()))
     median = None
     if error <= tolerance:
@@ -57,6 +59,8 @@ def peak_bytes() -> int:
 
 
 if __name__ == "__main__":
-    engine, model, threads, folder, started, quantized = sys.argv[1:]
-    measurement = measure(engine, Path(model), int(threads), Path(folder), float(started), quantized == "True")
+    engine, model, threads, folder, started, quantized, precision = sys.argv[1:]
+    measurement = measure(
+        engine, Path(model), int(threads), Path(folder), float(started), quantized == "True", precision
+    )
     Path(folder, MEASUREMENT_FILE).write_text(json.dumps(measurement))

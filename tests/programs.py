@@ -278,7 +278,9 @@ def _check_slope(code, calls, row, gradient, scale):
 
     found, wanted = gradient @ direction, difference(STEP)
     tolerance = 1e-5 * (np.abs(gradient).sum() + abs(wanted)) + 1e-8 * (scale + 1)
-    if not abs(found - wanted) <= tolerance and not abs(difference(STEP / 8) - wanted) > tolerance / 4:
+    # A step that changes nothing may have been lost beside a huge number, which a longer one shows.
+    other = STEP / 8 if wanted else STEP * 1000
+    if not abs(found - wanted) <= tolerance and not abs(difference(other) - wanted) > tolerance / 4:
         raise AssertionError(f"the slope at {row} is {found}, not {wanted}")
 
 

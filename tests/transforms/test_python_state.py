@@ -469,3 +469,15 @@ def test_a_dict_of_tensors_that_is_replaced_is_compiled_twice(compilations):
 
     assert values(plait.jit(step)) == [1 / 2, 1 / 4, 1 / 8, 1 / 16]
     assert compilations() == 2
+
+
+def test_a_checkpoint_that_assigns_to_a_variable_runs_its_python_once(run):
+    state, total = SimpleNamespace(scale=1.0), plait.Variable(0.0)
+
+    def block(x):
+        state.scale *= 2
+        total.value += x.sum()
+        return (x * state.scale).sum()
+
+    assert values(run(plait.grad(plait.checkpoint(block)))) == [2, 4, 8, 16]
+    assert float(total) == 8

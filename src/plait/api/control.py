@@ -181,14 +181,18 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
         args, kwargs = with_tensors((args, kwargs))
         if current_trace() is None:
             return function(*args, **kwargs)
-        state, results = _Threaded(), list[Tree]()
+        written, results = list[Variable](), list[Tree]()
 
         def body() -> Sequence[Tensor]:
-            values, tree = state.call(lambda: Tree(function(*args, **kwargs)))
-            results[:] = [tree]
-            return [*values, *tree.tensors]
+            # Nothing is carried in, so one trace is enough, and Python state changes once.
+            with Scope() as scope:
+                results.append(Tree(function(*args, **kwargs)))
+            written.extend(variable for variable in scope.written if variable not in scope.made)
+            return [*(scope.written[variable] for variable in written), *results[0].tensors]
 
-        outputs = state.build(lambda: ops.checkpoint(body))
-        return results[0].holding(outputs)
+        outputs = ops.checkpoint(body)
+        for variable, value in zip(written, outputs, strict=False):
+            variable._store(value)
+        return results[0].holding(outputs[len(written) :])
 
     return wrapper
