@@ -269,7 +269,7 @@ def check_seed(seed):
 
 
 def _check_slope(code, calls, row, gradient, scale):
-    """Along one direction. Where two steps disagree, the function is too rough there to judge by."""
+    """Along one direction. Where two steps disagree, or rounding swallows one, there is nothing to judge by."""
     direction = np.array([0.6, -0.3, 0.74])
 
     def difference(step):
@@ -278,9 +278,8 @@ def _check_slope(code, calls, row, gradient, scale):
 
     found, wanted = gradient @ direction, difference(STEP)
     tolerance = 1e-5 * (np.abs(gradient).sum() + abs(wanted)) + 1e-8 * (scale + 1)
-    # A step that changes nothing may have been lost beside a huge number, which a longer one shows.
-    other = STEP / 8 if wanted else STEP * 1000
-    if not abs(found - wanted) <= tolerance and not abs(difference(other) - wanted) > tolerance / 4:
+    is_step_lost = wanted == 0 and np.spacing(scale) > STEP
+    if not (abs(found - wanted) <= tolerance or is_step_lost or abs(difference(STEP / 8) - wanted) > tolerance / 4):
         raise AssertionError(f"the slope at {row} is {found}, not {wanted}")
 
 

@@ -14,6 +14,7 @@ from plait.backends.cpu.executable import CheckedExecutable
 from plait.backends.cpu.image import Options
 from plait.diagnostics import ASSEMBLY
 from plait.kernel.target import STANDARD, host
+from plait.lowering.fusion import FUSED
 from plait.lowering.packing import PACKING
 from plait.lowering.pipelines import PIPELINE
 from plait.ops.interpreter import interpret
@@ -50,9 +51,11 @@ PRODUCTS = {
     "batched, by rows": (lambda a, b: a @ b.mT, (2, 9, 35), (2, 19, 35)),
     "both transposed": (lambda a, b: a.mT @ b.mT, (40, 11), (23, 40)),
     "padded convolution": (convolution(1, 1, 1, 1), (2, 17, 6, 7), (20, 17, 3, 3)),
-    "first layer": (convolution(2, 1, 3, 3), (1, 3, 15, 18), (64, 3, 7, 7)),
+    "pairs of channels": (convolution(2, 1, 3, 3), (2, 34, 9, 8), (64, 34, 5, 5)),
+    "pairs, in groups": (convolution(1, 2, 2, 0, groups=2), (2, 64, 30), (36, 32, 5)),
+    "pairs, with a batch": (ops.matmul, (3, 5, 70), (70, 33)),
     "deep convolution": (convolution(2, 1, 1, 1), (1, 301, 6, 5), (64, 301, 3, 3)),
-    "dilated, in groups": (convolution(1, 2, 2, 0, groups=2), (2, 14, 30), (36, 7, 5)),
+    "dilated, in groups": (convolution(1, 2, 2, 0, groups=2), (2, 34, 30), (36, 17, 5)),
 }
 
 
@@ -74,6 +77,13 @@ def test_the_lowered_graph_means_the_same(name):
     graph = traced(function, arrays := normal(*shapes))
     lowered = lower(graph, {}, BFLOAT16, precision="bfloat16")
     assert_same(interpret(lowered, *arrays), interpret(graph, *map(rounded, arrays)), roundings=32)
+
+
+def test_rows_are_rounded_by_the_kernel_that_makes_them():
+    arrays = normal((40, 64), (64, 128), (128, 64))
+    graph = traced(lambda x, a, b: ops.tanh(x @ a) @ b, arrays)
+    lowered = lower(graph, dict(list(enumerate(arrays))[1:]), BFLOAT16, precision="bfloat16")
+    assert [node.result.type.dtype for node in lowered.nodes if node.op is FUSED] == [np.uint16, np.uint16, np.float32]
 
 
 @needs_instructions

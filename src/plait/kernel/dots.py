@@ -3,6 +3,7 @@
 import numpy as np
 
 from plait.ir.dtypes import Array
+from plait.kernel.conversion import to_bfloat16
 from plait.kernel.target import Target
 from plait.kernel.values import F32, I32, U16, Type, Value, joined, unify
 
@@ -87,6 +88,13 @@ def add_bfloat16_products(a: Value, b: Value, total: Value) -> Value:
     """`total` plus the two products in each lane. Subnormal operands and sums count as zeros."""
     words = (x.splat(total.lanes) for x in (a, b))
     return total.function.call_external(f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}", total.type, total, *words)
+
+
+def round_for_products(x: Value) -> Value:
+    """The bits of the nearest bfloat16. Subnormals may become zeros, as they will in the products."""
+    if x.lanes != 16 or not x.function.target.has_bfloat16_dots:
+        return to_bfloat16(x)
+    return x.function.call_external("llvm.x86.avx512bf16.cvtneps2bf16.512", U16.times(16), x)
 
 
 def round_to_pairs(x: Value) -> Value:

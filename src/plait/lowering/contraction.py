@@ -27,15 +27,17 @@ class Dot(Enum):
     PLAIN = "plain"
     #: A word of four unsigned bytes, which may have been widened to 16 bits each, by one of four signed bytes.
     INT8 = "int8"
-    #: Two float32 elements, rounded as they are read, by a word of two bfloat16.
+    #: A word of two bfloat16 by another, summed in float32.
     BFLOAT16 = "bfloat16"
+    #: The same, but the first are two float32 elements, which are rounded as they are read.
+    ROUNDING = "rounding"
 
 
 class Contract(Primitive):
     """[*batch, *rows, *depth] by packed [*batch, panel, *depth, lane] gives [*batch, *rows, columns].
 
     `batch` and `depth` count axes. A batch axis of the packed operand may have length 1, and is then shared.
-    In bfloat16 that operand has one axis of depth, which pairs the steps of all of the first's in order.
+    Under `ROUNDING` that operand has one axis of depth, which pairs the steps of all of the first's in order.
     """
 
     kinds = NUMBER
@@ -46,10 +48,11 @@ class Contract(Primitive):
     ) -> TensorType:
         self.check_kind(*([a, packed] if dot is Dot.PLAIN else [packed]))
         summed = a.shape[a.ndim - depth :]
-        if dot is Dot.BFLOAT16:
+        if dot is Dot.ROUNDING:
             summed = (sizes.ceil_divide(sizes.product(summed), 2),)
         assert summed == packed.shape[batch + 1 : -1]
-        return TensorType(packed.dtype if dot is Dot.INT8 else a.dtype, (*a.shape[: a.ndim - depth], columns))
+        dtype = packed.dtype if dot in (Dot.PLAIN, Dot.INT8) else dtypes.float32
+        return TensorType(dtype, (*a.shape[: a.ndim - depth], columns))
 
     def reference(self, a: Array, packed: Array, *, batch: int, depth: int, columns: int, dot: Dot) -> Array:
         b = np.moveaxis(packed, batch, -2)
@@ -58,6 +61,9 @@ class Contract(Primitive):
             a, b = _quarters(a, "u"), np.moveaxis(_quarters(b, "i"), -1, -2)
             depth += 1
         elif dot is Dot.BFLOAT16:
+            a, b = _halves(a), np.moveaxis(_halves(b), -1, -2)
+            depth += 1
+        elif dot is Dot.ROUNDING:
             steps = a.shape[a.ndim - depth :]
             halves = np.ascontiguousarray(b.mT).view(np.uint16)[..., : math.prod(steps)]
             a, b = _widened(_bfloat16_bits(a)), _widened(halves).mT.reshape(*b.shape[:-2], *steps, columns)
@@ -66,7 +72,7 @@ class Contract(Primitive):
         return np.asarray(product, a.dtype)
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
-        return (8 if attrs["dot"] is Dot.INT8 else 2) * operands[0].size * results[0].shape[-1]
+        return {Dot.INT8: 8, Dot.BFLOAT16: 4}.get(attrs["dot"], 2) * operands[0].size * results[0].shape[-1]
 
 
 class Words(Primitive):
@@ -108,6 +114,10 @@ def _quarters(words: Array, kind: str) -> Array:
     return np.ascontiguousarray(words[..., None]).view(f"{kind}{words.itemsize // 4}").astype(np.int32)
 
 
+def _halves(words: Array) -> Array:
+    return _widened(np.ascontiguousarray(words[..., None]).view(np.uint16))
+
+
 def words(x: Tensor, axis: int, each: int = 4) -> Tensor:
     """Small integers in groups along an axis, counted from the end, which is padded with zeros."""
     axis, count = x.ndim + axis, sizes.ceil_divide(x.shape[axis], each)
@@ -116,15 +126,17 @@ def words(x: Tensor, axis: int, each: int = 4) -> Tensor:
     return apply(WORDS, ops.moveaxis(grouped, axis + 1, -1))
 
 
-def _bfloat16_pairs(b: Tensor, batch: int) -> Tensor:
-    """[*batch, *depth, columns] as [*batch, words, columns]."""
-    b = ops.reshape(b, (*b.shape[:batch], sizes.product(b.shape[batch:-1]), b.shape[-1]))
-    if (turned := producer(b, TRANSPOSE)) and turned.attrs["order"][-2] == b.ndim - 1:
-        # The depth lies along memory, as that of attention's keys does, so pairs are words already.
-        return ops.permute_dims(words(BFLOAT16_BITS(turned.operands[0]), -1, 2), turned.attrs["order"])
-    count = sizes.ceil_divide(b.shape[-2], 2)
-    even = ops.pad(b, {batch: ops.Padding(0, 2 * count - b.shape[-2])})
-    low, high = (BFLOAT16_BITS(ops.cut(even, {batch: ops.Span(i, count, 2)})).astype(dtypes.int32) for i in (0, 1))
+def bfloat16_pairs(x: Tensor, axis: int) -> Tensor:
+    """Float32 elements as words of two bfloat16 along an axis, counted from the end, which is padded with zeros."""
+    axis, count = x.ndim + axis, sizes.ceil_divide(x.shape[axis], 2)
+    turned = producer(x, TRANSPOSE)
+    if turned and turned.attrs["order"][axis] == x.ndim - 1:
+        # The axis lies along memory, as the depth of attention's keys does, so pairs are words already.
+        return ops.permute_dims(bfloat16_pairs(turned.operands[0], -1), turned.attrs["order"])
+    if axis == x.ndim - 1:
+        return words(BFLOAT16_BITS(x), -1, 2)
+    even = ops.pad(x, {axis: ops.Padding(0, 2 * count - x.shape[axis])})
+    low, high = (BFLOAT16_BITS(ops.cut(even, {axis: ops.Span(i, count, 2)})).astype(dtypes.int32) for i in (0, 1))
     return low | (high << 16)
 
 
@@ -152,8 +164,8 @@ def contract(a: Tensor, b: Tensor, batch: int, panel_width: Size, dot: Dot = Dot
     Packing `b` is ordinary graph: it folds away if `b` is constant, and is one kernel otherwise.
     """
     depth, columns = b.ndim - batch - 1, b.shape[-1]
-    if dot is Dot.BFLOAT16:
-        b = _bfloat16_pairs(b, batch)
+    if dot is Dot.ROUNDING:
+        b = bfloat16_pairs(ops.reshape(b, (*b.shape[:batch], sizes.product(b.shape[batch:-1]), columns)), -2)
     panels = 1 if panel_width == columns else sizes.ceil_divide(columns, panel_width)
     padded = ops.pad(b, {b.ndim - 1: ops.Padding(0, panels * panel_width - columns)})
     packed = ops.moveaxis(ops.reshape(padded, (*b.shape[:-1], panels, panel_width)), -2, batch)

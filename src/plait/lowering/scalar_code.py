@@ -8,7 +8,7 @@ from plait import ops
 from plait.ir import dtypes
 from plait.ir.dtypes import DType
 from plait.ir.graph import Operator
-from plait.kernel import conversion, maths, values
+from plait.kernel import conversion, dots, maths, values
 from plait.kernel.function import Variable
 from plait.kernel.values import BOOL, U8, U16, Type, Value, intrinsic, select, unify
 from plait.lowering.contraction import BFLOAT16_BITS
@@ -121,5 +121,5 @@ CODE: dict[Operator, Callable[..., Value]] = {
     ops.bitwise_left_shift: lambda x, count: select(_shifts_within(count), x << count, 0),
     ops.bitwise_right_shift: _shift_right,
     WHERE: select,
-    BFLOAT16_BITS: conversion.to_bfloat16,
+    BFLOAT16_BITS: dots.round_for_products,
 }

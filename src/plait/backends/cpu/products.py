@@ -8,9 +8,10 @@ from plait.backends.cpu.bytes import as_bytes
 from plait.backends.cpu.tiles import choose_tile
 from plait.backends.cpu.winograd import square_side, winograd
 from plait.ir import dtypes, sizes
+from plait.ir.sizes import Size
 from plait.kernel.dots import must_widen
 from plait.kernel.target import Target
-from plait.lowering.contraction import Dot, contract, words
+from plait.lowering.contraction import Dot, bfloat16_pairs, contract, words
 from plait.lowering.products import as_sums, dense, depthwise, is_depthwise, row_count, shared
 from plait.ops import Slide, Tensor
 from plait.ops.convolution import windows_of
@@ -35,7 +36,7 @@ class Products:
             return self._contract(ops.widened(b.mT), ops.widened(a.mT), 0).mT.astype(a.dtype)
         b = shared(b)
         if not ((right := as_bytes(b, [-2], dtypes.int8)) and (left := as_bytes(a, [-1], dtypes.uint8))):
-            return self._contract(ops.widened(a), ops.widened(b), a.ndim - 2).astype(a.dtype)
+            return self._matmul_of_floats(ops.widened(a), ops.widened(b)).astype(a.dtype)
         weights = words(right.codes, -2)
         result = self._contract(self._row_words(left.codes, weights), weights, a.ndim - 2, dot=Dot.INT8)
         if left.offset is not None:
@@ -43,6 +44,19 @@ class Products:
         if right.offset is not None:
             result = result + ops.sum(left.codes.astype(a.dtype), -1, keepdims=True) * right.offset
         return result
+
+    def _matmul_of_floats(self, a: Tensor, b: Tensor) -> Tensor:
+        batch = a.ndim - 2
+        # A batch of products may be attention, whose rows are handed on in float32.
+        is_one = sizes.product(b.shape[:batch]) == 1 and not _is_thin(a, b, batch) and not producer(a, TRANSPOSE)
+        if is_one and self._rounds_ahead(a, a.shape[-1]):
+            return self._contract(bfloat16_pairs(a, -1), bfloat16_pairs(b, -2), batch, Dot.BFLOAT16)
+        return self._contract(a, b, batch)
+
+    def _rounds_ahead(self, x: Tensor, channels: Size) -> bool:
+        """Whether an operand is best rounded once, by the kernel that makes it, and not by each that reads it."""
+        has_pairs = channels % 2 == 0 and sizes.at_most(2 * _SHALLOW, channels)
+        return bool(self._rounds and x.dtype == dtypes.float32 and has_pairs)
 
     def _is_better_turned(self, a: Tensor, b: Tensor) -> bool:
         """Whether `(b.T @ a.T).T` moves far less data, as for a small batch and weights that change in every run."""
@@ -60,25 +74,28 @@ class Products:
             result = depthwise(ops.moveaxis(x, 1, -1), kernel, slides, groups)
         elif (exact := self._conv_of_bytes(x, kernel, slides, groups)) is not None:
             return exact
-        elif (
-            groups == 1
-            and self._use_winograd
-            and not (self._rounds and __import__("os").environ.get("NW"))
-            and (side := square_side(x, kernel, slides, self._target.lanes))
-        ):
+        elif side := self._winograd_side(x, kernel, slides, groups):
             result = winograd(x, kernel, slides, side, partial(self._contract, dot=Dot.PLAIN))
+        elif self._rounds_ahead(x, kernel.shape[1]) and kernel.shape[0] // groups != 1:
+            data, weights = bfloat16_pairs(ops.moveaxis(x, 1, -1), -1), bfloat16_pairs(kernel, 1 - kernel.ndim)
+            result = dense(data, weights, slides, groups, partial(self._contract, dot=Dot.BFLOAT16))
         else:
-            result = dense(ops.moveaxis(x, 1, -1), kernel, slides, groups, self._contract)
+            # So few channels are those of an image, which lie apart, and would be gathered to be rounded.
+            dot = Dot.PLAIN if sizes.at_most(kernel.shape[1], _SHALLOW - 1) else None
+            result = dense(ops.moveaxis(x, 1, -1), kernel, slides, groups, partial(self._contract, dot=dot))
         return ops.moveaxis(result, -1, 1).astype(call.operands[0].dtype)
 
+    def _winograd_side(self, x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int) -> int | None:
+        """Its transforms magnify errors, so it stays float32. Small squares then save no more than rounding does."""
+        side = square_side(x, kernel, slides, self._target.lanes) if groups == 1 and self._use_winograd else None
+        return None if self._rounds and side == 2 else side
+
     def _contract(self, a: Tensor, b: Tensor, batch: int, dot: Dot | None = None) -> Tensor:
-        # A single column would fill one lane of each vector, and a few rows would not repay packing in each run.
-        is_thin = b.shape[-1] == 1 or (sizes.at_most(row_count(a, b, batch), _FEW_ROWS) and ops.known(b) is None)
-        if is_thin and dot is not Dot.INT8:
+        if dot in (None, Dot.PLAIN) and _is_thin(a, b, batch):
             return as_sums(a, b, batch)
         if dot is None:
             is_shallow = sizes.at_most(sizes.product(b.shape[batch:-1]), _SHALLOW)
-            dot = Dot.BFLOAT16 if self._rounds and a.dtype == dtypes.float32 and not is_shallow else Dot.PLAIN
+            dot = Dot.ROUNDING if self._rounds and a.dtype == dtypes.float32 and not is_shallow else Dot.PLAIN
         return contract(a, b, batch, choose_tile(b.shape[-1], a.dtype, self._target, dot).columns, dot)
 
     def _row_words(self, codes: Tensor, weights: Tensor) -> Tensor:
@@ -114,3 +131,8 @@ class Products:
                 pooled = ops.reshape(ops.broadcast_to(ops.expand_dims(pooled, 2), shape), result.shape)
             result = result + pooled * ops.reshape(right.offset, (-1, *(1,) * len(slides)))
         return result
+
+
+def _is_thin(a: Tensor, b: Tensor, batch: int) -> bool:
+    """A single column would fill one lane of each vector, and a few rows would not repay packing in each run."""
+    return b.shape[-1] == 1 or bool(sizes.at_most(row_count(a, b, batch), _FEW_ROWS) and ops.known(b) is None)

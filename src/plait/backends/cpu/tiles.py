@@ -32,7 +32,8 @@ def tile_of_width(columns: int, dtype: DType, target: Target, dot: Dot = Dot.PLA
     """The tallest tile that leaves registers for one row of the panel and one broadcast element of `dtype`."""
     lanes = _lanes(dtype, target, dot)
     vectors = columns // lanes
-    if has_byte_dots(target) if dot is Dot.INT8 else target.has_multiply_add and dtype.kind == "f":
+    multiplies_floats = dtype.kind == "f" or dot is Dot.BFLOAT16
+    if has_byte_dots(target) if dot is Dot.INT8 else target.has_multiply_add and multiplies_floats:
         rows = _height(target.registers - vectors - 1, vectors)
         # Given the chance, LLVM loads the next step early. Only x86 with a wide tile has registers for that.
         roomy = target.is_x86 and (vectors > 1 or target.registers > 16)

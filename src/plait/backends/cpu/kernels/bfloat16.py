@@ -1,8 +1,7 @@
-"""Contractions that round their operands to bfloat16, and sum in float32.
+"""Contractions that round their rows to bfloat16 as they read them, where no earlier kernel can have done so.
 
-The second operand comes packed, two steps of the depth to a word. The first stays float32 in memory, wherever it lies:
-the rows of a tile are rounded into a copy on the stack, which then serves a whole group of panels. So no tensor is
-stored twice, and fusion is the same as in float32.
+That is so for the probabilities of attention, and for rows whose elements do not lie in pairs. The rows of a tile are
+rounded into a copy on the stack, which then serves a whole group of panels.
 """
 
 from collections.abc import Callable, Sequence
@@ -101,7 +100,9 @@ class RoundingContraction(Contraction):
             round_vector(split, function.lane_numbers(2 * lanes, I32) < arithmetic.value(stop - split).to(I32))
 
     def _microkernel(self, rows: int) -> Microkernel:
-        return Microkernel(I32, Dot.BFLOAT16, self._tile._replace(rows=rows), self._table_rows, (1,), ())
+        return Microkernel(
+            I32, Dot.BFLOAT16, self._tile._replace(rows=rows), self._table_rows, (1,), (), fetches_rows=False
+        )
 
 
 def contraction_of(
@@ -109,5 +110,5 @@ def contraction_of(
 ) -> Contraction:
     """The writer of a contraction in vector registers."""
     assert program.anchor is not None
-    kind = RoundingContraction if program.anchor.attrs["dot"] is Dot.BFLOAT16 else Contraction
+    kind = RoundingContraction if program.anchor.attrs["dot"] is Dot.ROUNDING else Contraction
     return kind(kernel, program, pack, handover)

@@ -39,6 +39,8 @@ class Microkernel(NamedTuple):
     table_rows: int
     strides: tuple[Size, ...]
     lengths: tuple[Size, ...]
+    #: False where the rows are a copy, which no others follow.
+    fetches_rows: bool = True
 
     @property
     def symbols(self) -> list[Symbol]:
@@ -86,7 +88,7 @@ class Microkernel(NamedTuple):
             next_rows = Variable(starts[-1].offset(length, size))
             for offsets in self._turns(arithmetic, [arithmetic.name(length), *self.lengths], self.strides):
                 here, fetched = panel.get(), ahead.get()
-                if self.strides == (1,) and rows <= _MOST_ROWS_FETCHED and self.dot is not Dot.BFLOAT16:
+                if self.strides == (1,) and rows <= _MOST_ROWS_FETCHED and self.fetches_rows:
                     for line in range(0, turn_bytes := len(offsets) * rows * size, CACHE_LINE):
                         memory.prefetch(next_rows.get().offset(line))
                     next_rows.set(next_rows.get().offset(turn_bytes))
