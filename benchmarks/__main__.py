@@ -23,6 +23,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=TOLERANCES, default="float32", help="bfloat16 races OpenVINO's default")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw the speeds")
     options = parser.parse_args()
+    options.names = [name for name in options.names if options.precision == "float32" or RACES[name].suits_bfloat16]
 
     for name in options.names:  # A missing model should stop the run before it has taken minutes.
         RACES[name].source.path()

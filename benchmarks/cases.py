@@ -27,6 +27,8 @@ class Race(NamedTuple):
     quantized: bool = False
     #: The engine whose outputs the others must match.
     reference: str = "onnxruntime"
+    #: False if rounding changes the length of its output, which then cannot be checked.
+    suits_bfloat16: bool = True
 
 
 class Sweep(NamedTuple):
@@ -45,7 +47,7 @@ RACES = {
     "silero": Race(SILERO, voice, (1, 576, 16000)),
     "ocr-det": Race(OCR_DETECTOR, pages, (1, 480, 640)),
     # Here onnxruntime is itself as far from a float64 run as the tolerance allows, and OpenVINO a quarter of that.
-    "piper": Race(PIPER, phonemes, (60,), reference="openvino"),
+    "piper": Race(PIPER, phonemes, (60,), reference="openvino", suits_bfloat16=False),
     "ocr-rec": Race(OCR_READER, pages, (1, 48, 320)),
     "ocr-cls": Race(OCR_TURNER, pages, (6, 48, 192)),
     "minilm-8x37": Race(MINILM, tokens, (8, 37)),

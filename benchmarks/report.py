@@ -8,7 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks.cases import GROUPS
+from benchmarks.cases import GROUPS, RACES
 from benchmarks.engines import ENGINES
 from benchmarks.race import Results, was_timed
 from benchmarks.worker import Measurement
@@ -64,7 +64,8 @@ def race_report(races: Mapping[str, Results], threads: int, rounds: int, precisi
             for name, results in races.items()
         ],
     )
-    for title, names in GROUPS.items():
+    for title, group in GROUPS.items():
+        names = [name for name in group if precision == "float32" or RACES[name].suits_bfloat16]
         if gains.keys() >= set(names):
             mean = geometric_mean(gains[name] for name in names)
             speed += f"\n\nThe geometric mean of the speed-up over {title} is {mean:.2f}."
