@@ -44,7 +44,8 @@ def race(model: plait.Model, library: Any, clock: Callable[..., float], feeds: I
 
     context, tables = ctypes.c_void_p(), [pointers(*(x.ctypes.data for x in side)) for side in (inputs, outputs)]
     assert library.silero_create(ctypes.byref(context), None) == 0
-    (executable,) = compiled._executables.values()
+    (dispatcher,) = compiled._dispatchers.values()
+    (executable,) = dispatcher.executables.values()
     arrays = (executable._idle[0].words, sizes, *inputs, *outputs)
     calls = [
         (library.silero_run, pointers(context.value, sizes.ctypes.data, *map(ctypes.addressof, tables))),

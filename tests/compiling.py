@@ -73,3 +73,7 @@ def check(function, *arrays, symbolic=False, exact=False, roundings=16, **option
     got = run_compiled(graph, arrays, **options)
     assert_same(got, interpret(graph, *arrays), exact=exact, roundings=roundings)
     return got
+
+
+def executables_of(compiled):
+    return [code for dispatcher in compiled._dispatchers.values() for code in dispatcher.executables.values()]

@@ -15,19 +15,19 @@ from pathlib import Path
 import pytest
 from compiling import assert_same, traced
 
-from plait.api.devices import device_named
 from plait.backends.cuda.building import build
 from plait.backends.cuda.executable import Executable
 from plait.kernel import jit
 from plait.kernel.target import gpu
 from plait.ops.interpreter import interpret
+from plait.runtime.program import backend_for
 
 DEVICE = os.environ.get("PLAIT_TEST_DEVICE", "cuda:simulated")
 IS_SIMULATED = DEVICE == "cuda:simulated"
 
 
 def device():
-    return device_named(DEVICE)._device
+    return backend_for(DEVICE).device
 
 
 def in_each_order(call):

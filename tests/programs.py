@@ -20,7 +20,7 @@ from unittest import mock
 import numpy as np
 
 import plait
-from plait.api.devices import Host
+from plait.backends.cpu.backend import Cpu
 from plait.ops.interpreter import interpret
 
 CALLS, WIDTH, STEP = 4, 3, 1e-6
@@ -286,7 +286,7 @@ def _check_slope(code, calls, row, gradient, scale):
 class _Interpreted:
     """Stands in for native code, of which the graph fuzzer takes care."""
 
-    def __init__(self, graph, constants, updates=()):
+    def __init__(self, graph, constants, updates, options):
         self._graph, self._constants = graph, constants
 
     def prepare(self, shapes):
@@ -302,7 +302,7 @@ class _Interpreted:
 
 
 def without_native_code():
-    return mock.patch.object(Host, "compiler", lambda *args, **kwargs: _Interpreted)
+    return mock.patch.object(Cpu, "compile", _Interpreted)
 
 
 def main():

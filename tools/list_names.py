@@ -20,11 +20,11 @@ PAGE, PINNED = ROOT / "docs" / "reference.md", ROOT / "tests" / "manual" / "publ
 MODULES = ["plait", *sorted(f"plait.{name}" for name in (*plait._SUBMODULES, "nn.init"))]
 #: Classes that users are given, but neither import nor make.
 RESULTS = [
-    "plait.api.compiled:CompiledModel",
-    "plait.api.quantization.models:TrainableModel",
-    "plait.api.quantization.report:Report",
-    "plait.api.quantization.report:LayerReport",
-    "plait.api.quantization.report:DecisionReport",
+    "plait.model.compiled:CompiledModel",
+    "plait.quantization.models:TrainableModel",
+    "plait.quantization.report:Report",
+    "plait.quantization.report:LayerReport",
+    "plait.quantization.report:DecisionReport",
     "plait.inspection.comparing:Comparison",
     "plait.inspection.inspecting:Inspection",
     "plait.inspection.profiling:Profile",

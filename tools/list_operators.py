@@ -14,11 +14,11 @@ import numpy as np
 import onnx
 
 import plait
-from plait.api.inputs import Container, Port, is_plain
 from plait.formats.onnx.converters import CONTEXT, Converter, table
 from plait.formats.onnx.export.assembly import Contents, assemble
 from plait.formats.onnx.schemas import NEWEST_OPSET
 from plait.formats.onnx.source import Metadata
+from plait.model.inputs import Container, Port, is_plain
 from plait.ops.callbacks import Callback
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"

@@ -4,9 +4,6 @@ import importlib as _importlib
 import os as _os
 import typing as _typing
 
-from plait.api.loading import load
-from plait.api.model import Model
-from plait.api.registration import register_operator
 from plait.errors import (
     ArgumentError,
     DeviceError,
@@ -22,6 +19,9 @@ from plait.errors import (
     UnsupportedError,
 )
 from plait.ir import dtypes as _dtypes
+from plait.model.loading import load
+from plait.model.model import Model
+from plait.model.registration import register_operator
 from plait.ops import Tensor
 from plait.ops.special import digamma, lgamma
 from plait.state.variable import Parameter, Variable
@@ -42,14 +42,14 @@ if _typing.TYPE_CHECKING:
         vjp,
     )  # fmt: skip
     from plait.api.detaching import stop_gradient
-    from plait.api.exporting import export
     from plait.api.extension import callback, custom_jvp, custom_vjp, elementwise
     from plait.api.jit import jit
-    from plait.api.quantization.quantize import quantize
-    from plait.api.streams.stream import Stream, stream
-    from plait.api.tracing import spec, trace
     from plait.api.vmap import vmap
     from plait.array import *  # noqa: F403
+    from plait.exporting import export
+    from plait.model.tracing import spec, trace
+    from plait.quantization.quantize import quantize
+    from plait.streaming.stream import Stream, stream
     from plait.training import fit
 
     bfloat16: _dtypes.DType
@@ -69,12 +69,12 @@ _LATE = {
     "api.control": "checkpoint cond scan while_loop",
     "api.derivatives": "grad hessian hvp jacfwd jacrev jvp linearize value_and_grad vjp",
     "api.detaching": "stop_gradient",
-    "api.exporting": "export",
+    "exporting": "export",
     "api.extension": "callback custom_jvp custom_vjp elementwise",
     "api.jit": "jit",
-    "api.quantization.quantize": "quantize",
-    "api.streams.stream": "Stream stream",
-    "api.tracing": "spec trace",
+    "quantization.quantize": "quantize",
+    "streaming.stream": "Stream stream",
+    "model.tracing": "spec trace",
     "api.vmap": "vmap",
     "training": "fit",
 }

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from plait.api.compiled import CompiledModel
-from plait.api.loading import load
 from plait.errors import ArgumentError, UnsupportedError
 from plait.formats.onnx import backend_support as _standard
 from plait.ir.graph import quoted
+from plait.model.compiled import CompiledModel
+from plait.model.loading import load
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -19,6 +19,8 @@ class CompileOptions:
     winograd: bool = True
     device: str = "cpu"
     checked: bool = False
+    #: Whether code for many rows may keep its own copy of narrow weights, in the order in which it decodes them.
+    repack: bool = True
 
     def __post_init__(self) -> None:
         threads, precision, device = self.threads, self.precision, self.device
@@ -28,3 +30,5 @@ class CompileOptions:
             raise ArgumentError(f'precision must be "float32" or "bfloat16", but got {precision!r}.')
         if not isinstance(device, str) or not re.fullmatch(r"cpu|cuda(:([0-9]+|simulated))?", device):
             raise ArgumentError(f'device must be "cpu", "cuda", "cuda:N" or "cuda:simulated", but got {device!r}.')
+        if threads is not None and device != "cpu":
+            raise ArgumentError(f"threads is for the CPU, but the device is {device}.")

@@ -17,10 +17,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import plait
 from plait import ops
-from plait.api import inputs, loading
 from plait.cache import entries, store
 from plait.ir import sizes
 from plait.ir.sizes import Symbol
+from plait.model import inputs, loading
 
 X = np.ones((3, 600), np.float32)
 

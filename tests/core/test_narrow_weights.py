@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from compiling import assert_same, check, traced
+from compiling import assert_same, check, executables_of, traced
 
 import plait
 from plait import ops
@@ -69,7 +69,7 @@ def test_a_model_with_free_rows_gets_code_for_a_single_one():
     for length, count in ((3, 1), (1, 2), (5, 2), (1, 2)):
         inputs = {"x": FLOATS[None, :length]}
         np.testing.assert_allclose(fast.run(inputs)["output"], model.interpret(inputs)["output"], atol=1e-4)
-        assert len(fast._executables) == count
+        assert len(executables_of(fast)) == count
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -79,7 +79,7 @@ def test_a_model_keeps_its_narrow_weights_in_the_order_of_the_panels(format):
     model = plait.trace(lambda x: x @ decode(*(v.value for v in variables)).mT, x=plait.spec("float32", "rows", K))
     fast = model.compile(checked=True)
     assert_same(list(fast.run({"x": rows}).values()), list(model.interpret({"x": rows}).values()))
-    (executable,) = fast._executables.values()
+    (executable,) = executables_of(fast)
     stored, packed = np.asarray(variables[0]), executable._image.storage.tobytes()
     assert not executable._image.borrowed and stored.tobytes() not in packed and len(packed) < 2.1 * stored.nbytes
 

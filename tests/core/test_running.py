@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx.parser
 import pytest
+from compiling import executables_of
 from onnx import numpy_helper
 
 import plait
-from plait.api.devices import compiler_options
-from plait.api.variants import MOST_VARIANTS
+from plait.backends.cpu.backend import resolved
+from plait.model.variants import MOST_VARIANTS
 from plait.ops.primitive import REGISTRY
 from plait.options import CompileOptions
 from plait.state.module import Module
@@ -149,7 +150,7 @@ def test_axes_given_at_run_time_specialise_in_a_bounded_cache(compilations):
     assert compilations() == 2
     for count in range(3, MOST_VARIANTS + 6):
         run(count, 0)
-    assert len(model._compiled[1]._executables) <= MOST_VARIANTS
+    assert len(executables_of(model._compiled[1])) <= MOST_VARIANTS
 
 
 def test_run_sees_a_changed_parameter_and_a_compiled_model_does_not(compilations):
@@ -243,12 +244,12 @@ def test_the_default_of_threads_follows_a_quota(own, files, threads, tmp_path, m
     monkeypatch.setattr("plait.backends.cpu.pool._CGROUPS", tmp_path)
     monkeypatch.setattr("plait.backends.cpu.pool._OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
-    assert compiler_options(CompileOptions()).threads == threads
+    assert resolved(CompileOptions()).threads == threads
 
 
 def test_a_dropped_model_frees_its_code_and_weights():
     assert_dense(model := dense(), rows(3))
-    (executable,) = model._compiled[1]._executables.values()
+    (executable,) = executables_of(model._compiled[1])
     parts = [weakref.ref(part) for part in (executable._library, *executable._idle, model.parameters()["w"])]
     del model, executable
     gc.collect()

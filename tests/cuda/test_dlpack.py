@@ -9,9 +9,9 @@ from numpy.testing import assert_array_equal
 from on_gpu import DEVICE, IS_SIMULATED, device
 
 import plait
-from plait.api.devices import device_named
 from plait.backends.cuda import dlpack
 from plait.ir import dtypes
+from plait.runtime.program import backend_for
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 double = plait.jit(lambda x: x + x, device=DEVICE)
@@ -46,7 +46,7 @@ def test_there_and_back_without_a_copy(dtype, shape):
     x = np.resize(X, shape).astype(dtypes.as_dtype(dtype))
     with device().current():
         lent = device().holding(x)
-    borrowed = plait.from_dlpack(Foreign(device_named(DEVICE).tensor(plait.asarray(x).type, lent)), copy=False)
+    borrowed = plait.from_dlpack(Foreign(backend_for(DEVICE).tensor(plait.asarray(x).type, lent)), copy=False)
     assert address(borrowed) == lent.address
     assert borrowed.__dlpack_device__() == device().place
     assert_array_equal(np.asarray(borrowed), x, strict=True)

@@ -47,11 +47,11 @@ from onnx.backend.test.case.test_case import TestCase
 
 import plait
 import plait.backend
-from plait.api.inputs import is_plain
-from plait.api.variants import Variant, Variants
 from plait.formats.onnx.importer import every_graph
 from plait.formats.onnx.reading import read
 from plait.ir.graph import calls_python, type_of
+from plait.model.inputs import is_plain
+from plait.model.variants import Variant, Variants
 from plait.ops.callbacks import Callback
 from plait.ops.origins import current_origin
 

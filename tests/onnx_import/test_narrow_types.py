@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from compiling import executables_of
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx_helpers import (
@@ -159,7 +160,7 @@ def test_compiled_weights_stay_as_small_as_in_the_file(name):
     proto = model_of(graph_of(nodes, [info("x", ["N", 256])], stored={"w": weights, "s": scales}), 28)
     model = plait.load(proto).compile(threads=1)
     assert_close(model.run({"x": x}).values(), [x @ (weights.astype(np.float32) * scales.repeat(32, 0))], 1e-4)
-    (executable,) = model._executables.values()
+    (executable,) = executables_of(model)
     assert sum(array.nbytes for array in executable._constants.values()) < 1.1 * proto.ByteSize()
 
 

@@ -11,9 +11,9 @@ from onnx import helper
 from onnx_helpers import PATHS, assert_close, graph_of, info, model_of, noise
 
 import plait
-from plait.api import loading
 from plait.cache import store
 from plait.formats.onnx import skimming, tensors
+from plait.model import loading
 
 TABLE, MATRIX, IDS = noise(4096, 64), noise(64, 64), np.array([3, 4095])
 EXPECTED = [TABLE[IDS] @ MATRIX]

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from compiling import executables_of
 from onnx_helpers import PATHS, assert_close, floats, from_text, general_graph, noise, primitives, run, run_onnxruntime
 
 import plait
@@ -88,7 +89,7 @@ def test_the_sizes_of_items_stay_free():
     assert repr(model.inputs["s"]) == "sequence(float32[...])"
     for a, b in ((2, 3), (7, 4), (5, 5)):
         assert_close(model.run({"s": [noise(a), noise(b, 2)], "k": 2})["y"], [2 * noise(a), 2 * noise(b, 2)])
-    assert len(model._executables) == 1
+    assert len(executables_of(model)) == 1
     assert model.run({"s": [], "k": 2}) == {"y": []}
 
 

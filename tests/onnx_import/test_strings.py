@@ -122,7 +122,7 @@ def test_many_strings_come_back_from_the_cache(tmp_path, monkeypatch):
     onnx.save(proto, tmp_path / "words.onnx")
     for _ in range(2):
         assert plait.load(tmp_path / "words.onnx").run(feeds)["y0"].tolist() == ["4321"]
-        monkeypatch.setattr(plait.api.loading, "_import", None)
+        monkeypatch.setattr(plait.model.loading, "_import", None)
 
 
 def test_a_session_describes_them():

@@ -9,9 +9,9 @@ from onnx_helpers import noise
 
 import plait
 from plait import nn
-from plait.api.quantization.decisions import Kind, Rule, forecast, wilson_limit
-from plait.api.quantization.guarding import Guard
-from plait.api.quantization.outputs import find_rules
+from plait.quantization.decisions import Kind, Rule, forecast, wilson_limit
+from plait.quantization.guarding import Guard
+from plait.quantization.outputs import find_rules
 from plait.transforms.quantization.layers import Survey
 
 FIRST, LAST, NEW = noise(40, 64) / 6, noise(64, 10) / 8, np.random.default_rng(1).standard_normal((4000, 40), "f")

@@ -14,9 +14,9 @@ from onnx_helpers import noise
 
 import plait
 from plait import nn, ops
-from plait.api.quantization.calibration import calibrate
-from plait.api.quantization.search import first_within
 from plait.ops.quantization import fake_quantize
+from plait.quantization.calibration import calibrate
+from plait.quantization.search import first_within
 from plait.transforms.quantization.encodings import encode
 
 ROWS, PICTURES = {"x": noise(32, 40)}, {"x": noise(16, 3, 8, 8)}

@@ -1,1 +1,1 @@
-"""The public objects, which join the layers below."""
+"""The transforms of Python functions: `jit`, derivatives, `vmap` and control flow."""

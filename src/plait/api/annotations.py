@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar, Union, get_ar
 import numpy as np
 
 from plait import ops
-from plait.api.layouts import Axis, Layout, layout_of
+from plait.api.annotation_syntax import Axis, Layout, layout_of
 from plait.api.trees import is_tensor_like
 from plait.errors import ArgumentError, DTypeError, Error, ShapeError
 from plait.ir import sizes

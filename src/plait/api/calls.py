@@ -8,8 +8,8 @@ import optree
 from plait import ops
 from plait.api.capture.environment import Environments
 from plait.api.capture.snapshots import Same
-from plait.api.devices import Host
 from plait.api.trees import is_tensor_like
+from plait.backends.interface import Backend
 from plait.errors import DTypeError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
@@ -23,7 +23,9 @@ _LEAST, _GREATEST = dtypes.limits(dtypes.int64)
 class Call:
     """Arrays, Python numbers, and the `family`: everything else about the arguments, sizes apart."""
 
-    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], device: Host, environments: Environments) -> None:
+    def __init__(
+        self, args: Sequence[Any], kwargs: dict[str, Any], device: Backend, environments: Environments
+    ) -> None:
         self._device = device
         self.arrays: list[Array] = []
         self.numbers: list[float] = []

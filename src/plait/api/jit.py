@@ -14,19 +14,20 @@ from plait.api.annotations import checked
 from plait.api.calls import Call
 from plait.api.capture.environment import Environments
 from plait.api.capture.snapshots import Snapshot
-from plait.api.devices import Compiler, Host, device_named
 from plait.api.specialization import Specialization, specialize
 from plait.api.trees import with_tensors
+from plait.backends.interface import Entry
 from plait.errors import ShapeError
 from plait.ir import dtypes
 from plait.ops import Tensor
 from plait.ops.tracing import current_trace
 from plait.options import CompileOptions
+from plait.runtime.bounded import BoundedCache
+from plait.runtime.program import backend_for
 from plait.settings import require_functions
 from plait.state.variable import epoch
 
 MOST_SPECIALIZATIONS = 32
-_MOST_REMEMBERED_CALLS = 256
 # So many calls without a repeated one are no longer a start.
 _MANY_TRACES = 16
 # Comparing this many bytes takes about a tenth of a millisecond.
@@ -34,8 +35,8 @@ _LARGE_ARRAY = 4 << 20
 # NumPy's flags for "contiguous" and "aligned".
 _READY = 0x101
 _log = logging.getLogger("plait.jit")
-#: Code, what it needs for some shapes, and the Python state in which it last served them.
-_Found: TypeAlias = tuple[Specialization, Any, Snapshot]
+#: Code, its entry for some shapes, and the Python state in which it last served them.
+_Found: TypeAlias = tuple[Specialization, Entry, Snapshot]
 
 
 def jit(
@@ -46,6 +47,7 @@ def jit(
     dynamic: bool = False,
     device: str = "cpu",
     precision: str = "float32",
+    repack: bool = True,
 ) -> Callable[..., Any]:
     """`function` as native code, compiled on the first call. Inside another transform it is simply called.
 
@@ -53,11 +55,11 @@ def jit(
     changes between calls becomes a variable of the code, unless the function needs its value to trace.
     With `dynamic`, every size is one from the first call.
     Any other argument is compiled in. `threads`, `winograd`, `device` and `precision` are as for `Model.compile`.
+    `repack=False` saves the memory of a second copy of 16-bit or quantised weights, and costs some speed.
     """
     require_functions("jit", function)
-    options = CompileOptions(threads, precision, winograd, device)
-    place = device_named(device)
-    cache = _Cache(function, place, functools.partial(place.compiler, options), dynamic)
+    options = CompileOptions(threads, precision, winograd, device, repack=repack)
+    place, cache = backend_for(device), _Cache(function, options, dynamic)
     remembered, environments = cache.remembered, Environments(function)
 
     @functools.wraps(function, updated=())
@@ -79,7 +81,7 @@ def jit(
                 last_key, found = cache.last
                 if last_key != key:
                     cache.last = _, found = key, remembered.get(tuple(key))
-                if found and found[0].epoch == epoch[0] and (found[2].is_constant or found[2].is_current()):
+                if found and found[0].epoch == epoch.now and (found[2].is_constant or found[2].is_current()):
                     try:
                         return found[0].run(found[1], arrays, found[2])
                     except ShapeError:
@@ -93,13 +95,11 @@ def jit(
 
 
 class _Cache:
-    def __init__(
-        self, function: Callable[..., Any], device: Host, compiler: Callable[[], Compiler], dynamic: bool
-    ) -> None:
-        self._function, self._device, self._compiler, self._dynamic = function, device, compiler, dynamic
+    def __init__(self, function: Callable[..., Any], options: CompileOptions, dynamic: bool) -> None:
+        self._function, self._options, self._dynamic = function, options, dynamic
         self._name = getattr(function, "__qualname__", type(function).__name__)
         self._specializations: deque[Specialization] = deque(maxlen=MOST_SPECIALIZATIONS)
-        self.remembered: dict[Hashable, _Found] = {}
+        self.remembered: BoundedCache[Hashable, _Found] = BoundedCache()
         self.last: tuple[object, _Found | None] = (None, None)
         self._traces_in_a_row = 0
 
@@ -110,33 +110,30 @@ class _Cache:
             key = (call.family, *(array.shape for array in call.arrays))
         found = self.remembered.get(key)
         if found and found[0].serves(call, same_sizes=True):
-            special, prepared, self._traces_in_a_row = found[0], found[1], 0
+            special, entry, self._traces_in_a_row = found[0], found[1], 0
         else:
             # Fixed sizes first, then the oldest, so that a later compilation never changes how a call rounds.
             oldest_first = reversed(self._specializations.copy())
             candidates = sorted(oldest_first, key=lambda special: special.is_symbolic)
             special = next((s for s in candidates if s.serves(call)), None) or self._specialize(call)
-            prepared = special.prepare(call)
+            entry = special.entry(call)
         try:
-            result = special.run(prepared, special.inputs(call), call.snapshot)
+            result = special.run(entry, special.inputs(call), call.snapshot)
         except ShapeError:
             if not special.is_symbolic or special.reports:
                 raise
             # A check inside a branch or loop has failed. With sizes as numbers, Python's rules decide.
             special = self._specialize(call, exact=True)
-            prepared = special.prepare(call)
-            result = special.run(prepared, special.inputs(call), call.snapshot)
-        if len(self.remembered) >= _MOST_REMEMBERED_CALLS:
-            self.remembered.clear()
+            entry = special.entry(call)
+            result = special.run(entry, special.inputs(call), call.snapshot)
         if not special.provisional:
-            self.remembered[key] = special, prepared, call.snapshot
+            self.remembered[key] = special, entry, call.snapshot
         return result
 
     def _specialize(self, call: Call, *, exact: bool = False) -> Specialization:
         earlier = self._specializations.copy()
         self._explain(call, earlier)
-        function, compiler = checked(self._function), self._compiler()
-        special = specialize(function, call, earlier, self._device, compiler, exact=exact, dynamic=self._dynamic)
+        special = specialize(checked(self._function), call, earlier, self._options, exact=exact, dynamic=self._dynamic)
         if len(earlier) == MOST_SPECIALIZATIONS:
             self.remembered.clear()
         self._specializations.appendleft(special)

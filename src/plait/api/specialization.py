@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence, Set
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,9 +13,8 @@ from plait.api.calls import Call
 from plait.api.capture.environment import Effects
 from plait.api.capture.fingerprints import folded_fingerprint
 from plait.api.capture.snapshots import Snapshot
-from plait.api.devices import Compiler, Host
-from plait.api.signature import Condition, Signature
 from plait.api.trees import Tree
+from plait.backends.interface import Entry
 from plait.cache.keys import graph_digest
 from plait.ir import assumptions, sizes
 from plait.ir.dtypes import Array
@@ -24,10 +24,10 @@ from plait.ops import Tensor
 from plait.ops.numbers import Number, Tape
 from plait.ops.sources import with_number
 from plait.ops.tracing import Trace
-from plait.state.variable import Scope, Variable, advance_epoch, epoch
-
-if TYPE_CHECKING:
-    from plait.backends.cpu import executable
+from plait.options import CompileOptions
+from plait.runtime.program import Dispatcher, Program
+from plait.runtime.signature import Condition, Signature
+from plait.state.variable import Scope, Variable, epoch
 
 _log = logging.getLogger("plait.jit")
 
@@ -154,8 +154,7 @@ def specialize(
     function: Callable[..., Any],
     call: Call,
     earlier: Sequence[Specialization],
-    device: Host,
-    compile: Compiler,
+    options: CompileOptions,
     *,
     exact: bool,
     dynamic: bool,
@@ -185,34 +184,27 @@ def specialize(
     if traced.effects.unrepeatable:
         provisional = f"the function changes {traced.effects.unrepeatable}"
     try:
-        return Specialization(traced, call, changing, device, _reusing(compile, earlier), provisional)
+        return Specialization(traced, call, changing, partial(_dispatcher, options, earlier), provisional)
     except BaseException:
         traced.effects.undo()
         raise
 
 
-def _reusing(compile: Compiler, earlier: Sequence[Specialization]) -> Callable[..., _Code]:
-    """Python state may change in ways that make no difference to the graph."""
+def _dispatcher(options: CompileOptions, earlier: Sequence[Specialization], program: Program) -> Dispatcher:
+    """An earlier one may serve, since Python state can change in ways that make no difference to the graph."""
+    same = (special.dispatcher for special in earlier if _is_same_program(special.dispatcher.program, program))
+    return next(same, None) or Dispatcher(program, options)
 
-    def code_for(graph: Graph, constants: Mapping[int, Array], updates: tuple[tuple[int, int], ...]) -> _Code:
-        key = None if calls_python(graph) else (graph_digest(graph), updates, list(constants))
-        arrays = list(constants.values())
-        for code in (special.code for special in earlier):
-            if key and code.key == key and all(map(_is_same_memory, code.constants, arrays)):
-                return code
-        return _Code(compile(graph, constants, updates), key, arrays)
 
-    return code_for
+def _is_same_program(a: Program, b: Program) -> bool:
+    if a.updates != b.updates or a.weights.keys() != b.weights.keys() or calls_python(a.graph) or calls_python(b.graph):
+        return False
+    has_same_weights = all(_is_same_memory(weight, b.weights[position]) for position, weight in a.weights.items())
+    return has_same_weights and graph_digest(a.graph) == graph_digest(b.graph)
 
 
 def _is_same_memory(a: Array, b: Array) -> bool:
     return a.__array_interface__ == b.__array_interface__
-
-
-class _Code(NamedTuple):
-    executable: executable.Executable
-    key: object
-    constants: Sequence[Array]
 
 
 class Specialization:
@@ -223,14 +215,13 @@ class Specialization:
         traced: _Traced,
         call: Call,
         changing: Set[Variable],
-        device: Host,
-        code_for: Callable[..., _Code],
+        dispatcher_for: Callable[[Program], Dispatcher],
         provisional: str,
     ) -> None:
         """`provisional` says why it serves only this call, if it does."""
-        self.call, self.provisional, self.epoch = call.summary(), provisional, epoch[0]
+        self.call, self.provisional, self.epoch = call.summary(), provisional, epoch.now
         self._signature, self._free, self._written = traced.signature, traced.free, traced.written
-        self._settings, self._device, self._tensor = traced.settings, device, device.tensor
+        self._settings = traced.settings
         changing = changing | set(traced.written)
         self._live = [variable for variable in traced.read if variable in changing]
         self._frozen = {variable: variable.value for variable in traced.read if variable not in changing}
@@ -246,8 +237,9 @@ class Specialization:
         #: The variables that are updated in place: all that are written, apart from those that the call makes.
         self._updated = {variable: i for i, variable in enumerate(self._written, self._count) if variable in inputs}
         self._updates = tuple((output, inputs[variable]) for variable, output in self._updated.items())
-        self.code = code_for(traced.graph, constants, self._updates)
-        self._executable = self.code.executable
+        self.dispatcher = dispatcher_for(Program(traced.graph, constants, self._updates))
+        self._device = self.dispatcher.backend
+        self._tensor = self._device.tensor
         self._fixed_types = [type if type.static_shape is not None else None for type in traced.graph.output_types]
         self._rebuild = traced.results.without_tensors()
         self.is_symbolic = any(type.static_shape is None for type in self._signature.types)
@@ -273,7 +265,7 @@ class Specialization:
             return f"the code for {list(self._signature.types)} does not serve {types}"
         if self._free and not self._tape.agrees(call.numbers, _sizes_of(call, self._places)):
             return "a number leads Python another way, or past 64 bits"
-        if self.epoch != (now := epoch[0]):
+        if self.epoch != (now := epoch.now):
             if any(variable._tensor is not value for variable, value in self._frozen.items()):
                 return "a variable that was compiled in has changed"
             if any(getattr(owner, name) != value for owner, name, value in self._settings):
@@ -281,18 +273,18 @@ class Specialization:
             self.epoch = now
         return self.provisional
 
-    def prepare(self, call: Call) -> executable.Prepared:
-        return self._executable.prepare([array.shape for array in call.arrays])
+    def entry(self, call: Call) -> Entry:
+        return self.dispatcher.entry([array.shape for array in call.arrays])
 
     def inputs(self, call: Call) -> list[Array]:
         return [*call.arrays, *(np.array(call.numbers[i]) for i in self._free)]
 
-    def run(self, prepared: executable.Prepared, inputs: list[Array], snapshot: Snapshot) -> Any:
+    def run(self, entry: Entry, inputs: list[Array], snapshot: Snapshot) -> Any:
         if self._live:
             inputs = inputs + [v._buffer if self._device.holds(v._buffer) else self._fetched(v) for v in self._live]
         if self._written:
-            return self._results(self._update(prepared, inputs), snapshot)
-        arrays = self._executable.run(prepared, inputs)
+            return self._results(self._update(entry, inputs), snapshot)
+        arrays = entry(inputs)
         if self._rebuild is None and self._replay is None:
             return self._tensor(self._fixed_types[0] or type_of(arrays[0]), arrays[0])
         return self._results(arrays, snapshot)
@@ -312,17 +304,17 @@ class Specialization:
             self._replay(snapshot, outputs[self._returned :])
         return outputs[0] if self._rebuild is None else self._rebuild(outputs)
 
-    def _update(self, prepared: executable.Prepared, inputs: list[Array]) -> list[Array]:
+    def _update(self, entry: Entry, inputs: list[Array]) -> list[Array]:
         into = {output: inputs[input] for output, input in self._updates}
         try:
-            arrays = self._executable.run(prepared, inputs, into)
+            arrays = entry(inputs, into)
         except KeyboardInterrupt:
-            advance_epoch()  # It may have come just after the updates were made.
+            epoch.advance()  # It may have come just after the updates were made.
             raise
         for variable, array in zip(self._written, arrays[self._count :], strict=True):
             if variable not in self._updated:
                 variable._tensor, variable._buffer = self._tensor(type_of(array), array), array
         # Its own assignments give it no reason to look at its frozen variables again.
-        if advance_epoch() == self.epoch + 1:
+        if epoch.advance() == self.epoch + 1:
             self.epoch += 1
         return arrays[: self._count]

@@ -49,9 +49,9 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Compile a model into a C library, with a header."""
-    from plait.api.exporting import library_name
-    from plait.api.streams.explicit import explicit_model
-    from plait.api.streams.plan import Plan
+    from plait.exporting import library_name
+    from plait.streaming.explicit import explicit_model
+    from plait.streaming.plan import Plan
 
     if chunk and not axis:
         raise plait.ArgumentError("--chunk is for a stream, so it needs --axis.")

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 import typer
 
 import plait
-from plait.api.inputs import require_plain
 from plait.cli.files import require_destination
 from plait.cli.options import JsonOption, ModelArgument, OnnxOutputOption
 from plait.cli.terminal import say_json
 from plait.ir.graph import quoted
+from plait.model.inputs import require_plain
 from plait.nn import Module
 
 OfOption = Annotated[

@@ -24,8 +24,8 @@ def stream(
     as_json: JsonOption = False,
 ) -> None:
     """Save a model that runs frame by frame, with explicit state."""
-    from plait.api.streams.explicit import explicit_model
-    from plait.api.streams.plan import Plan
+    from plait.streaming.explicit import explicit_model
+    from plait.streaming.plan import Plan
 
     require_destination(output, source)
     plan = Plan(plait.load(source), parsed_axes(axis), chunk)

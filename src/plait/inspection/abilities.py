@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from plait import ops
-from plait.api.exporting import exportable
-from plait.api.model import Model
-from plait.api.streams.plan import Plan
 from plait.errors import DTypeError, Error
+from plait.exporting import exportable
 from plait.ir import dtypes
+from plait.model.model import Model
 from plait.ops.tracing import Trace
+from plait.streaming.plan import Plan
 from plait.transforms import TRANSFORMS
 
 
@@ -50,6 +50,6 @@ def _differentiate(model: Model) -> None:
 
 
 def _export(model: Model) -> None:
-    from plait.api.saving import message_of  # Importing onnx is slow, so only this pays for it.
+    from plait.model.saving import message_of  # Importing onnx is slow, so only this pays for it.
 
     message_of(model._variants, list(model.outputs), model.variables(), model._metadata)

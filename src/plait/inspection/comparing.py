@@ -7,9 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from plait import settings
-from plait.api.devices import HOST
-from plait.api.inputs import Unranked, as_input
-from plait.api.model import Model
 from plait.errors import ArgumentError, UnsupportedError
 from plait.formats.onnx.source import Declaration
 from plait.inspection.differences import Difference, measure
@@ -18,6 +15,8 @@ from plait.inspection.subjects import as_model
 from plait.inspection.text import counted, shortened
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted
+from plait.model.inputs import Unranked, as_input
+from plait.model.model import Model
 from plait.ops.primitive import Accuracy
 from plait.options import CompileOptions
 from plait.text import printable, table
@@ -99,7 +98,7 @@ def compare(
     `against` is "interpreter", "onnxruntime", a dict of arrays by tensor name, or a second model, whose tensors are
     matched by name. `tolerance` replaces that of the operators that round.
     """
-    model, compile = as_model(model), HOST.compiler(CompileOptions(threads))
+    model, options = as_model(model), CompileOptions(threads)
     tolerance = None if tolerance is None else settings.amount("tolerance", tolerance)
     if not isinstance(against, str | Mapping):
         against = as_model(against)
@@ -118,14 +117,14 @@ def compare(
         node, op = probe.makers[name]
         return Difference(name, node, op, *measure(got, reference[name], accuracy, tolerance, slack))
 
-    tensors = [judged(name, *found, 1) for name, found in probe.apart(reference, compile).items()]
+    tensors = [judged(name, *found, 1) for name, found in probe.apart(reference, options).items()]
     results, accuracies = model.compile(threads=threads).run(inputs), probe.accuracies()
     outputs = [judged(name, got, accuracies[name], _SLACK) for name, got in results.items() if name in reference]
     first = next((item for item in tensors if item.departs), None)
     if first is None and (wrong := next((item for item in outputs if item.departs), None)):
         names = [item.tensor for item in tensors]
         first = _bisected(
-            wrong, names, probe, lambda name: judged(name, probe.together(name, compile), accuracies[name], _SLACK)
+            wrong, names, probe, lambda name: judged(name, probe.together(name, options), accuracies[name], _SLACK)
         )
     return Comparison(tensors, outputs, first, len(probe.makers) - len(reference))
 

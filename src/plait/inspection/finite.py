@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from plait import ops
-from plait.api.model import Model
 from plait.api.staging import stage
 from plait.api.trees import Tree, with_tensors
-from plait.api.variants import Variant
 from plait.errors import NotFiniteError
 from plait.inspection.subjects import operators_of
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Node, Value, map_attr, quoted
+from plait.model.model import Model
+from plait.model.variants import Variant
 from plait.ops import Tensor
 from plait.ops.callbacks import REPORT_COTANGENT
 from plait.ops.origins import originating

@@ -9,8 +9,6 @@ from functools import cached_property
 from typing import Any
 
 from plait import passes
-from plait.api.model import Model
-from plait.api.variants import Variant
 from plait.errors import ArgumentError, DTypeError, Error, UnsupportedError
 from plait.formats.onnx.cutting import require_pins
 from plait.formats.onnx.importer import every_graph, is_weight
@@ -26,6 +24,8 @@ from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType, quoted
 from plait.ir.sizes import Size, Symbol, in_order, symbols_in
+from plait.model.model import Model
+from plait.model.variants import Variant
 from plait.text import table
 
 STAGES = ("loaded", "simplified", "fused")
@@ -91,7 +91,7 @@ class Inspection:
             known = {weight: name for name, weight in model.variables().items()}
             names += [known.get(weight, "weight") for weight in variant.weights]
         else:
-            constants = variant.constants()
+            constants = variant.program().weights
             graph = passes.simplify(graph, constants) if self.stage == "simplified" else _fused(graph, constants)
         listing = Listing(graph, names, list(self.outputs), fused=self.stage == "fused")
         values = self._values(dict(zip(names, graph.input_types, strict=True)))

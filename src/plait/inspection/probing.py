@@ -7,9 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait import ops
-from plait.api.devices import HOST, Compiler
-from plait.api.inputs import as_inputs, describe, is_plain
-from plait.api.model import Model
+from plait.backends.cpu.backend import CPU
 from plait.errors import UnsupportedError
 from plait.formats.onnx.cutting import with_branch
 from plait.formats.onnx.handles import StringTable
@@ -19,6 +17,8 @@ from plait.inspection.rows import Listing, source_of
 from plait.inspection.surveying import Survey
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Node, TensorType, Value, live_nodes, type_of
+from plait.model.inputs import as_inputs, describe, is_plain
+from plait.model.model import Model
 from plait.ops import Tensor
 from plait.ops.interpreter import interpret
 from plait.ops.origins import originating
@@ -26,6 +26,8 @@ from plait.ops.primitive import Accuracy
 from plait.ops.shapes import BROADCAST
 from plait.ops.tracing import Trace, apply_all, instantiate
 from plait.ops.windows import UNFOLD
+from plait.options import CompileOptions
+from plait.runtime.program import Dispatcher, Program
 
 
 class Maker(NamedTuple):
@@ -92,12 +94,12 @@ class Probe:
             results = interpret(self._graph, *self.inputs.values(), *self._weights.values())
         return dict(zip(self.makers, results, strict=True))
 
-    def together(self, name: str, compile: Compiler) -> Array:
+    def together(self, name: str, options: CompileOptions) -> Array:
         """One tensor, from all that leads to it, fused and laid out as in any model."""
         outputs = (self._values[name],)
-        return self._run(Graph(self._graph.inputs, live_nodes(self._graph.nodes, outputs), outputs), [], compile)[0]
+        return self._run(Graph(self._graph.inputs, live_nodes(self._graph.nodes, outputs), outputs), [], options)[0]
 
-    def apart(self, reference: Mapping[str, Array], compile: Compiler) -> dict[str, tuple[Array, Accuracy]]:
+    def apart(self, reference: Mapping[str, Array], options: CompileOptions) -> dict[str, tuple[Array, Accuracy]]:
         """Each tensor of `reference`, made from the reference's own values of the nearest tensors before it.
 
         So no error reaches a later node. With each comes the loosest class of the operators that made it.
@@ -117,7 +119,7 @@ class Probe:
                     x, _ = results[name] = made[value]
                     if drifts.fits(reference[name].shape, x.type):
                         with np.errstate(all="ignore"):
-                            given.append(HOST.ready(reference[name].astype(x.dtype, copy=False)))
+                            given.append(CPU.ready(reference[name].astype(x.dtype, copy=False)))
                         complaint = ops.Complaint("the result", "the reference's shape", (x.type, type_of(given[-1])))
                         made[value] = ops.conform(trace.input(type_of(given[-1])), x.shape, complaint), Drift.NONE
 
@@ -129,7 +131,7 @@ class Probe:
                     made |= {value: (x, drift) for value, x in zip(node.results, found, strict=True)}
                     swap(node.results)
             separated = trace.finish(x for x, _ in results.values())
-        arrays = dict(zip(results, self._run(separated, given, compile), strict=True))
+        arrays = dict(zip(results, self._run(separated, given, options), strict=True))
         return {name: (arrays[name], results[name][1].accuracy) for name in self.makers if name in results}
 
     def accuracies(self) -> dict[str, Accuracy]:
@@ -151,10 +153,10 @@ class Probe:
         # Of several names for one value, the earlier ones lead to the later.
         return [bits[self._values[name]] & ((2 << position) - 1) for position, name in enumerate(names)]
 
-    def _run(self, graph: Graph, more: Sequence[Array], compile: Compiler) -> list[Array]:
-        executable, arrays = compile(graph, self._weights), [*self.inputs.values(), *more]
+    def _run(self, graph: Graph, more: Sequence[Array], options: CompileOptions) -> list[Array]:
+        dispatcher = Dispatcher(Program(graph, self._weights), options)
         with self._strings:
-            return executable.run(executable.prepare([x.shape for x in arrays]), arrays)
+            return dispatcher.run([*self.inputs.values(), *more])
 
 
 def _named_values(graph: Graph, model: Model) -> dict[str, Value]:

@@ -8,21 +8,19 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plait import settings
-from plait.api.boundary import enter
-from plait.api.compiled import sizes_of_one
-from plait.api.devices import compiler_options
-from plait.api.model import Model
-from plait.api.variants import Variant, Variants
+from plait.backends.cpu.backend import resolved
 from plait.inspection.costs import operations, tally
 from plait.inspection.rows import Listing, Row, primitives_in, source_of
 from plait.inspection.subjects import as_model, operators_of
 from plait.inspection.text import counted, duration, first_of, quantity, shortened
 from plait.ir import sizes
 from plait.ir.dtypes import Array
-from plait.ir.graph import Graph, Node, with_sizes
+from plait.ir.graph import Graph, Node
 from plait.ir.sizes import Size, Symbol
+from plait.model.boundary import enter
+from plait.model.model import Model
+from plait.model.variants import Variant, Variants
 from plait.options import CompileOptions
-from plait.passes.narrow import narrow_rows
 from plait.text import printable, table
 
 if TYPE_CHECKING:
@@ -161,11 +159,7 @@ def profile(
     """Compiles a Model, or anything that `plait.load` takes, with a clock around each kernel, and times `runs` runs."""
     from plait.backends.cpu import limits  # Importing LLVM is slow, so only this pays for it.
 
-    model, options, runs = (
-        as_model(model),
-        compiler_options(CompileOptions(threads, precision)),
-        settings.count("runs", runs),
-    )
+    model, options, runs = (as_model(model), resolved(CompileOptions(threads, precision)), settings.count("runs", runs))
     timings, peaks = _timings(model, inputs, options, runs), limits.measured(options.threads)
     rows = Listing(timings.graph, list(model.inputs), list(model.outputs), fused=True).rows
     operators = operators_of(model)
@@ -186,10 +180,8 @@ def _timings(model: Model, inputs: Mapping[str, Any], options: Options, runs: in
     def execute(variants: Variants, arrays: Sequence[Array]) -> tuple[Variant, Sequence[Array]]:
         def attempt(variant: Variant) -> tuple[Variant, Sequence[Array]]:
             enter(variant)
-            graph, weights = variant.graph, variant.constants()
-            if (rows := narrow_rows(graph, weights)) and rows <= sizes_of_one(graph, arrays):
-                graph = with_sizes(graph, dict.fromkeys(rows, 1))  # It is what `run` would use.
-            found.append(TimedExecutable(graph, weights, options).profile(arrays, runs))
+            program = variant.program().suited_to([array.shape for array in arrays])
+            found.append(TimedExecutable(program.graph, program.weights, options).profile(arrays, runs))
             return variant, found[-1].outputs
 
         return variants.run(arrays, attempt)

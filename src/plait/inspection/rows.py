@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
-from plait.api.inputs import Port
 from plait.formats.onnx.element_types import spelt
 from plait.inspection.costs import Cost, operations, tally
 from plait.inspection.text import plain
@@ -15,6 +14,7 @@ from plait.ir.graph import Graph, Node, TensorType, Value, subgraphs, with_sizes
 from plait.ir.sizes import Size, Symbol
 from plait.lowering.fusion import ALIASES, Fused
 from plait.lowering.indexing import VIEWS
+from plait.model.inputs import Port
 from plait.ops.nesting import HoldsGraphs
 from plait.ops.sources import CONSTANT
 

@@ -6,16 +6,16 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from plait import ops
-from plait.api.assembling import declared_port
-from plait.api.inputs import Port
-from plait.api.loading import load
-from plait.api.model import Model
-from plait.api.tracing import trace
 from plait.errors import ArgumentError, Error, MissingFileError
 from plait.formats.onnx.importer import every_graph
 from plait.formats.onnx.source import SourceGraph
 from plait.ir.graph import INPUT, Graph, TensorType, Value, live_nodes
 from plait.ir.sizes import Symbol
+from plait.model.assembling import declared_port
+from plait.model.inputs import Port
+from plait.model.loading import load
+from plait.model.model import Model
+from plait.model.tracing import trace
 from plait.ops import Tensor
 from plait.ops.origins import originating
 from plait.ops.tensor import Thunk

@@ -4,8 +4,6 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from plait.api.containers import port_of
-from plait.api.inputs import Port
 from plait.errors import Error
 from plait.formats.onnx.converters import converter_for
 from plait.formats.onnx.cutting import used_by
@@ -18,6 +16,8 @@ from plait.inspection.costs import Cost, tally
 from plait.inspection.rows import Row, source_of
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType
+from plait.model.containers import port_of
+from plait.model.inputs import Port
 from plait.ops import Tensor
 
 

@@ -233,6 +233,10 @@ def mentioned_symbols(node: Node) -> frozenset[Symbol]:
     return sizes.symbols_in(_leaves((*node.types, *node.attrs.values())))
 
 
+#: Each output that a caller may give the memory of an input, and that input, not counting the frozen ones.
+Updates: TypeAlias = tuple[tuple[int, int], ...]
+
+
 def bare_symbols(types: Iterable[TensorType]) -> dict[Symbol, tuple[int, int]]:
     """For each symbol that is a whole size, the first type and axis from which it can be read."""
     places: dict[Symbol, tuple[int, int]] = {}

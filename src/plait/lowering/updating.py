@@ -7,17 +7,13 @@ that fails leaves the input as it was. Where no order allows that, the output is
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
 
-from plait.ir.graph import Graph, Node, Value, subgraphs
+from plait.ir.graph import Graph, Node, Updates, Value, subgraphs
 from plait.lowering.fusion import ALIASES, Fused, copied, owner
 from plait.lowering.overwriting import overwritable
 from plait.ops.checks import CHECK
 from plait.ops.gathering import CHECK_INDEX
 from plait.ops.sources import CONSTANT
-
-#: The position of each output that may replace an input, and that of the input.
-Updates: TypeAlias = tuple[tuple[int, int], ...]
 
 _log = logging.getLogger("plait.compile")
 

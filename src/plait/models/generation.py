@@ -40,7 +40,8 @@ class Generator:
             span = Span(start + plait.arange(ids.shape[0]), pages.shape[0], cache, extent)
             return model.lm_head(model.features(ids[None], span)[:, -1])[0]
 
-        self._model, self._step = model, plait.jit(step, threads=threads, dynamic=True)
+        # A copy of the weights for the prompt would double the memory that generating takes.
+        self._model, self._step = model, plait.jit(step, threads=threads, dynamic=True, repack=False)
         self._text: list[int] = []
         #: The token last yielded. It joins the text only when more is asked for, which spares a step at the end.
         self._waiting: list[int] = []

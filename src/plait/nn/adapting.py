@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from numbers import Integral
 
 from plait import ops
-from plait.api.adapters import Adapter
-from plait.api.model import Model
 from plait.errors import ArgumentError, DTypeError
 from plait.ir import dtypes
+from plait.model.adapters import Adapter
+from plait.model.model import Model
 from plait.nn import init
 from plait.nn.arguments import number
 from plait.nn.dense import Linear

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from plait import ops
-from plait.api.adapters import Adapter
 from plait.ir.sizes import Size
+from plait.model.adapters import Adapter
 from plait.nn import init
 from plait.nn.arguments import strict
 from plait.ops import Tensor

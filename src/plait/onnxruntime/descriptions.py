@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from plait.api.inputs import Container, Port
 from plait.formats.onnx.source import Metadata
 from plait.ir.dtypes import DType
+from plait.model.inputs import Container, Port
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string", "float8_e8m0fnu": "float8e8m0"} | {
     name: name.replace("_", "").removesuffix("fn") for name in ("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn")

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from plait.api.inputs import Port
-from plait.api.loading import load
 from plait.errors import ArgumentError, DTypeError
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted
+from plait.model.inputs import Port
+from plait.model.loading import load
 from plait.onnxruntime.descriptions import ModelMetadata, NodeArg, model_metadata, node_arg
 from plait.onnxruntime.options import RunOptions, SessionOptions, as_list
 from plait.onnxruntime.providers import CPU, check_providers

@@ -18,7 +18,7 @@ from plait.errors import ArgumentError, UnsupportedError
 from plait.ir.dtypes import float32, float64, is_float
 from plait.ops import Tensor
 from plait.state.summary import heading, table
-from plait.state.variable import Parameter, Variable, advance_epoch, setting
+from plait.state.variable import Parameter, Variable, epoch, setting
 
 _M = TypeVar("_M", bound="Module")
 _evaluating = ContextVar("evaluating", default=False)
@@ -28,6 +28,8 @@ class Module:
     """The base of layers and models. A subclass sets attributes and defines `forward`."""
 
     _training = True
+    #: Whether its calls read only its variables and its `setting`s, so that `jit` need not look inside it.
+    _is_opaque = False
     #: Those of its own parameters, not its submodules', that training leaves alone.
     _frozen: frozenset[Parameter] = frozenset()
     #: Further names by which patterns find its own parameters.
@@ -52,7 +54,7 @@ class Module:
             value = self._successor(old, value)
         super().__setattr__(name, value)
         if _is_part(old) or _is_part(value):
-            advance_epoch()
+            epoch.advance()
 
     def _successor(self, old: Variable, value: Any) -> Variable:
         """Numbers in the place of a parameter are a parameter. It is a new one, as others may share the old."""
@@ -64,7 +66,7 @@ class Module:
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        advance_epoch()
+        epoch.advance()
 
     @property
     def _parts(self) -> dict[str, Any]:
@@ -113,7 +115,7 @@ class Module:
     @training.setter
     def training(self, mode: bool) -> None:
         self._training = bool(mode)
-        advance_epoch()
+        epoch.advance()
 
     def train(self, mode: bool = True) -> Self:
         """Sets `training` here and in every module inside."""
@@ -189,7 +191,7 @@ def set_frozen(module: Module, chosen: Set[Variable], *, frozen: bool) -> None:
     for inner in module.modules().values():
         if own := {x for _, x in held(inner) if isinstance(x, Parameter) and x in chosen}:
             inner._frozen = inner._frozen | own if frozen else inner._frozen - own
-    advance_epoch()
+    epoch.advance()
 
 
 def matching(module: Module, patterns: Iterable[str], kind: type[Variable] = Parameter) -> set[Variable]:

@@ -17,14 +17,22 @@ from plait.ops.sources import Holder, TensorLike
 
 _V = TypeVar("_V", bound="Variable")
 _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
-_epochs = itertools.count(1)
-#: Holds a number that changes whenever any variable does, so that compiled code can tell that none has.
-epoch = [0]
 
 
-def advance_epoch() -> int:
-    now = epoch[0] = next(_epochs)
-    return now
+class _Epoch:
+    """A number that changes whenever any variable or setting does, so that compiled code can tell that none has."""
+
+    __slots__ = ("_counter", "now")
+
+    def __init__(self) -> None:
+        self.now, self._counter = 0, itertools.count(1)
+
+    def advance(self) -> int:
+        now = self.now = next(self._counter)  # Unlike `+=`, this gives no two threads the same number.
+        return now
+
+
+epoch = _Epoch()
 
 
 class Scope:
@@ -58,7 +66,7 @@ class Scope:
 
 
 def setting(owner: object, name: str) -> Any:
-    """An attribute on which compiled code may depend, however it reached `owner`. A change must `advance_epoch`."""
+    """An attribute on which compiled code may depend, however it reached `owner`. A change must `epoch.advance`."""
     scope = _scope.get()
     while scope:
         scope.settings[id(owner), name], scope = (owner, name), scope._parent
@@ -113,7 +121,7 @@ class Variable(Holder, Operand):
             scope.values[self] = scope.written[self] = tensor
         else:
             self._buffer, self._tensor = None, tensor
-            advance_epoch()
+            epoch.advance()
 
     def _shared(self) -> Tensor:
         """The tensor, which from now on never changes."""

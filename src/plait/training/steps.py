@@ -39,8 +39,9 @@ class Steps:
     ) -> None:
         self._net, self._loss, self._opt, self._ranks = net, loss, opt, ranks
         functions = self._learning, self._updating, self._evaluating, self._examining
+        # A frozen base is often as large as memory allows, and each of these would have its own copies of it.
         self._learn, self._update, self._evaluate, self._examine = (
-            plait.jit(f, threads=threads, precision=precision) for f in functions
+            plait.jit(f, threads=threads, precision=precision, repack=False) for f in functions
         )
         #: The shapes of the batches for which the step has been compiled, in order.
         self.compiled_for: list[list[list[int]]] = []

@@ -21,7 +21,8 @@ from plait.ir.locks import fork_safe_lock
 from plait.ops import Tensor
 from plait.ops.sources import asarray, with_number
 from plait.ops.tracing import Trace
-from plait.state.variable import advance_epoch
+from plait.runtime.bounded import BoundedCache
+from plait.state.variable import epoch
 
 _MOST_ENVIRONMENTS = 16
 #: Held while lifted places hold tracers, which a call on another thread must not take for the state.
@@ -33,7 +34,7 @@ class Environments:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._latest: dict[Hashable, Snapshot] = {}
+        self._latest: BoundedCache[Hashable, Snapshot] = BoundedCache(_MOST_ENVIRONMENTS)
 
     def current(self, key: Hashable, objects: Sequence[Any]) -> tuple[Snapshot, list[Any]]:
         """The snapshot, and what its lifted places hold. `key` stands for the objects."""
@@ -42,8 +43,6 @@ class Environments:
             if not values or all(map(_is_data, values)):
                 return snapshot, values
         with _substituting:
-            if snapshot is None and len(self._latest) >= _MOST_ENVIRONMENTS:
-                self._latest.clear()
             snapshot = _with_changes_lifted(snapshot) if snapshot else Snapshot([self._function, *objects])
             self._latest[key] = snapshot
             return snapshot, _held(snapshot)
@@ -189,7 +188,7 @@ class Effects:
                 else:
                     place.set(value)
                 if key in DEFAULTED:
-                    advance_epoch()
+                    epoch.advance()
 
         def fill(snapshot: Snapshot, outputs: Sequence[Tensor]) -> None:
             assert after is not None

@@ -37,7 +37,6 @@ import optree
 
 from plait.api.capture.bytecode import Names, Use, names_in
 from plait.api.detaching import Detached
-from plait.api.model import Model
 from plait.ir.dtypes import Array
 from plait.ops import Tensor
 from plait.state.module import Module, held
@@ -203,8 +202,7 @@ class Reach:
             self._open_class(item, is_called=True)
         elif type(item) is Detached:
             self._pending.append((name, item._module, use))
-        elif isinstance(item, Model):
-            # Its graphs and weights are followed as settings.
+        elif isinstance(item, Module) and item._is_opaque:
             self._add_members(name, item, (), is_users=False)
         elif isinstance(item, Module):
             self._open_module(name, item)

@@ -20,7 +20,7 @@ from plait.array.conversion import is_frozen
 from plait.ir.dtypes import Array
 from plait.ops import Tensor
 from plait.state.module import Module
-from plait.state.variable import Variable, advance_epoch
+from plait.state.variable import Variable, epoch
 
 
 class Same:
@@ -118,7 +118,7 @@ class Snapshot:
                 place.set(value)
         for contents in self.arrays:
             contents.restore()
-        advance_epoch()
+        epoch.advance()
 
     def changed_without_places(self) -> str | None:
         """The name of an array or a set that has been written to."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from plait.ir.dtypes import Array
-from plait.ir.graph import Graph, Node, TensorType
+from plait.ir.graph import Graph, Node, TensorType, Updates
 from plait.ir.sizes import Symbol
 from plait.kernel.target import Target
 
@@ -21,8 +21,7 @@ class Options(NamedTuple):
     target: Target
     threads: int
     winograd: bool = True
-    #: Each output that a caller may give the memory of an input, and that input, not counting the frozen ones.
-    updates: tuple[tuple[int, int], ...] = ()
+    updates: Updates = ()
     #: Whether narrow weights may be copied into the order that suits a product of many rows.
     repacks: bool = False
     precision: str = "float32"

@@ -9,7 +9,7 @@ from plait.backends.cuda.kernels.kernel import Argument, Kernel
 from plait.diagnostics import timed_pass
 from plait.ir import sizes
 from plait.ir.dtypes import Array
-from plait.ir.graph import Graph, Node, structure
+from plait.ir.graph import Graph, Node, Updates, structure
 from plait.ir.sizes import Size
 from plait.kernel.blocks import SIMULATED_PARAMETERS, Block, SimulatedBlock
 from plait.kernel.function import Module
@@ -19,7 +19,7 @@ from plait.lowering.contraction import contract
 from plait.lowering.fusion import FUSED, Device, fuse
 from plait.lowering.planning import Plan, Stage, Step
 from plait.lowering.products import as_sums, dense, depthwise, is_depthwise, row_count, shared
-from plait.lowering.updating import Updates, in_place
+from plait.lowering.updating import in_place
 from plait.ops import Tensor
 from plait.ops.convolution import CONV
 from plait.ops.entropy import ENTROPY

@@ -7,9 +7,8 @@ from plait.backends.cuda.building import build
 from plait.backends.cuda.device import Device, DeviceArray
 from plait.backends.cuda.running import Frame
 from plait.ir.dtypes import Array
-from plait.ir.graph import Graph
+from plait.ir.graph import Graph, Updates
 from plait.ir.sizes import Size, Symbol
-from plait.lowering.updating import Updates
 
 Prepared: TypeAlias = Mapping[Symbol, Size]
 

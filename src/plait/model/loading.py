@@ -9,10 +9,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from plait.api.assembling import Loaded, assembled, with_general_graph
-from plait.api.inputs import Spec
-from plait.api.model import Model
-from plait.api.registration import registrations, uses_registered
 from plait.cache import store
 from plait.cache.keys import Stamp, file_digest, file_stamp, graph_digest, key_of
 from plait.errors import ArgumentError, DTypeError, Error
@@ -23,6 +19,10 @@ from plait.formats.onnx.source import Declaration, Metadata, SourceGraph
 from plait.ir.garbage import collecting_rarely
 from plait.ir.graph import TensorType, calls_python
 from plait.ir.sizes import Size
+from plait.model.assembling import Loaded, assembled, with_general_graph
+from plait.model.inputs import Spec
+from plait.model.model import Model
+from plait.model.registration import registrations, uses_registered
 
 # The coarsest that a file system has.
 _CLOCK_TICK_NANOSECONDS = 2_000_000_000

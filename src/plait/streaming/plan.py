@@ -8,18 +8,18 @@ from numbers import Integral
 from typing import TypeAlias
 
 from plait import settings
-from plait.api.boundary import Boundary
-from plait.api.inputs import describe
-from plait.api.model import Model
-from plait.api.streams.identity import Identity
-from plait.api.variants import Variant
 from plait.errors import ArgumentError, ShapeError, UnsupportedError
 from plait.ir import sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType, bare_symbols, quoted, type_of, with_sizes
 from plait.ir.sizes import Size, Symbol
+from plait.model.boundary import Boundary
+from plait.model.inputs import describe
+from plait.model.model import Model
+from plait.model.variants import Variant
 from plait.ops import Tensor
 from plait.ops.axes import replaced
+from plait.streaming.identity import Identity
 from plait.transforms.streaming.offline import Offline, Streamed
 from plait.transforms.streaming.signals import Time
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from plait.api.inputs import Container, Port, Unranked, as_input, no_array, require_declared_shapes
 from plait.errors import DTypeError
 from plait.formats.onnx.element_types import STRING, is_coded, is_narrow
 from plait.formats.onnx.values import Coded, Form, Listed, Map, Nothing, Sliced, decoded, encoded, tensor_type, typed
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import TensorType, quoted
+from plait.model.inputs import Container, Port, Unranked, as_input, no_array, require_declared_shapes
 
 
 def from_python(name: str, port: Port, value: Any) -> Form:

@@ -3,16 +3,16 @@
 from functools import reduce
 
 from plait import ops
-from plait.api.model import Model
-from plait.api.streams.plan import Plan
-from plait.api.tracing import trace
 from plait.errors import UnsupportedError
 from plait.ir import sizes
 from plait.ir.graph import quoted
+from plait.model.model import Model
+from plait.model.tracing import trace
 from plait.ops import Tensor
 from plait.ops.checks import retype
 from plait.ops.tracing import instantiate
 from plait.ops.walking import inline
+from plait.streaming.plan import Plan
 
 _STATE, _NEXT_STATE = "stream_state_{}", "stream_next_state_{}"
 

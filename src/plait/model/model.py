@@ -9,12 +9,17 @@ from typing import Any, Self
 import numpy as np
 
 from plait import ops
-from plait.api.adapters import Adapter, multiplied
-from plait.api.boundary import Boundary, enter
-from plait.api.compiled import CompiledBehindBoundary, CompiledModel, compiling
-from plait.api.containers import port_of
-from plait.api.devices import device_named
-from plait.api.inputs import (
+from plait.cache.entries import atoms_in
+from plait.errors import ArgumentError, DTypeError, UnsupportedError
+from plait.formats.onnx.source import Metadata
+from plait.ir import dtypes
+from plait.ir.dtypes import Array, DType
+from plait.ir.graph import quoted
+from plait.model.adapters import Adapter, multiplied
+from plait.model.boundary import enter
+from plait.model.compiled import CompiledModel
+from plait.model.containers import port_of
+from plait.model.inputs import (
     Container,
     Port,
     Unranked,
@@ -25,22 +30,17 @@ from plait.api.inputs import (
     require_plain,
     require_same_kind,
 )
-from plait.api.outlines import Outlining
-from plait.api.train_mode import TrainMode
-from plait.api.variants import Variant, Variants
-from plait.cache.entries import atoms_in
-from plait.errors import ArgumentError, DTypeError, UnsupportedError
-from plait.formats.onnx.source import Metadata
-from plait.ir import dtypes
-from plait.ir.dtypes import Array, DType
-from plait.ir.graph import quoted
+from plait.model.outlines import Outlining
+from plait.model.train_mode import TrainMode
+from plait.model.variants import Variant, Variants
 from plait.ops import Tensor
 from plait.ops.interpreter import interpret, noting_slowness
 from plait.ops.tracing import current_trace, instantiate
 from plait.ops.walking import inline
 from plait.options import CompileOptions
+from plait.runtime.program import compiling
 from plait.state.module import Module, frozen_like
-from plait.state.variable import Parameter, Variable, advance_epoch, epoch, setting
+from plait.state.variable import Parameter, Variable, epoch, setting
 from plait.transforms.precision import saturated, with_floats
 
 _AS_FUNCTION = "a call of a model, unlike its run,"
@@ -55,6 +55,7 @@ class Model(Module):
     inputs: dict[str, Port]
     outputs: dict[str, Port]
     _train_mode: TrainMode | None = None
+    _is_opaque = True
 
     def __init__(
         self,
@@ -110,7 +111,7 @@ class Model(Module):
 
         All else, such as `run` and `save`, has them in eval mode from now on, whichever mode the file was exported in.
         """
-        from plait.api.assembling import in_both_modes  # It imports this module.
+        from plait.model.assembling import in_both_modes  # It imports this module.
 
         weights, variants, _ = self._unadapted
         if variants.file is None:
@@ -124,7 +125,7 @@ class Model(Module):
         self._adapt(self._adapters)
         if was_frozen and self._frozen:
             self._frozen |= set(model.parameters().values())
-        advance_epoch()
+        epoch.advance()
         return self
 
     def compile(
@@ -144,15 +145,12 @@ class Model(Module):
         matrix products and convolutions round their operands, on a processor where that is faster.
         """
         options = CompileOptions(threads, precision, winograd, device, checked)
-        compiler = device_named(device).compiler(options, for_model=True)
         weights = {weight: weight.value for weight in self._weights.values()}
-        return (CompiledBehindBoundary if isinstance(self._variants, Boundary) else CompiledModel)(
-            self.inputs, self.outputs, self._variants, weights, compiler
-        )
+        return CompiledModel(self.inputs, self.outputs, self._variants, weights, options)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Runs native code. It is compiled on first use, and again after a weight has changed."""
-        now, last = epoch[0], self._compiled
+        now, last = epoch.now, self._compiled
         if last is None or last[0] != now:
             with compiling:
                 last = self._compiled
@@ -165,7 +163,7 @@ class Model(Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes standard ONNX, with the weights as they are now. Past 2 GB, they go into `path` + ".data"."""
-        from plait.api.saving import save  # Importing onnx is slow, so only this pays for it.
+        from plait.model.saving import save  # Importing onnx is slow, so only this pays for it.
 
         save(self._variants, list(self.outputs), self.variables(), self._metadata, path)
 
@@ -233,7 +231,7 @@ class Model(Module):
 def _interpreted(variants: Variants, arrays: Sequence[Array]) -> tuple[Variant, Sequence[Array]]:
     def attempt(variant: Variant) -> tuple[Variant, Sequence[Array]]:
         enter(variant)
-        results = interpret(variant.graph, *arrays, *variant.constants().values())
+        results = interpret(variant.graph, *arrays, *variant.program().weights.values())
         return variant, [np.array(result, order="C") for result in results]
 
     return variants.run(arrays, attempt)

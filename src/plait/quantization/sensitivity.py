@@ -13,14 +13,14 @@ import numpy as np
 
 from plait import ops, random
 from plait.api.derivatives import grad
-from plait.api.quantization.running import runner
-from plait.api.quantization.samples import Sample
 from plait.errors import UnsupportedError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType, type_of
 from plait.ops import Tensor
 from plait.ops.tracing import record
+from plait.quantization.running import runner
+from plait.quantization.samples import Sample
 from plait.transforms.quantization.inserting import Choice, Quantizer
 from plait.transforms.quantization.layers import Layer
 

@@ -12,8 +12,6 @@ from typing import Any
 import numpy as np
 
 from plait import ops
-from plait.api.quantization.decisions import Kind, Rule
-from plait.api.quantization.judging import Results
 from plait.errors import ArgumentError, DTypeError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
@@ -22,6 +20,8 @@ from plait.ops.convolution import CONV, CONV_TRANSPOSE
 from plait.ops.elementwise import BITCAST, CAST
 from plait.ops.linear import MATMUL
 from plait.ops.quantization import QUANTIZE
+from plait.quantization.decisions import Kind, Rule
+from plait.quantization.judging import Results
 from plait.transforms.quantization.layers import Survey, unshaped
 
 _SCORE_NAMES = re.compile("logit|prob|score", re.IGNORECASE)

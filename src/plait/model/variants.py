@@ -10,11 +10,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
 
-from plait.api.adapters import Adapter, adapted
-from plait.api.inputs import Port, as_inputs, describe, require_declared_shapes
-from plait.api.signature import Signature
 from plait.errors import ShapeError, UnsupportedError
 from plait.formats.onnx.element_types import is_coded
 from plait.formats.onnx.importer import Decoding, NeedsInputsError
@@ -22,6 +20,11 @@ from plait.formats.onnx.source import Initializer, SourceGraph
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType, type_of
 from plait.ir.sizes import Size, Symbol
+from plait.model.adapters import Adapter, adapted
+from plait.model.inputs import Port, as_inputs, describe, require_declared_shapes
+from plait.ops import Tensor
+from plait.runtime.program import Program
+from plait.runtime.signature import Signature
 from plait.state.variable import Variable
 
 MOST_VARIANTS = 16
@@ -43,10 +46,11 @@ class Variant:
     def signature(self) -> Signature:
         return Signature(self.graph, len(self.graph.inputs) - len(self.weights))
 
-    def constants(self) -> dict[int, Array]:
-        """The weights as they are now, by their positions among the graph's inputs."""
+    def program(self, frozen: Mapping[Variable, Tensor] = MappingProxyType({})) -> Program:
+        """With the weights as they were `frozen`, or else as they are now."""
         first = len(self.graph.inputs) - len(self.weights)
-        return {position: weight.value.compute() for position, weight in enumerate(self.weights, first)}
+        values = (frozen.get(weight, weight.value) for weight in self.weights)
+        return Program(self.graph, {position: value.compute() for position, value in enumerate(values, first)})
 
     def accepts(self, types: Sequence[TensorType], elements: Sequence[Elements]) -> bool:
         return self.signature.accepts(types) and all(

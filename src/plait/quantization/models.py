@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from plait import ops
-from plait.api.model import Model
-from plait.api.tracing import variants_of
-from plait.api.variants import Variant
 from plait.ir.graph import Graph
+from plait.model.model import Model
+from plait.model.tracing import variants_of
+from plait.model.variants import Variant
 from plait.ops import Tensor
 from plait.ops.tracing import record
 from plait.state.module import frozen_like

@@ -9,14 +9,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from plait.api.containers import from_python, to_python
-from plait.api.inputs import Container, Port, Unranked, describe, in_order
-from plait.api.variants import MOST_VARIANTS, Execute, File, Variant, Variants
 from plait.errors import UnsupportedError
 from plait.formats.onnx.handles import StringTable, open_table
 from plait.formats.onnx.values import Form, flattened, typed, unflattened
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType
+from plait.model.containers import from_python, to_python
+from plait.model.inputs import Container, Port, Unranked, describe, in_order
+from plait.model.variants import MOST_VARIANTS, Execute, File, Variant, Variants
 
 #: The structure of each input, as `flattened` gives it.
 Layout: TypeAlias = tuple[Form, ...]

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.api.model import Model
-from plait.api.variants import Variant
 from plait.formats.onnx.source import Initializer, SourceGraph
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Payload, TensorType, bare_symbols
 from plait.ir.sizes import Expr, Symbol
+from plait.model.model import Model
+from plait.model.variants import Variant
 from plait.ops import Tensor
 from plait.ops.checks import RETYPE
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from plait.api.adapters import Adapter
-from plait.api.inputs import Port
-from plait.api.variants import Variant, Variants
 from plait.ir import dtypes
+from plait.model.adapters import Adapter
+from plait.model.inputs import Port
+from plait.model.variants import Variant, Variants
 from plait.ops import Tensor
 from plait.state.variable import Variable
 

@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from plait.api.streams.identity import Digests
-from plait.api.streams.plan import Plan
 from plait.cache.entries import aligned_array
 from plait.errors import Error, FormatError
 from plait.formats import weights
@@ -17,6 +15,8 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType, bare_symbols, quoted, type_of, with_sizes
 from plait.ir.sizes import Size, Symbol
 from plait.ops.axes import replaced
+from plait.streaming.identity import Digests
+from plait.streaming.plan import Plan
 
 _FORMAT, _VERSION = "plait stream", 2
 

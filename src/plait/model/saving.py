@@ -5,9 +5,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from plait.api.containers import port_of
-from plait.api.inputs import is_plain
-from plait.api.variants import Variant, Variants
 from plait.errors import UnsupportedError
 from plait.formats.onnx.export import saving
 from plait.formats.onnx.export.assembly import Contents, assemble
@@ -16,6 +13,9 @@ from plait.formats.onnx.export.restating import OpsetError, restate
 from plait.formats.onnx.export.steps import FILE
 from plait.formats.onnx.source import Declaration, Metadata, SourceGraph
 from plait.ir.graph import Graph, TensorType
+from plait.model.containers import port_of
+from plait.model.inputs import is_plain
+from plait.model.variants import Variant, Variants
 from plait.state.variable import Variable
 
 

@@ -8,16 +8,16 @@ from typing import Any
 from plait import ops
 from plait.api.annotations import checked
 from plait.api.capture.repeating import traced_once
-from plait.api.inputs import Port, Spec
-from plait.api.model import Model
-from plait.api.outlines import Outlining
 from plait.api.trees import Tree, is_tensor_like
-from plait.api.variants import Variant, Variants
 from plait.errors import ArgumentError, ShapeError, UnsupportedError
 from plait.ir import assumptions, dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType, quoted
 from plait.ir.sizes import Expr, Size, Symbol
+from plait.model.inputs import Port, Spec
+from plait.model.model import Model
+from plait.model.outlines import Outlining
+from plait.model.variants import Variant, Variants
 from plait.ops import Tensor
 from plait.ops.checks import GREATEST_SIZE
 from plait.ops.tracing import instantiate

@@ -5,19 +5,19 @@ import re
 from contextlib import ExitStack
 from pathlib import Path
 
-from plait.api.devices import compiler_options
-from plait.api.inputs import require_plain
-from plait.api.model import Model
-from plait.api.streams.explicit import steady_states
-from plait.api.streams.stream import Stream
-from plait.api.variants import Variant
+from plait.backends.cpu.backend import resolved
 from plait.backends.cpu.library import library, require_native
 from plait.backends.cpu.library.interface import Interface
 from plait.backends.cpu.library.linking import Linker
 from plait.errors import ArgumentError
 from plait.formats.files import destination, flush, replacing
 from plait.kernel.target import STANDARD, Target, host, standard_on_host
+from plait.model.inputs import require_plain
+from plait.model.model import Model
+from plait.model.variants import Variant
 from plait.options import CompileOptions
+from plait.streaming.explicit import steady_states
+from plait.streaming.stream import Stream
 
 # With these, a library's names would be plait's own or the C library's, such as `timer_create` and `F_OK`.
 _TAKEN_NAMES = re.compile(r"plait|pthread\w*|timer|epoll|memfd|sem|svc|thrd|tss|mtx|cnd|[FRWXfrwx]")
@@ -42,15 +42,13 @@ def export(
     """
     model = model.model if isinstance(model, Stream) else model
     variant = exportable(model)
-    chosen = CompileOptions(threads, precision, winograd)
-    options = compiler_options(chosen, for_model=False, target=_target(target, precision))
-    options = options._replace(updates=steady_states(model))
+    options = resolved(CompileOptions(threads, precision, winograd), steady_states(model), _target(target, precision))
     with destination(path, "library") as path:
         linker, interface = (
             Linker(path, options),
             Interface(library_name(path, name), list(model.inputs), list(model.outputs)),
         )
-    made = library(variant.graph, variant.constants(), options, interface, embed=embed_weights)
+    made = library(variant.graph, variant.program().weights, options, interface, embed=embed_weights)
     with destination(path, "library"), ExitStack() as stack:
         files = {
             path: linker.linked(made.object, interface.name),

@@ -8,26 +8,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.api.compiled import CompiledModel
-from plait.api.inputs import require_plain
-from plait.api.model import Model
-from plait.api.quantization.calibration import CALIBRATIONS, calibrate
-from plait.api.quantization.guarding import Guard
-from plait.api.quantization.judging import Metric, Results, mean_of, relative_error, seconds_each
-from plait.api.quantization.models import TrainableModel, quantized_model, widened_model
-from plait.api.quantization.outputs import find_rules, require_classes
-from plait.api.quantization.report import DecisionReport, LayerReport, Report
-from plait.api.quantization.running import runner
-from plait.api.quantization.samples import Sample, split_samples
-from plait.api.quantization.search import METHODS, Plans, choices_for, first_within
-from plait.api.quantization.sensitivity import Option, sensitivities
 from plait.errors import ArgumentError, DTypeError, Error, UnsupportedError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Value, bare_symbols, live_nodes, quoted, subgraphs
+from plait.model.compiled import CompiledModel
+from plait.model.inputs import require_plain
+from plait.model.model import Model
 from plait.ops import Tensor
 from plait.ops.folding import stored_bytes
 from plait.ops.sources import CONSTANT
+from plait.quantization.calibration import CALIBRATIONS, calibrate
+from plait.quantization.guarding import Guard
+from plait.quantization.judging import Metric, Results, mean_of, relative_error, seconds_each
+from plait.quantization.models import TrainableModel, quantized_model, widened_model
+from plait.quantization.outputs import find_rules, require_classes
+from plait.quantization.report import DecisionReport, LayerReport, Report
+from plait.quantization.running import runner
+from plait.quantization.samples import Sample, split_samples
+from plait.quantization.search import METHODS, Plans, choices_for, first_within
+from plait.quantization.sensitivity import Option, sensitivities
 from plait.transforms.quantization.inserting import Grid, Plan, Quantizer, formats_of
 from plait.transforms.quantization.layers import Layer, Survey
 

@@ -8,12 +8,6 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from plait import ops
-from plait.api.boundary import Boundary, usual_forms
-from plait.api.containers import port_of
-from plait.api.inputs import Container, Port, Unranked, is_plain
-from plait.api.model import Model
-from plait.api.train_mode import TrainMode
-from plait.api.variants import File, Variant, Variants
 from plait.errors import ArgumentError, FormatError, ShapeError
 from plait.formats.onnx.element_types import carrier
 from plait.formats.onnx.importer import (
@@ -31,6 +25,12 @@ from plait.formats.onnx.values import Form, tensor_type
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType, calls_python, quoted
 from plait.ir.sizes import Size, Symbol
+from plait.model.boundary import Boundary, usual_forms
+from plait.model.containers import port_of
+from plait.model.inputs import Container, Port, Unranked, is_plain
+from plait.model.model import Model
+from plait.model.train_mode import TrainMode
+from plait.model.variants import File, Variant, Variants
 from plait.state.variable import Parameter, Variable
 
 

@@ -2,26 +2,24 @@
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from plait.api.devices import HOST
-from plait.api.inputs import as_input, in_order
-from plait.api.model import Model
-from plait.api.streams import progress
-from plait.api.streams.explicit import explicit_model
-from plait.api.streams.plan import Axis, Plan
-from plait.api.streams.progress import Progress
+from plait.backends.interface import Entry
 from plait.errors import Error, ShapeError, UnsupportedError
 from plait.ir import sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted, with_sizes
+from plait.model.inputs import as_input, in_order
+from plait.model.model import Model
 from plait.ops.axes import replaced
 from plait.options import CompileOptions
-
-if TYPE_CHECKING:
-    from plait.backends.cpu.executable import Prepared
+from plait.runtime.program import Dispatcher, Program
+from plait.streaming import progress
+from plait.streaming.explicit import explicit_model
+from plait.streaming.plan import Axis, Plan
+from plait.streaming.progress import Progress
 
 
 def stream(
@@ -40,7 +38,7 @@ class _Repeat(NamedTuple):
 
     #: The name, position among the arguments, dtype and shape of each input that was given.
     given: tuple[tuple[str, int, Any, tuple[int, ...]], ...]
-    prepared: "Prepared"
+    entry: Entry
     arguments: list[Array]
     frames: int
 
@@ -58,11 +56,9 @@ class Stream:
         graph, first = plan.step.graph, len(plan.ports) + 2
         carried = zip(plan.state_types, graph.output_types[len(plan.outputs) :], strict=True)
         self._plan, self._updates = plan, [i for i, (old, new) in enumerate(carried) if old == new]
-        self._executable = HOST.compiler(options)(
-            graph,
-            {i: weight.compute() for i, weight in enumerate(plan.weights, first + len(plan.state_types))},
-            tuple((len(plan.outputs) + i, first + i) for i in self._updates),
-        )
+        weights = {i: weight.compute() for i, weight in enumerate(plan.weights, first + len(plan.state_types))}
+        updates = tuple((len(plan.outputs) + i, first + i) for i in self._updates)
+        self._dispatcher = Dispatcher(Program(graph, weights, updates), options)
         self._streamed = [(name, i) for i, (name, time) in enumerate(plan.outputs.items()) if time]
         self.chunk, self.delay = plan.chunk, plan.delay
         self._start_from(None)
@@ -108,7 +104,7 @@ class Stream:
                 return None
             arguments[position] = x if x.flags.carray else np.array(x, order="C")
         assert self._progress is not None
-        results = self._executable.run(repeat.prepared, arguments, self._into)
+        results = repeat.entry(arguments, self._into)
         self._progress.now += repeat.frames
         return {name: results[position] for name, position in self._streamed}
 
@@ -231,8 +227,8 @@ class Stream:
                 _fitted(inputs[name], time.axis, int(time.rate * (after - before))) if time else inputs[name]
             )
         arguments += [np.array(0 if total is None else after - total, np.int64), *at.state]
-        prepared = self._executable.prepare([x.shape for x in arguments])
-        arrays = self._executable.run(prepared, arguments, self._in_place(at))
+        entry = self._dispatcher.entry([x.shape for x in arguments])
+        arrays = entry(arguments, self._in_place(at))
         at.now, at.state = after, arrays[len(plan.outputs) :]
 
         results, is_steady = {}, len(self._updates) == len(at.state) and plan.step.most is None
@@ -247,7 +243,7 @@ class Stream:
         given = tuple(
             (n, i, arguments[i].dtype, arguments[i].shape) for i, n in enumerate(plan.ports, 1) if n in plan.inputs
         )
-        return results, _Repeat(given, prepared, arguments, after - before) if is_steady else None
+        return results, _Repeat(given, entry, arguments, after - before) if is_steady else None
 
     def _nothing(self, free: Mapping[sizes.Symbol, sizes.Size]) -> dict[str, Array]:
         """No frames of each streamed output."""

@@ -7,10 +7,10 @@ rejects the plan at which it ends, so that the search cannot pick a plan that is
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import NormalDist
 
-from plait.api.quantization.decisions import Rule, forecast, wilson_limit
-from plait.api.quantization.judging import Results
-from plait.api.quantization.report import CONFIDENCE, DecisionReport
 from plait.ir.dtypes import Array
+from plait.quantization.decisions import Rule, forecast, wilson_limit
+from plait.quantization.judging import Results
+from plait.quantization.report import CONFIDENCE, DecisionReport
 
 
 class Guard:

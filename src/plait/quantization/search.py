@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from plait.api.quantization.sensitivity import Option
 from plait.ir import sizes
 from plait.ir.sizes import Size, Symbol, typical
 from plait.ops.convolution import CONV
 from plait.ops.linear import MATMUL
 from plait.ops.primitive import Primitive
+from plait.quantization.sensitivity import Option
 from plait.transforms.quantization.encodings import BYTES
 from plait.transforms.quantization.inserting import Choice, Plan, effective, format_of
 from plait.transforms.quantization.layers import Kind, Layer

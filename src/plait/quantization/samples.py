@@ -5,12 +5,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from plait.api.inputs import Port, as_inputs, describe
-from plait.api.variants import Variant
 from plait.errors import ArgumentError, DTypeError, Error, ShapeError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted, type_of
+from plait.model.inputs import Port, as_inputs, describe
+from plait.model.variants import Variant
 
 #: One array for each input.
 Sample: TypeAlias = Sequence[Array]

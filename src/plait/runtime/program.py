@@ -1,0 +1,82 @@
+"""A program, and the dispatcher that has native code for each call of it.
+
+Whoever runs a graph hands it over as a `Program`, so what is decided here or in a back end holds for all of them.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import TypeAlias
+
+from plait.backends.cpu.backend import CPU
+from plait.backends.interface import Backend, Buffer, Entry, Executable
+from plait.ir.dtypes import Array
+from plait.ir.graph import Graph, Updates, bare_symbols, with_sizes
+from plait.ir.locks import fork_safe_lock
+from plait.ir.sizes import Symbol
+from plait.options import CompileOptions
+
+Shapes: TypeAlias = Sequence[Sequence[int]]
+#: Threads that need the same code wait for one compilation, rather than each make their own.
+compiling = fork_safe_lock()
+
+
+def backend_for(device: str) -> Backend:
+    kind, _, which = device.partition(":")
+    if kind == "cpu":
+        return CPU
+    from plait.backends.cuda.backend import Cuda
+
+    return Cuda(which)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    graph: Graph
+    #: The inputs that are frozen, by position. A call gives the others, in order.
+    weights: Mapping[int, Array] = field(default_factory=dict)
+    updates: Updates = ()
+
+    def suited_to(self, shapes: Shapes) -> "Program":
+        """Narrow weights are unpacked in each run, unless the code knows that there is only one row to multiply."""
+        ones = {symbol for symbol, (position, axis) in self._free_sizes.items() if shapes[position][axis] == 1}
+        return self._for_one_row if ones and self._narrow_rows and self._narrow_rows <= ones else self
+
+    @cached_property
+    def _free_sizes(self) -> Mapping[Symbol, tuple[int, int]]:
+        return bare_symbols([type for i, type in enumerate(self.graph.input_types) if i not in self.weights])
+
+    @cached_property
+    def _narrow_rows(self) -> frozenset[Symbol]:
+        from plait.passes.narrow import narrow_rows  # A start that finds its code in the cache may need no pass.
+
+        return narrow_rows(self.graph, self.weights)
+
+    @cached_property
+    def _for_one_row(self) -> "Program":
+        return replace(self, graph=with_sizes(self.graph, dict.fromkeys(self._narrow_rows, 1)))
+
+
+class Dispatcher:
+    """It compiles the program at once, and any form of it that suits certain shapes when they first come."""
+
+    def __init__(self, program: Program, options: CompileOptions) -> None:
+        self.program, self._options = program, options
+        self.backend = backend_for(options.device)
+        self.executables = {program: self._compile(program)}
+
+    def entry(self, shapes: Shapes) -> Entry:
+        """The function that runs inputs of these shapes. Keep it to make a repeated call quick."""
+        program = self.program.suited_to(shapes)
+        if program not in self.executables:
+            with compiling:
+                if program not in self.executables:
+                    self.executables[program] = self._compile(program)
+        executable = self.executables[program]
+        return partial(executable.run, executable.prepare(shapes))
+
+    def run(self, inputs: Sequence[Buffer]) -> list[Buffer]:
+        return self.entry([x.shape for x in inputs])(inputs)
+
+    def _compile(self, program: Program) -> Executable:
+        return self.backend.compile(program.graph, program.weights, program.updates, self._options)
