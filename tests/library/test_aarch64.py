@@ -1,4 +1,4 @@
-"""A sample of the kernels as AArch64 code. `python tests/emulating.py` tries many more."""
+"""A sample of the kernels as AArch64 code. `python tests/support/emulating.py` tries many more."""
 
 import numpy as np
 import pytest

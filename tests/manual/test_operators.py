@@ -61,7 +61,7 @@ def has_derivative(graph):
     with Trace(nested=False) as trace:
         inputs = [trace.input(type) for type in graph.input_types]
         tangents = [trace.input(x.type) if dtypes.is_float(x.dtype) else None for x in inputs]
-        return any(tangent is not None for tangent in TRANSFORMS.push(graph, inputs, tangents)[1])
+        return any(tangent is not None for tangent in TRANSFORMS.jvp(graph, inputs, tangents)[1])
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ def python(*arguments, folder, **variables):
 def test_the_snippets_run(page, tmp_path):
     if page.stem == "c-library" and not (sys.platform == "linux" and shutil.which("cc")):
         pytest.skip("needs Linux, and the program cc")
-    python(ROOT / "tests" / "snippets.py", page, folder=tmp_path)
+    python(ROOT / "tests" / "support" / "snippets.py", page, folder=tmp_path)
 
 
 def test_the_steps_that_add_an_operator_work(tmp_path):
@@ -39,8 +39,8 @@ def test_the_steps_that_add_an_operator_work(tmp_path):
             assert text.count(old) == 1, f"{path} should have one {old!r}"
             text = text.replace(old, new)
         (tmp_path / path).write_text(text, "utf-8")
-    walkers = [ROOT / "tests" / name for name in ("core/test_registry.py", "onnx_export/test_primitives.py")]
-    for command in ([ROOT / "tests" / "snippets.py", TUTORIAL], ["-m", "pytest", *walkers, "-k", "cbrt"]):
+    walkers = [ROOT / "tests" / name for name in ("ops/test_registry.py", "onnx_export/test_primitives.py")]
+    for command in ([ROOT / "tests" / "support" / "snippets.py", TUTORIAL], ["-m", "pytest", *walkers, "-k", "cbrt"]):
         python(*command, folder=tmp_path, PYTHONPATH=str(tmp_path / "src"), PLAIT_TEST_ALL="1")
 
 

@@ -12,8 +12,8 @@ from scipy.special import expit, softmax
 import plait
 from plait import nn
 from plait.backends.cpu.building import lower
+from plait.backends.cpu.fusion.attention import ATTENTION
 from plait.kernel.target import host
-from plait.lowering.pipelines import PIPELINE
 
 ROW, SIGNS = np.float32([[[1, 2, 4, 8, 16]]]), np.float32([-4, -1, 1, 7])
 LOGS, LN2 = np.log(np.float32([[0.5, 0.25, 0.25], [0.125, 0.125, 0.75]])), math.log(2)
@@ -137,7 +137,7 @@ def test_attention_follows_its_equations_and_a_blind_query_gives_zeros():
 def test_attention_is_one_kernel(masks):
     layer = nn.TransformerEncoderLayer(16, 2, 8, batch_first=True)
     graph = plait.trace(lambda x: layer(x, **masks), x=np.float32(noise(3, 5, 16)))._variants.general.graph
-    assert sum(node.op is PIPELINE for node in lower(graph, {}, host()).nodes) == 1
+    assert sum(node.op is ATTENTION for node in lower(graph, {}, host()).nodes) == 1
 
 
 def test_batch_norm_tracks_only_in_training():

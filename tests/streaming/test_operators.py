@@ -1,6 +1,6 @@
 """Streamed equals offline, for each kind of operator and for random stacks of them.
 
-For more stacks: PYTHONPATH=tests python tests/streaming/test_operators.py 0:500
+For more stacks: PYTHONPATH=tests/support python tests/streaming/test_operators.py 0:500
 """
 
 import sys

@@ -1,7 +1,7 @@
 """A saved state belongs to one model, and the files of every format version open.
 
 If a traced one is refused for its graph, plait records other operators than it did: raise plait's version.
-To write the files of a new version: PYTHONPATH=tests python tests/streaming/test_saved_states.py
+To write the files of a new version: PYTHONPATH=tests/support python tests/streaming/test_saved_states.py
 """
 
 from pathlib import Path

@@ -167,7 +167,7 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init
 
     def attempt() -> Sequence[Tensor]:
         values, flag = state.call(lambda: goes_on(carry.first))
-        return ops.repeat(step, [flag, *values, *carry.first])[1:]
+        return ops.while_loop(step, [flag, *values, *carry.first])[1:]
 
     return carry.tree.holding(state.build(attempt))
 

@@ -82,8 +82,8 @@ class _Differentiated:
         given = self.arguments.matching(tuple(tree), self.operation, "tangents with the structure of the arguments")
         return _conformed(self.operation, "tangent", given, self.arguments.tensors)
 
-    def push(self, tangents: Sequence[Tensor]) -> tuple[Any, Any]:
-        outputs, found = TRANSFORMS.push(
+    def jvp(self, tangents: Sequence[Tensor]) -> tuple[Any, Any]:
+        outputs, found = TRANSFORMS.jvp(
             self._staged.graph, self._operands, [*tangents, *[None] * len(self._staged.captured)]
         )
         written = [ops.dense(t, x.type) for x, t in zip(outputs[: self._count], found, strict=False)]
@@ -105,7 +105,7 @@ class _Differentiated:
     def backward(self, *cotangents: Tensor | None) -> list[Tensor]:
         types = [x.type for x in self.arguments.tensors]
         given = [c if dtypes.is_float(y.dtype) else None for c, y in zip(cotangents, self.outputs, strict=True)]
-        return list(map(ops.dense, TRANSFORMS.pull(self._linear, [*types, *self._residuals], given), types))
+        return list(map(ops.dense, TRANSFORMS.transpose(self._linear, [*types, *self._residuals], given), types))
 
 
 def _conformed(operation: str, what: str, given: Sequence[Any], like: Sequence[Tensor]) -> list[Tensor]:
@@ -129,7 +129,7 @@ def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> 
             kind=ArgumentError,
         )
     traced = _Differentiated("jvp", function, primals)
-    return traced.push(traced.tangents(tangents))
+    return traced.jvp(traced.tangents(tangents))
 
 
 def linearize(function: Function, *primals: Any) -> tuple[Any, Function]:

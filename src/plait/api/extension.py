@@ -14,9 +14,9 @@ from plait.ir import dtypes
 from plait.ir.graph import TensorType
 from plait.ops import Tensor
 from plait.ops.calls import ONLY_TRANSPOSED
-from plait.ops.elementwise import add_sparse, promoted
+from plait.ops.elementwise import add_tangents, promoted
 from plait.ops.nesting import floats_among, spread
-from plait.ops.primitive import Sparse
+from plait.ops.primitive import Tangents
 from plait.ops.shapes import broadcast_together
 from plait.ops.tracing import current_trace
 from plait.settings import require_functions
@@ -51,17 +51,17 @@ class _CustomDerivative:
                 )
             return results[0].tensors
 
-        def rule(primals: Sequence[Tensor], tangents: Sparse) -> tuple[Sequence[Tensor], Sparse]:
+        def rule(primals: Sequence[Tensor], tangents: Tangents) -> tuple[Sequence[Tensor], Tangents]:
             if not self._rules:
                 raise ops.complain(type(self).__name__, f"a rule, given with .{self._how}", "none", kind=ArgumentError)
-            return self._push(arguments, results[0], primals, tangents)
+            return self._jvp_rule(arguments, results[0], primals, tangents)
 
         outputs = ops.with_jvp(flat, rule, arguments.tensors)
         return results[0].holding(outputs)
 
-    def _push(
-        self, arguments: Tree, results: Tree, primals: Sequence[Tensor], tangents: Sparse
-    ) -> tuple[Sequence[Tensor], Sparse]:
+    def _jvp_rule(
+        self, arguments: Tree, results: Tree, primals: Sequence[Tensor], tangents: Tangents
+    ) -> tuple[Sequence[Tensor], Tangents]:
         raise NotImplementedError
 
     def _pair(self, *args: Any) -> Sequence[Any]:
@@ -96,9 +96,9 @@ class custom_jvp(_CustomDerivative):
         self._rules = (rule,)
         return rule
 
-    def _push(
-        self, arguments: Tree, results: Tree, primals: Sequence[Tensor], tangents: Sparse
-    ) -> tuple[Sequence[Tensor], Sparse]:
+    def _jvp_rule(
+        self, arguments: Tree, results: Tree, primals: Sequence[Tensor], tangents: Tangents
+    ) -> tuple[Sequence[Tensor], Tangents]:
         result, tangent = self._pair(arguments.holding(primals), arguments.holding(tangents))
         outputs = list(
             map(ops.asarray, results.matching(result, "custom_jvp", "a rule that gives a result of the structure"))
@@ -117,9 +117,9 @@ class custom_vjp(_CustomDerivative):
         require_functions("defvjp", forward, backward)
         self._rules = (forward, backward)
 
-    def _push(
-        self, arguments: Tree, results: Tree, primals: Sequence[Tensor], tangents: Sparse
-    ) -> tuple[Sequence[Tensor], Sparse]:
+    def _jvp_rule(
+        self, arguments: Tree, results: Tree, primals: Sequence[Tensor], tangents: Tangents
+    ) -> tuple[Sequence[Tensor], Tangents]:
         result, residuals = self._pair(*arguments.holding(primals))
         outputs = list(
             map(ops.asarray, results.matching(result, "custom_vjp", "a rule that gives a result of the structure"))
@@ -151,9 +151,9 @@ def elementwise(function: Function, *partials: Function) -> Function:
     custom = custom_jvp(function)
 
     @custom.defjvp
-    def _(primals: Sequence[Tensor], tangents: Sparse) -> tuple[Tensor, Tensor | None]:
+    def _(primals: Sequence[Tensor], tangents: Tangents) -> tuple[Tensor, Tensor | None]:
         shares = (t * partial(*primals) for partial, t in zip(partials, tangents, strict=True) if t is not None)
-        return custom(*primals), add_sparse(*shares)
+        return custom(*primals), add_tangents(*shares)
 
     @functools.wraps(function, updated=())
     def operator(*args: Any) -> Any:

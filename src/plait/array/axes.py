@@ -58,7 +58,7 @@ def broadcast_shapes(*shapes: ShapeLike) -> Shape:
 def flip(x: TensorLike, /, axis: AxisChoice = None) -> Tensor:
     """The elements in reverse order along the given axes, or along all."""
     x = ops.asarray(x)
-    return ops.cut(x, {i: Span(x.shape[i] - 1, x.shape[i], -1) for i in ops.normalize_axes("flip", axis, x)})
+    return ops.strided_slice(x, {i: Span(x.shape[i] - 1, x.shape[i], -1) for i in ops.normalize_axes("flip", axis, x)})
 
 
 def roll(x: TensorLike, /, shift: TensorLike, axis: AxisChoice = None) -> Tensor:

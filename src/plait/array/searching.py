@@ -75,4 +75,4 @@ def searchsorted(x1: TensorLike, x2: TensorLike, /, side: str = "left", sorter: 
         return [width - half > 1, width - half, ops.where(beyond, low + half, low)]
 
     width = ops.asarray(table.size + 1)
-    return ops.repeat(halve, [width > 1, width, ops.full(sought.shape, 0)])[-1]
+    return ops.while_loop(halve, [width > 1, width, ops.full(sought.shape, 0)])[-1]

@@ -32,15 +32,15 @@ def unique_all(x: TensorLike, /) -> UniqueAll:
     x = ops.asarray(x)
     flat, places = flattened(x), ops.iota(x.size)
     order = ops.argsort(flat)
-    ordered = ops.pick(flat, order, 0)
-    is_new = (places == 0) | (ordered != ops.pick(ordered, ops.maximum(places - 1, 0), 0))
+    ordered = ops.gather(flat, order, 0)
+    is_new = (places == 0) | (ordered != ops.gather(ordered, ops.maximum(places - 1, 0), 0))
     (starts,) = ops.nonzero(is_new)
     ranks = ops.cumulative_sum(is_new.astype(places.dtype), 0) - 1
     return UniqueAll(
-        ops.pick(ordered, starts, 0),
-        ops.pick(order, starts, 0),
-        ops.reshape(ops.put(places, order, ranks, 0), x.shape),
-        ops.put(ops.full(starts.shape, 0), ranks, ops.full(ranks.shape, 1), 0, "add"),
+        ops.gather(ordered, starts, 0),
+        ops.gather(order, starts, 0),
+        ops.reshape(ops.scatter(places, order, ranks, 0), x.shape),
+        ops.scatter(ops.full(starts.shape, 0), ranks, ops.full(ranks.shape, 1), 0, "add"),
     )
 
 

@@ -46,7 +46,7 @@ def _differentiate(model: Model) -> None:
         ones = [
             ops.full(y.shape, 1, y.dtype) if is_float else None for y, is_float in zip(outputs, floats, strict=True)
         ]
-        TRANSFORMS.pull(linear.graph, [*tangents, *linear.captured], ones)
+        TRANSFORMS.transpose(linear.graph, [*tangents, *linear.captured], ones)
 
 
 def _export(model: Model) -> None:

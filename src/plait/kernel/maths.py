@@ -99,7 +99,7 @@ def exp(x: Value) -> Value:
     return select(vanishes, 0, near * _with_exponent(half) * _with_exponent(bits - half))
 
 
-def decay(x: Value) -> Value:
+def softmax_exp(x: Value) -> Value:
     """2 ulp. `exp` for an `x` that is not positive."""
     form = _FORMATS[x.type.bits]
     # The power is raised by so many bits, and the polynomial lowered, so that a subnormal result is in range.

@@ -54,14 +54,14 @@ class Target:
         return not self.is_x86 or "fma" in self.features
 
     @property
-    def has_byte_matrices(self) -> bool:
+    def has_amx(self) -> bool:
         return {"amx-tile", "amx-int8", "avx512vl", "avx512vnni"} <= self.features
 
     @property
     def has_bfloat16_dots(self) -> bool:
         return {"avx512bf16", "avx512vl"} <= self.features
 
-    def without_matrices(self) -> "Target":
+    def without_amx(self) -> "Target":
         return replace(self, features=frozenset(name for name in self.features if not name.startswith("amx-")))
 
     @property
@@ -107,8 +107,8 @@ def host() -> Target:
         # Only AMD's cores issue as many dot products of bfloat16 as multiply-adds. On Intel's they gain nothing.
         features -= {"avx512bf16"}
     target = Target(triple, llvm.get_host_cpu_name(), features)
-    if target.has_byte_matrices and not (target.is_linux and _system_has_matrices()):
-        target = target.without_matrices()
+    if target.has_amx and not (target.is_linux and _system_has_matrices()):
+        target = target.without_amx()
     return replace(target, level2=_cache_size(2) or target.level2)
 
 
@@ -126,7 +126,7 @@ def _system_has_matrices() -> bool:
 
 
 @cache
-def may_use_matrices() -> bool:
+def may_use_amx() -> bool:
     """Asks for AMX's registers. That makes the process's signal frames larger, so only code that needs them does."""
     return _arch_prctl(_REQUEST_PERMISSION, ctypes.c_long(_TILE_DATA))
 

@@ -14,7 +14,7 @@ from plait.linalg.factors import LU, Tensors, complete_pivots, has_zero_pivot, i
 from plait.linalg.products import diagonal
 from plait.linalg.systems import inverse, solved
 from plait.ops import Padding, Tensor
-from plait.ops.primitive import Sparse
+from plait.ops.primitive import Tangents
 
 _MATRIX = (-2, -1)
 
@@ -25,14 +25,14 @@ class SlogdetResult(NamedTuple):
 
 
 def determinant(a: Tensor) -> Tensor:
-    def rule(arguments: Tensors, tangents: Sparse) -> tuple[Tensors, Sparse]:
+    def rule(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
         return [determinant(*arguments)], [ops.sum(_cofactors(*arguments) * tangents[0], _MATRIX)]
 
     return ops.with_jvp(lambda a: [_product_of_pivots(lu(a))], rule, [a])[0]
 
 
 def log_determinant(a: Tensor) -> SlogdetResult:
-    def rule(arguments: Tensors, tangents: Sparse) -> tuple[Tensors, Sparse]:
+    def rule(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
         return log_determinant(*arguments), [None, ops.sum(inverse(*arguments).mT * tangents[0], _MATRIX)]
 
     return SlogdetResult(*ops.with_jvp(lambda a: _logarithm_of_pivots(lu(a), a.dtype), rule, [a]))

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from plait import ops
 from plait.ops import Tensor
 from plait.ops.axes import replaced
-from plait.ops.primitive import Sparse
+from plait.ops.primitive import Tangents
 
 Tensors: TypeAlias = Sequence[Tensor]
 
@@ -35,7 +35,7 @@ def _columns(x: Tensor) -> Tensor:
 def _line(x: Tensor, index: Tensor, axis: int) -> Tensor:
     """One row or column of each matrix, with its axis kept."""
     axis += x.ndim
-    return ops.pick(x, ops.broadcast_to(index, replaced(x.shape, axis, 1)), axis)
+    return ops.gather(x, ops.broadcast_to(index, replaced(x.shape, axis, 1)), axis)
 
 
 def identity_like(x: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ def identity_like(x: Tensor) -> Tensor:
 
 
 def reordered(x: Tensor, order: Tensor) -> Tensor:
-    return ops.pick(x, ops.broadcast_to(order, x.shape), x.ndim - 2)
+    return ops.gather(x, ops.broadcast_to(order, x.shape), x.ndim - 2)
 
 
 def substitute(triangle: Tensor, b: Tensor, *, lower: bool, unit: bool = False) -> Tensor:
@@ -91,7 +91,7 @@ def has_zero_pivot(packed: Tensor) -> Tensor:
     return ops.max((packed == 0) & (_rows(packed) == _columns(packed)), (-2, -1), keepdims=True)
 
 
-def _lu_jvp(arguments: Tensors, tangents: Sparse) -> tuple[Tensors, Sparse]:
+def _lu_jvp(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
     """inv(L) P dA inv(U) is inv(L) dL below the diagonal, and dU inv(U) elsewhere."""
     (a,), factors = arguments, lu(*arguments)
     packed, below = factors.packed, _rows(a) > _columns(a)
@@ -148,7 +148,7 @@ def _cholesky(a: Tensor) -> Tensors:
     return [ops.where(ops.max(ops.isnan(factor), (-2, -1), keepdims=True), math.nan, factor)]
 
 
-def _cholesky_jvp(arguments: Tensors, tangents: Sparse) -> tuple[Tensors, Sparse]:
+def _cholesky_jvp(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
     """inv(L) dA inv(L).T is the triangle inv(L) dL plus its transpose."""
     (a,), factor = arguments, cholesky_factor(*arguments)
     left = substitute(factor, ops.dense(tangents[0], a.type), lower=True)

@@ -5,7 +5,7 @@ import math
 from plait import ops
 from plait.linalg.factors import Tensors, has_zero_pivot, identity_like, lu, reordered, substitute
 from plait.ops import Tensor
-from plait.ops.primitive import Sparse
+from plait.ops.primitive import Tangents
 
 
 def _substituted(packed: Tensor, order: Tensor, b: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def _substituted(packed: Tensor, order: Tensor, b: Tensor) -> Tensor:
 def solved(a: Tensor, packed: Tensor, order: Tensor, b: Tensor) -> Tensor:
     """The derivative is another solution with the same factors, so it costs no second elimination."""
 
-    def rule(arguments: Tensors, tangents: Sparse) -> tuple[Tensors, Sparse]:
+    def rule(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
         (a, packed, order, _), (da, _, _, db), x = arguments, tangents, solved(*arguments)
         return [x], [solved(a, packed, order, db - ops.matmul(da, x))]
 
@@ -25,7 +25,7 @@ def solved(a: Tensor, packed: Tensor, order: Tensor, b: Tensor) -> Tensor:
 
 
 def inverse(a: Tensor) -> Tensor:
-    def rule(arguments: Tensors, tangents: Sparse) -> tuple[Tensors, Sparse]:
+    def rule(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
         result = inverse(*arguments)
         return [result], [-(result @ tangents[0] @ result)]
 

@@ -1,1 +1,1 @@
-"""What all devices share: fusion, index maps, scalar code and buffer lifetimes."""
+"""What the back ends share: fusion, index maps, scalar code and buffer lifetimes."""

@@ -136,7 +136,9 @@ def bfloat16_pairs(x: Tensor, axis: int) -> Tensor:
     if axis == x.ndim - 1:
         return words(BFLOAT16_BITS(x), -1, 2)
     even = ops.pad(x, {axis: ops.Padding(0, 2 * count - x.shape[axis])})
-    low, high = (BFLOAT16_BITS(ops.cut(even, {axis: ops.Span(i, count, 2)})).astype(dtypes.int32) for i in (0, 1))
+    low, high = (
+        BFLOAT16_BITS(ops.strided_slice(even, {axis: ops.Span(i, count, 2)})).astype(dtypes.int32) for i in (0, 1)
+    )
     return low | (high << 16)
 
 

@@ -17,13 +17,13 @@ from plait.ir.sizes import Size, typical
 from plait.lowering.contraction import CONTRACT, WORDS
 from plait.lowering.epilogues import MOST_NODES, find_epilogues, has_room
 from plait.lowering.indexing import VIEWS, Index, Source, any_index, fills_with_zeros, flatten, keeps_order
-from plait.lowering.mixing import MIX
+from plait.lowering.winograd_transform import MIX
 from plait.ops.checks import BIND_SIZE, CHECK
 from plait.ops.composite import cost_of
 from plait.ops.elementwise import CAST, Elementwise
 from plait.ops.gathering import TAKE
 from plait.ops.nesting import HoldsGraphs
-from plait.ops.ordered import PUT, CumulativeSum
+from plait.ops.ordered import SCATTER, CumulativeSum
 from plait.ops.primitive import Primitive
 from plait.ops.reductions import Reduce
 from plait.ops.shapes import BROADCAST, RESHAPE
@@ -169,7 +169,7 @@ class _Fusion:
                 found = _Read(read.kernel, (*read.route, step), read.repeats or _repeats(node))
             elif node.op is MIX:
                 found = _Read(read.kernel, (*read.route, (MIX,)), value.node.op is not MIX)
-            elif node.op in (CONCAT, PUT):
+            elif node.op in (CONCAT, SCATTER):
                 found = _Read(read.kernel, ((node.op, position),))
             elif node.op is TAKE or isinstance(node.op, Elementwise | Reduce | CumulativeSum):
                 found = read

@@ -10,7 +10,7 @@ from plait.ir import sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Node, Operator
 from plait.ir.sizes import Shape, Size, Symbol
-from plait.lowering.spread import SPREAD, span
+from plait.lowering.col2im import COL2IM, span
 from plait.ops.axes import replaced, touched
 from plait.ops.calls import BARRIER
 from plait.ops.checks import RETYPE
@@ -112,7 +112,7 @@ VIEWS: dict[Operator, Callable[[Node, Index], Source]] = {
     SLICE: lambda node, index: _along_axes(node, index, lambda position, span: span.start + position * span.step),
     UNFOLD: _unfold,
     PAD: _pad,
-    SPREAD: _spread,
+    COL2IM: _spread,
 }
 
 #: For each view that keeps every element exactly once: from an index of its operand to that of its result.

@@ -3,11 +3,11 @@
 from plait.ir.graph import INPUT, Node, Value
 from plait.lowering.fusion import FUSED, owner
 from plait.lowering.indexing import VIEWS, any_index
-from plait.lowering.mixing import MIX
 from plait.lowering.packing import PACKING
 from plait.lowering.scalars import Load, Program
+from plait.lowering.winograd_transform import MIX
 from plait.ops.elementwise import Elementwise
-from plait.ops.ordered import PUT
+from plait.ops.ordered import SCATTER
 from plait.ops.reductions import Reduce
 
 
@@ -23,7 +23,7 @@ def overwritable(node: Node) -> list[Value]:
         return []
     body, type = node.attrs["body"], node.result.type
     last = body.outputs[0].node.op
-    is_pointwise = isinstance(last, Elementwise) or last in VIEWS or last in (INPUT, PUT)
+    is_pointwise = isinstance(last, Elementwise) or last in VIEWS or last in (INPUT, SCATTER)
     if not is_pointwise or any(isinstance(inner.op, Reduce) or inner.op is MIX for inner in body.nodes):
         return []
     alike = [owner(v) for v in node.operands if (v.type.nbytes, v.type.size) == (type.nbytes, type.size)]
@@ -36,7 +36,7 @@ def overwritable(node: Node) -> list[Value]:
 def _read_elsewhere(program: Program) -> set[int]:
     """The buffers that a kernel reads at another place than it writes to, or after it has begun to write."""
     body, last = program.body, program.output.node
-    if last.op is PUT:
+    if last.op is SCATTER:
         (result, offset), later = program.first_operand(), last.operands[1:]
         scalars = program.walk(program.at(value, any_index(value.type.shape)) for value in later)
         found = {scalar.buffer for scalar in scalars if isinstance(scalar, Load)}

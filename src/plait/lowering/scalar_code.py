@@ -12,7 +12,7 @@ from plait.kernel import conversion, dots, maths, values
 from plait.kernel.function import Variable
 from plait.kernel.values import BOOL, U8, U16, Type, Value, intrinsic, select, unify
 from plait.lowering.contraction import BFLOAT16_BITS
-from plait.lowering.decay import DECAY
+from plait.lowering.softmax_exp import SOFTMAX_EXP
 from plait.ops.elementwise import WHERE
 
 
@@ -92,7 +92,7 @@ CODE: dict[Operator, Callable[..., Value]] = {
     ops.round: _rounding("rint"),
     ops.sqrt: partial(intrinsic, "sqrt"),
     ops.exp: maths.exp,
-    DECAY: maths.decay,
+    SOFTMAX_EXP: maths.softmax_exp,
     ops.expm1: maths.expm1,
     ops.log: maths.log,
     ops.log1p: maths.log1p,

@@ -11,7 +11,7 @@ from plait.ir.graph import INPUT, Graph, Node, Operator, Value
 from plait.ir.sizes import Size, Symbol
 from plait.lowering.contraction import CONTRACT
 from plait.lowering.indexing import ONE_TO_ONE, VIEWS, Guards, Index, any_index, fill_of, fills_with_zeros, flatten
-from plait.lowering.mixing import MIX, Matrix
+from plait.lowering.winograd_transform import MIX, Matrix
 from plait.ops.axes import replaced, touched
 from plait.ops.elementwise import Elementwise
 from plait.ops.gathering import TAKE

@@ -3,7 +3,7 @@
 from plait import ops
 from plait.ir import sizes
 from plait.ir.sizes import typical
-from plait.lowering.spread import SPREAD
+from plait.lowering.col2im import COL2IM
 from plait.ops import Tensor
 from plait.ops.axes import touched
 from plait.ops.reductions import Reduce
@@ -28,7 +28,7 @@ def _as_sum_of_taps(x: Tensor) -> tuple[Tensor, list[int]]:
         uncut = terms
         while cut := producer(uncut, SLICE):
             (uncut,) = cut.operands
-        if producer(uncut, SPREAD) and x.shape == tuple(terms.shape[axis] for axis in kept):
+        if producer(uncut, COL2IM) and x.shape == tuple(terms.shape[axis] for axis in kept):
             return terms, kept
     return x, list(range(x.ndim))
 
@@ -40,7 +40,7 @@ def lower_fold(call: Call) -> Tensor:
     terms, kept = _as_sum_of_taps(x)
     if kept[axis + 1] != kept[axis] + 1:
         terms, kept = x, list(range(x.ndim))
-    spread = ops.apply(SPREAD, terms, **{**call.attrs, "axis": kept[axis]})
+    spread = ops.apply(COL2IM, terms, **{**call.attrs, "axis": kept[axis]})
     return ops.sum(spread, [i for i in range(terms.ndim) if i not in kept or i == kept[axis + 1]])
 
 
@@ -51,7 +51,7 @@ def cut_before_folding(call: Call) -> Tensor | None:
     terms, kept = _as_sum_of_taps(x)
     if terms is x:
         return None
-    needed = ops.cut(terms, {kept[axis]: axes[axis] for axis in touched(axes)})
+    needed = ops.strided_slice(terms, {kept[axis]: axes[axis] for axis in touched(axes)})
     return ops.sum(needed, [axis for axis in range(terms.ndim) if axis not in kept])
 
 

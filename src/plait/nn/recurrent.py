@@ -166,7 +166,7 @@ class GRU(_Recurrent):
 class LSTM(_Recurrent):
     """Long short-term memory, whose state is a pair (h, c). With `proj_size`, h is projected to that size.
 
-    The weights' rows are those of the input gate, the forget gate, the candidate and the output gate.
+    The weights' rows are those of the input gate, the forget gate, the cell gate and the output gate.
     """
 
     _gates = 4
@@ -196,7 +196,8 @@ class LSTM(_Recurrent):
 
     def _step(self, projected: Tensor, state: _State, weights: _Weights) -> _State:
         h, c = state
-        admit, keep, candidate, show = self._split(projected + linear(h, weights.weight_hh, weights.bias_hh))
-        c = ops.sigmoid(keep) * c + ops.sigmoid(admit) * ops.tanh(candidate)
-        h = ops.sigmoid(show) * ops.tanh(c)
+        gates = projected + linear(h, weights.weight_hh, weights.bias_hh)
+        input_gate, forget_gate, cell_gate, output_gate = self._split(gates)
+        c = ops.sigmoid(forget_gate) * c + ops.sigmoid(input_gate) * ops.tanh(cell_gate)
+        h = ops.sigmoid(output_gate) * ops.tanh(c)
         return h if weights.weight_hr is None else linear(h, weights.weight_hr), c

@@ -59,17 +59,17 @@ from plait.ops.elementwise import (
 )
 from plait.ops.entropy import entropy
 from plait.ops.excess import narrowed, without_excess
-from plait.ops.gathering import checked, lookup, nonzero, pick, take, take_along_axis
+from plait.ops.gathering import checked, gather, lookup, nonzero, take, take_along_axis
 from plait.ops.linear import matmul
-from plait.ops.loops import repeat, scan
+from plait.ops.loops import scan, while_loop
 from plait.ops.neural import gelu, log_softmax, relu, sigmoid, softmax, softplus, standardize
 from plait.ops.numbers import between_numbers
-from plait.ops.ordered import argsort, cumulative_prod, cumulative_sum, put, put_along_axis, sort
+from plait.ops.ordered import argsort, cumulative_prod, cumulative_sum, put_along_axis, scatter, sort
 from plait.ops.origins import Complaint, complain
 from plait.ops.quantization import dequantize, quantize
 from plait.ops.reductions import argmax, argmin, logsumexp, max, mean, min, prod, sum
 from plait.ops.shapes import broadcast_shapes, broadcast_to, expand_dims, moveaxis, permute_dims, reshape, squeeze
-from plait.ops.slicing import Padding, Span, concat, cut, flip, pad, span, split, stack
+from plait.ops.slicing import Padding, Span, concat, flip, pad, span, split, stack, strided_slice
 from plait.ops.sources import all_batched, asarray, constant, dense, full, iota, positions
 from plait.ops.subscripts import At, getitem
 from plait.ops.tensor import Tensor

@@ -12,7 +12,7 @@ from plait.ir.graph import Attrs, TensorType, type_of
 from plait.ir.sizes import Size
 from plait.ops.loops import member_by_member
 from plait.ops.origins import complain
-from plait.ops.primitive import FLOAT, Example, Primitive, Site, Sparse, example
+from plait.ops.primitive import FLOAT, Example, Primitive, Site, Tangents, example
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply, apply_all
 
@@ -39,7 +39,7 @@ class Callback(Primitive):
                 raise complain("a callback", f"to return {type}", type_of(result), kind=DTypeError)
         return tuple(result.astype(type.dtype) for result, type in zip(results, types, strict=True))
 
-    def push(self, site: Site, tangents: Sparse) -> tuple[Sequence[Tensor], Sparse]:
+    def jvp_with_results(self, site: Site, tangents: Tangents) -> tuple[Sequence[Tensor], Tangents]:
         need = "a derivative (give it one with custom_jvp or custom_vjp, or use stop_gradient)"
         raise complain("a callback", need, "none", kind=UnsupportedError)
 
@@ -78,7 +78,7 @@ class ReportCotangent(Primitive):
     def reference(self, x: Array, *, function: Callable[[Array], object]) -> Array:
         return x
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         report(site.attrs["function"], [cotangent])
         return [cotangent]
 

@@ -13,7 +13,7 @@ from plait.ops.composite import cost_of
 from plait.ops.elementwise import sin, tanh
 from plait.ops.nesting import HoldsGraphs, Packing, floats_among, pulled, pushed, sizes_decided_in, spread
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import FLOAT, Cotangents, Example, Primitive, Site, Sparse, example
+from plait.ops.primitive import FLOAT, Cotangents, Example, Primitive, Site, Tangents, example
 from plait.ops.sources import all_batched, dense
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply_all, close_over
@@ -21,7 +21,7 @@ from plait.ops.walking import inline
 
 Tensors: TypeAlias = Sequence[Tensor]
 #: From arguments and their tangents (None for those that hold no floats) to results and theirs.
-JvpRule: TypeAlias = Callable[[Tensors, Sparse], tuple[Tensors, Sparse]]
+JvpRule: TypeAlias = Callable[[Tensors, Tangents], tuple[Tensors, Tangents]]
 
 
 class Call(HoldsGraphs):
@@ -43,7 +43,7 @@ class Call(HoldsGraphs):
 class Checkpoint(Call):
     """A call whose derivative keeps none of its inner values, and computes them `again` when it needs them."""
 
-    def push(self, site: Site, tangents: Sparse) -> tuple[Tensors, Sparse]:
+    def jvp_with_results(self, site: Site, tangents: Tangents) -> tuple[Tensors, Tangents]:
         results = apply_all(self, site.operands, site.attrs)
         found = checkpoint(lambda: pushed(site, site.attrs["body"], site.operands, tangents), again=True)
         return results, spread(found, floats_among(results))
@@ -85,7 +85,7 @@ class CustomJvp(Call):
     def own_operands(self, attrs: Attrs) -> int:
         return int(attrs["arguments"])
 
-    def push(self, site: Site, tangents: Sparse) -> tuple[Tensors, Sparse]:
+    def jvp_with_results(self, site: Site, tangents: Tangents) -> tuple[Tensors, Tangents]:
         count = site.attrs["arguments"]
         if any(site.marked[count:]):
             need = "whatever is differentiated to be an argument"
@@ -108,13 +108,13 @@ class CustomJvp(Call):
         ]
 
     def transpose_masked(self, site: Site, cotangents: Cotangents) -> Cotangents:
-        return site.transforms.pull_masked(site.attrs["body"], site.linear_as_types, cotangents)
+        return site.transforms.transpose_masked(site.attrs["body"], site.linear_as_types, cotangents)
 
     def batch(self, site: Site, size: Size) -> Tensors:
         count, rule = site.attrs["arguments"], site.attrs["rule"]
         marked = [*[True] * count, *site.marked[count:]]
 
-        def batched_rule(arguments: Tensors, tangents: Sparse) -> tuple[Tensors, Sparse]:
+        def batched_rule(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
             # By the time that the rule is used, the graph may have been given other sizes or types.
             types, floats = [TensorType(x.dtype, x.shape[1:]) for x in arguments], floats_among(arguments)
             size = arguments[0].shape[0]
@@ -137,7 +137,7 @@ class CustomJvp(Call):
         return with_jvp(batched, batched_rule, all_batched(site, size)[:count])
 
     def examples(self) -> Sequence[Example]:
-        def rule(arguments: Tensors, tangents: Sparse) -> tuple[Tensors, Sparse]:
+        def rule(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
             (y,) = squash(*arguments)
             return [y], [(1 - y * y) * tangents[0]]
 
@@ -161,7 +161,7 @@ class OnlyTransposed(Primitive):
     def reference(self, *operands: Array, **attrs: Any) -> Any:
         raise forward_mode_refused()
 
-    def push(self, site: Site, tangents: Sparse) -> tuple[Tensors, Sparse]:
+    def jvp_with_results(self, site: Site, tangents: Tangents) -> tuple[Tensors, Tangents]:
         raise forward_mode_refused()
 
     def batch(self, site: Site, size: Size) -> Tensors:
@@ -177,7 +177,7 @@ class OnlyTransposed(Primitive):
         stacked = tuple(TensorType(type.dtype, (size, *type.shape)) for type in types)
         return apply_all(self, all_batched(site, size), {"backward": backward, "kept": kept, "types": stacked})
 
-    def transpose(self, site: Site, *cotangents: Tensor | None) -> Sparse:
+    def transpose(self, site: Site, *cotangents: Tensor | None) -> Tangents:
         kept = site.attrs["kept"]
         return [
             *[None] * kept,

@@ -12,7 +12,7 @@ from plait.ir.graph import TensorType
 from plait.ir.sizes import Shape, Size, Symbol
 from plait.ops.axes import AlongAxes, Axes
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import Example, Primitive, Sample, Site, Sparse, example
+from plait.ops.primitive import Example, Primitive, Sample, Site, Tangents, example
 from plait.ops.sources import iota
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply, apply_all, current_trace, known
@@ -58,7 +58,7 @@ class Retype(AlongAxes):
     def reference(self, x: Array, *, axes: Axes) -> Array:
         return x
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         return [retype(cotangent, site.operands[0].shape)]
 
     def examples(self) -> Sequence[Example]:

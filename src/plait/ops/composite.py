@@ -8,7 +8,7 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import Attrs, Graph, TensorType, type_of
 from plait.ir.sizes import Size
 from plait.ops.interpreter import interpret
-from plait.ops.primitive import FLOAT, REGISTRY, Accuracy, Example, Primitive, Site, Sparse
+from plait.ops.primitive import FLOAT, REGISTRY, Accuracy, Example, Primitive, Site, Tangents
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply, record
 
@@ -45,17 +45,17 @@ class Composite(Primitive):
         self._jvp = rule
         return rule
 
-    def push(self, site: Site, tangents: Sparse) -> tuple[Sequence[Tensor], Sparse]:
+    def jvp_with_results(self, site: Site, tangents: Tangents) -> tuple[Sequence[Tensor], Tangents]:
         if self._jvp is None:
-            return site.transforms.push(
+            return site.transforms.jvp(
                 self.expansion([x.type for x in site.operands], site.attrs), site.operands, tangents
             )
         result = self(*site.operands, **site.attrs)
         return [result], [self._jvp(*tangents, result, *site.operands, **site.attrs)]
 
-    def transpose(self, site: Site, *cotangents: Tensor | None) -> Sparse:
+    def transpose(self, site: Site, *cotangents: Tensor | None) -> Tangents:
         expansion = self.expansion([x.type for x in site.operands], site.attrs)
-        return site.transforms.pull(expansion, site.linear_as_types, cotangents)
+        return site.transforms.transpose(expansion, site.linear_as_types, cotangents)
 
     def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
         if self._jvp is not None:

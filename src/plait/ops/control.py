@@ -16,7 +16,7 @@ from plait.ops.elementwise import where
 from plait.ops.loops import member_by_member
 from plait.ops.nesting import HoldsGraphs, Packing, pulled, pushed, spread, standing_in
 from plait.ops.origins import complain
-from plait.ops.primitive import Cotangents, Example, Sample, Site, Sparse, example
+from plait.ops.primitive import Cotangents, Example, Sample, Site, Tangents, example
 from plait.ops.shapes import expand_dims, reshape
 from plait.ops.slicing import concat
 from plait.ops.sources import full
@@ -45,7 +45,7 @@ class Cond(HoldsGraphs):
     def reference(self, predicate: Array, *operands: Array, branches: Sequence[Callable[..., Any]], types: Any) -> Any:
         return branches[0 if predicate else 1](*operands)
 
-    def push(self, site: Site, tangents: Sparse) -> tuple[Sequence[Tensor], Sparse]:
+    def jvp_with_results(self, site: Site, tangents: Tangents) -> tuple[Sequence[Tensor], Tangents]:
         """The tangents take a branch of their own, which computes again what it needs of the first."""
         (predicate, *operands), results = site.operands, apply_all(self, site.operands, site.attrs)
         floats = [dtypes.is_float(x.dtype) for x in results]

@@ -18,9 +18,9 @@ from plait.ops.composite import composite
 from plait.ops.linear import bilinear
 from plait.ops.loops import member_by_member
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import NUMBER, Accuracy, Example, Primitive, Site, Sparse, example
+from plait.ops.primitive import NUMBER, Accuracy, Example, Primitive, Site, Tangents, example
 from plait.ops.shapes import moveaxis, permute_dims, reshape
-from plait.ops.slicing import Padding, Span, cut, pad
+from plait.ops.slicing import Padding, Span, pad, strided_slice
 from plait.ops.sources import all_batched
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply
@@ -71,10 +71,10 @@ class Conv(Primitive):
             result += weights @ seen.reshape(batch, groups, kernel.shape[1], result.shape[-1])
         return result.reshape(shape).astype(x.dtype)
 
-    def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor | None:
+    def jvp(self, site: Site, tangents: Tangents, result: Tensor) -> Tensor | None:
         return bilinear(self, site, tangents)
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         if all(site.marked):
             return super().transpose(site)
         (x, kernel), groups = site.operands, site.attrs["groups"]
@@ -93,7 +93,10 @@ class Conv(Primitive):
             ]
             slides = [slide._replace(high=slide.high - spare) for slide, spare in zip(slides, spares, strict=True)]
             whole = CONV_TRANSPOSE(cotangent, kernel, slides=tuple(slides), groups=groups)
-            return [cut(whole, {2 + i: Span(0, x.shape[2 + i]) for i, spare in enumerate(spares) if spare}), None]
+            return [
+                strided_slice(whole, {2 + i: Span(0, x.shape[2 + i]) for i, spare in enumerate(spares) if spare}),
+                None,
+            ]
         # The kernel's cotangent is a convolution too, in which the batch and the channels change places.
         grouped = reshape(x, (x.shape[0], groups, kernel.shape[1], *x.shape[2:]))
         turned = reshape(moveaxis(grouped, (0, 2), (2, 0)), (kernel.shape[1], groups * x.shape[0], *x.shape[2:]))
@@ -171,7 +174,9 @@ def CONV_TRANSPOSE(x: Tensor, kernel: Tensor, *, slides: tuple[Slide, ...], grou
     kernel = pad(kernel, {2 + i: Padding(high=taps[i] * used[i] - kernel.shape[2 + i]) for i in range(rank)})
     kernel = reshape(kernel, (groups, inputs, outputs, *itertools.chain(*zip(taps, used, strict=True))))
     tap_axes, phase_axes = range(3, kernel.ndim, 2), range(4, kernel.ndim, 2)
-    kernel = cut(kernel, {axis: Span(count - 1, count, -1) for axis, count in zip(tap_axes, taps, strict=True)})
+    kernel = strided_slice(
+        kernel, {axis: Span(count - 1, count, -1) for axis, count in zip(tap_axes, taps, strict=True)}
+    )
     kernel = permute_dims(kernel, (0, *phase_axes, 2, 1, *tap_axes))
     kernel = reshape(kernel, (groups * sizes.product(used) * outputs, inputs, *taps))
 
@@ -195,7 +200,7 @@ def CONV_TRANSPOSE(x: Tensor, kernel: Tensor, *, slides: tuple[Slide, ...], grou
     phases = permute_dims(phases, (0, *interleaved, 1, 2 + rank))
     # Merging axes while the channels are last lets the back end keep them there.
     whole = reshape(phases, (x.shape[0], *(n * s for n, s in zip(space, strides, strict=True)), groups * outputs))
-    whole = cut(whole, {1 + i: Span(slide.low % slide.stride, lengths[i]) for i, slide in enumerate(slides)})
+    whole = strided_slice(whole, {1 + i: Span(slide.low % slide.stride, lengths[i]) for i, slide in enumerate(slides)})
     return permute_dims(whole, (0, rank + 1, *range(1, rank + 1)))
 
 

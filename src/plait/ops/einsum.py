@@ -72,7 +72,7 @@ def _diagonals(item: _Labelled) -> _Labelled:
         length = ops.common_size(x.shape[-2:], Complaint("einsum", "equal sizes under one label", (item.tensor.type,)))
         flat = ops.reshape(x, (*x.shape[:-2], length * length))
         if isinstance(length, int):
-            x = ops.cut(flat, {flat.ndim - 1: Span(0, length, length + 1)})
+            x = ops.strided_slice(flat, {flat.ndim - 1: Span(0, length, length + 1)})
         else:
             x = ops.lookup(flat, ops.iota(length) * (length + 1), flat.ndim - 1)
         labels = [label for axis, label in enumerate(labels) if axis not in pair] + [twice]

@@ -28,7 +28,7 @@ from plait.ops.primitive import (
     Primitive,
     Sample,
     Site,
-    Sparse,
+    Tangents,
     example,
 )
 from plait.ops.shapes import broadcast_together
@@ -49,7 +49,7 @@ class Elementwise(Primitive):
         kinds: str,
         function: Callable[..., Any],
         *partials: Callable[..., Tensor],
-        transposed: Callable[..., Sparse | None] | None = None,
+        transposed: Callable[..., Tangents | None] | None = None,
         symbolic: Callable[..., Size | None] | None = None,
         predicate: bool = False,
         rounds: bool = False,
@@ -94,11 +94,11 @@ class Elementwise(Primitive):
         # A comparison, and so a test for overflow, sees the numbers that would be stored.
         return not self.predicate
 
-    def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor | None:
+    def jvp(self, site: Site, tangents: Tangents, result: Tensor) -> Tensor | None:
         shares = zip(self._partials, tangents, strict=False)
-        return add_sparse(*(share(t, result, *site.operands) for share, t in shares if t is not None))
+        return add_tangents(*(share(t, result, *site.operands) for share, t in shares if t is not None))
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         fixed = [None if linear else x for x, linear in zip(site.operands, site.marked, strict=True)]
         return (self._transposed and self._transposed(cotangent, *fixed)) or super().transpose(site)
 
@@ -126,10 +126,10 @@ class Cast(Elementwise):
     def takes_excess(self, has_excess: Sequence[bool]) -> bool:
         return all(has_excess)
 
-    def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor:
+    def jvp(self, site: Site, tangents: Tangents, result: Tensor) -> Tensor:
         return astype(dense(tangents[0], site.operands[0].type), result.dtype)
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         return [astype(cotangent, site.operands[0].dtype)]
 
     def examples(self) -> Sequence[Example]:
@@ -174,11 +174,11 @@ class Where(Elementwise):
     def reference(self, *operands: Array, masks: bool = False) -> Array:
         return np.asarray(np.where(*operands))
 
-    def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor:
+    def jvp(self, site: Site, tangents: Tangents, result: Tensor) -> Tensor:
         a, b = (dense(tangent, result.type) for tangent in tangents[1:])
         return apply(self, site.operands[0], a, b, masks=True)
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         return [None, where(site.operands[0], cotangent, 0), where(site.operands[0], 0, cotangent)]
 
     def examples(self) -> Sequence[Example]:
@@ -235,7 +235,7 @@ def _slope_by_base(base: Tensor, exponent: Tensor) -> Tensor:
     return exponent * where((base == 0) & (exponent == 0), 1, base) ** (exponent - 1)
 
 
-def _product_transposed(cotangent: Tensor, a: Tensor | None, b: Tensor | None) -> Sparse | None:
+def _product_transposed(cotangent: Tensor, a: Tensor | None, b: Tensor | None) -> Tangents | None:
     return [None, cotangent * a] if a is not None else [cotangent * b, None] if b is not None else None
 
 
@@ -347,7 +347,7 @@ def promoted(*operands: TensorLike) -> list[Tensor]:
     return [asarray(raw if again else x, dtype) for raw, x, again in zip(operands, given, exact, strict=True)]
 
 
-def add_sparse(*terms: Tensor | None) -> Tensor | None:
+def add_tangents(*terms: Tensor | None) -> Tensor | None:
     """The sum of tangents or cotangents, of which None stands for zeros."""
     present = [term for term in terms if term is not None]
     return reduce(add, present) if present else None

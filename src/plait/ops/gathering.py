@@ -14,10 +14,10 @@ from plait.ops.axes import Axes, Whole, axis_map, normalize_axis, replaced, touc
 from plait.ops.checks import as_size, ragged, require_at_most
 from plait.ops.elementwise import astype, fmod, minimum, truncate_divide
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import Example, Primitive, Sample, Site, Sparse, example
+from plait.ops.primitive import Example, Primitive, Sample, Site, Tangents, example
 from plait.ops.reductions import sum
 from plait.ops.shapes import broadcast_shapes, broadcast_to, reshape
-from plait.ops.slicing import Span, cut
+from plait.ops.slicing import Span, strided_slice
 from plait.ops.sources import TensorLike, asarray, dense
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply, current_trace, known
@@ -67,9 +67,9 @@ class Take(Primitive):
     def on_sizes(self, x: Array, indices: Array, *, axes: Axes) -> Array | None:  # type: ignore[override]
         return None if indices.dtype == object else self.reference(x, indices, axes=axes)
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         x, indices = site.operands
-        return [ops.put(dense(None, x.type), indices, cotangent, touched(site.attrs["axes"])[0], "add"), None]
+        return [ops.scatter(dense(None, x.type), indices, cotangent, touched(site.attrs["axes"])[0], "add"), None]
 
     def examples(self) -> Sequence[Example]:
         return [
@@ -119,7 +119,7 @@ def checked(indices: Tensor, length: Size, *, labels: bool = False, subject: Sub
     return apply(CHECK_INDEX, astype(indices, dtypes.int64), length=length, labels=labels, subject=subject)
 
 
-def pick(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """`take_along_axis` for int64 indices that have the result's shape, and are known to lie within the axis."""
     return apply(TAKE, x, indices, axes=axis_map(x.ndim, {axis: Whole(indices.shape[axis])}))
 
@@ -129,7 +129,7 @@ def lookup(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     spread = reshape(indices, (1,) * len(before) + (indices.size,) + (1,) * len(after))
     spread = broadcast_to(spread, (*before, indices.size, *after))
-    return reshape(pick(x, spread, axis), (*before, *indices.shape, *after))
+    return reshape(gather(x, spread, axis), (*before, *indices.shape, *after))
 
 
 def take(x: Tensor, indices: TensorLike, axis: int = 0) -> Tensor:
@@ -138,7 +138,7 @@ def take(x: Tensor, indices: TensorLike, axis: int = 0) -> Tensor:
     if indices.size == 1 and dtypes.is_integer(indices.dtype) and (element := known(indices)) is not None:
         one = _single(x.shape[axis], element.item())
         if one is not None:
-            return reshape(cut(x, {axis: one}), (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+            return reshape(strided_slice(x, {axis: one}), (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
     return lookup(x, checked(indices, x.shape[axis]), axis)
 
 
@@ -163,7 +163,7 @@ def take_along_axis(x: Tensor, indices: TensorLike, axis: int = -1) -> Tensor:
     shape = broadcast_shapes([replaced(x.shape, axis, 1), indices.shape], complaint)
     indices = broadcast_to(checked(indices, x.shape[axis]), shape)
     x = broadcast_to(x, replaced(shape, axis, x.shape[axis]))
-    return pick(x, indices, axis)
+    return gather(x, indices, axis)
 
 
 def nonzero(x: Tensor) -> tuple[Tensor, ...]:

@@ -9,9 +9,9 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import Attrs, TensorType
 from plait.ir.sizes import Size
 from plait.ops.checks import common_size, retype
-from plait.ops.elementwise import add_sparse, promoted
+from plait.ops.elementwise import add_tangents, promoted
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import NUMBER, Accuracy, Example, Primitive, Site, Sparse, example
+from plait.ops.primitive import NUMBER, Accuracy, Example, Primitive, Site, Tangents, example
 from plait.ops.shapes import broadcast_shapes, broadcast_to, expand_dims, reshape, squeeze
 from plait.ops.sources import TensorLike
 from plait.ops.tensor import Tensor
@@ -35,10 +35,10 @@ class Matmul(Primitive):
         product: Array = np.matmul(a.astype(working, copy=False), b.astype(working, copy=False))
         return product.astype(a.dtype, copy=False)
 
-    def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor | None:
+    def jvp(self, site: Site, tangents: Tangents, result: Tensor) -> Tensor | None:
         return bilinear(self, site, tangents)
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         a, b = site.operands
         if all(site.marked):
             return super().transpose(site)
@@ -62,10 +62,10 @@ class Matmul(Primitive):
         ]
 
 
-def bilinear(op: Primitive, site: Site, tangents: Sparse) -> Tensor | None:
+def bilinear(op: Primitive, site: Site, tangents: Tangents) -> Tensor | None:
     """The jvp of a primitive that is linear in each of its two operands."""
     (a, b), (da, db) = site.operands, tangents
-    return add_sparse(
+    return add_tangents(
         None if da is None else apply(op, da, b, **site.attrs), None if db is None else apply(op, a, db, **site.attrs)
     )
 

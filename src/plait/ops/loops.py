@@ -28,7 +28,7 @@ from plait.ops.nesting import (
     standing_in,
 )
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import FLOAT, Cotangents, Example, Primitive, Site, Sparse, example
+from plait.ops.primitive import FLOAT, Cotangents, Example, Primitive, Site, Tangents, example
 from plait.ops.shapes import expand_dims, moveaxis
 from plait.ops.sources import all_batched, asarray, dense
 from plait.ops.tensor import Tensor
@@ -76,7 +76,7 @@ class Scan(HoldsGraphs):
                 y[turn] = result
         return (*carry, *ys)
 
-    def push(self, site: Site, tangents: Sparse) -> tuple[Tensors, Sparse]:
+    def jvp_with_results(self, site: Site, tangents: Tangents) -> tuple[Tensors, Tangents]:
         """The loop keeps what it carried into each turn. From that a second one, which is linear, repeats the turn."""
         body, carried, mapped, length, reverse = _scan_attrs(site)
         carry, xs, captured = _parts(site.operands, carried, mapped)
@@ -180,17 +180,17 @@ class While(HoldsGraphs):
             carry = body(*carry, *operands[carried:])
         return carry
 
-    def push(self, site: Site, tangents: Sparse) -> tuple[Tensors, Sparse]:
+    def jvp_with_results(self, site: Site, tangents: Tangents) -> tuple[Tensors, Tangents]:
         body, carried = site.attrs["body"], site.attrs["carried"]
         carry, captured = site.operands[:carried], site.operands[carried:]
         varied = carried_tangents(body, tangents, carried)
 
         def step(*state: Tensor) -> Tensors:
             d_carry = [*spread(state[carried:], varied), *tangents[carried:]]
-            results, found = site.transforms.push(quiet(body), [*state[:carried], *captured], d_carry)
+            results, found = site.transforms.jvp(quiet(body), [*state[:carried], *captured], d_carry)
             return [*results, *compress(map(dense, found, (x.type for x in results)), varied)]
 
-        last = repeat(step, [*carry, *compress(map(dense, tangents, (x.type for x in carry)), varied)])
+        last = while_loop(step, [*carry, *compress(map(dense, tangents, (x.type for x in carry)), varied)])
         return apply_all(self, site.operands, site.attrs), spread(last[carried:], varied)
 
     def transpose_masked(self, site: Site, cotangents: Cotangents) -> Cotangents:
@@ -213,7 +213,7 @@ class While(HoldsGraphs):
             results = site.transforms.batch(body, [*state[:carried], *operands[carried:]], marked, size)
             return [reductions.max(results[0]), *chosen(results[0], results, state[:carried]), *results]
 
-        last = repeat(step, [reductions.max(first[0]), *operands[:carried], *first])
+        last = while_loop(step, [reductions.max(first[0]), *operands[:carried], *first])
         return chosen(first[0], last[1 + carried :], first)
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
@@ -225,7 +225,7 @@ class While(HoldsGraphs):
             def step(_: Tensor, x: Tensor) -> Tensors:
                 return [reductions.sum(x) < 40, x * (1.5 + rate * rate / 9)]
 
-            return repeat(step, [asarray(True), x * x + 1])
+            return while_loop(step, [asarray(True), x * x + 1])
 
         return [example(grow, (3,), (3,))]
 
@@ -298,7 +298,7 @@ def member_by_member(op: Primitive, site: Site, size: Size) -> Tensors:
     return scan(step, [], list(compress(site.operands, site.marked)), size)[1]
 
 
-def repeat(step: Callable[..., Tensors], carry: Tensors) -> list[Tensor]:
+def while_loop(step: Callable[..., Tensors], carry: Tensors) -> list[Tensor]:
     """Runs `carry = step(*carry)` for as long as `carry[0]`, a boolean scalar, is true."""
     body, captured = close_over(lambda *old: _carried_on("while_loop", step(*old), carry), [x.type for x in carry])
     return list(apply_all(WHILE, [*carry, *captured], {"body": body, "carried": len(carry)}))

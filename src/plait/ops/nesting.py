@@ -9,7 +9,7 @@ from plait.ir.graph import Attrs, Graph, TensorType, bare_symbols, graphs_in, qu
 from plait.ir.sizes import symbols_in
 from plait.ops import reductions
 from plait.ops.elementwise import where
-from plait.ops.primitive import Accuracy, Cotangent, Cotangents, Primitive, Site, Sparse
+from plait.ops.primitive import Accuracy, Cotangent, Cotangents, Primitive, Site, Tangents
 from plait.ops.sources import dense, full, iota
 from plait.ops.tensor import Tensor
 
@@ -30,15 +30,15 @@ class HoldsGraphs(Primitive):
         raise NotImplementedError(f"{self.name} has no transpose rule")
 
 
-def pushed(site: Site, graph: Graph, operands: Sequence[Tensor], tangents: Sparse) -> list[Tensor]:
+def pushed(site: Site, graph: Graph, operands: Sequence[Tensor], tangents: Tangents) -> list[Tensor]:
     """The tangents of a graph's float outputs, written out, for a node that repeats the graph to get them."""
-    results, found = site.transforms.push(quiet(graph), operands, tangents)
+    results, found = site.transforms.jvp(quiet(graph), operands, tangents)
     return [dense(tangent, x.type) for x, tangent in zip(results, found, strict=True) if dtypes.is_float(x.dtype)]
 
 
 def pulled(site: Site, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Cotangents) -> Cotangents:
     """The cotangents of a graph's linear inputs."""
-    found = site.transforms.pull_masked(graph, operands, cotangents)
+    found = site.transforms.transpose_masked(graph, operands, cotangents)
     return [cotangent for x, cotangent in zip(operands, found, strict=True) if isinstance(x, TensorType)]
 
 
@@ -83,7 +83,7 @@ def sizes_decided_in(graph: Graph, types: Iterable[TensorType]) -> bool:
     return not bound.isdisjoint(symbols_in(size for type in types for size in type.shape))
 
 
-def carried_tangents(body: Graph, tangents: Sparse, carried: int) -> list[bool]:
+def carried_tangents(body: Graph, tangents: Tangents, carried: int) -> list[bool]:
     """Which carried values come to have a tangent in some turn. Zeros for the rest could meet an infinity."""
     moving = [tangent is not None for tangent in tangents]
     while True:

@@ -13,10 +13,10 @@ from plait.ops.axes import AlongAxes, Axes, Whole, axis_map, normalize_axis, rep
 from plait.ops.composite import composite
 from plait.ops.elementwise import astype, where, widened
 from plait.ops.excess import narrowed
-from plait.ops.gathering import checked, pick
+from plait.ops.gathering import checked, gather
 from plait.ops.loops import scan
 from plait.ops.origins import Complaint
-from plait.ops.primitive import NUMBER, Accuracy, Example, Primitive, Sample, Site, Sparse, example
+from plait.ops.primitive import NUMBER, Accuracy, Example, Primitive, Sample, Site, Tangents, example
 from plait.ops.shapes import broadcast_shapes, broadcast_to, moveaxis
 from plait.ops.slicing import flip
 from plait.ops.sources import TensorLike, asarray, dense, full, positions
@@ -26,7 +26,7 @@ from plait.ops.tracing import apply
 Combine: TypeAlias = Literal["set", "add", "multiply", "maximum", "minimum"]
 
 
-class Put(Primitive):
+class Scatter(Primitive):
     """A copy of `x`, in which each update is combined with the element that its index names along one axis.
 
     Indices and updates have one shape, which is that of `x` on the other axes. The indices must be within
@@ -54,39 +54,39 @@ class Put(Primitive):
             getattr(np, combine).at(result, places, updates)
         return result
 
-    def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor:
+    def jvp(self, site: Site, tangents: Tangents, result: Tensor) -> Tensor:
         (x, indices, updates), combine, (axis,) = (site.operands, site.attrs["combine"], touched(site.attrs["axes"]))
         dx, d_updates = dense(tangents[0], x.type), dense(tangents[2], updates.type)
 
         def gathered(base: Tensor, terms: Tensor) -> Tensor:
-            return put(base, indices, terms, axis, "add")
+            return scatter(base, indices, terms, axis, "add")
 
         if combine in ("set", "add"):
-            return put(dx, indices, d_updates, axis, combine)
+            return scatter(dx, indices, d_updates, axis, combine)
         if combine == "multiply":
             # Each factor's derivative is the product of the others, which dividing gives only without zeros.
             safe_x, safe = where(x == 0, 1, x), where(updates == 0, 1, updates)
             zeros = gathered(astype(x == 0, dtypes.int64), astype(updates == 0, dtypes.int64))
             alone = (
                 zeros == astype(x == 0, dtypes.int64),
-                pick(zeros, indices, axis) == astype(updates == 0, dtypes.int64),
+                gather(zeros, indices, axis) == astype(updates == 0, dtypes.int64),
             )
             shares = gathered(where(alone[0], dx / safe_x, 0), where(alone[1], d_updates / safe, 0))
-            return shares * put(safe_x, indices, safe, axis, "multiply")
-        kept, won = x == result, updates == pick(result, indices, axis)
+            return shares * scatter(safe_x, indices, safe, axis, "multiply")
+        kept, won = x == result, updates == gather(result, indices, axis)
         total = gathered(where(kept, widened(dx), 0), where(won, widened(d_updates), 0))
         return astype(total / gathered(astype(kept, total.dtype), astype(won, total.dtype)), x.dtype)
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         (x, indices, updates), (axis,) = site.operands, touched(site.attrs["axes"])
-        taken = pick(cotangent, indices, axis)
+        taken = gather(cotangent, indices, axis)
         if site.attrs["combine"] == "add":
             return [cotangent, None, taken]
         if site.attrs["combine"] != "set":
             return super().transpose(site)
         turns = broadcast_to(positions(indices.shape, axis), indices.shape)
-        last = pick(put(full(x.shape, -1), indices, turns, axis), indices, axis) == turns
-        return [put(cotangent, indices, dense(None, updates.type), axis), None, where(last, taken, 0)]
+        last = gather(scatter(full(x.shape, -1), indices, turns, axis), indices, axis) == turns
+        return [scatter(cotangent, indices, dense(None, updates.type), axis), None, where(last, taken, 0)]
 
     def examples(self) -> Sequence[Example]:
         def each_way(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> list[Tensor]:
@@ -108,7 +108,7 @@ class CumulativeSum(AlongAxes):
         wide = dtypes.float64 if dtypes.is_float(x.dtype) else x.dtype
         return np.cumsum(x.astype(wide), touched(axes)[0], wide).astype(x.dtype)
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         (axis,) = touched(site.attrs["axes"])
         return [flip(cumulative_sum(flip(cotangent, axis), axis), axis)]
 
@@ -129,14 +129,14 @@ class Argsort(AlongAxes):
         return [example(lambda x: (sort(x, 1), argsort(x, 0, descending=True)), (5, 37))]
 
 
-PUT, CUMULATIVE_SUM, ARGSORT = Put("put"), CumulativeSum("cumulative_sum"), Argsort("argsort")
+SCATTER, CUMULATIVE_SUM, ARGSORT = Scatter("put"), CumulativeSum("cumulative_sum"), Argsort("argsort")
 
 
 def _whole(x: Tensor, axis: int) -> Axes:
     return axis_map(x.ndim, {axis: Whole(x.shape[axis])})
 
 
-def put(
+def scatter(
     x: Tensor, indices: Tensor, updates: Tensor, axis: int, combine: Combine = "set", *, distinct: bool = False
 ) -> Tensor:
     """`put_along_axis` for int64 indices that have the updates' shape, and are known to lie within the axis.
@@ -145,7 +145,7 @@ def put(
     """
     accumulates = combine in ("add", "multiply") and not distinct and indices.shape[axis] != 1
     operand, updates = (widened(x), widened(updates)) if accumulates else (x, updates)
-    return narrowed(apply(PUT, operand, indices, updates, axes=_whole(x, axis), combine=combine), x.dtype)
+    return narrowed(apply(SCATTER, operand, indices, updates, axes=_whole(x, axis), combine=combine), x.dtype)
 
 
 def put_along_axis(x: Tensor, indices: TensorLike, updates: TensorLike, axis: int, combine: Combine = "set") -> Tensor:
@@ -159,7 +159,7 @@ def put_along_axis(x: Tensor, indices: TensorLike, updates: TensorLike, axis: in
     if indices.ndim != x.ndim or updates.ndim > x.ndim:
         raise complaint.error()
     shape = replaced(x.shape, axis, broadcast_shapes([indices.shape, updates.shape], complaint)[axis])
-    return put(x, broadcast_to(checked(indices, x.shape[axis]), shape), broadcast_to(updates, shape), axis, combine)
+    return scatter(x, broadcast_to(checked(indices, x.shape[axis]), shape), broadcast_to(updates, shape), axis, combine)
 
 
 def cumulative_sum(x: Tensor, axis: int) -> Tensor:
@@ -189,4 +189,4 @@ def argsort(x: Tensor, axis: int = -1, *, descending: bool = False) -> Tensor:
 
 
 def sort(x: Tensor, axis: int = -1, *, descending: bool = False) -> Tensor:
-    return pick(x, argsort(x, axis, descending=descending), normalize_axis("sort", axis, x))
+    return gather(x, argsort(x, axis, descending=descending), normalize_axis("sort", axis, x))

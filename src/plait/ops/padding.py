@@ -8,7 +8,7 @@ from plait.ops.elementwise import clip, fmod, minimum, where
 from plait.ops.gathering import lookup
 from plait.ops.origins import Complaint
 from plait.ops.shapes import reshape
-from plait.ops.slicing import Padding, Span, cut, pad
+from plait.ops.slicing import Padding, Span, pad, strided_slice
 from plait.ops.sources import full, iota
 from plait.ops.tensor import Tensor
 
@@ -28,7 +28,7 @@ def continued(x: Tensor, axis: int, padding: Padding, mode: str) -> Tensor:
     length = x.shape[axis] + padding.low - low + padding.high - high
     complaint = Complaint("pad", f"an element to repeat along axis {axis}", (x.type, padding[:2]))
     require_at_most(sizes.minimum(low + high, 1), length, complaint)
-    x = cut(x, {axis: Span(low - padding.low, length)})
+    x = strided_slice(x, {axis: Span(low - padding.low, length)})
     places = iota(low + length + high) - low
     if mode == "edge":
         places = clip(places, 0, length - 1)

@@ -17,8 +17,8 @@ from plait.ops.origins import complain
 if TYPE_CHECKING:
     from plait.ops.tensor import Tensor
 
-#: Tangents or cotangents. None stands for zeros, and for anything that holds no floats.
-Sparse: TypeAlias = "Sequence[Tensor | None]"
+#: Tangents or cotangents. None is a symbolic zero, and stands too for anything that holds no floats.
+Tangents: TypeAlias = "Sequence[Tensor | None]"
 
 #: Every primitive and composite, by name.
 REGISTRY: dict[str, Primitive] = {}
@@ -72,13 +72,15 @@ Cotangents: TypeAlias = Sequence[Cotangent | None]
 class Transforms(Protocol):
     """How a rule transforms a graph that its node holds. Each evaluates the graph where it is called."""
 
-    def push(self, graph: Graph, operands: Sequence[Tensor], tangents: Sparse) -> tuple[list[Tensor], Sparse]:
+    def jvp(self, graph: Graph, operands: Sequence[Tensor], tangents: Tangents) -> tuple[list[Tensor], Tangents]:
         """The outputs and their tangents."""
 
-    def pull(self, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Sparse) -> Sparse:
+    def transpose(self, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Tangents) -> Tangents:
         """The cotangents of the inputs in which the graph is linear, which are given as bare types."""
 
-    def pull_masked(self, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Cotangents) -> Cotangents:
+    def transpose_masked(
+        self, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Cotangents
+    ) -> Cotangents:
         """The same, with their masks."""
 
     def batch(self, graph: Graph, operands: Sequence[Tensor], batched: Sequence[bool], size: Size) -> list[Tensor]:
@@ -96,7 +98,7 @@ class Site(NamedTuple):
 
     @property
     def linear_as_types(self) -> list[Tensor | TensorType]:
-        """The operands of a transpose rule, as `Transforms.pull` takes them."""
+        """The operands of a transpose rule, as `Transforms.transpose` takes them."""
         return [x.type if linear else x for x, linear in zip(self.operands, self.marked, strict=True)]
 
     @property
@@ -144,12 +146,12 @@ class Primitive(Operator):
         """Whether its float16 operands are given as float32, when so many have that precision. See `excess`."""
         return self.widens or (self.moves_only and all(has_excess))
 
-    def push(self, site: Site, tangents: Sparse) -> tuple[Sequence[Tensor], Sparse]:
+    def jvp_with_results(self, site: Site, tangents: Tangents) -> tuple[Sequence[Tensor], Tangents]:
         """The results and their tangents. At least one operand has a tangent, and one result holds floats."""
         results = ops.apply_all(self, site.operands, site.attrs)
         return results, [self.jvp(site, tangents, *results)]
 
-    def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor | None:
+    def jvp(self, site: Site, tangents: Tangents, result: Tensor) -> Tensor | None:
         """The tangent of the one result. It must be linear in `tangents`, by primitives that transpose.
 
         Unless a primitive says otherwise, it is linear itself.
@@ -160,7 +162,7 @@ class Primitive(Operator):
         )
         return ops.apply(self, *dense, **site.attrs)
 
-    def transpose(self, site: Site, *cotangents: Any) -> Sparse:
+    def transpose(self, site: Site, *cotangents: Any) -> Tangents:
         """The cotangent of each marked operand. Reverse mode is the jvp followed by this."""
         raise complain(
             self.name,

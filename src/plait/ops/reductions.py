@@ -17,7 +17,7 @@ from plait.ops.checks import require_at_most
 from plait.ops.composite import composite
 from plait.ops.elementwise import Elementwise, astype, exp, isnan, log, where, widened
 from plait.ops.origins import Complaint
-from plait.ops.primitive import Accuracy, Example, Sample, Site, Sparse, example
+from plait.ops.primitive import Accuracy, Example, Sample, Site, Tangents, example
 from plait.ops.shapes import broadcast_to, moveaxis, reshape, squeeze
 from plait.ops.sources import dense, floating, positions
 from plait.ops.tensor import Tensor
@@ -55,7 +55,7 @@ class Reduce(AlongAxes):
             return None
         return np.asarray(self._ufunc.reduce(x, touched(axes), keepdims=True))
 
-    def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor:
+    def jvp(self, site: Site, tangents: Tangents, result: Tensor) -> Tensor:
         (x,), axes = site.operands, touched(site.attrs["axes"])
         tangent = dense(tangents[0], x.type)
         if self is sum:
@@ -67,7 +67,7 @@ class Reduce(AlongAxes):
         total = sum(where(wins, widened(tangent), 0), axes, keepdims=True)
         return astype(total / sum(astype(wins, total.dtype), axes, keepdims=True), x.dtype)
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         return [broadcast_to(cotangent, site.operands[0].shape)] if self is sum else super().transpose(site)
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:

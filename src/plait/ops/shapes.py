@@ -13,7 +13,7 @@ from plait.ir.sizes import Expr, Shape, Size
 from plait.ops.axes import AlongAxes, Axes, as_integer, normalize_axes, one_or_many, replaced, touched
 from plait.ops.checks import common_size, conform, require_at_most, require_equal
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import REGISTRY, Example, Primitive, Site, Sparse, example
+from plait.ops.primitive import REGISTRY, Example, Primitive, Site, Tangents, example
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply
 
@@ -27,7 +27,7 @@ class Reshape(Primitive):
     def reference(self, x: Array, *, shape: tuple[int, ...]) -> Array:
         return x.reshape(shape)
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         return [reshape(cotangent, site.operands[0].shape)]
 
     def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
@@ -52,7 +52,7 @@ class Transpose(Primitive):
     def reference(self, x: Array, *, order: tuple[int, ...]) -> Array:
         return x.transpose(order)
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         order, made = inverse(site.attrs["order"]), cotangent._value and cotangent._value.node
         if order == (1, 0) and made and made.op is REGISTRY["matmul"] and cotangent._trace is not None:
             # The gradient of `x @ w.T` is then made as `w` lies, rather than turned round afterwards.
@@ -83,7 +83,7 @@ class Broadcast(AlongAxes):
     def reference(self, x: Array, *, axes: Axes) -> Array:
         return np.broadcast_to(x, [n if entry is None else entry.size for n, entry in zip(x.shape, axes, strict=True)])
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         return [ops.sum(cotangent, touched(site.attrs["axes"]), keepdims=True)]
 
     def examples(self) -> Sequence[Example]:

@@ -14,7 +14,7 @@ from plait.ops.axes import AlongAxes, Axes, Whole, axis_map, normalize_axis, rep
 from plait.ops.checks import common_size, require_at_most, retype
 from plait.ops.elementwise import promoted
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import Example, Primitive, Site, Sparse, example
+from plait.ops.primitive import Example, Primitive, Site, Tangents, example
 from plait.ops.shapes import expand_dims
 from plait.ops.sources import TensorLike, dense
 from plait.ops.tensor import Tensor
@@ -45,7 +45,7 @@ class Slice(AlongAxes):
             x = x[(*before, slice(start, None, step))][(*before, slice(size))]
         return x
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         for axis in touched(site.attrs["axes"]):
             start, size, step = site.attrs["axes"][axis]
             if step < 0:
@@ -82,21 +82,21 @@ class Pad(AlongAxes):
             x = padded
         return x
 
-    def jvp(self, site: Site, tangents: Sparse, result: Tensor) -> Tensor:
+    def jvp(self, site: Site, tangents: Tangents, result: Tensor) -> Tensor:
         return apply(
             self,
             dense(tangents[0], site.operands[0].type),
             **{**site.attrs, "fill": Payload(np.zeros((), result.dtype))},
         )
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         for axis in touched(site.attrs["axes"]):
             low, high, gap = site.attrs["axes"][axis]
             if sizes.never_negative(low) and sizes.never_negative(high):
                 start = low
             else:
                 cotangent, start = pad(cotangent, {axis: Padding(-low, -high)}), 0
-            cotangent = cut(cotangent, {axis: Span(start, site.operands[0].shape[axis], gap + 1)})
+            cotangent = strided_slice(cotangent, {axis: Span(start, site.operands[0].shape[axis], gap + 1)})
         return [cotangent]
 
     def examples(self) -> Sequence[Example]:
@@ -118,7 +118,7 @@ class Concat(Primitive):
     def reference(self, *pieces: Array, axes: Axes) -> Array:
         return np.concatenate(pieces, touched(axes)[0])
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         (axis,) = touched(site.attrs["axes"])
         return split(cotangent, [piece.shape[axis] for piece in site.operands], axis)
 
@@ -160,7 +160,7 @@ def span(length: Size, start: Size | None, stop: Size | None, step: int = 1) -> 
     return Span(first, sizes.ceil_divide(distance, abs(step)), step)
 
 
-def cut(x: Tensor, spans: Mapping[int, Span]) -> Tensor:
+def strided_slice(x: Tensor, spans: Mapping[int, Span]) -> Tensor:
     """Takes a span along each given axis. The spans must lie within their axes."""
     spans = {axis: span for axis, span in spans.items() if span != Span(0, x.shape[axis])}
     return apply(SLICE, x, axes=axis_map(x.ndim, spans)) if spans else x
@@ -168,7 +168,7 @@ def cut(x: Tensor, spans: Mapping[int, Span]) -> Tensor:
 
 def flip(x: Tensor, axis: int) -> Tensor:
     """The elements in reverse order along an axis, counted from the front."""
-    return cut(x, {axis: Span(x.shape[axis] - 1, x.shape[axis], -1)})
+    return strided_slice(x, {axis: Span(x.shape[axis] - 1, x.shape[axis], -1)})
 
 
 def split(x: Tensor, lengths: Sequence[Size], axis: int = 0) -> list[Tensor]:
@@ -178,7 +178,7 @@ def split(x: Tensor, lengths: Sequence[Size], axis: int = 0) -> list[Tensor]:
     common_size([x.shape[axis], sizes.total(lengths)], complaint)
     for length in lengths:
         require_at_most(0, length, complaint)
-    return [cut(x, {axis: Span(sizes.total(lengths[:i]), length)}) for i, length in enumerate(lengths)]
+    return [strided_slice(x, {axis: Span(sizes.total(lengths[:i]), length)}) for i, length in enumerate(lengths)]
 
 
 def pad(x: Tensor, paddings: Mapping[int, Padding], fill: Any = 0) -> Tensor:

@@ -10,10 +10,10 @@ from plait.ops.axes import as_integer
 from plait.ops.checks import require_equal
 from plait.ops.elementwise import add, maximum, minimum, multiply, where
 from plait.ops.gathering import checked, lookup, nonzero, take
-from plait.ops.ordered import Combine, put
+from plait.ops.ordered import Combine, scatter
 from plait.ops.origins import Complaint, complain
 from plait.ops.shapes import broadcast_shapes, broadcast_to, expand_dims, moveaxis, reshape
-from plait.ops.slicing import Span, cut, span
+from plait.ops.slicing import Span, span, strided_slice
 from plait.ops.sources import TensorLike, asarray, iota
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import known
@@ -113,7 +113,7 @@ def _select(x: Tensor, index: _Index) -> Tensor:
         if item is None:
             x = expand_dims(x, axis)
         elif isinstance(item, slice):
-            x = x if _is_whole(item) else cut(x, {axis: _span(x.shape[axis], item)})
+            x = x if _is_whole(item) else strided_slice(x, {axis: _span(x.shape[axis], item)})
         elif _is_mask(item):
             if not item.ndim:
                 x, item = expand_dims(x, axis), expand_dims(item)
@@ -208,7 +208,7 @@ class Places:
         places = broadcast_to(reshape(places, (places.size, *(1,) * len(after))), shape)
         rows = reshape(x, (*before, sizes.product(inner), *after))
         distinct = not any(isinstance(item, Tensor) and item.ndim and not _is_mask(item) for item in items)
-        return reshape(put(rows, places, values, first, combine, distinct=distinct), x.shape)
+        return reshape(scatter(rows, places, values, first, combine, distinct=distinct), x.shape)
 
 
 def _spread(values: Tensor, shape: Shape) -> Tensor:

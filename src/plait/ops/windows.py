@@ -16,7 +16,7 @@ from plait.ops.checks import GREATEST_SIZE, require_at_most
 from plait.ops.composite import composite
 from plait.ops.elementwise import astype, isnan, where, widened
 from plait.ops.origins import Complaint, complain
-from plait.ops.primitive import NUMBER, Accuracy, Example, Primitive, Site, Sparse, example
+from plait.ops.primitive import NUMBER, Accuracy, Example, Primitive, Site, Tangents, example
 from plait.ops.shapes import broadcast_to, expand_dims, moveaxis, reshape
 from plait.ops.slicing import Padding, pad
 from plait.ops.sources import full
@@ -67,7 +67,7 @@ class Unfold(AlongAxes):
         index: Any = (*(slice(None),) * axis, np.s_[:: window.stride], ..., np.s_[:: window.dilation])
         return np.moveaxis(np.asarray(every[index]), -1, axis + 1)
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         (axis,) = touched(site.attrs["axes"])
         return [fold(cotangent, axis, site.attrs["axes"][axis], site.operands[0].shape[axis])]
 
@@ -93,7 +93,7 @@ class Fold(Primitive):
             total[tap * window.dilation :: window.stride][: len(values)] += values
         return np.moveaxis(total, 0, axis).astype(x.dtype)
 
-    def transpose(self, site: Site, cotangent: Tensor) -> Sparse:
+    def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         return [apply(UNFOLD, cotangent, axes=axis_map(cotangent.ndim, {site.attrs["axis"]: site.attrs["window"]}))]
 
     def batch(self, site: Site, size: Size) -> Sequence[Tensor]:

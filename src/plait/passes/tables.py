@@ -65,7 +65,7 @@ class Tables:
             return None
         # The codes keep their shape, so that transposes still pass.
         table = ops.broadcast_to(ops.constant(results), (*codes.shape[:-1], results.size))
-        found = ops.pick(table, codes.astype(dtypes.uint8).astype(dtypes.int64), codes.ndim - 1)
+        found = ops.gather(table, codes.astype(dtypes.uint8).astype(dtypes.int64), codes.ndim - 1)
         self._functions[trace.value(found)] = function
         return found
 

@@ -8,7 +8,7 @@ from plait import ops
 from plait.array.arguments import ShapeLike, float_type
 from plait.ir import dtypes
 from plait.ops import Tensor
-from plait.ops.primitive import Sparse
+from plait.ops.primitive import Tangents
 from plait.ops.sources import TensorLike, floating
 from plait.ops.special import digamma
 from plait.random.continuous import open_unit, standard_normal
@@ -33,7 +33,7 @@ def gamma(key: TensorLike, a: TensorLike, shape: ShapeLike | None = None, dtype:
 def _log_gamma(key: Tensor, a: Tensor) -> Tensor:
     """The logarithm of a draw, which does not underflow for a small `a`."""
 
-    def rule(arguments: Sequence[Tensor], tangents: Sparse) -> tuple[Sequence[Tensor], Sparse]:
+    def rule(arguments: Sequence[Tensor], tangents: Tangents) -> tuple[Sequence[Tensor], Tangents]:
         result = _log_gamma(*arguments)
         return [result], [_slope(arguments[1], result) * tangents[1]]
 
@@ -55,7 +55,7 @@ def _marsaglia_tsang(key: Tensor, a: Tensor) -> Tensor:
 
     start = [ops.asarray(True), ops.asarray(0), ops.full(a.shape, True), ops.full(a.shape, 0, a.dtype)]
     lowering = ops.where(a < 1, ops.log(open_unit(bits(key, a.shape))) / a, 0)
-    return ops.log(d) + ops.repeat(trial, start)[-1] + lowering
+    return ops.log(d) + ops.while_loop(trial, start)[-1] + lowering
 
 
 def _slope(a: Tensor, log_x: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from plait.transforms import batching, differentiation
 class _Transforms:
     """The transforms, as the rules of the primitives that hold graphs receive them."""
 
-    push = differentiation.push
-    pull = differentiation.pull
-    pull_masked = differentiation.pull_masked
+    jvp = differentiation.jvp
+    transpose = differentiation.transpose
+    transpose_masked = differentiation.transpose_masked
     linearize = differentiation.linearize
     batch = batching.batch
     batch_where_needed = batching.batch_where_needed

@@ -10,15 +10,15 @@ from plait.ir.sizes import Size
 from plait.ops import Tensor
 from plait.ops.checks import retype
 from plait.ops.origins import originating
-from plait.ops.primitive import Cotangent, Cotangents, Primitive, Site, Sparse, Transforms
+from plait.ops.primitive import Cotangent, Cotangents, Primitive, Site, Tangents, Transforms
 from plait.ops.tracing import Closure, Trace, apply_all, within
 from plait.ops.walking import walk
 from plait.transforms.masking import retyped, summed, transposed
 
 
-def push(
-    transforms: Transforms, graph: Graph, operands: Sequence[Tensor], tangents: Sparse
-) -> tuple[list[Tensor], Sparse]:
+def jvp(
+    transforms: Transforms, graph: Graph, operands: Sequence[Tensor], tangents: Tangents
+) -> tuple[list[Tensor], Tangents]:
     """Forward mode: the outputs of `graph`, and their tangents."""
 
     def step(node: Node, attrs: Attrs, duals: Sequence[_Dual]) -> Sequence[_Dual]:
@@ -27,7 +27,7 @@ def push(
         if not any(marked) or not any(dtypes.is_float(type.dtype) for type in node.types):
             return [_Dual(result, None) for result in apply_all(node.op, primals, attrs)]
         assert isinstance(node.op, Primitive)
-        results, found = node.op.push(Site(primals, attrs, marked, transforms), given)
+        results, found = node.op.jvp_with_results(Site(primals, attrs, marked, transforms), given)
         return [_Dual(x, None if t is None else retype(t, x.shape)) for x, t in zip(results, found, strict=True)]
 
     outputs = walk(graph, list(map(_Dual, operands, tangents)), step, lambda dual: dual.primal)
@@ -39,13 +39,15 @@ class _Dual(NamedTuple):
     tangent: Tensor | None
 
 
-def pull(transforms: Transforms, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Sparse) -> Sparse:
+def transpose(
+    transforms: Transforms, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Tangents
+) -> Tangents:
     """Transposition: the cotangents of the inputs in which `graph` is linear, which are given as bare types."""
     given = [None if cotangent is None else Cotangent(cotangent) for cotangent in cotangents]
-    return [found and found.value for found in pull_masked(transforms, graph, operands, given)]
+    return [found and found.value for found in transpose_masked(transforms, graph, operands, given)]
 
 
-def pull_masked(
+def transpose_masked(
     transforms: Transforms, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Cotangents
 ) -> Cotangents:
     tensors = {value: x for value, x in zip(graph.inputs, operands, strict=True) if isinstance(x, Tensor)}
@@ -100,5 +102,5 @@ def linearize(
     """The outputs, and the linear function from the tangents of the `varied` operands to those of the outputs."""
     with _TangentTrace() as trace:
         tangents = [trace.input(x.type) if is_varied else None for x, is_varied in zip(operands, varied, strict=True)]
-        outputs, found = push(transforms, graph, operands, tangents)
+        outputs, found = jvp(transforms, graph, operands, tangents)
         return outputs, trace.closure(ops.dense(tangent, x.type) for x, tangent in zip(outputs, found, strict=True))

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from plait import passes
 from plait.backends.cpu import frame, kernels
 from plait.backends.cpu.driver import Driver
+from plait.backends.cpu.fusion.joining import join_kernels
 from plait.backends.cpu.image import Image, Options
 from plait.backends.cpu.kernels.depth import reads_in_place
 from plait.backends.cpu.layout import layout_rules
@@ -21,11 +22,10 @@ from plait.ir.dtypes import Array
 from plait.ir.garbage import collecting_rarely
 from plait.ir.graph import Graph
 from plait.ir.verifier import verify
-from plait.kernel import jit, matrices
+from plait.kernel import amx, jit
 from plait.kernel.function import Module
 from plait.kernel.target import Target
 from plait.lowering.fusion import Device, fuse
-from plait.lowering.joining import join_kernels
 from plait.lowering.planning import Plan
 from plait.lowering.updating import in_place
 from plait.passes.integers import keep_integers
@@ -105,7 +105,7 @@ def build(
     return Image(
         code, plan.words, plan.given, plan.symbols, outputs, plan.provided, storage, stored, borrowed,
         driver.blocks, driver.failures, driver.python_steps, driver.timers or {}, lowered if timed else None,
-        matrices.are_used_in(module),
+        amx.are_used_in(module),
     )  # fmt: skip
 
 

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import TypeAlias
 
 from plait.backends.cpu import frame, pool, reentry, runtime
+from plait.backends.cpu.fusion.horizontal import sweeps
 from plait.backends.cpu.image import DO_STEP, PYTHON_RAISED, RUN, RUN_ARRAYS, RUN_HANDLERS, PythonStep
 from plait.backends.cpu.launches import Kernels
 from plait.ir import sizes
@@ -18,7 +19,6 @@ from plait.kernel.values import I32, I64, PTR, U8, Value, intrinsic, maximum, mi
 from plait.lowering.arithmetic import Arithmetic
 from plait.lowering.fusion import Fused
 from plait.lowering.planning import Plan, Stage, Step
-from plait.lowering.sweeps import sweeps
 from plait.ops.checks import BIND_SIZE, GREATEST_SIZE
 from plait.ops.control import COND
 from plait.ops.loops import SCAN, WHILE

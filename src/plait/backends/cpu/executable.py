@@ -20,7 +20,7 @@ from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Graph, calls_python, with_sizes
 from plait.ir.sizes import Symbol
 from plait.kernel import linking
-from plait.kernel.target import may_use_matrices
+from plait.kernel.target import may_use_amx
 from plait.ops.checks import BIND_SIZE, CHECK, bad_size
 from plait.ops.gathering import bad_index
 
@@ -62,9 +62,9 @@ class Executable:
 
     def __init__(self, graph: Graph, constants: Mapping[int, Array], options: Options) -> None:
         image = self._find_image(graph, constants, options)
-        if image.uses_matrices and not may_use_matrices():
+        if image.uses_amx and not may_use_amx():
             _log.warning("the system refuses this process AMX's registers, so its integer products are slower.")
-            image = self._find_image(graph, constants, options._replace(target=options.target.without_matrices()))
+            image = self._find_image(graph, constants, options._replace(target=options.target.without_amx()))
         self._image = image
         self._do_step = partial(do_step, image.python_steps, image.symbols)
         self._library = linking.Library(image.code, [RUN_ARRAYS], self._imports())

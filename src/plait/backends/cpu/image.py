@@ -60,4 +60,4 @@ class Image(NamedTuple):
     timers: Mapping[Node, int]
     timed_graph: Graph | None
     #: Whether it needs the system's leave to use AMX's registers.
-    uses_matrices: bool
+    uses_amx: bool

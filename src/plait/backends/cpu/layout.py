@@ -4,7 +4,7 @@ from plait import ops
 from plait.backends.cpu.products import Products
 from plait.backends.cpu.subnormals import Subnormals
 from plait.kernel.target import Target
-from plait.lowering import decay, sums
+from plait.lowering import softmax_exp, sums
 from plait.ops.convolution import CONV
 from plait.ops.linear import MATMUL
 from plait.passes.engine import Rules
@@ -17,5 +17,5 @@ def layout_rules(target: Target, *, use_winograd: bool = True, precision: str = 
     rules.on(MATMUL)(products.lower_matmul)
     rules.on(CONV)(products.lower_conv)
     rules.extend(sums.RULES)
-    rules.extend(decay.RULES)
+    rules.extend(softmax_exp.RULES)
     return rules

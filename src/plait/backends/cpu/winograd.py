@@ -15,7 +15,7 @@ from plait import ops
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.sizes import Shape
-from plait.lowering.mixing import MIX
+from plait.lowering.winograd_transform import MIX
 from plait.ops import Slide, Tensor, Window
 from plait.ops.calls import BARRIER
 
@@ -80,7 +80,7 @@ def winograd(
     products = product(ops.moveaxis(squares, (3, 4), (0, 1)), ops.constant(spectra.astype(np.float32)), 2)
     results = ops.permute_dims(_mixed(products, transforms.result, 0), (2, 3, 0, 4, 1, 5))
     whole = ops.reshape(results, (x.shape[0], *(count * side for count in counts), kernel.shape[0]))
-    fast = ops.cut(whole, {axis: ops.Span(0, n) for axis, n in enumerate(lengths, 1)})
+    fast = ops.strided_slice(whole, {axis: ops.Span(0, n) for axis, n in enumerate(lengths, 1)})
     # Each product sums over all the input's channels, so one of its own channels is enough to look at.
     is_spoilt = ops.isnan(ops.sum(products[..., 0] * 0))
     return ops.where(is_spoilt, _redone(is_spoilt, x, kernel, slides, fast.shape), fast)

@@ -38,7 +38,7 @@ def gather(step: Step, probe: Probe, node: Node, x: Signal, indices: Signal) -> 
         inner = Frames(first, step.count(source.rate) - source.delay - first)
         # Frames outside the signal may name any index.
         places = ops.clip(indices.read(frames) - step.position(source, inner), 0, inner.count - 1)
-        return ops.pick(x.read(inner), places, axis)
+        return ops.gather(x.read(inner), places, axis)
 
     # The newest frame of a step lies one before a position at which the two sides are level.
     delay = max(math.floor((source.delay + ahead) / ratio), time.delay)

@@ -60,7 +60,7 @@ def cumulative_sum(step: Step, node: Node, x: Signal) -> Signal:
     wide = dtypes.float64 if dtypes.is_float(new.dtype) else new.dtype
     old = step.input(TensorType(wide, replaced(new.shape, axis, 1)))
     totals = ops.cumulative_sum(step.masked(new, time, frames, 0).astype(wide), axis) + old
-    step.state.append((old, ops.cut(totals, {axis: ops.Span(frames.count - 1, 1)})))
+    step.state.append((old, ops.strided_slice(totals, {axis: ops.Span(frames.count - 1, 1)})))
     return _given([x], time._replace(uniform=False), totals.astype(new.dtype))
 
 
@@ -78,13 +78,13 @@ def held(step: Step, node: Node, x: Signal) -> Signal:
         if from_end:
             # Only the frames within the signal push older ones out.
             valid = sizes.minimum(sizes.maximum(step.so_far(time.length) - here, 0), frames.count)
-            return ops.cut(ops.concat([old, new], axis), {axis: ops.Span(valid, size)})
+            return ops.strided_slice(ops.concat([old, new], axis), {axis: ops.Span(valid, size)})
         places = ops.iota(size) - here
         fresh = (places >= 0) & (places < frames.count)
         taken = ops.lookup(new, ops.where(fresh, places, 0), axis)
         return ops.where(ops.reshape(fresh, replaced((1,) * new.ndim, axis, size)), taken, old)
 
     _, kept = step.carry(TensorType(new.dtype, replaced(new.shape, axis, size)), update)
-    part = ops.cut(kept, {axis: ops.Span(offset + size * from_end, count, stride)})
+    part = ops.strided_slice(kept, {axis: ops.Span(offset + size * from_end, count, stride)})
     y = _at_end(step, [x], time, on_other_axes(node, part, axis))
     return y if from_end else replace(y, lag=None, ready=max(x.ready, (time.delay + size) / time.rate))

@@ -53,7 +53,7 @@ class Time(NamedTuple):
 
     def cut(self, x: Tensor, count: Size, start: Size, kept: Size) -> Tensor:
         split, axis = self.apart(x, count)
-        part = ops.cut(split, {axis: ops.Span(start, kept)})
+        part = ops.strided_slice(split, {axis: ops.Span(start, kept)})
         return ops.reshape(part, replaced(x.shape, self.axis, self.outer * kept * self.inner))
 
 

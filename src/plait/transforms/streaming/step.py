@@ -126,7 +126,7 @@ class Step:
         if self.needs.most_kept is None:
             return grown
         kept = sizes.minimum(self._elapsed + self._chunks, self.needs.most_kept) * per_chunk
-        return ops.cut(grown, {axis: ops.Span(grown.shape[axis] - kept, kept)})
+        return ops.strided_slice(grown, {axis: ops.Span(grown.shape[axis] - kept, kept)})
 
     def running_maximum(self, x: Tensor) -> Tensor:
         """The greatest element that `x` has had in any step so far, or zero if that is greater, in float64."""
@@ -266,6 +266,6 @@ class Step:
             self._slack = max(self._slack, math.ceil(history.frames / per_chunk))
             joined, held = ops.pad(joined, {axis: ops.Padding(history.frames)}), held + history.frames
         else:
-            self.state.append((old, ops.cut(joined, {axis: ops.Span(count, held)})))
+            self.state.append((old, ops.strided_slice(joined, {axis: ops.Span(count, held)})))
         shape = replaced(new.shape, time.axis, time.extent(Frames(0, held + count)))
         return ops.reshape(ops.permute_dims(joined, inverse(order)), shape), held

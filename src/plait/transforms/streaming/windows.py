@@ -66,7 +66,7 @@ def thinned(step: Step, node: Node, x: Signal) -> Signal:
     start = whole_number(far_in(start, step.total), "the start of its slice")
 
     def compute(y: Tensor) -> Tensor:
-        every = ops.cut(y, {axis: ops.Span(0, sizes.ceil_divide(y.shape[axis], stride), stride)})
+        every = ops.strided_slice(y, {axis: ops.Span(0, sizes.ceil_divide(y.shape[axis], stride), stride)})
         return on_other_axes(node, every, axis)
 
     return _windowed(step, _padded(step, x, axis, -start, 0, 0), length, Window(1, stride), compute)
@@ -99,7 +99,7 @@ def overlap_add(step: Step, node: Node, x: Signal) -> Signal:
         inner = Frames(first, sizes.ceil_divide(frames.first + frames.count, stride) - first)
         windows = step.masked(x.read(inner), time, inner, 0)
         whole = fold(windows, axis, window, (inner.count - 1) * stride + max(reach, stride))
-        return ops.cut(whole, {axis: ops.Span(frames.first - first * stride, frames.count)})
+        return ops.strided_slice(whole, {axis: ops.Span(frames.first - first * stride, frames.count)})
 
     return derived([x], [step.time(axis, node.attrs["length"], time.delay * stride)], read)
 

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
 
-from plait.backends.cpu.kernels import ordered, packing, pipeline, pointwise, serial
+from plait.backends.cpu.fusion.attention import ATTENTION
+from plait.backends.cpu.fusion.concat_elimination import CONCAT_IN_PLACE
+from plait.backends.cpu.kernels import attention, ordered, packing, pointwise, serial
+from plait.backends.cpu.kernels.amx_contraction import AmxContraction, suits_amx
 from plait.backends.cpu.kernels.bfloat16 import contraction_of
 from plait.backends.cpu.kernels.kernel import Kernel
-from plait.backends.cpu.kernels.matrix_contraction import MatrixContraction, suits_matrices
 from plait.backends.cpu.kernels.reduction import Reductions
 from plait.ir.graph import Graph, Node, Operator
 from plait.ir.sizes import Size
@@ -15,16 +17,14 @@ from plait.lowering.contraction import CONTRACT
 from plait.lowering.fusion import owner
 from plait.lowering.indexing import place_in
 from plait.lowering.packing import PACKING
-from plait.lowering.pipelines import PIPELINE
-from plait.lowering.placing import PLACED
 from plait.lowering.scalars import Program
-from plait.ops.ordered import ARGSORT, CUMULATIVE_SUM, PUT
+from plait.ops.ordered import ARGSORT, CUMULATIVE_SUM, SCATTER
 from plait.ops.slicing import CONCAT
 
 #: The kernels whose stages hand their values on in scratch.
-_STAGED: dict[Operator, ModuleType] = {PIPELINE: pipeline, PACKING: packing}
+_STAGED: dict[Operator, ModuleType] = {ATTENTION: attention, PACKING: packing}
 _ORDERED: dict[Operator, Sequence[Callable[..., None]]] = {
-    PUT: (pointwise.write_operand, ordered.write_put),
+    SCATTER: (pointwise.write_operand, ordered.write_scatter),
     CUMULATIVE_SUM: (ordered.write_cumulative_sum,),
     ARGSORT: (ordered.write_argsort,),
 }
@@ -35,7 +35,7 @@ def writers(node: Node) -> Sequence[Callable[[Kernel], None]]:
     body = node.attrs["body"]
     if node.op in _STAGED:
         return [partial(_STAGED[node.op].write, body=body)]
-    if node.op is PLACED:
+    if node.op is CONCAT_IN_PLACE:
         return [partial(_write_in_place, body=body, piece=i) for i in range(len(_concat_of(body).operands))]
     last = body.outputs[0].node
     if last.op in serial.WRITERS:
@@ -54,8 +54,8 @@ def _write_anchored(kernel: Kernel, program: Program) -> None:
     assert program.anchor is not None
     if program.anchor.op is not CONTRACT:
         return Reductions(kernel, program).write()
-    if suits_matrices(program, kernel.target):
-        return MatrixContraction(kernel, program).write()
+    if suits_amx(program, kernel.target):
+        return AmxContraction(kernel, program).write()
     return contraction_of(kernel, program).write()
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from plait.backends.cpu.kernels.blocking import MOST_SUM_BYTES, Blocking
 from plait.backends.cpu.kernels.depth import Depth
 from plait.backends.cpu.kernels.grid import cycles_per_vector
+from plait.backends.cpu.kernels.interleaving import interleaved
 from plait.backends.cpu.kernels.kernel import Kernel, Range
 from plait.backends.cpu.kernels.microkernel import Microkernel
 from plait.backends.cpu.tiles import tile_of_width
@@ -17,7 +18,6 @@ from plait.kernel import memory
 from plait.kernel.values import Value, minimum, select
 from plait.lowering.evaluation import Operands, Point
 from plait.lowering.indexing import any_index, flatten, loops_of
-from plait.lowering.interleaving import interleaved
 from plait.lowering.nests import Nest
 from plait.lowering.scalar_code import register_type
 from plait.lowering.scalars import Load, Program

@@ -4,9 +4,9 @@ from plait.backends.cpu.kernels.grid import Grid, cycles_per_vector, vector_widt
 from plait.backends.cpu.kernels.kernel import Kernel
 from plait.lowering.evaluation import Operands
 from plait.lowering.indexing import extent, loops_of
-from plait.lowering.lines import Lines, argsort, cumulative_sum, lines_of, put
 from plait.lowering.nests import Nest
 from plait.lowering.scalars import Program
+from plait.lowering.scans_and_sorts import Lines, argsort, cumulative_sum, lines_of, scatter
 
 
 def _grid(kernel: Kernel, lines: Lines, *, vectors: bool = True) -> Grid:
@@ -17,7 +17,7 @@ def _grid(kernel: Kernel, lines: Lines, *, vectors: bool = True) -> Grid:
     return Grid(nest, 1, None)
 
 
-def write_put(kernel: Kernel, program: Program) -> None:
+def write_scatter(kernel: Kernel, program: Program) -> None:
     lines, operands = lines_of(program), Operands(program, kernel.arithmetic, kernel.buffers)
     grid = _grid(kernel, lines)
     with (
@@ -26,7 +26,7 @@ def write_put(kernel: Kernel, program: Program) -> None:
         kernel.arithmetic.loop(0, lines.length) as step,
     ):
         for (vector,) in kernel.vectors(patch.vectors, extent(grid.column), grid.width):
-            put(operands, lines, grid.at(patch, row, vector.position) | lines.along(step), vector.lanes)
+            scatter(operands, lines, grid.at(patch, row, vector.position) | lines.along(step), vector.lanes)
 
 
 def write_cumulative_sum(kernel: Kernel, program: Program) -> None:

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from plait import ops
 from plait.backends.cpu.kernels.grid import Grid, cycles_per_vector, is_costly, vector_cost, vector_width
+from plait.backends.cpu.kernels.interleaving import interleaved
 from plait.backends.cpu.kernels.kernel import Kernel, Range, Vector
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size, Symbol, typical
@@ -19,13 +20,12 @@ from plait.kernel import memory
 from plait.kernel.function import Variable
 from plait.kernel.memory import CACHE_LINE
 from plait.kernel.values import F32, F64, Value, fold_each, fold_lanes, multiply_add, select
-from plait.lowering.decay import DECAY
 from plait.lowering.evaluation import Operands, Point
 from plait.lowering.indexing import extent, loops_of, stride
-from plait.lowering.interleaving import interleaved
 from plait.lowering.nests import Nest
 from plait.lowering.scalar_code import CODE, register_type, rounded
 from plait.lowering.scalars import Apply, Load, Program, Reduction, Scalar
+from plait.lowering.softmax_exp import SOFTMAX_EXP
 from plait.ops.axes import touched
 
 # Float32 sums move to a float64 total after this many terms, so their error does not grow with their length.
@@ -158,14 +158,14 @@ class Reductions:
         width = vector_width(along, kernel.target.lanes)
         is_sum = not self._makes_passes and self._reductions[0].op is ops.sum
         if is_sum and width > 1 and typical(self._kept.extents[-1]) >= 4 * width:
-            return self._write_side_by_side(Grid(self._kept, width, self._kept.loops[-1]), along)
+            return self._write_gemv(Grid(self._kept, width, self._kept.loops[-1]), along)
         with (
             grid.patches(kernel, self._cycles, terms=self._reduced.count) as patch,
             kernel.arithmetic.loop(*patch.rows) as row,
         ):
             return self._write_row(grid.at(patch, row, 0), along)
 
-    def _write_side_by_side(self, grid: Grid, along: Symbol) -> None:
+    def _write_gemv(self, grid: Grid, along: Symbol) -> None:
         """A vector of neighbouring results at a time, whose lanes are folded together and share one epilogue."""
         kernel, arithmetic, (reduction,), width = self._kernel, self._kernel.arithmetic, self._reductions, grid.width
         type = register_type(reduction.dtype).times(width)
@@ -244,7 +244,7 @@ class Reductions:
             return None
         powers, factor = result.operands
         varies = any(x.expressions for x in self._program.walk([factor], into_reductions=False))
-        return factor if isinstance(powers, Apply) and powers.op is DECAY and not varies else None
+        return factor if isinstance(powers, Apply) and powers.op is SOFTMAX_EXP and not varies else None
 
     def _reduce_row(self, at: dict[Symbol, Size], along: Symbol) -> tuple[dict[Scalar, Value], _Points]:
         """Writes a pass for each reduction. Returns their values, and what makes the points of a later pass."""

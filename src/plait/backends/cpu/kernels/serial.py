@@ -6,7 +6,7 @@ from plait.backends.cpu.kernels.kernel import Kernel
 from plait.ir.graph import Node, Operator
 from plait.kernel import memory
 from plait.kernel.values import I32, I64, select
-from plait.lowering.lines import compact
+from plait.lowering.scans_and_sorts import compact
 from plait.ops.entropy import ENTROPY
 from plait.ops.gathering import CHECK_INDEX, COMPACT, least_index
 

@@ -7,10 +7,10 @@ from plait.backends.cuda.kernels import contraction, reduction, simple
 from plait.backends.cuda.kernels.kernel import Kernel
 from plait.ir.graph import Graph
 from plait.lowering.contraction import CONTRACT
-from plait.lowering.lines import argsort, cumulative_sum
 from plait.lowering.scalars import Program
+from plait.lowering.scans_and_sorts import argsort, cumulative_sum
 from plait.ops.gathering import CHECK_INDEX, COMPACT
-from plait.ops.ordered import ARGSORT, CUMULATIVE_SUM, PUT
+from plait.ops.ordered import ARGSORT, CUMULATIVE_SUM, SCATTER
 from plait.ops.slicing import CONCAT
 
 
@@ -22,7 +22,7 @@ def writers(body: Graph) -> Sequence[Callable[[Kernel], None]]:
     program = Program(body)
     if last.op is CONCAT:
         return [partial(simple.piece, program=program, piece=i) for i in range(len(last.operands))]
-    if last.op is PUT:
+    if last.op is SCATTER:
         return [partial(write, program=program) for write in (simple.operand, simple.put)]
     if last.op in (CUMULATIVE_SUM, ARGSORT):
         return [partial(simple.by_line, program=program, write=argsort if last.op is ARGSORT else cumulative_sum)]

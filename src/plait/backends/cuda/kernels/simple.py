@@ -7,7 +7,7 @@ from plait.ir.graph import Node
 from plait.ir.sizes import Size, Symbol
 from plait.kernel import memory
 from plait.kernel.values import I64, select
-from plait.lowering import lines
+from plait.lowering import scans_and_sorts
 from plait.lowering.evaluation import Operands, Point
 from plait.lowering.indexing import Index, any_index, loops_of, place_in
 from plait.lowering.nests import Nest
@@ -43,17 +43,17 @@ def operand(kernel: Kernel, program: Program) -> None:
 def put(kernel: Kernel, program: Program) -> None:
     """Atomics would spread a line over threads too, but then the result would depend on their order."""
 
-    def write(operands: Operands, found: lines.Lines, at: dict[Symbol, Size]) -> None:
+    def write(operands: Operands, found: scans_and_sorts.Lines, at: dict[Symbol, Size]) -> None:
         with kernel.arithmetic.loop(0, found.length) as step:
-            lines.put(operands, found, at | found.along(step))
+            scans_and_sorts.scatter(operands, found, at | found.along(step))
 
     by_line(kernel, program, write)
 
 
 def by_line(
-    kernel: Kernel, program: Program, write: Callable[[Operands, lines.Lines, dict[Symbol, Size]], None]
+    kernel: Kernel, program: Program, write: Callable[[Operands, scans_and_sorts.Lines, dict[Symbol, Size]], None]
 ) -> None:
-    found = lines.lines_of(program)
+    found = scans_and_sorts.lines_of(program)
     with kernel.points(Nest(found.across, found.expressions)) as at:
         write(kernel.operands(program), found, at)
 
@@ -70,4 +70,4 @@ def check_index(kernel: Kernel, node: Node) -> None:
 
 def compact(kernel: Kernel, node: Node) -> None:
     with kernel.points(Nest([], [])):
-        lines.compact(kernel.arithmetic, node, kernel[0], kernel[1])
+        scans_and_sorts.compact(kernel.arithmetic, node, kernel[0], kernel[1])

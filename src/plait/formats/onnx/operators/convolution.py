@@ -123,7 +123,7 @@ def causal_conv(
     whole = ops.concat([ops.full(remembered, 0, x.dtype) if past is None else past, x], 2)
     # One more output than is wanted lets the input be empty.
     y = ops.conv(ops.widened(whole), ops.widened(kernel), [Slide(1, dilation, high=1)], max(channels, 1))
-    y = biased(name, ops.cut(y, {2: Span(0, length)}), bias)
+    y = biased(name, ops.strided_slice(y, {2: Span(0, length)}), bias)
     if chosen(name, "activation", activation, ("none", "silu", "swish")) != "none":
         y = y * ops.sigmoid(y)
-    return [y.astype(x.dtype), ops.cut(whole, {2: Span(length, window.reach - 1)})]
+    return [y.astype(x.dtype), ops.strided_slice(whole, {2: Span(length, window.reach - 1)})]

@@ -41,7 +41,7 @@ def suppress(
         candidates = ops.lookup(candidates, ops.argsort(ops.lookup(own, candidates, 0), descending=True), 0)
         sides = ops.lookup(ops.reshape(corners, (batch * count, 4)), image * count + candidates, 0).mT
         chosen_ones = ops.where(_greedy(sides, limit, overlap), candidates, -1)
-        return [], [ops.put(ops.full([count], -1), ops.iota(candidates.size), chosen_ones, 0)]
+        return [], [ops.scatter(ops.full([count], -1), ops.iota(candidates.size), chosen_ones, 0)]
 
     images = ops.broadcast_to(ops.iota(batch)[:, None], (batch, classes))
     rows = [ops.reshape(images, (batch * classes,)), ops.reshape(scores, (batch * classes, count))]
@@ -66,7 +66,7 @@ def _greedy(sides: Tensor, limit: Tensor, most_overlap: Tensor) -> Tensor:
         return [(following < count) & (kept + 1 < limit), following, kept + 1, alive]
 
     start = [(ops.asarray(count) > 0) & (limit > 0), ops.asarray(0), ops.asarray(0), ops.full([count], True)]
-    _, end, _, alive = ops.repeat(keep, start)
+    _, end, _, alive = ops.while_loop(keep, start)
     return alive & (places < end)
 
 

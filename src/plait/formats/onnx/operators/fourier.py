@@ -29,7 +29,7 @@ def _transformed(x: Tensor, length: Size, bins: Size, inverse: bool) -> Tensor:
     angles = steps.astype(dtypes.float64) * (2 * math.pi) / length
     cos, sin = ops.cos(angles), ops.sin(angles if inverse else -angles)
     matrix = ops.stack([ops.stack([cos, sin], 2), ops.stack([-sin, cos], 2)], 1)
-    matrix = ops.reshape(ops.cut(matrix, {1: ops.Span(0, parts)}), (x.shape[-2] * parts, bins * 2))
+    matrix = ops.reshape(ops.strided_slice(matrix, {1: ops.Span(0, parts)}), (x.shape[-2] * parts, bins * 2))
     rows = ops.reshape(x.astype(dtypes.float64), (*x.shape[:-2], x.shape[-2] * parts))
     return ops.reshape(rows @ matrix, (*x.shape[:-2], bins, 2))
 
@@ -86,7 +86,7 @@ def mel_weights(
     low, high = (ops.log1p(ops.reshape(hertz, ()).astype(dtypes.float64) / 700) for hertz in (lowest, highest))
     hertz = 700 * ops.expm1(low + ops.iota(count + 2) * ((high - low) / (count + 2)))
     corners = ops.floor(hertz * (length + 1) / ops.reshape(rate, ()))
-    left, peak, right = (ops.cut(corners, {0: ops.Span(first, count)}) for first in range(3))
+    left, peak, right = (ops.strided_slice(corners, {0: ops.Span(first, count)}) for first in range(3))
     bins = ops.iota(length // 2 + 1)[:, None]
     slopes = ops.where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
     return ops.where(bins == peak, 1, ops.maximum(slopes, 0)).astype(named_type(output_datatype, "output_datatype"))

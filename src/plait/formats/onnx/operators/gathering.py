@@ -21,7 +21,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     spans = {other: Span(0, size) for other, size in enumerate(indices.shape) if other != axis}
     for other, span in spans.items():
         ops.require_at_most(span.size, x.shape[other], Complaint("GatherElements", need, (x.type, indices.type)))
-    return ops.take_along_axis(ops.cut(x, spans), indices, axis)
+    return ops.take_along_axis(ops.strided_slice(x, spans), indices, axis)
 
 
 @converts("GatherND")

@@ -54,7 +54,7 @@ def loop(
         trips = ops.where(going, ops.maximum(most, 0), 0)
     else:
         # Collected values need their length beforehand, so a loop that has any runs twice.
-        _, trips, *last = ops.repeat(while_step, [going & (most > 0), ops.asarray(0), *carry])
+        _, trips, *last = ops.while_loop(while_step, [going & (most > 0), ops.asarray(0), *carry])
         if not collected or outputs <= len(carry):
             return last
     length = ops.as_size(trips, "trips")

@@ -48,11 +48,11 @@ def count_ngrams(
         if len(grams) and min_gram_length <= length <= max_gram_length:
             found = _found(tokens, grams, 0 if length == 1 else max_skip_count)
             columns = ops.lookup(ops.asarray(ngram_indexes), first + ops.maximum(found, 0), 0)
-            counts = ops.put(counts, columns, (found >= 0).astype(counts.dtype), 1, "add")
+            counts = ops.scatter(counts, columns, (found >= 0).astype(counts.dtype), 1, "add")
         first += len(grams)
     counts = ops.minimum(counts, 1) if mode == "IDF" else counts
     if weights and mode != "TF":
-        by_column = ops.put(ops.full(counts.shape[1:], 1.0), ops.asarray(ngram_indexes), ops.asarray(weights), 0)
+        by_column = ops.scatter(ops.full(counts.shape[1:], 1.0), ops.asarray(ngram_indexes), ops.asarray(weights), 0)
         counts = counts * by_column
     return counts[0] if x.ndim == 1 else counts
 

@@ -42,7 +42,7 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int =
     corner = {other: Span(0, size) for other, size in enumerate(indices.shape) if other != axis}
     for other, span in corner.items():
         ops.require_at_most(span.size, x.shape[other], complaint)
-    changed = _put(ops.cut(x, corner), indices, updates, axis, reduction)
+    changed = _put(ops.strided_slice(x, corner), indices, updates, axis, reduction)
     if changed.shape == x.shape:
         return changed
     rest = {other: Padding(high=x.shape[other] - span.size) for other, span in corner.items()}
@@ -82,7 +82,7 @@ def _running(name: str, accumulate: Callable[[Tensor, int], Tensor], identity: i
         along = ops.normalize_axis(name, static_int(axis, "the axis"), x)
         y = accumulate(ops.flip(x, along) if reverse else x, along)
         if exclusive:
-            y = ops.cut(ops.pad(y, {along: Padding(low=1)}, identity), {along: Span(0, x.shape[along])})
+            y = ops.strided_slice(ops.pad(y, {along: Padding(low=1)}, identity), {along: Span(0, x.shape[along])})
         return ops.flip(y, along) if reverse else y
 
     return converter
@@ -114,5 +114,5 @@ def top_k(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int
     axis = ops.normalize_axis("TopK", axis, x)
     count: Size = one_size(k, "k")
     ops.require_at_most(count, x.shape[axis], Complaint("TopK", f"a k within axis {axis}", (count, x.type)))
-    indices = ops.cut(ops.argsort(x, axis, descending=bool(largest)), {axis: Span(0, count)})
+    indices = ops.strided_slice(ops.argsort(x, axis, descending=bool(largest)), {axis: Span(0, count)})
     return [ops.take_along_axis(x, indices, axis), indices]

@@ -78,5 +78,5 @@ def unpack(
         words.shape[-1], needed, Complaint("Unpack", "as many words as the count takes", (x.type, length))
     )
     groups = _joined(_digits(words.astype(dtypes.int64), 2, word_bits), 2, width)
-    codes = ops.cut(_digits(groups, radix, group_size), {x.ndim - 1: ops.Span(0, length)})
+    codes = ops.strided_slice(_digits(groups, radix, group_size), {x.ndim - 1: ops.Span(0, length)})
     return ops.moveaxis(codes.astype(dtypes.uint8), -1, axis)

@@ -39,7 +39,7 @@ def with_scales(
 
     blocks = ops.reshape(ops.pad(x, {axis: Padding(high=count * size - length)}), (*before, count, size, *after))
     y = function(blocks, by_block(scale), None if zero is None else by_block(zero))
-    return ops.cut(ops.reshape(y, (*before, count * size, *after)), {axis: Span(0, length)})
+    return ops.strided_slice(ops.reshape(y, (*before, count * size, *after)), {axis: Span(0, length)})
 
 
 def _whole_or_by_axis(

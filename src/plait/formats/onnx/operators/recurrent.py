@@ -71,14 +71,16 @@ def _gru_step(cell: _Cell, x: Tensor, state: Tensors, linear_before_reset: int) 
 
 def _lstm_step(cell: _Cell, x: Tensor, state: Tensors, input_forget: int) -> Tensors:
     h, c = state
-    *gates, candidate = _gates(x + h @ cell.recurrence + cell.biases[1], 4)
+    *gates, cell_gate = _gates(x + h @ cell.recurrence + cell.biases[1], 4)
 
     def gate(which: int, memory: Tensor) -> Tensor:
         return cell.activate(0, gates[which] + cell.peepholes[which] * memory if cell.peepholes else gates[which])
 
-    admit = gate(0, c)
-    c = (1 - admit if input_forget else gate(2, c)) * c + admit * cell.activate(1, candidate)
-    return [gate(1, c) * cell.activations[2](c), c]
+    input_gate = gate(0, c)
+    forget_gate = 1 - input_gate if input_forget else gate(2, c)
+    c = forget_gate * c + input_gate * cell.activate(1, cell_gate)
+    output_gate = gate(1, c)
+    return [output_gate * cell.activations[2](c), c]
 
 
 class _Kind(NamedTuple):

@@ -122,7 +122,7 @@ def _slice_at(sequence: Sliced, position: Tensor) -> AnyTensor:
         ops.require_at_most(place + 1, count, complaint)
     rest = whole.shape[axis] - place * step
     size = step if count * step == whole.shape[axis] else sizes.minimum(step, rest)
-    return moved(lambda x: ops.cut(x, {axis: Span(place * step, size)}), whole)
+    return moved(lambda x: ops.strided_slice(x, {axis: Span(place * step, size)}), whole)
 
 
 @converts("SequenceInsert")

@@ -48,4 +48,4 @@ def _ranks(x: Tensor) -> Tensor:
     (order,), _ = ops.scan(sort_by, [places], [digits], digits.shape[0], reverse=True)
     before = ops.lookup(order, ops.maximum(places - 1, 0), 0)
     differs = ops.max(ops.lookup(digits, order, 1) != ops.lookup(digits, before, 1), 0)
-    return ops.put(places, order, ops.cumulative_sum(differs.astype(dtypes.int64), 0), 0)
+    return ops.scatter(places, order, ops.cumulative_sum(differs.astype(dtypes.int64), 0), 0)

@@ -45,7 +45,7 @@ def _slice(
             # Unlike in Python, a start before the first element still takes that element.
             start = sizes.maximum(start, -x.shape[axis])
         spans[axis] = ops.span(x.shape[axis], start, end, step)
-    return ops.cut(x, spans)
+    return ops.strided_slice(x, spans)
 
 
 @converts("Split")

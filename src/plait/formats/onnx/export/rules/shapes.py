@@ -103,5 +103,5 @@ def _by_plain_pads(x: Tensor, axes: Axes, fill: Array) -> Tensor:
             x = ops.reshape(spaced, (*x.shape[:axis], x.shape[axis] * (gap + 1), *x.shape[axis + 1 :]))
         high = length - low - x.shape[axis]
         x = ops.pad(x, {axis: Padding(sizes.maximum(low, 0), sizes.maximum(high, 0))}, fill)
-        x = ops.cut(x, {axis: Span(sizes.maximum(-low, 0), length)})
+        x = ops.strided_slice(x, {axis: Span(sizes.maximum(-low, 0), length)})
     return x

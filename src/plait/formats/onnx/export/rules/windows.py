@@ -105,7 +105,7 @@ def _fold(x: Tensor, *, axis: int, window: Window, length: Size) -> Tensor:
     taps = ops.reshape(x, (*x.shape[:axis], places.size, *x.shape[axis + 2 :]))
     places = ops.reshape(places, replaced([1] * taps.ndim, axis, places.size))
     zeros = ops.full(replaced(taps.shape, axis, length), 0, x.dtype)
-    return ops.put(zeros, ops.broadcast_to(places, taps.shape), taps, axis, "add")
+    return ops.scatter(zeros, ops.broadcast_to(places, taps.shape), taps, axis, "add")
 
 
 writes("unfold")(defined_as(_unfold))

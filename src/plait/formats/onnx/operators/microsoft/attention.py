@@ -23,7 +23,7 @@ def _unmasked(operation: str, mask: Tensor, batch: Size, length: Size, past: Siz
     """Which keys each query sees, shaped to broadcast against [batch, head, query, key]."""
     require_rank(operation, mask, 1, 4)
     if mask.ndim == 4:
-        return ops.cut(mask, {2: Span(past, length), 3: Span(0, total)}) > 0
+        return ops.strided_slice(mask, {2: Span(past, length), 3: Span(0, total)}) > 0
     if mask.ndim > 1:
         return ops.expand_dims(mask, 1 if mask.ndim == 3 else (1, 2)) > 0
     count, keys = mask.size, ops.iota(total)

@@ -24,7 +24,7 @@ def _codes(operation: str, packed: Tensor, bits: int, count: Size) -> Tensor:
         raise ops.complain(operation, "codes packed in uint8", packed.type, kind=DTypeError)
     codes = (packed[..., None] >> ops.asarray(list(range(0, 8, bits)), dtypes.uint8)) & (2**bits - 1)
     codes = ops.reshape(codes, (*packed.shape[:-1], packed.shape[-1] * (8 // bits)))
-    return ops.cut(codes, {codes.ndim - 1: ops.Span(0, count)})
+    return ops.strided_slice(codes, {codes.ndim - 1: ops.Span(0, count)})
 
 
 def _blockwise_matmul(x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor, bits: int) -> Tensor:

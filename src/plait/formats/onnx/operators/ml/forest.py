@@ -122,12 +122,12 @@ class Walker:
         """`tally` makes [row, target] of the slots where the walks end, which are [row, tree]."""
         complaint = Complaint(self._operation, f"at least {self._width} features", (rows.type,))
         ops.require_at_most(self._width, rows.shape[1], complaint)
-        count, rows = rows.shape[0], ops.cut(rows, {1: Span(0, self._width)})
+        count, rows = rows.shape[0], ops.strided_slice(rows, {1: Span(0, self._width)})
         blocks = sizes.ceil_divide(count, sizes.ceil_divide(_WALKS_A_BLOCK, len(self.trees)))
         length = sizes.ceil_divide(count, sizes.maximum(blocks, 1))
         rows = ops.reshape(ops.pad(rows, {0: Padding(high=blocks * length - count)}), (blocks, length, self._width))
         _, (results,) = ops.scan(lambda _, block: ([], [tally(self._ends(block[0]))]), [], [rows], blocks)
-        return ops.cut(ops.reshape(results, (blocks * length, results.shape[2])), {0: Span(0, count)})
+        return ops.strided_slice(ops.reshape(results, (blocks * length, results.shape[2])), {0: Span(0, count)})
 
     def _ends(self, rows: Tensor) -> Tensor:
         columns = ops.concat([rows, -rows, *([_flags(rows, self._sets)] if self._sets else [])], 1)
@@ -147,6 +147,6 @@ class Walker:
             )
         for _level in range(levels):
             word = ops.lookup(self._words, slots, 0)
-            passed = ops.pick(columns, word >> _SLOT_BITS, 1) >= ops.lookup(self._thresholds, slots, 0)
+            passed = ops.gather(columns, word >> _SLOT_BITS, 1) >= ops.lookup(self._thresholds, slots, 0)
             slots = (word & (2**_SLOT_BITS - 1)) + passed.astype(dtypes.int64)
         return slots

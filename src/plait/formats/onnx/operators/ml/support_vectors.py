@@ -109,7 +109,7 @@ def _coupled(wins: Tensor, classes: int) -> Tensor:
         return [(ops.sum(is_open) > 0) & (count < _MOST_SWEEPS), count + 1, ops.where(is_open, better, p)]
 
     even = ops.full(wins.shape[:2], 1 / classes, wins.dtype)
-    return ops.repeat(sweep, [ops.asarray(True), ops.asarray(1), even])[2]
+    return ops.while_loop(sweep, [ops.asarray(True), ops.asarray(1), even])[2]
 
 
 @converts("SVMClassifier")

@@ -1,0 +1,35 @@
+"""Evaluates an elementary function at several points at once.
+
+Each step of one waits for the last, and a processor sees too few instructions ahead to find the next point's for
+itself. Joined into one long vector, the points take each step in turn, and share its constant.
+"""
+
+from collections.abc import Sequence
+
+from plait import ops
+from plait.kernel.values import F32, joined
+from plait.lowering.evaluation import Point
+from plait.lowering.scalar_code import CODE, register_type, rounded
+from plait.lowering.scalars import Apply, Scalar
+from plait.lowering.softmax_exp import SOFTMAX_EXP
+
+_LONG_CHAINS = (ops.exp, SOFTMAX_EXP, ops.log, ops.tanh, ops.erf)
+
+
+def interleaved(points: Sequence[Point], root: Scalar) -> Sequence[Point]:
+    """The points, which now have the values of the elementary functions under `root`."""
+    program, arithmetic, _ = points[0].operands
+    # Processors with AVX-512 see far enough ahead.
+    if len(points) == 1 or arithmetic.function.target.vector_bytes == 64:
+        return points
+    for scalar in program.walk([root], into_reductions=False):
+        if not (isinstance(scalar, Apply) and scalar.op in _LONG_CHAINS):
+            continue
+        if scalar in points[0].values or register_type(scalar.dtype) != F32:
+            continue
+        operands = [point.value(scalar.operands[0]) for point in points]
+        if (lanes := operands[0].lanes) > 1 and all(operand.lanes == lanes for operand in operands):
+            results = CODE[scalar.op](joined(operands))
+            for i, point in enumerate(points):
+                point.values[scalar] = rounded(results.shuffle(range(i * lanes, (i + 1) * lanes)), scalar.dtype)
+    return points

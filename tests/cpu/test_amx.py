@@ -1,0 +1,75 @@
+"""Products of bytes in AMX's registers. Without them, the same cases run in vectors."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from compiling import check, traced
+
+from plait import ops
+from plait.backends.cpu import executable
+from plait.backends.cpu.building import build
+from plait.backends.cpu.image import Options
+from plait.diagnostics import ASSEMBLY
+from plait.kernel.target import STANDARD, host
+
+VNNI = STANDARD["x86-64-v4+vnni"]
+AMX = replace(VNNI, features=VNNI.features | {"amx-tile", "amx-int8"})
+
+
+def operands(left, right):
+    numbers = np.random.default_rng(0)
+    return numbers.integers(0, 256, left, np.uint8), numbers.integers(-128, 128, right, np.int8)
+
+
+def product(a, b):
+    return a.astype("int32") @ b.astype("int32")
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "target", "used"),
+    [(40, 128, AMX, True), (40, 128, VNNI, False), (40, 100, AMX, False), (3, 128, AMX, False)],
+)
+def test_they_are_used_where_rows_fill_them(rows, depth, target, used, caplog):
+    a, b = operands((rows, depth), (depth, 64))
+    with caplog.at_level(ASSEMBLY, "plait.llvm"):
+        build(traced(product, [a, b]), {1: b}, Options(target, 1))
+    assert ("\ttdpbusd" in caplog.text, "\tvpdpbusd" in caplog.text) == (used, not used)
+
+
+@pytest.mark.parametrize("frozen", [(), (1,)])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((5, 64), (64, 7)), ((2, 33, 128), (128, 48)), ((81, 1600), (1600, 700)), ((3, 17, 64), (3, 64, 32))],
+)
+def test_edges_of_tiles_panels_and_parts_of_the_depth(left, right, frozen):
+    check(product, *operands(left, right), frozen=frozen, threads=3)
+
+
+def test_a_panel_larger_than_the_cache():
+    check(product, *operands((35, 4096), (4096, 130)), frozen=[1], target=replace(host(), level2=8192))
+
+
+@pytest.mark.parametrize("rows", [2, 16, 49])
+def test_a_free_number_of_rows(rows):
+    a, b = operands((rows, 1), (64, 40))
+    check(lambda a: product(a + np.arange(64, dtype=np.uint8), ops.constant(b)), a, symbolic=True)
+
+
+@pytest.mark.parametrize("slide", [ops.Slide(1, 1, 1, 1), ops.Slide(2, 2, 0, 0)])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_convolution(slide, groups):
+    def convolved(x, w):
+        return ops.conv(x.astype("int32"), w.astype("int32"), [slide, slide], groups)
+
+    check(convolved, *operands((2, 128, 9, 11), (40, 128 // groups, 3, 3)), frozen=[1])
+
+
+def test_only_code_that_uses_them_asks_the_system_for_them(monkeypatch):
+    requests = []
+    monkeypatch.setattr(executable, "may_use_amx", lambda: bool(requests.append("asked")))
+    a, b = operands((40, 128), (128, 64))
+    floats = executable.Executable(traced(ops.matmul, [a.astype("f"), b.astype("f")]), {}, Options(AMX, 1))
+    assert not requests and not floats._image.uses_amx
+    refused = executable.Executable(traced(product, [a, b]), {1: b}, Options(AMX, 1))
+    assert requests == ["asked"] and not refused._image.uses_amx

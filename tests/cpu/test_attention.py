@@ -1,0 +1,83 @@
+"""Attention is one kernel, however it is spelt."""
+
+import numpy as np
+import pytest
+from compiling import check, run_compiled, traced
+
+from plait import ops
+from plait.backends.cpu.building import lower
+from plait.backends.cpu.fusion.attention import ATTENTION
+from plait.kernel.target import host, runnable
+
+
+def by_hand(scores):
+    powers = ops.exp(scores - ops.max(scores, -1, keepdims=True))
+    return powers / ops.sum(powers, -1, keepdims=True)
+
+
+def guarded(q, k, v, mask):
+    weights = ops.softmax((q * 0.5) @ (k * 0.5).mT + mask)
+    return ops.where(ops.isnan(weights), 0, weights) @ v
+
+
+SPELLINGS = [
+    lambda q, k, v, mask: ops.softmax(q @ k.mT / 3 + mask) @ v,
+    lambda q, k, v, mask: by_hand(ops.where(mask > 0, q @ k.mT, -1e9)) @ v,
+    lambda q, k, v, mask: ops.moveaxis(ops.softmax((q @ k.mT).astype("float64")).astype(v.dtype) @ v, 1, 2),
+    guarded,
+]
+
+
+def operands(queries, keys):
+    random = np.random.default_rng(0)
+    shapes = [(2, 3, queries, 8), (2, 3, keys, 8), (2, 3, keys, 20), (2, 1, 1, keys)]
+    return [random.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def pipelines(function, arrays, symbolic=False):
+    return sum(node.op is ATTENTION for node in lower(traced(function, arrays, symbolic=symbolic), {}, host()).nodes)
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("attention", SPELLINGS)
+def test_each_spelling_is_joined(attention, symbolic):
+    arrays = operands(53, 70)
+    assert pipelines(attention, arrays, symbolic) == 1
+    check(attention, *arrays, symbolic=symbolic, roundings=64)
+
+
+@pytest.mark.parametrize("target", runnable())
+@pytest.mark.parametrize(("queries", "keys"), [(1, 5), (24, 64), (25, 4500)])
+def test_sizes_and_instruction_sets(queries, keys, target):
+    check(SPELLINGS[0], *operands(queries, keys), target=runnable()[target], threads=3, roundings=64)
+
+
+def test_attending_to_no_keys_gives_zeros():
+    graph = traced(SPELLINGS[0], operands(53, 70), symbolic=True)
+    (result,) = run_compiled(graph, operands(53, 0))
+    np.testing.assert_array_equal(result, np.zeros((2, 3, 53, 20)))
+
+
+def test_huge_powers_are_scaled_before_the_second_product():
+    def attention(q, k, v, mask):
+        powers = ops.exp(q @ k.mT * 0.01 + 80)
+        return powers * (1 / ops.sum(powers, -1, keepdims=True)) @ (v * 1e6)
+
+    assert pipelines(attention, operands(5, 70)) == 1
+    assert np.isfinite(check(attention, *operands(5, 70), roundings=256)).all()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k, v, mask: ((weights := ops.softmax(q @ k.mT)) @ v, weights),
+        lambda q, k, v, mask: ops.softmax(q @ k.mT).mT @ v,
+        lambda q, k, v, mask: ops.softmax((q @ k.mT).mT) @ v,
+        lambda q, k, v, mask: (weights := ops.softmax(q @ k.mT)) @ v + weights,
+        lambda q, k, v, mask: ops.softmax(q @ k.mT, (-2, -1)) @ v,
+    ],
+)
+def test_rows_that_are_needed_elsewhere_are_not_joined(function):
+    arrays = operands(20, 20)
+    assert pipelines(function, arrays) == 0
+    check(function, *arrays, roundings=64)

@@ -1,0 +1,114 @@
+"""Runs graphs as AArch64 code, and compares with the interpreter. The JIT on Arm makes the same kernels.
+
+`python tests/support/emulating.py --seeds 0:1000` tries every example of every primitive with each of its types, and
+those of the fuzzer's graphs.
+"""
+
+import argparse
+import sys
+import tempfile
+import traceback
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from c_programs import ARM, SOURCES, STRICT, Runner, succeed
+from compiling import DTYPES, assert_same, operands, traced
+from fuzzing import assert_close, make_case, tolerances
+
+import plait
+from plait.backends.cpu.image import Options
+from plait.backends.cpu.library import library
+from plait.backends.cpu.library.interface import Interface, Status
+from plait.ir.graph import calls_python
+from plait.kernel.target import STANDARD, standard_on_host
+from plait.ops.interpreter import interpret
+from plait.ops.primitive import REGISTRY, Accuracy
+
+ARM_TARGETS = {
+    name: target
+    for name, target in STANDARD.items()
+    if not target.is_x86 and (not ARM.is_native or name in standard_on_host())
+}
+
+
+class Emulator:
+    """Compiles the runner once, and links each graph with it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        ARM.export(plait.trace(abs, x=plait.spec("float32")), folder / "model.o")
+        succeed([ARM.compiler, *STRICT, "-I", folder, "-c", SOURCES / "runner.c", "-o", folder / "runner.o"])
+
+    def runs(self, graph, constants, options, runs):
+        """Each of `runs` holds all the inputs, frozen ones included."""
+        given = [[x for position, x in enumerate(arrays) if position not in constants] for arrays in runs]
+        names = Interface("model", ["x"] * len(given[0]), ["y"] * len(graph.outputs))
+        (self.folder / "model.o").write_bytes(b"".join(library(graph, constants, options, names, embed=True).object))
+        command = ARM.build(self.folder, self.folder / "runner.o", self.folder / "model.o")
+        return Runner(command, [type for i, type in enumerate(graph.input_types) if i not in constants]).runs(*given)
+
+    def check(self, function, arrays, *, target="aarch64", symbolic=False, frozen=(), exact=False):
+        graph, constants = traced(function, arrays, symbolic=symbolic), {i: arrays[i] for i in frozen}
+        wanted = interpret(graph, *arrays)
+        # Twice, for the guard pages on either side.
+        for run in self.runs(graph, constants, Options(STANDARD[target], 2), [arrays] * 2):
+            assert run.status is Status.OK, run.message
+            assert_same(run.outputs, wanted, exact=exact)
+
+    def check_example(self, op, number, dtype, symbolic):
+        example = op.examples()[number]
+        self.check(example.function, operands(example, dtype), symbolic=symbolic, exact=op.accuracy is Accuracy.EXACT)
+
+    def check_seed(self, seed):
+        """Returns how many runs gave values."""
+        graph, constants, options, runs = make_case(seed)
+        target = replace(list(ARM_TARGETS.values())[seed % len(ARM_TARGETS)], level2=options.target.level2)
+        compared = 0
+        for arrays, run in zip(runs, self.runs(graph, constants, options._replace(target=target), runs), strict=True):
+            try:
+                wanted = interpret(graph, *arrays)
+            except plait.Error as refusal:
+                # An index need not be checked once nothing uses what it picks.
+                assert run.status in (Status.BAD_SIZE, Status.BAD_INDEX) or isinstance(refusal, IndexError), refusal
+            else:
+                assert run.status is Status.OK, run.message
+                assert_close(run.outputs, wanted, tolerances(graph, arrays, wanted))
+                compared += 1
+        return compared
+
+
+def examples():
+    """The arguments of `check_example`: each example with each type, with fixed and symbolic sizes by turns."""
+    found = []
+    for op in REGISTRY.values():
+        for number, example in enumerate(op.examples()):
+            varied = any(sample.dtype is None for sample in example.operands)
+            names = [name for kind in op.kinds for name in DTYPES[kind]] if varied else [None]
+            if not calls_python(traced(example.function, operands(example, names[0]))):
+                found += [(op, number, dtype, (number + i) % 2 == 0) for i, dtype in enumerate(names)]
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--seeds", default="0:1000", metavar="A:B")
+    parser.add_argument("--examples", default=":", metavar="A:B", help="by default all")
+    arguments, failed = parser.parse_args(), 0
+    chosen = examples()[slice(*(int(end) if end else None for end in arguments.examples.split(":")))]
+    seeds = range(*map(int, arguments.seeds.split(":")))
+    with tempfile.TemporaryDirectory() as folder:
+        emulator = Emulator(Path(folder))
+        checks = [partial(emulator.check_example, *example) for example in chosen]
+        for check in [*checks, *(partial(emulator.check_seed, seed) for seed in seeds)]:
+            try:
+                check()
+            except Exception:
+                failed += 1
+                print(check.func.__name__, *check.args, "\n", traceback.format_exc(limit=-2), flush=True)
+    print(f"{failed} failed, of {len(chosen)} examples and {len(seeds)} seeds")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,152 @@
+"""Small models of every family with seeded weights, and what `transformers` makes of them.
+
+`python tests/support/small_models.py` records its answers again, and needs it and PyTorch. The tests need neither.
+"""
+
+import functools
+import json
+import tempfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from plait import nn
+
+RECORDS = Path(__file__).parents[1] / "models" / "transformers.jsonl"
+IDS = np.random.default_rng(0).integers(3, 40, (2, 21))
+MASK, TYPES = np.arange(21) < np.array([[21], [13]]), np.arange(21) > np.array([[9], [5]])
+IMAGES = np.random.default_rng(0).standard_normal((2, 3, 32, 32), np.float32)
+
+_BODY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+_TOKENS = {"vocab_size": 40, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+_TEXT = _BODY | _TOKENS | {"max_position_embeddings": 64}
+_LLAMA = _TEXT | {"num_key_value_heads": 2, "rms_norm_eps": 1e-3, "rope_theta": 50.0}
+_LABELS = {"id2label": {"0": "ant", "1": "bee", "2": "cat"}}
+_RESNET = _LABELS | {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [2, 1]}
+_LONG = {"type": "longrope", "short_factor": [1.0, 1.1, 1.2], "long_factor": [1.5, 3.0, 4.0]}
+_PHI3 = _LLAMA | {"partial_rotary_factor": 0.75, "rope_scaling": _LONG}
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def _case(model_type, architecture, base, **settings):
+    return base | settings | {"model_type": model_type, "architectures": [architecture]}
+
+
+def _scaled(kind, length=64, **scaling):
+    settings = {"num_hidden_layers": 1, "head_dim": 16, "max_position_embeddings": length}
+    return _case("llama", "LlamaForCausalLM", _LLAMA, **settings, rope_scaling={"rope_type": kind} | scaling)
+
+
+CONFIGS = {
+    "llama": _case("llama", "LlamaForCausalLM", _LLAMA, tie_word_embeddings=True),
+    "llama with biases": _case("llama", "LlamaForCausalLM", _LLAMA, attention_bias=True, mlp_bias=True),
+    "linear": _scaled("linear", factor=2.0),
+    "dynamic": _scaled("dynamic", 16, factor=2.0),
+    "llama3": _scaled("llama3", factor=4.0, low_freq_factor=1.0, high_freq_factor=4.0, **{_ORIGINAL: 32}),
+    "yarn": _scaled("yarn", factor=2.0, beta_fast=3.0, **{_ORIGINAL: 32}),
+    "mistral": _case("mistral", "MistralForCausalLM", _LLAMA, sliding_window=5),
+    "qwen2": _case("qwen2", "Qwen2ForCausalLM", _LLAMA, use_sliding_window=True, sliding_window=6, max_window_layers=1),
+    "qwen2 without windows": _case("qwen2", "Qwen2ForCausalLM", _LLAMA, sliding_window=6, max_window_layers=0),
+    "gemma": _case("gemma", "GemmaForCausalLM", _LLAMA, head_dim=16, num_key_value_heads=1, hidden_act="gelu"),
+    "phi3": _case("phi3", "Phi3ForCausalLM", _PHI3, sliding_window=7, **{_ORIGINAL: 32}),
+    "phi3 past its original length": _case("phi3", "Phi3ForCausalLM", _PHI3, **{_ORIGINAL: 16}),
+    "phi": _case("phi", "PhiForCausalLM", _TEXT, layer_norm_eps=1e-3, partial_rotary_factor=0.5),
+    "gpt2": _case("gpt2", "GPT2LMHeadModel", _TOKENS, n_embd=32, n_head=4, n_layer=2, n_positions=64),
+    "bert": _case("bert", "BertModel", _TEXT),
+    "masked bert": _case("bert", "BertForMaskedLM", _TEXT, num_hidden_layers=1),
+    "bert classifier": _case("bert", "BertForSequenceClassification", _TEXT | _LABELS, num_hidden_layers=1),
+    "vit": _case("vit", "ViTForImageClassification", _BODY | _LABELS, image_size=32, patch_size=8),
+    "resnet": _case("resnet", "ResNetForImageClassification", _RESNET),
+    "basic resnet": _case("resnet", "ResNetForImageClassification", _RESNET, layer_type="basic", depths=[1, 1]),
+}
+
+
+def inputs(case):
+    kind = CONFIGS[case]["model_type"]
+    if kind == "bert":
+        return {"input_ids": IDS, "attention_mask": MASK.astype(int), "token_type_ids": TYPES.astype(int)}
+    return {"pixel_values": IMAGES} if kind in ("vit", "resnet") else {"input_ids": IDS}
+
+
+def sample(output):
+    """Of a result for each token, the first text's last, and the second's ninth."""
+    return np.asarray(output)[[0, 1], [-1, 8]] if output.ndim == 3 else np.asarray(output)
+
+
+@functools.cache
+def records():
+    return {record["case"]: record for record in map(json.loads, RECORDS.read_text().splitlines())}
+
+
+def seeded(shapes):
+    def weight(name, shape):
+        noise = np.random.default_rng(zlib.crc32(name.encode())).uniform(-0.4, 0.4, shape).astype(np.float32)
+        is_scale = len(shape) == 1 and name.endswith(("weight", "running_var"))
+        return np.array(0) if name.endswith("tracked") else noise + is_scale
+
+    return {name: weight(name, shape) for name, shape in shapes.items()}
+
+
+def write(folder, case, **settings):
+    """Makes `folder` that of a model."""
+    (folder / "config.json").write_text(json.dumps(CONFIGS[case] | settings))
+    nn.save_weights(seeded(records()[case]["shapes"]), folder / "model.safetensors")
+    return folder
+
+
+START, END = 256, 257
+TEMPLATE = """\
+{% for message in messages %}
+    {% if message.role == "tool" %}{{ raise_exception("no tools") }}{% endif %}
+{{ bos_token + message.role[0] + message.content + eos_token }}{% endfor %}
+{% if add_generation_prompt %}{{ bos_token }}a{% endif %}"""
+
+
+def bytewise():
+    """A tokenizer whose ids are the bytes of UTF-8, and which puts START first."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    vocabulary = {chr(byte): byte for byte in visible} | {chr(256 + i): byte for i, byte in enumerate(hidden)}
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    flags = {"special": True, "single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    text = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    start = {"<s>": {"id": "<s>", "ids": [START], "tokens": ["<s>"]}}
+    pair = [*text, {"Sequence": {"id": "B", "type_id": 1}}]
+    return {
+        "version": "1.0",
+        "truncation": {"max_length": 3, "strategy": "LongestFirst", "stride": 0, "direction": "Right"},
+        "added_tokens": [{"id": START, "content": "<s>", **flags}, {"id": END, "content": "</s>", **flags}],
+        "pre_tokenizer": level,
+        "post_processor": {"type": "TemplateProcessing", "single": text, "pair": pair, "special_tokens": start},
+        "decoder": level,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+    }
+
+
+def write_tokenizer(folder):
+    settings = {"chat_template": TEMPLATE, "bos_token": "<s>", "eos_token": {"content": "</s>"}, "add_bos_token": True}
+    (folder / "tokenizer.json").write_text(json.dumps(bytewise()))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def record(case):
+    """The tensors that `transformers` saves, how it spells the settings, and what it computes."""
+    import torch
+    import transformers
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, kind = Path(scratch), getattr(transformers, CONFIGS[case]["architectures"][0])
+        (folder / "config.json").write_text(json.dumps(CONFIGS[case]))
+        kind(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+        shapes = {name: list(array.shape) for name, array in nn.read_weights(folder).items()}
+        nn.save_weights(seeded(shapes), folder / "model.safetensors", {"format": "pt"})
+        with torch.no_grad():
+            output = kind.from_pretrained(folder)(**{name: torch.tensor(x) for name, x in inputs(case).items()})[0]
+        config = json.loads((folder / "config.json").read_text())
+    return {"case": case, "output": sample(output).astype(float).round(6).tolist(), "config": config, "shapes": shapes}
+
+
+if __name__ == "__main__":
+    RECORDS.write_text("".join(json.dumps(record(case), separators=(",", ":")) + "\n" for case in CONFIGS))
