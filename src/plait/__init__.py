@@ -86,7 +86,7 @@ _OWN_NAMES = globals().pop("__all__")
 
 def _late(name: str) -> _typing.Any:
     if name == "__all__":
-        return [*_OWN_NAMES, *_importlib.import_module("plait.array").__all__]
+        return [*_OWN_NAMES, *_importlib.import_module("plait.array").NAMES]
     if name == "bfloat16":
         return _dtypes.bfloat16()
     if name in _SUBMODULES:

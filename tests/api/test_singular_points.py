@@ -135,7 +135,7 @@ def in_plait(name):
 
 
 def test_every_public_function_is_swept():
-    names = {*plait.array.__all__, "lgamma", "digamma"}
+    names = {*plait.array.NAMES, "lgamma", "digamma"}
     names |= {f"{family}.{name}" for family in ("nn", "linalg", "fft") for name in in_plait(family).__all__}
     # Layers are made of these functions, and tests/nn compares them with PyTorch's.
     functions = {name for name in names if callable(in_plait(name)) and not re.match(r"nn\.[A-Z]", name)}

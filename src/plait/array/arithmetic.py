@@ -10,6 +10,14 @@ from plait.ir.sizes import Expr
 from plait.ops import Tensor
 from plait.ops.sources import TensorLike
 
+__all__ = [
+    "abs", "add", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
+    "bitwise_xor", "ceil", "clip", "conj", "divide", "equal", "floor", "floor_divide", "greater", "greater_equal",
+    "imag", "less", "less_equal", "logical_and", "logical_not", "logical_or", "logical_xor", "maximum", "minimum",
+    "multiply", "negative", "not_equal", "positive", "pow", "real", "reciprocal", "remainder", "round", "sign",
+    "square", "subtract", "trunc",
+]  # fmt: skip
+
 Unary: TypeAlias = Callable[[TensorLike], Tensor]
 Binary: TypeAlias = Callable[[TensorLike, TensorLike], Tensor]
 _F = TypeVar("_F", bound=Callable[..., Tensor])

@@ -13,6 +13,11 @@ from plait.ops.reductions import AxisChoice
 from plait.ops.shapes import as_shape, broadcast_together
 from plait.ops.sources import TensorLike
 
+__all__ = [
+    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "expand_dims", "flip", "moveaxis", "permute_dims",
+    "reshape", "roll", "squeeze",
+]  # fmt: skip
+
 
 def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
     """The same elements in row-major order. One size may be -1. Tensors never change, so `copy` is moot."""

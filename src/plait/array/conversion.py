@@ -16,6 +16,8 @@ from plait.ops.exchange import ExchangeError, gpu_of, name_of, require_device
 from plait.ops.residence import resident_tensor
 from plait.ops.sources import Holder, TensorLike, constant_from
 
+__all__ = ["asarray", "from_dlpack"]
+
 
 def asarray(obj: TensorLike, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None) -> Tensor:
     """`obj` as a Tensor. Python floats become float32, and Python integers int64.

@@ -17,6 +17,11 @@ from plait.ops.exchange import require_device
 from plait.ops.shapes import as_shape
 from plait.ops.sources import TensorLike
 
+__all__ = [
+    "arange", "empty", "empty_like", "eye", "full", "full_like", "linspace", "meshgrid", "ones", "ones_like", "tril",
+    "triu", "zeros", "zeros_like",
+]  # fmt: skip
+
 
 def _filled(operation: str, shape: ShapeLike, value: TensorLike, dtype: Any, device: str | None) -> Tensor:
     require_device(operation, device)

@@ -15,6 +15,8 @@ from plait.ops.elementwise import promoted
 from plait.ops.exchange import require_device
 from plait.ops.sources import Holder, TensorLike
 
+__all__ = ["astype", "can_cast", "finfo", "iinfo", "isdtype", "result_type"]
+
 _KINDS = {
     "bool": "b",
     "signed integer": "i",

@@ -8,8 +8,13 @@ from plait.array.arithmetic import Binary, Unary, binary, unary
 from plait.array.floats import as_floats, isfinite, isinf
 from plait.array.scaling import root
 from plait.ir import dtypes
-from plait.ops import Tensor, trigonometry
+from plait.ops import Tensor, elementwise, trigonometry
 from plait.ops.sources import TensorLike
+
+__all__ = [
+    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "erf", "exp", "expm1", "hypot", "log",
+    "log1p", "log2", "log10", "logaddexp", "sin", "sinh", "sqrt", "tan", "tanh",
+]  # fmt: skip
 
 
 def _rounding_once(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -53,28 +58,28 @@ def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
     return greater + ops.log1p(ops.exp(ops.where(isinf(a) & (a == b), 0, lesser - greater)))
 
 
-sqrt = unary("sqrt", ops.sqrt, "The square root.")
-exp = unary("exp", ops.exp, "e to the power of `x`.")
-expm1 = unary("expm1", ops.expm1, "`exp(x) - 1`, accurate near 0.")
-log = unary("log", ops.log, "The natural logarithm.")
-log1p = unary("log1p", ops.log1p, "`log(1 + x)`, accurate near 0.")
+sqrt = unary("sqrt", elementwise.sqrt, "The square root.")
+exp = unary("exp", elementwise.exp, "e to the power of `x`.")
+expm1 = unary("expm1", elementwise.expm1, "`exp(x) - 1`, accurate near 0.")
+log = unary("log", elementwise.log, "The natural logarithm.")
+log1p = unary("log1p", elementwise.log1p, "`log(1 + x)`, accurate near 0.")
 log2 = _of_one("log2", lambda x: _logarithm(x, 2), "The logarithm to base 2.")
 log10 = _of_one("log10", lambda x: _logarithm(x, 10), "The logarithm to base 10.")
 logaddexp = _of_two("logaddexp", _logaddexp, "`log(exp(x1) + exp(x2))`, without overflow.")
 hypot = _of_two("hypot", _hypot, "`sqrt(x1**2 + x2**2)`, without overflow or underflow.")
-erf = unary("erf", ops.erf, "The error function.")
+erf = unary("erf", elementwise.erf, "The error function.")
 
-sin = unary("sin", ops.sin, "The sine of an angle in radians.")
-cos = unary("cos", ops.cos, "The cosine of an angle in radians.")
+sin = unary("sin", elementwise.sin, "The sine of an angle in radians.")
+cos = unary("cos", elementwise.cos, "The cosine of an angle in radians.")
 tan = _of_one("tan", trigonometry.tan, "The tangent of an angle in radians.")
 asin = _of_one("asin", trigonometry.asin, "The inverse sine, from -pi/2 to pi/2.")
 acos = _of_one("acos", trigonometry.acos, "The inverse cosine, from 0 to pi.")
 atan = _of_one("atan", trigonometry.atan, "The inverse tangent, from -pi/2 to pi/2.")
-atan2 = binary("atan2", ops.atan2, "The angle of the point (`x2`, `x1`), from -pi to pi.")
+atan2 = binary("atan2", elementwise.atan2, "The angle of the point (`x2`, `x1`), from -pi to pi.")
 
 sinh = _of_one("sinh", trigonometry.sinh, "The hyperbolic sine.")
 cosh = _of_one("cosh", trigonometry.cosh, "The hyperbolic cosine.")
-tanh = unary("tanh", ops.tanh, "The hyperbolic tangent.")
+tanh = unary("tanh", elementwise.tanh, "The hyperbolic tangent.")
 asinh = _of_one("asinh", trigonometry.asinh, "The inverse hyperbolic sine.")
 acosh = _of_one("acosh", trigonometry.acosh, "The inverse hyperbolic cosine.")
 atanh = _of_one("atanh", trigonometry.atanh, "The inverse hyperbolic tangent.")

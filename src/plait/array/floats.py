@@ -7,6 +7,8 @@ from plait.ops import Tensor
 from plait.ops.elementwise import promoted
 from plait.ops.sources import TensorLike
 
+__all__ = ["copysign", "isfinite", "isinf", "isnan", "nextafter", "signbit"]
+
 
 def as_floats(*operands: TensorLike) -> list[Tensor]:
     """The operands in one float type, which is float32 if none of them has one."""

@@ -6,6 +6,8 @@ from plait.array.element_types import isdtype
 from plait.ir.dtypes import NATIVE, DType, float16, float32, int64
 from plait.ops.exchange import API_VERSIONS, DEVICE, require_device
 
+__all__ = ["__array_api_version__", "__array_namespace_info__"]
+
 __array_api_version__ = API_VERSIONS[-1]
 
 

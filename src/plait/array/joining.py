@@ -17,6 +17,8 @@ from plait.ops.elementwise import promoted
 from plait.ops.padding import continued, filled
 from plait.ops.sources import TensorLike
 
+__all__ = ["concat", "pad", "repeat", "stack", "tile", "unstack"]
+
 
 def _listed(operation: str, arrays: Iterable[Any]) -> list[Any]:
     if not isinstance(arrays, Iterable) or getattr(arrays, "ndim", 1) == 0:

@@ -11,6 +11,8 @@ from plait.ops.axes import as_integer
 from plait.ops.elementwise import promoted
 from plait.ops.sources import TensorLike
 
+__all__ = ["einsum", "matmul", "matrix_transpose", "tensordot", "vecdot"]
+
 
 def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """The matrix product. Leading axes broadcast, and a vector is a row on the left or a column on the right."""

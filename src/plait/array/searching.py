@@ -7,6 +7,8 @@ from plait.ops import Complaint, Tensor
 from plait.ops.elementwise import promoted
 from plait.ops.sources import TensorLike
 
+__all__ = ["argmax", "argmin", "nonzero", "searchsorted", "take", "take_along_axis", "where"]
+
 
 def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1` where `condition` is not zero, and `x2` elsewhere."""

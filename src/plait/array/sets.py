@@ -9,6 +9,8 @@ from plait.ops import Tensor
 from plait.ops.elementwise import promoted
 from plait.ops.sources import TensorLike
 
+__all__ = ["isin", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
+
 
 class UniqueAll(NamedTuple):
     values: Tensor

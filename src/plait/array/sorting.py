@@ -8,6 +8,8 @@ from plait.ir.sizes import Size
 from plait.ops import Complaint, Span, Tensor
 from plait.ops.sources import TensorLike
 
+__all__ = ["argsort", "sort", "top_k"]
+
 
 class TopK(NamedTuple):
     values: Tensor

@@ -16,6 +16,11 @@ from plait.ops.elementwise import promoted
 from plait.ops.reductions import AxisChoice
 from plait.ops.sources import TensorLike
 
+__all__ = [
+    "all", "any", "count_nonzero", "cumulative_prod", "cumulative_sum", "diff", "max", "mean", "min", "prod", "std",
+    "sum", "var",
+]  # fmt: skip
+
 
 def _accumulating(x: TensorLike, dtype: Any) -> Tensor:
     """`x` in the type of its total, which by default has 64 bits for integers."""

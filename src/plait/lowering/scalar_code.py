@@ -13,7 +13,8 @@ from plait.kernel.function import Variable
 from plait.kernel.values import BOOL, U8, U16, Type, Value, intrinsic, select, unify
 from plait.lowering.contraction import BFLOAT16_BITS
 from plait.lowering.softmax_exp import SOFTMAX_EXP
-from plait.ops.elementwise import WHERE
+from plait.ops.elementwise import WHERE, Elementwise
+from plait.ops.primitive import FLOAT, REGISTRY
 
 
 def register_type(dtype: DType) -> Type:
@@ -83,7 +84,9 @@ def _rounding(name: str) -> Callable[[Value], Value]:
     return lambda x: intrinsic(name, x) if x.type.kind == "f" else x
 
 
+_OF_FLOATS = [op for op in REGISTRY.values() if isinstance(op, Elementwise) and op.kinds == FLOAT]
 CODE: dict[Operator, Callable[..., Value]] = {
+    **{op: getattr(maths, op.name) for op in _OF_FLOATS if hasattr(maths, op.name)},
     ops.negative: operator.neg,
     ops.abs: operator.abs,
     ops.floor: _rounding("floor"),
@@ -91,16 +94,7 @@ CODE: dict[Operator, Callable[..., Value]] = {
     ops.trunc: _rounding("trunc"),
     ops.round: _rounding("rint"),
     ops.sqrt: partial(intrinsic, "sqrt"),
-    ops.exp: maths.exp,
     SOFTMAX_EXP: maths.softmax_exp,
-    ops.expm1: maths.expm1,
-    ops.log: maths.log,
-    ops.log1p: maths.log1p,
-    ops.tanh: maths.tanh,
-    ops.erf: maths.erf,
-    ops.sin: maths.sin,
-    ops.cos: maths.cos,
-    ops.atan2: maths.atan2,
     ops.add: operator.add,
     ops.subtract: operator.sub,
     ops.multiply: operator.mul,

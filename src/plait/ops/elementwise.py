@@ -1,4 +1,4 @@
-"""Element-wise operators. Each is one row here, and its scalar code in `plait.lowering.scalar_code`."""
+"""Element-wise operators. Each is one row here. Its code is its namesake in `kernel.maths`, or in `scalar_code`."""
 
 from __future__ import annotations
 
@@ -51,6 +51,7 @@ class Elementwise(Primitive):
         *partials: Callable[..., Tensor],
         transposed: Callable[..., Tangents | None] | None = None,
         symbolic: Callable[..., Size | None] | None = None,
+        formula: Callable[..., Tensor] | None = None,
         predicate: bool = False,
         rounds: bool = False,
         domain: tuple[float, float] = (-3, 3),
@@ -58,13 +59,14 @@ class Elementwise(Primitive):
     ) -> None:
         """Each of `partials` takes one operand's tangent, the result and all operands, and gives that
         operand's share of the result's tangent. Without them the derivative is zero. `transposed` takes the
-        cotangent and the operands, with None for the linear ones. `symbolic` computes on sizes.
+        cotangent and the operands, with None for the linear ones. `symbolic` computes on sizes. `formula` spells it
+        in other operators, for a format that lacks it.
         """
         super().__init__(name, registered=registered)
         self._partials, self._transposed = partials, transposed
         self.arity, self.kinds, self.predicate, self.domain = arity, kinds, predicate, domain
         self.accuracy = Accuracy.ROUNDING if rounds else Accuracy.EXACT
-        self._function, self._symbolic = function, symbolic
+        self._function, self._symbolic, self.formula = function, symbolic, formula
 
     def __call__(self, *operands: TensorLike) -> Tensor:
         if len(operands) != self.arity:
@@ -235,6 +237,18 @@ def _slope_by_base(base: Tensor, exponent: Tensor) -> Tensor:
     return exponent * where((base == 0) & (exponent == 0), 1, base) ** (exponent - 1)
 
 
+def _expm1(x: Tensor) -> Tensor:
+    """Nothing cancels in this."""
+    return tanh(x * 0.5) * (exp(x) + 1)
+
+
+def _log1p(x: Tensor) -> Tensor:
+    """`log(1 + x)`, corrected for what the sum has rounded away."""
+    total = x + 1
+    lost = (x - (total - 1)) / total
+    return log(total) + where(lost == lost, lost, 0)
+
+
 def _product_transposed(cotangent: Tensor, a: Tensor | None, b: Tensor | None) -> Tangents | None:
     return [None, cotangent * a] if a is not None else [cotangent * b, None] if b is not None else None
 
@@ -255,9 +269,9 @@ trunc = _row("trunc", 1, NUMBER, np.trunc)
 round = _row("round", 1, NUMBER, np.round)
 sqrt = _row("sqrt", 1, FLOAT, np.sqrt, lambda t, y, x: t * (0.5 / y), domain=_POSITIVE)
 exp = _row("exp", 1, FLOAT, np.exp, lambda t, y, x: t * y, rounds=True)
-expm1 = _row("expm1", 1, FLOAT, np.expm1, lambda t, y, x: t * exp(x), rounds=True)
+expm1 = _row("expm1", 1, FLOAT, np.expm1, lambda t, y, x: t * exp(x), formula=_expm1, rounds=True)
 log = _row("log", 1, FLOAT, np.log, lambda t, y, x: t / x, rounds=True, domain=_POSITIVE)
-log1p = _row("log1p", 1, FLOAT, np.log1p, lambda t, y, x: t / (x + 1), rounds=True, domain=(-0.9, 3))
+log1p = _row("log1p", 1, FLOAT, np.log1p, lambda t, y, x: t / (x + 1), formula=_log1p, rounds=True, domain=(-0.9, 3))
 tanh = _row("tanh", 1, FLOAT, np.tanh, lambda t, y, x: t * (1 - y * y), rounds=True)
 erf = _row("erf", 1, FLOAT, _erf, lambda t, y, x: t * (2 / math.sqrt(math.pi) * exp(-x * x)), rounds=True)
 sin = _row("sin", 1, FLOAT, np.sin, lambda t, y, x: t * cos(x), rounds=True)

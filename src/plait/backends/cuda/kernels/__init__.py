@@ -23,7 +23,7 @@ def writers(body: Graph) -> Sequence[Callable[[Kernel], None]]:
     if last.op is CONCAT:
         return [partial(simple.piece, program=program, piece=i) for i in range(len(last.operands))]
     if last.op is SCATTER:
-        return [partial(write, program=program) for write in (simple.operand, simple.put)]
+        return [partial(write, program=program) for write in (simple.operand, simple.scatter)]
     if last.op in (CUMULATIVE_SUM, ARGSORT):
         return [partial(simple.by_line, program=program, write=argsort if last.op is ARGSORT else cumulative_sum)]
     if program.anchor is None:

@@ -40,7 +40,7 @@ def operand(kernel: Kernel, program: Program) -> None:
     _store_each(kernel, program, program.space, scalar, offset)
 
 
-def put(kernel: Kernel, program: Program) -> None:
+def scatter(kernel: Kernel, program: Program) -> None:
     """Atomics would spread a line over threads too, but then the result would depend on their order."""
 
     def write(operands: Operands, found: scans_and_sorts.Lines, at: dict[Symbol, Size]) -> None:

@@ -1,7 +1,7 @@
 """The table with one row a primitive, and the walk through a graph that applies it.
 
 A rule takes the writer, the node and the wires of its operands, and returns those of its results. A composite
-that has no rule, or whose rule returns None, is written as its definition.
+that has no rule, or whose rule returns None, is written as its definition, and an element-wise operator as its formula.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ from plait.formats.onnx.export.writer import Writer
 from plait.ir.graph import Graph, Node, TensorType
 from plait.ops import Complaint, Tensor
 from plait.ops.composite import Composite
+from plait.ops.elementwise import Elementwise, widened
 from plait.ops.origins import originating
 from plait.ops.tracing import record
 
@@ -50,6 +51,9 @@ def _write_node(w: Writer, node: Node, operands: Sequence[Wire]) -> Sequence[Wir
         return [results] if isinstance(results, Wire) else results
     if isinstance(node.op, Composite):
         return write_graph(w, node.op.expansion(operand_types(node), node.attrs), operands)
+    if isinstance(node.op, Elementwise) and (formula := node.op.formula):
+        dtype = node.result.type.dtype
+        return [write_as(w, lambda *xs: formula(*map(widened, xs)).astype(dtype), operand_types(node), *operands)]
     got = f"a {node.op}" + (", which calls Python" if node.op.calls_python else "")
     raise Complaint("saving", "operators that ONNX can express", (got,), UnsupportedError).error(node.origin)
 

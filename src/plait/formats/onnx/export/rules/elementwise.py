@@ -51,18 +51,6 @@ def _trunc(w: Writer, x: Wire) -> Wire:
     return w.where(w.op("Less", x, 0), w.op("Ceil", x), w.op("Floor", x))
 
 
-def _expm1(w: Writer, x: Wire) -> Wire:
-    """`tanh(x / 2) * (exp(x) + 1)`, in which nothing cancels."""
-    return w.op("Mul", w.op("Tanh", w.op("Mul", x, 0.5)), w.op("Add", w.op("Exp", x), 1))
-
-
-def _log1p(w: Writer, x: Wire) -> Wire:
-    """`log(1 + x)`, corrected for what the sum has rounded away."""
-    total = w.op("Add", x, 1)
-    lost = w.op("Div", w.op("Sub", x, w.op("Sub", total, 1)), total)
-    return w.op("Add", w.op("Log", total), w.where(w.op("Equal", lost, lost), lost, 0))
-
-
 def _has_minus(w: Writer, x: Wire) -> Wire:
     """True for -0 too, whose reciprocal is negative."""
     return w.op("Less", w.op("Add", x, w.op("Div", 1, x)), 0)
@@ -139,8 +127,6 @@ _FORMULAS: dict[str, Formula] = {
     "ceil": _on_floats(_standard("Ceil")),
     "round": _on_floats(_standard("Round")),
     "trunc": _on_floats(_trunc),
-    "expm1": _rounding_once(_expm1),
-    "log1p": _rounding_once(_log1p),
     "atan2": _rounding_once(_atan2),
     "subtract": _standard("Sub"),
     "multiply": _standard("Mul"),
