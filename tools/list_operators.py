@@ -14,10 +14,10 @@ import numpy as np
 import onnx
 
 import plait
-from plait.formats.onnx.converters import CONTEXT, Converter, table
 from plait.formats.onnx.export.assembly import Contents, assemble
 from plait.formats.onnx.schemas import NEWEST_OPSET
-from plait.formats.onnx.source import Metadata
+from plait.formats.source.converters import CONTEXT, Converter, table
+from plait.formats.source.graph import Metadata
 from plait.model.inputs import Container, Port, is_plain
 from plait.ops.callbacks import Callback
 

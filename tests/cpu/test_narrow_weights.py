@@ -6,6 +6,7 @@ from compiling import assert_same, check, executables_of, traced
 
 import plait
 from plait import ops
+from plait.backends.cpu import building
 from plait.backends.cpu.building import lower
 from plait.ir import dtypes
 from plait.kernel.target import host, runnable
@@ -93,3 +94,26 @@ def test_a_function_of_four_bits_is_the_same_from_a_table(dtype, shift):
     codes = RANDOM.integers(0, 1 << 16, (4, 37)).astype(dtype)
     check(decoded, codes, np.float32([[0.3], [-2], [np.inf], [0]]), exact=True)
     check(decoded, codes, FLOATS[:4, :37].copy(), exact=True)
+
+
+def test_every_way_of_compiling_repacks_and_has_code_for_one_row(monkeypatch):
+    lowered, lower_really = [], building.lower
+    monkeypatch.setattr(building, "lower", lambda *a, **k: lowered.append(lower_really(*a, **k)) or lowered[-1])
+    codes, rows = plait.Variable(FLOATS.astype(np.float16)), FLOATS[:29]
+
+    def layer(x):
+        return x @ codes.astype("float32").mT
+
+    def is_repacked(run):
+        lowered.clear()
+        np.testing.assert_allclose(run(), layer(rows), atol=1e-4)
+        constants = (node.attrs["payload"].array for node in lowered[0].nodes if "payload" in node.attrs)
+        return all(array.tobytes() != np.asarray(codes).tobytes() for array in constants)
+
+    model = plait.trace(layer, x=plait.spec("float32", "T", K))
+    assert is_repacked(lambda: model.run({"x": rows})["output"])
+    assert is_repacked(lambda: plait.jit(layer)(rows))
+    assert not is_repacked(lambda: plait.jit(layer, repack=False)(rows))
+    assert is_repacked(lambda: plait.stream(model, "T").push({"x": rows})["output"])
+    np.testing.assert_allclose(plait.stream(model, "T").push({"x": rows[:1]})["output"], layer(rows[:1]), atol=1e-4)
+    assert lowered[-1].input_types[1].shape == (1, K)

@@ -11,7 +11,7 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx_import.node_sweep import as_value, has_only_tensors, variant_for
 
 import plait
-from plait.formats.onnx.converters import table
+from plait.formats.source.converters import table
 from plait.ir import dtypes
 from plait.ir.graph import calls_python
 from plait.ops.tracing import Trace

@@ -8,7 +8,7 @@ from onnx import numpy_helper
 from onnx_helpers import from_text, noise
 
 import plait
-from plait.formats.onnx.filters import is_fixed_kernel, is_fixed_transform
+from plait.formats.source.filters import is_fixed_kernel, is_fixed_transform
 
 
 def mel_bank(bands=80, bins=201, *, slaney=True, in_mels=False):

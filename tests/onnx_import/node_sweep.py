@@ -47,8 +47,8 @@ from onnx.backend.test.case.test_case import TestCase
 
 import plait
 import plait.backend
-from plait.formats.onnx.importer import every_graph
 from plait.formats.onnx.reading import read
+from plait.formats.source.importer import every_graph
 from plait.ir.graph import calls_python, type_of
 from plait.model.inputs import is_plain
 from plait.model.variants import Variant, Variants

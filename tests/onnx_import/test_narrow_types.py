@@ -24,8 +24,8 @@ from onnx_helpers import (
 )
 
 import plait
-from plait.formats.onnx.element_types import NARROW, element_code
 from plait.formats.onnx.operators.gguf import _FORMATS
+from plait.formats.source.element_types import NARROW, element_code
 
 TYPES = {name: np.dtype(getattr(ml_dtypes, name)) for name in NARROW}
 FLOATS = [name for name in TYPES if "float" in name and "e8m0" not in name]

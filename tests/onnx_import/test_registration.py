@@ -7,7 +7,7 @@ from onnx_helpers import PATHS, Free, assert_close, floats, noise, one_node, run
 
 import plait
 from plait.cache import store
-from plait.formats.onnx.converters import REGISTERED
+from plait.formats.source.converters import REGISTERED
 
 
 @pytest.fixture(autouse=True)

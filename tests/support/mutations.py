@@ -12,9 +12,9 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx import helper, numpy_helper
 
-from plait.formats.onnx.converters import table
 from plait.formats.onnx.schemas import schema_of
-from plait.formats.onnx.signatures import kind_of, parameters_of
+from plait.formats.source.converters import table
+from plait.formats.source.signatures import kind_of, parameters_of
 
 INTEGERS = [*range(-3, 6), 0, 1, -1, 7, 16, 65, -100, 2**31 - 1, -(2**31), 2**40, 2**62, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, 3.0, 1e-40, 1e9, 3e38, -3e38, math.inf, -math.inf, math.nan]

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 import plait
 from plait.formats.file_types import FileType, mistaken_for
 from plait.formats.files import destination, replacing
-from plait.formats.onnx.element_types import STRING, is_narrow
-from plait.formats.onnx.locating import Place
+from plait.formats.locating import Place
+from plait.formats.source.element_types import STRING, is_narrow
 from plait.formats.weights import npz
 from plait.ir.graph import quoted
 

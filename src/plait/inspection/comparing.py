@@ -8,7 +8,7 @@ from typing import Any
 
 from plait import settings
 from plait.errors import ArgumentError, UnsupportedError
-from plait.formats.onnx.source import Declaration
+from plait.formats.source.graph import Declaration
 from plait.inspection.differences import Difference, measure
 from plait.inspection.probing import Probe
 from plait.inspection.subjects import as_model

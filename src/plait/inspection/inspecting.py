@@ -10,8 +10,8 @@ from typing import Any
 
 from plait import passes
 from plait.errors import ArgumentError, DTypeError, Error, UnsupportedError
-from plait.formats.onnx.cutting import require_pins
-from plait.formats.onnx.importer import every_graph, is_weight
+from plait.formats.source.cutting import require_pins
+from plait.formats.source.importer import every_graph, is_weight
 from plait.inspection import abilities, drawing
 from plait.inspection.costs import Cost
 from plait.inspection.page import page

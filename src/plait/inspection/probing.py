@@ -9,9 +9,9 @@ import numpy as np
 from plait import ops
 from plait.backends.cpu.backend import CPU
 from plait.errors import UnsupportedError
-from plait.formats.onnx.cutting import with_branch
-from plait.formats.onnx.handles import StringTable
-from plait.formats.onnx.source import Initializer, SourceGraph
+from plait.formats.source.cutting import with_branch
+from plait.formats.source.graph import Initializer, SourceGraph
+from plait.formats.source.handles import StringTable
 from plait.inspection.accuracy import Drift, Drifts
 from plait.inspection.rows import Listing, source_of
 from plait.inspection.surveying import Survey

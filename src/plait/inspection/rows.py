@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
-from plait.formats.onnx.element_types import spelt
+from plait.formats.source.element_types import spelt
 from plait.inspection.costs import Cost, operations, tally
 from plait.inspection.text import plain
 from plait.ir import sizes

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from plait import ops
 from plait.errors import ArgumentError, Error, MissingFileError
-from plait.formats.onnx.importer import every_graph
-from plait.formats.onnx.source import SourceGraph
+from plait.formats.source.graph import SourceGraph
+from plait.formats.source.importer import every_graph
 from plait.ir.graph import INPUT, Graph, TensorType, Value, live_nodes
 from plait.ir.sizes import Symbol
 from plait.model.assembling import declared_port

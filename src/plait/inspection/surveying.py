@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from plait.errors import Error
-from plait.formats.onnx.converters import converter_for
-from plait.formats.onnx.cutting import used_by
-from plait.formats.onnx.element_types import carrier
-from plait.formats.onnx.handles import StringTable
-from plait.formats.onnx.importer import Importer, every_graph
-from plait.formats.onnx.source import SourceGraph, SourceNode
-from plait.formats.onnx.values import flattened, typed, with_leaves
+from plait.formats.source.converters import converter_for
+from plait.formats.source.cutting import used_by
+from plait.formats.source.element_types import carrier
+from plait.formats.source.graph import SourceGraph, SourceNode
+from plait.formats.source.handles import StringTable
+from plait.formats.source.importer import Importer, every_graph
+from plait.formats.source.values import flattened, typed, with_leaves
 from plait.inspection.costs import Cost, tally
 from plait.inspection.rows import Row, source_of
 from plait.ir.dtypes import Array

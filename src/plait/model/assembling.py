@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from plait import ops
 from plait.errors import ArgumentError, FormatError, ShapeError
-from plait.formats.onnx.element_types import carrier
-from plait.formats.onnx.importer import (
+from plait.formats.source.element_types import carrier
+from plait.formats.source.graph import Declaration, Initializer, Metadata, SourceGraph
+from plait.formats.source.importer import (
     Imported,
     NeedsInputsError,
     every_graph,
@@ -18,10 +19,9 @@ from plait.formats.onnx.importer import (
     is_weight,
     may_make_strings,
 )
-from plait.formats.onnx.inference import with_implied_shapes
-from plait.formats.onnx.parameters import Weights, weights_in
-from plait.formats.onnx.source import Declaration, Initializer, Metadata, SourceGraph
-from plait.formats.onnx.values import Form, tensor_type
+from plait.formats.source.inference import with_implied_shapes
+from plait.formats.source.parameters import Weights, weights_in
+from plait.formats.source.values import Form, tensor_type
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType, calls_python, quoted
 from plait.ir.sizes import Size, Symbol

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from plait.errors import UnsupportedError
-from plait.formats.onnx.handles import StringTable, open_table
-from plait.formats.onnx.values import Form, flattened, typed, unflattened
+from plait.formats.source.handles import StringTable, open_table
+from plait.formats.source.values import Form, flattened, typed, unflattened
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType
 from plait.model.containers import from_python, to_python

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from plait.errors import DTypeError
-from plait.formats.onnx.element_types import STRING, is_coded, is_narrow
-from plait.formats.onnx.values import Coded, Form, Listed, Map, Nothing, Sliced, decoded, encoded, tensor_type, typed
+from plait.formats.source.element_types import STRING, is_coded, is_narrow
+from plait.formats.source.values import Coded, Form, Listed, Map, Nothing, Sliced, decoded, encoded, tensor_type, typed
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import TensorType, quoted
 from plait.model.inputs import Container, Port, Unranked, as_input, no_array, require_declared_shapes

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from plait.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
-from plait.formats.onnx.element_types import is_coded, spelt
+from plait.formats.source.element_types import is_coded, spelt
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import TensorType, quoted

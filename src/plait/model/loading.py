@@ -12,10 +12,19 @@ from typing import Any
 from plait.cache import store
 from plait.cache.keys import Stamp, file_digest, file_stamp, graph_digest, key_of
 from plait.errors import ArgumentError, DTypeError, Error
-from plait.formats.onnx.cutting import cut, labels_in, pinned, redeclared, require_inputs, require_pins, require_tensors
-from plait.formats.onnx.importer import require_supported
-from plait.formats.onnx.locating import Place
-from plait.formats.onnx.source import Declaration, Metadata, SourceGraph
+from plait.formats.locating import Place
+from plait.formats.readers import reader_for
+from plait.formats.source.cutting import (
+    cut,
+    labels_in,
+    pinned,
+    redeclared,
+    require_inputs,
+    require_pins,
+    require_tensors,
+)
+from plait.formats.source.graph import Declaration, Metadata, SourceGraph
+from plait.formats.source.importer import require_supported
 from plait.ir.garbage import collecting_rarely
 from plait.ir.graph import TensorType, calls_python
 from plait.ir.sizes import Size
@@ -92,9 +101,7 @@ def _import(
     pins: Mapping[str, int],
     overrides: Mapping[str, Declaration],
 ) -> Loaded:
-    from plait.formats.onnx.reading import read  # Importing onnx is slow, so only this pays for it.
-
-    file = read(source, {*starts, *ends})
+    file = reader_for(source).read(source, {*starts, *ends})
     graph = redeclared(file.graph, overrides)
     labels = labels_in(graph.inputs)
     # The labels of inner tensors are known only after the cut, and their sizes follow from those before it.

@@ -11,7 +11,7 @@ import numpy as np
 from plait import ops
 from plait.cache.entries import atoms_in
 from plait.errors import ArgumentError, DTypeError, UnsupportedError
-from plait.formats.onnx.source import Metadata
+from plait.formats.source.graph import Metadata
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import quoted
@@ -223,7 +223,7 @@ class Model(Module):
         complaint = ops.Complaint("the model", describe(self.inputs), tuple(types))
         inputs = [ops.conform(x, type.shape, complaint) for x, type in zip(tensors, graph.input_types, strict=False)]
         results = inline(graph, [*inputs, *(weight.value for weight in variant.weights)])
-        if isinstance(trace := current_trace(), Outlining) and variants.file:
+        if isinstance(trace := current_trace(), Outlining) and variants.file and variants.file.graph.is_onnx:
             trace.note(variants.file, inputs, results)
         return variant, results
 

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 from plait import ops
 from plait.errors import ArgumentError, DTypeError
-from plait.formats.onnx.converters import REGISTERED, is_registered
-from plait.formats.onnx.importer import every_graph
-from plait.formats.onnx.signatures import may_be_left_out, parameters_of
-from plait.formats.onnx.source import SourceGraph
+from plait.formats.source.converters import REGISTERED, is_registered
+from plait.formats.source.graph import SourceGraph
+from plait.formats.source.importer import every_graph
+from plait.formats.source.signatures import may_be_left_out, parameters_of
 from plait.ir.graph import quoted
 from plait.ops import Tensor
 

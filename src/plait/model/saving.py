@@ -11,7 +11,7 @@ from plait.formats.onnx.export.assembly import Contents, assemble
 from plait.formats.onnx.export.messages import Message
 from plait.formats.onnx.export.restating import OpsetError, restate
 from plait.formats.onnx.export.steps import FILE
-from plait.formats.onnx.source import Declaration, Metadata, SourceGraph
+from plait.formats.source.graph import Declaration, Metadata, SourceGraph
 from plait.ir.graph import Graph, TensorType
 from plait.model.containers import port_of
 from plait.model.inputs import is_plain
@@ -43,7 +43,7 @@ def message_of(
         return assemble(Contents(graph, list(variants.declared), outputs, weights, about, sources))
 
     try:
-        if file := variants.file:
+        if (file := variants.file) and file.graph.is_onnx:
             message = restate(_with_true_outputs(file.graph, variants.general), file.arrays(), about)
         else:
             message = assembled(variants.outline or variants.for_all_inputs().graph)

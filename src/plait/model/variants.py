@@ -14,9 +14,9 @@ from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
 
 from plait.errors import ShapeError, UnsupportedError
-from plait.formats.onnx.element_types import is_coded
-from plait.formats.onnx.importer import Decoding, NeedsInputsError
-from plait.formats.onnx.source import Initializer, SourceGraph
+from plait.formats.source.element_types import is_coded
+from plait.formats.source.graph import Initializer, SourceGraph
+from plait.formats.source.importer import Decoding, NeedsInputsError
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType, type_of
 from plait.ir.sizes import Size, Symbol

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from plait.formats.onnx.source import Metadata
+from plait.formats.source.graph import Metadata
 from plait.ir.dtypes import DType
 from plait.model.inputs import Container, Port
 

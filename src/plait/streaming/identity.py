@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.formats.onnx.source import Initializer, SourceGraph
+from plait.formats.source.graph import Initializer, SourceGraph
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Payload, TensorType, bare_symbols

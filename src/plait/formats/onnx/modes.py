@@ -14,11 +14,11 @@ from typing import NamedTuple, TypeAlias
 
 from plait import ops
 from plait.errors import UnsupportedError
-from plait.formats.onnx.converters import is_registered
-from plait.formats.onnx.importer import every_graph, is_weight
 from plait.formats.onnx.operators.normalization import learning_batch_normalization
 from plait.formats.onnx.operators.random import active_dropout
-from plait.formats.onnx.source import Declaration, Initializer, SourceGraph, SourceNode
+from plait.formats.source.converters import is_registered
+from plait.formats.source.graph import Declaration, Initializer, SourceGraph, SourceNode
+from plait.formats.source.importer import every_graph, is_weight
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Origin

@@ -7,8 +7,8 @@ import numpy as np
 
 from plait import ops
 from plait.errors import DTypeError
-from plait.formats.onnx.element_types import bit_width, is_narrow
-from plait.formats.onnx.values import AnyTensor, Coded
+from plait.formats.source.element_types import bit_width, is_narrow
+from plait.formats.source.values import AnyTensor, Coded
 from plait.ir import dtypes
 from plait.ir.dtypes import DType
 from plait.ops import Tensor

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from plait.errors import FormatError
-from plait.formats.onnx.source import SourceNode
+from plait.formats.source.graph import SourceNode
 from plait.ir.graph import quoted
 
 

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 
 from plait.errors import DTypeError, Error, FormatError, MissingFileError
 from plait.formats.file_types import mistaken_for
-from plait.formats.onnx.locating import Place
+from plait.formats.locating import Place
 from plait.formats.onnx.skimming import Skimmer
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted

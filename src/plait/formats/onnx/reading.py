@@ -13,15 +13,15 @@ import numpy as np
 import onnx
 
 from plait.errors import FormatError, UnsupportedError
-from plait.formats.onnx.bit_packing import Packed
-from plait.formats.onnx.converters import converter_for
 from plait.formats.onnx.functions import Functions
 from plait.formats.onnx.ordering import defined_twice, ordered
 from plait.formats.onnx.parsing import MOST_NESTING, Parsed, parsing, text, too_deep
 from plait.formats.onnx.schemas import require_well_formed, standard_body
 from plait.formats.onnx.scopes import Attributes, Scope, attributes_of, bare_node, opsets_of
-from plait.formats.onnx.source import Declaration, Initializer, Metadata, SourceGraph, SourceModel, SourceNode
 from plait.formats.onnx.tensors import TensorReader, declaration, is_packed, read_only
+from plait.formats.source.bit_packing import Packed
+from plait.formats.source.converters import converter_for
+from plait.formats.source.graph import Declaration, Initializer, Metadata, SourceGraph, SourceModel, SourceNode
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted
 

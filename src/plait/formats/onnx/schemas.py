@@ -10,9 +10,9 @@ from onnx.defs import OpSchema
 
 from plait import ops
 from plait.errors import FormatError, UnsupportedError
-from plait.formats.onnx.converters import CONTEXT, Converter, converter_for, is_registered
-from plait.formats.onnx.signatures import kind_of, may_be_left_out, parameters_of
-from plait.formats.onnx.source import SourceNode
+from plait.formats.source.converters import CONTEXT, Converter, converter_for, is_registered
+from plait.formats.source.graph import SourceNode
+from plait.formats.source.signatures import kind_of, may_be_left_out, parameters_of
 from plait.ir.graph import Origin, quoted
 
 #: A later opset could give an operator a new meaning under its old name, as 13 did to Softmax.

@@ -10,7 +10,7 @@ import onnx
 from plait.errors import FormatError, UnsupportedError
 from plait.formats.onnx.parsing import text
 from plait.formats.onnx.schemas import NEWEST_OPSET
-from plait.formats.onnx.source import SourceNode
+from plait.formats.source.graph import SourceNode
 from plait.ir.graph import quoted
 
 # A hint about memory in opset 1, which has no bearing on any result.

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 import onnx
 
-from plait.formats.onnx.locating import Place
+from plait.formats.locating import Place
 from plait.formats.onnx.parsing import Parsed, parsing, text
 from plait.formats.onnx.tensors import TensorReader
 from plait.ir.dtypes import Array

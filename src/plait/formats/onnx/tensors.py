@@ -7,12 +7,12 @@ import numpy as np
 import onnx
 
 from plait.errors import FormatError, MissingFileError, UnsupportedError
-from plait.formats.onnx.bit_packing import Packed, packed, unpacked
-from plait.formats.onnx.element_types import STRING, bit_width, element_type, is_narrow
 from plait.formats.onnx.parsing import Parsed, text
 from plait.formats.onnx.skimming import TOKEN_LENGTH
-from plait.formats.onnx.source import Declaration
-from plait.formats.onnx.values import tensor_type
+from plait.formats.source.bit_packing import Packed, packed, unpacked
+from plait.formats.source.element_types import STRING, bit_width, element_type, is_narrow
+from plait.formats.source.graph import Declaration
+from plait.formats.source.values import tensor_type
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import MOST_AXES, quoted

@@ -10,7 +10,7 @@ import numpy as np
 from plait.errors import ArgumentError, DTypeError, FormatError, MissingFileError
 from plait.formats.file_types import FileType, mistaken_for
 from plait.formats.files import destination, replacing
-from plait.formats.onnx.locating import Place
+from plait.formats.locating import Place
 from plait.formats.weights import npz, safetensors, shards
 from plait.formats.weights.contents import RESERVED, LazyArray, LazyArrays, LazyWeights, Weights
 from plait.ir import dtypes

@@ -10,7 +10,7 @@ from typing import BinaryIO
 from plait.errors import FormatError
 from plait.formats.file_types import FileType, mistaken_for
 from plait.formats.files import replacing
-from plait.formats.onnx.locating import Place
+from plait.formats.locating import Place
 from plait.formats.weights import safetensors
 from plait.formats.weights.contents import LazyWeights, Weights, json_object
 from plait.ir.dtypes import Array

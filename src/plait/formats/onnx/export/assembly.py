@@ -8,7 +8,6 @@ import onnx
 from onnx import helper
 
 from plait.errors import ArgumentError
-from plait.formats.onnx.element_types import element_code
 from plait.formats.onnx.export import rules  # noqa: F401  (fills the table)
 from plait.formats.onnx.export.backdating import backdated
 from plait.formats.onnx.export.messages import Message
@@ -17,7 +16,8 @@ from plait.formats.onnx.export.restating import Restater, opsets_of
 from plait.formats.onnx.export.steps import FILE, Body, Step, Wire
 from plait.formats.onnx.export.table import write_graph
 from plait.formats.onnx.export.writer import Writer
-from plait.formats.onnx.source import Initializer, Metadata, SourceGraph
+from plait.formats.source.element_types import element_code
+from plait.formats.source.graph import Initializer, Metadata, SourceGraph
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType, quoted
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import onnx
 from onnx import helper
 
-from plait.formats.onnx.bit_packing import Packed, packed
-from plait.formats.onnx.element_types import STRING, bit_width, element_code
-from plait.formats.onnx.source import Metadata
-from plait.formats.onnx.values import encoded
+from plait.formats.source.bit_packing import Packed, packed
+from plait.formats.source.element_types import STRING, bit_width, element_code
+from plait.formats.source.graph import Metadata
+from plait.formats.source.values import encoded
 from plait.ir.dtypes import Array
 
 # Before this IR version, every initializer had to be an input too.

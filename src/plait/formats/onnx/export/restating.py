@@ -8,12 +8,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from plait.errors import UnsupportedError
-from plait.formats.onnx.element_types import element_code
 from plait.formats.onnx.export.messages import Message
 from plait.formats.onnx.export.naming import Names
-from plait.formats.onnx.importer import every_graph
 from plait.formats.onnx.schemas import attribute_kind, schema_of
-from plait.formats.onnx.source import Declaration, Initializer, Metadata, SourceGraph, SourceNode
+from plait.formats.source.element_types import element_code
+from plait.formats.source.graph import Declaration, Initializer, Metadata, SourceGraph, SourceNode
+from plait.formats.source.importer import every_graph
 from plait.ir.dtypes import Array
 from plait.ir.graph import Origin, quoted
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from plait.formats.onnx.element_types import element_code
 from plait.formats.onnx.export.biases import with_biases
 from plait.formats.onnx.export.carriers import carrier
 from plait.formats.onnx.export.steps import Body, Step, Wire, pruned
+from plait.formats.source.element_types import element_code
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Origin, Payload, TensorType, bare_symbols

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from plait import ops
-from plait.formats.onnx.arguments import along, chosen, require_one_type, rounding_once
-from plait.formats.onnx.converters import Converter, converts
+from plait.formats.source.arguments import along, chosen, require_one_type, rounding_once
+from plait.formats.source.converters import Converter, converts
 from plait.ir import sizes
 from plait.ops import Tensor
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from plait import ops
 from plait.errors import DTypeError
-from plait.formats.onnx.arguments import chosen, require_one_type, rounding_once
-from plait.formats.onnx.converters import Converter, converts
 from plait.formats.onnx.narrow import numbers
-from plait.formats.onnx.values import AnyTensor
+from plait.formats.source.arguments import chosen, require_one_type, rounding_once
+from plait.formats.source.converters import Converter, converts
+from plait.formats.source.values import AnyTensor
 from plait.ir import dtypes
 from plait.ops import Tensor, trigonometry
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.onnx.arguments import (
+from plait.formats.source.arguments import (
     along,
     checked_lengths,
     chosen,
@@ -15,7 +15,7 @@ from plait.formats.onnx.arguments import (
     require_at_least,
     require_rank,
 )
-from plait.formats.onnx.converters import converts
+from plait.formats.source.converters import converts
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Shape
 from plait.ops import Complaint, Padding, Tensor

@@ -1,9 +1,9 @@
 """Moving blocks of an image between space and channels."""
 
 from plait import ops
-from plait.formats.onnx.arguments import as_sizes, chosen, require_at_least, require_rank
-from plait.formats.onnx.converters import converts
 from plait.formats.onnx.operators.windows import Ints, given_windows
+from plait.formats.source.arguments import as_sizes, chosen, require_at_least, require_rank
+from plait.formats.source.converters import converts
 from plait.ir import sizes
 from plait.ir.sizes import Size
 from plait.ops import Complaint, Tensor, Window

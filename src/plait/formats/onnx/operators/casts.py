@@ -8,12 +8,12 @@ import numpy as np
 
 from plait import ops
 from plait.errors import ArgumentError, DTypeError
-from plait.formats.onnx.arguments import any_named_type, chosen
-from plait.formats.onnx.converters import converts
-from plait.formats.onnx.element_types import STRING, bit_width, carrier, is_narrow, spelt
 from plait.formats.onnx.narrow import ROUND_MODES, narrowed, numbers
 from plait.formats.onnx.operators.strings import for_each
-from plait.formats.onnx.values import AnyTensor, codes_of, typed
+from plait.formats.source.arguments import any_named_type, chosen
+from plait.formats.source.converters import converts
+from plait.formats.source.element_types import STRING, bit_width, carrier, is_narrow, spelt
+from plait.formats.source.values import AnyTensor, codes_of, typed
 from plait.ir import dtypes
 from plait.ir.dtypes import DType
 from plait.ir.graph import quoted

@@ -4,9 +4,9 @@ from functools import partial
 
 from plait import ops
 from plait.errors import DTypeError, Error
-from plait.formats.onnx.arguments import NotYetKnownError
-from plait.formats.onnx.converters import Subgraph, converts
-from plait.formats.onnx.values import Form, Value, described, flattened, unflattened
+from plait.formats.source.arguments import NotYetKnownError
+from plait.formats.source.converters import Subgraph, converts
+from plait.formats.source.values import Form, Value, described, flattened, unflattened
 from plait.ops import Tensor
 
 

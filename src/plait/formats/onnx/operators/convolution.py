@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from plait import ops
-from plait.formats.onnx.arguments import (
+from plait.formats.onnx.operators.windows import Ints, auto_padded, given_windows, padding_mode, shared_out
+from plait.formats.source.arguments import (
     NotYetKnownError,
     along,
     chosen,
@@ -12,8 +13,7 @@ from plait.formats.onnx.arguments import (
     require_one_type,
     require_rank,
 )
-from plait.formats.onnx.converters import converts
-from plait.formats.onnx.operators.windows import Ints, auto_padded, given_windows, padding_mode, shared_out
+from plait.formats.source.converters import converts
 from plait.ir import sizes
 from plait.ir.sizes import Shape
 from plait.ops import Complaint, Slide, Span, Tensor, Window

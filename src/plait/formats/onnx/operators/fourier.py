@@ -3,8 +3,8 @@
 import math
 
 from plait import ops
-from plait.formats.onnx.arguments import named_type, one_size, require_rank, static_int
-from plait.formats.onnx.converters import converts
+from plait.formats.source.arguments import named_type, one_size, require_rank, static_int
+from plait.formats.source.converters import converts
 from plait.ir import dtypes
 from plait.ir.sizes import Size
 from plait.ops import Complaint, Tensor, Window

@@ -2,8 +2,8 @@
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.onnx.arguments import NotYetKnownError, along, checked_lengths, require_rank
-from plait.formats.onnx.converters import converts
+from plait.formats.source.arguments import NotYetKnownError, along, checked_lengths, require_rank
+from plait.formats.source.converters import converts
 from plait.ir import dtypes, sizes
 from plait.ops import Complaint, Span, Tensor
 

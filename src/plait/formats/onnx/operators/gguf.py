@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from plait import ops
 from plait.errors import ArgumentError, DTypeError, UnsupportedError
-from plait.formats.onnx.arguments import named_type
-from plait.formats.onnx.converters import converts
+from plait.formats.source.arguments import named_type
+from plait.formats.source.converters import converts
 from plait.ir import dtypes
 from plait.ir.graph import quoted
 from plait.ops import Complaint, Tensor

@@ -8,8 +8,8 @@ import numpy as np
 
 from plait import ops
 from plait.errors import DTypeError, UnsupportedError
-from plait.formats.onnx.arguments import chosen
-from plait.formats.onnx.converters import converts
+from plait.formats.source.arguments import chosen
+from plait.formats.source.converters import converts
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType

@@ -1,8 +1,8 @@
 """Matrix products, Einstein summation, and determinants."""
 
 from plait import ops
-from plait.formats.onnx.arguments import from_start, require_one_type, require_rank
-from plait.formats.onnx.converters import converts
+from plait.formats.source.arguments import from_start, require_one_type, require_rank
+from plait.formats.source.converters import converts
 from plait.ir import dtypes
 from plait.linalg.square import det
 from plait.ops import Tensor

@@ -5,11 +5,11 @@ from itertools import chain
 
 from plait import ops
 from plait.errors import FormatError, UnsupportedError
-from plait.formats.onnx.arguments import checked_lengths, require_length, require_rank
-from plait.formats.onnx.converters import Subgraph, converts, tensors_from
-from plait.formats.onnx.draws import draws, iterating
 from plait.formats.onnx.operators.windows import Ints
-from plait.formats.onnx.values import AnyTensor, codes_of, typed
+from plait.formats.source.arguments import checked_lengths, require_length, require_rank
+from plait.formats.source.converters import Subgraph, converts, tensors_from
+from plait.formats.source.draws import draws, iterating
+from plait.formats.source.values import AnyTensor, codes_of, typed
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import DType
 from plait.ops import Complaint, Tensor

@@ -1,8 +1,8 @@
 """Losses for classification."""
 
 from plait import ops
-from plait.formats.onnx.arguments import chosen, require_rank, rounding_once
-from plait.formats.onnx.converters import converts
+from plait.formats.source.arguments import chosen, require_rank, rounding_once
+from plait.formats.source.converters import converts
 from plait.ops import Complaint, Tensor
 
 

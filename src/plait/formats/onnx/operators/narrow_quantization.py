@@ -3,13 +3,13 @@
 from plait import ops
 from plait.errors import DTypeError
 from plait.formats.onnx import narrow
-from plait.formats.onnx.arguments import any_named_type, named_type
-from plait.formats.onnx.converters import converts
-from plait.formats.onnx.element_types import is_narrow, spelt
 from plait.formats.onnx.narrow import numbers
 from plait.formats.onnx.operators import quantization
 from plait.formats.onnx.operators.quantization import alone, by_row, with_scales
-from plait.formats.onnx.values import AnyTensor, Coded, codes_of
+from plait.formats.source.arguments import any_named_type, named_type
+from plait.formats.source.converters import converts
+from plait.formats.source.element_types import is_narrow, spelt
+from plait.formats.source.values import AnyTensor, Coded, codes_of
 from plait.ir import dtypes
 from plait.ir.dtypes import DType
 from plait.ops import Tensor

@@ -7,10 +7,10 @@ import numpy as np
 from plait import ops
 from plait.array.searching import searchsorted
 from plait.errors import DTypeError, FormatError
-from plait.formats.onnx.arguments import chosen, require_at_least, require_length, require_rank
-from plait.formats.onnx.converters import converts
-from plait.formats.onnx.element_types import STRING
-from plait.formats.onnx.values import AnyTensor, codes_of, encoded
+from plait.formats.source.arguments import chosen, require_at_least, require_length, require_rank
+from plait.formats.source.converters import converts
+from plait.formats.source.element_types import STRING
+from plait.formats.source.values import AnyTensor, codes_of, encoded
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ops import Tensor

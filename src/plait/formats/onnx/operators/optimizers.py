@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from plait import ops
 from plait.errors import FormatError
-from plait.formats.onnx.arguments import chosen
-from plait.formats.onnx.converters import converts
+from plait.formats.source.arguments import chosen
+from plait.formats.source.converters import converts
 from plait.ops import Tensor
 
 _DOMAIN = "ai.onnx.preview.training"

@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.arguments import as_sizes, chosen, from_start, one_size, require_rank, static_int
-from plait.formats.onnx.converters import Converter, converts
 from plait.formats.onnx.operators.gathering import addressed_rows
 from plait.formats.onnx.operators.windows import Ints, given_windows
+from plait.formats.source.arguments import as_sizes, chosen, from_start, one_size, require_rank, static_int
+from plait.formats.source.converters import Converter, converts
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size
 from plait.ops import Complaint, Padding, Span, Tensor

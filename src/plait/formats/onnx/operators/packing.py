@@ -4,8 +4,8 @@ import math
 
 from plait import ops
 from plait.errors import ArgumentError, DTypeError
-from plait.formats.onnx.arguments import named_type, one_size
-from plait.formats.onnx.converters import converts
+from plait.formats.source.arguments import named_type, one_size
+from plait.formats.source.converters import converts
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import DType
 from plait.ir.sizes import Size

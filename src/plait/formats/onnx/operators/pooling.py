@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from plait import ops
-from plait.formats.onnx.arguments import require_rank
-from plait.formats.onnx.converters import converts
 from plait.formats.onnx.operators.windows import Ints, auto_padded, given_windows, padding_mode
+from plait.formats.source.arguments import require_rank
+from plait.formats.source.converters import converts
 from plait.ops import Padding, Tensor, Window
 
 

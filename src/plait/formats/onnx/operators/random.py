@@ -2,11 +2,11 @@
 
 import plait.random as random
 from plait import ops
-from plait.formats.onnx.arguments import named_type, static
-from plait.formats.onnx.converters import converts
-from plait.formats.onnx.draws import key_for, key_from
 from plait.formats.onnx.narrow import narrowed, numbers
-from plait.formats.onnx.values import AnyTensor
+from plait.formats.source.arguments import named_type, static
+from plait.formats.source.converters import converts
+from plait.formats.source.draws import key_for, key_from
+from plait.formats.source.values import AnyTensor
 from plait.ir import dtypes
 from plait.ir.sizes import Shape
 from plait.ops import Tensor

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from plait import ops
-from plait.formats.onnx.arguments import checked_lengths, chosen, require_length, require_rank
-from plait.formats.onnx.converters import CONVERTERS, converts
 from plait.formats.onnx.operators.loops import Tensors
+from plait.formats.source.arguments import checked_lengths, chosen, require_length, require_rank
+from plait.formats.source.converters import CONVERTERS, converts
 from plait.ops import Complaint, Tensor
 
 Activation = Callable[[Tensor], Tensor]

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from plait import ops
-from plait.formats.onnx.arguments import static_ints
-from plait.formats.onnx.converters import Converter, converts
+from plait.formats.source.arguments import static_ints
+from plait.formats.source.converters import Converter, converts
 from plait.ir import dtypes, sizes
 from plait.ops import Tensor
 

@@ -6,8 +6,8 @@ from functools import reduce
 from typing import NamedTuple
 
 from plait import ops
-from plait.formats.onnx.arguments import along
 from plait.formats.onnx.operators.sampling import clamped, cubic, real, tent
+from plait.formats.source.arguments import along
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size
 from plait.ops import Complaint, Tensor

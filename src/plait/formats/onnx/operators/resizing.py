@@ -5,9 +5,9 @@ from functools import reduce
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.onnx.arguments import as_sizes, chosen, elements_of, require_length
-from plait.formats.onnx.converters import converts
 from plait.formats.onnx.operators.resampling import ROUNDINGS, TRANSFORMS, Method, Stretch, resample
+from plait.formats.source.arguments import as_sizes, chosen, elements_of, require_length
+from plait.formats.source.converters import converts
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size
 from plait.ops import Complaint, Tensor

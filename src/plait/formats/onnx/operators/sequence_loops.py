@@ -9,14 +9,24 @@ from contextlib import suppress
 
 from plait import ops
 from plait.errors import DTypeError, Error, FormatError
-from plait.formats.onnx.arguments import static, static_int
-from plait.formats.onnx.converters import Subgraph, converts, tensors_from
-from plait.formats.onnx.draws import iterating
-from plait.formats.onnx.element_types import carrier
 from plait.formats.onnx.operators.loops import Tensors, loop
 from plait.formats.onnx.operators.sequences import MOST_ITEMS, RaggedError, join
-from plait.formats.onnx.source import Declaration
-from plait.formats.onnx.values import AnyTensor, Growing, Listed, Sliced, Value, codes_of, flattened, typed, unflattened
+from plait.formats.source.arguments import static, static_int
+from plait.formats.source.converters import Subgraph, converts, tensors_from
+from plait.formats.source.draws import iterating
+from plait.formats.source.element_types import carrier
+from plait.formats.source.graph import Declaration
+from plait.formats.source.values import (
+    AnyTensor,
+    Growing,
+    Listed,
+    Sliced,
+    Value,
+    codes_of,
+    flattened,
+    typed,
+    unflattened,
+)
 from plait.ir import dtypes
 from plait.ir.dtypes import DType
 from plait.ops import Tensor

@@ -8,12 +8,12 @@ from typing import TypeAlias
 
 from plait import ops
 from plait.errors import ArgumentError, DTypeError, OutOfRangeError
-from plait.formats.onnx.arguments import NotYetKnownError, any_named_type, as_sizes, one_size, static_int
-from plait.formats.onnx.converters import Subgraph, converts, tensors_from
-from plait.formats.onnx.draws import iterating
-from plait.formats.onnx.element_types import spelt
-from plait.formats.onnx.source import Declaration
-from plait.formats.onnx.values import (
+from plait.formats.source.arguments import NotYetKnownError, any_named_type, as_sizes, one_size, static_int
+from plait.formats.source.converters import Subgraph, converts, tensors_from
+from plait.formats.source.draws import iterating
+from plait.formats.source.element_types import spelt
+from plait.formats.source.graph import Declaration
+from plait.formats.source.values import (
     AnyTensor,
     Growing,
     Listed,

@@ -4,11 +4,11 @@ import numpy as np
 
 from plait import ops
 from plait.array.sets import unique_all
-from plait.formats.onnx.converters import converts
-from plait.formats.onnx.element_types import STRING
 from plait.formats.onnx.narrow import numbers
 from plait.formats.onnx.operators.loops import Tensors
-from plait.formats.onnx.values import AnyTensor, codes_of, in_python, moved
+from plait.formats.source.converters import converts
+from plait.formats.source.element_types import STRING
+from plait.formats.source.values import AnyTensor, codes_of, in_python, moved
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from plait import ops
-from plait.formats.onnx.arguments import (
+from plait.formats.source.arguments import (
     NotYetKnownError,
     as_sizes,
     integer_elements,
@@ -11,7 +11,7 @@ from plait.formats.onnx.arguments import (
     require_rank,
     static_ints,
 )
-from plait.formats.onnx.converters import converts
+from plait.formats.source.converters import converts
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size
 from plait.ops import Complaint, Tensor

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.onnx.arguments import as_sizes, chosen, require_length, require_one_type, static_ints
-from plait.formats.onnx.converters import converts
+from plait.formats.source.arguments import as_sizes, chosen, require_length, require_one_type, static_ints
+from plait.formats.source.converters import converts
 from plait.ir import sizes
 from plait.ir.sizes import Size
 from plait.ops import Padding, Tensor

@@ -2,9 +2,9 @@
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.onnx.arguments import along, as_sizes, named_type, one_size, require_rank
-from plait.formats.onnx.converters import converts
-from plait.formats.onnx.values import AnyTensor, moved, stored
+from plait.formats.source.arguments import along, as_sizes, named_type, one_size, require_rank
+from plait.formats.source.converters import converts
+from plait.formats.source.values import AnyTensor, moved, stored
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.sizes import Size

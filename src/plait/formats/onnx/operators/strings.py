@@ -10,10 +10,10 @@ import numpy as np
 
 from plait import ops
 from plait.errors import ArgumentError, DTypeError, UnsupportedError
-from plait.formats.onnx.arguments import chosen
-from plait.formats.onnx.converters import converts
-from plait.formats.onnx.element_types import STRING
-from plait.formats.onnx.values import AnyTensor, Coded, in_python, moved
+from plait.formats.source.arguments import chosen
+from plait.formats.source.converters import converts
+from plait.formats.source.element_types import STRING
+from plait.formats.source.values import AnyTensor, Coded, in_python, moved
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import TensorType, quoted

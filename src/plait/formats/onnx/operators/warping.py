@@ -5,11 +5,11 @@ from functools import partial
 from typing import NamedTuple
 
 from plait import ops
-from plait.formats.onnx.arguments import chosen, from_start, require_at_least, require_rank, rounding_once
-from plait.formats.onnx.converters import converts
 from plait.formats.onnx.operators.convolution import biased, conformed
 from plait.formats.onnx.operators.sampling import clamped, cubic, real, tent
 from plait.formats.onnx.operators.windows import Ints, given_windows
+from plait.formats.source.arguments import chosen, from_start, require_at_least, require_rank, rounding_once
+from plait.formats.source.converters import converts
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size
 from plait.ops import Complaint, Tensor

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.onnx.arguments import chosen, require_length, require_rank
+from plait.formats.source.arguments import chosen, require_length, require_rank
 from plait.ir import sizes
 from plait.ir.sizes import Size
 from plait.ops import Tensor, Window

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.element_types import element_code
 from plait.formats.onnx.export.steps import Wire
 from plait.formats.onnx.export.table import Rule, writes
 from plait.formats.onnx.export.writer import Writer
+from plait.formats.source.element_types import element_code
 from plait.ir import dtypes
 from plait.ir.dtypes import DType
 from plait.ir.graph import Node

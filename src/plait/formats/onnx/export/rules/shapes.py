@@ -1,10 +1,10 @@
 """Tensors from nothing, and operators that only move elements."""
 
 from plait import ops
-from plait.formats.onnx.element_types import element_code
 from plait.formats.onnx.export.steps import Wire
 from plait.formats.onnx.export.table import operand_types, write_as, writes
 from plait.formats.onnx.export.writer import Writer
+from plait.formats.source.element_types import element_code
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Node

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait import ops
-from plait.formats.onnx.arguments import along, require_at_least, require_length, require_rank
 from plait.formats.onnx.operators.attention import attention, by_head, heads_joined, rotary_embedding
 from plait.formats.onnx.operators.microsoft.domain import converts, plus, refuse
 from plait.formats.onnx.operators.microsoft.quantized import integer_matmul_to_float
-from plait.formats.onnx.signatures import with_attributes_of
+from plait.formats.source.arguments import along, require_at_least, require_length, require_rank
+from plait.formats.source.signatures import with_attributes_of
 from plait.ir import sizes
 from plait.ir.sizes import Size
 from plait.ops import Complaint, Padding, Span, Tensor

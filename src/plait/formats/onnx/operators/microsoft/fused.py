@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait import ops
-from plait.formats.onnx.arguments import chosen, require_length, require_rank, rounding_once
-from plait.formats.onnx.converters import CONVERTERS
 from plait.formats.onnx.operators.convolution import conv
 from plait.formats.onnx.operators.linear import gemm
 from plait.formats.onnx.operators.microsoft.domain import converts, plus
-from plait.formats.onnx.signatures import with_attributes_of
+from plait.formats.source.arguments import chosen, require_length, require_rank, rounding_once
+from plait.formats.source.converters import CONVERTERS
+from plait.formats.source.signatures import with_attributes_of
 from plait.ops import Tensor
 
 # Each activation with its parameters, in the order in which FusedConv lists them.

@@ -4,11 +4,11 @@ import numpy as np
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.onnx.arguments import checked_lengths, chosen, one_size, require_at_least, require_rank
 from plait.formats.onnx.operators.attention import attention, by_head, heads_joined, rotary_embedding, update_cache
 from plait.formats.onnx.operators.microsoft.attention import STANDARD_OPSET
 from plait.formats.onnx.operators.microsoft.domain import converts, refuse
 from plait.formats.onnx.operators.normalization import rms_normalization
+from plait.formats.source.arguments import checked_lengths, chosen, one_size, require_at_least, require_rank
 from plait.ir import sizes
 from plait.ir.sizes import Size
 from plait.ops import Padding, Tensor

@@ -1,9 +1,9 @@
 """Layer normalisations that include the sum before them."""
 
 from plait import ops
-from plait.formats.onnx.arguments import chosen, from_start, require_rank
 from plait.formats.onnx.operators.microsoft.domain import converts, plus, refuse
 from plait.formats.onnx.operators.normalization import layer_normalization, rms_normalization
+from plait.formats.source.arguments import chosen, from_start, require_rank
 from plait.ir import dtypes
 from plait.ops import Tensor
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from plait import ops
 from plait.errors import FormatError
-from plait.formats.onnx.arguments import require_rank
-from plait.formats.onnx.converters import CONVERTERS
 from plait.formats.onnx.operators.microsoft.domain import converts, plus
 from plait.formats.onnx.operators.pooling import average_pool, global_average_pool
 from plait.formats.onnx.operators.quantization import dequantize, integer_matmul, quantize, quantized_conv
-from plait.formats.onnx.signatures import with_attributes_of
+from plait.formats.source.arguments import require_rank
+from plait.formats.source.converters import CONVERTERS
+from plait.formats.source.signatures import with_attributes_of
 from plait.ops import Tensor
 
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from plait import ops
 from plait.errors import DTypeError
-from plait.formats.onnx.arguments import chosen, require_at_least, require_rank
 from plait.formats.onnx.narrow import numbers
 from plait.formats.onnx.operators.microsoft.domain import converts, plus, refuse
 from plait.formats.onnx.operators.quantization import dequantize, integer_matmul, quantize_dynamically, with_scales
 from plait.formats.onnx.operators.recurrent import LSTM, layer
-from plait.formats.onnx.signatures import with_attributes_of
-from plait.formats.onnx.values import AnyTensor, codes_of, moved
+from plait.formats.source.arguments import chosen, require_at_least, require_rank
+from plait.formats.source.signatures import with_attributes_of
+from plait.formats.source.values import AnyTensor, codes_of, moved
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size
 from plait.ops import Tensor

@@ -10,9 +10,9 @@ import numpy as np
 from plait import ops
 from plait.errors import FormatError
 from plait.formats.onnx import converters
-from plait.formats.onnx.arguments import chosen, require_rank
-from plait.formats.onnx.element_types import STRING
-from plait.formats.onnx.values import AnyTensor, moved, stored
+from plait.formats.source.arguments import chosen, require_rank
+from plait.formats.source.element_types import STRING
+from plait.formats.source.values import AnyTensor, moved, stored
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ops import Complaint, Tensor

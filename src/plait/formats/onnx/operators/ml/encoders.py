@@ -4,7 +4,6 @@ import numpy as np
 
 from plait import ops
 from plait.errors import DTypeError
-from plait.formats.onnx.element_types import STRING, spelt
 from plait.formats.onnx.operators.ml.domain import (
     Floats,
     Ints,
@@ -16,7 +15,8 @@ from plait.formats.onnx.operators.ml.domain import (
     one_of,
     require_equal_lengths,
 )
-from plait.formats.onnx.values import AnyTensor, codes_of, encoded
+from plait.formats.source.element_types import STRING, spelt
+from plait.formats.source.values import AnyTensor, codes_of, encoded
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ops import Tensor

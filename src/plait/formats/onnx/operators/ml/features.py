@@ -3,10 +3,10 @@
 import math
 
 from plait import ops
-from plait.formats.onnx.arguments import chosen, require_at_least, require_length, require_rank
 from plait.formats.onnx.operators.ml.domain import Floats, Ints, converts, one_of
 from plait.formats.onnx.operators.reductions import euclidean_norm
-from plait.formats.onnx.values import AnyTensor, codes_of, moved
+from plait.formats.source.arguments import chosen, require_at_least, require_length, require_rank
+from plait.formats.source.values import AnyTensor, codes_of, moved
 from plait.ir import dtypes, sizes
 from plait.ops import Complaint, Padding, Tensor
 

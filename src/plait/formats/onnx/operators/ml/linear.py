@@ -1,7 +1,6 @@
 """Linear classifiers and regressors."""
 
 from plait import ops
-from plait.formats.onnx.arguments import require_length
 from plait.formats.onnx.operators.ml.domain import (
     Floats,
     Ints,
@@ -15,7 +14,8 @@ from plait.formats.onnx.operators.ml.domain import (
     transformed,
     with_features,
 )
-from plait.formats.onnx.values import AnyTensor
+from plait.formats.source.arguments import require_length
+from plait.formats.source.values import AnyTensor
 from plait.ir import dtypes
 from plait.ops import Tensor
 

@@ -3,13 +3,13 @@
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.arguments import chosen, require_at_least, require_rank
-from plait.formats.onnx.element_types import STRING, element_code
 from plait.formats.onnx.operators.casts import cast
 from plait.formats.onnx.operators.ml.domain import Ints, Strings, converts, one_of, with_features
 from plait.formats.onnx.operators.ml.encoders import places_in
 from plait.formats.onnx.operators.strings import for_each
-from plait.formats.onnx.values import AnyTensor, Map, codes_of, moved, stored
+from plait.formats.source.arguments import chosen, require_at_least, require_rank
+from plait.formats.source.element_types import STRING, element_code
+from plait.formats.source.values import AnyTensor, Map, codes_of, moved, stored
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ops import Tensor

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.arguments import chosen, require_length
 from plait.formats.onnx.operators.ml.domain import (
     Floats,
     Ints,
@@ -21,7 +20,8 @@ from plait.formats.onnx.operators.ml.domain import (
     with_features,
 )
 from plait.formats.onnx.operators.ml.linear import linear_scores
-from plait.formats.onnx.values import AnyTensor
+from plait.formats.source.arguments import chosen, require_length
+from plait.formats.source.values import AnyTensor
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ops import Tensor

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.arguments import chosen, require_at_least, require_length
 from plait.formats.onnx.operators.ml.domain import (
     TRANSFORMS,
     Floats,
@@ -21,8 +20,9 @@ from plait.formats.onnx.operators.ml.domain import (
     transformed,
 )
 from plait.formats.onnx.operators.ml.forest import MEMBER, MODES, Forest, Walker, greatest_below
-from plait.formats.onnx.signatures import with_attributes_of
-from plait.formats.onnx.values import AnyTensor
+from plait.formats.source.arguments import chosen, require_at_least, require_length
+from plait.formats.source.signatures import with_attributes_of
+from plait.formats.source.values import AnyTensor
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ops import Tensor

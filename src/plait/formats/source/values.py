@@ -28,9 +28,9 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.bit_packing import Packed
-from plait.formats.onnx.element_types import STRING, bit_width, carrier, is_coded, spelt
-from plait.formats.onnx.handles import current_table
+from plait.formats.source.bit_packing import Packed
+from plait.formats.source.element_types import STRING, bit_width, carrier, is_coded, spelt
+from plait.formats.source.handles import current_table
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import TensorType

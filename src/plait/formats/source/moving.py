@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from plait import ops
 from plait.errors import DTypeError
-from plait.formats.onnx.element_types import STRING
-from plait.formats.onnx.source import SourceNode
-from plait.formats.onnx.values import Coded, Value, codes_of, described, typed
+from plait.formats.source.element_types import STRING
+from plait.formats.source.graph import SourceNode
+from plait.formats.source.values import Coded, Value, codes_of, described, typed
 from plait.ops import Tensor
 
 _FIRST, _FIRST_AND_THIRD = slice(1), slice(0, 3, 2)

@@ -1,14 +1,15 @@
-"""An ONNX model as plain, checked Python objects, from which a graph can be built more than once."""
+"""A model as plain, checked Python objects, from which a graph can be built more than once."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from plait.formats.onnx.bit_packing import Packed
+from plait.formats.source.bit_packing import Packed
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import quoted
 
@@ -55,6 +56,8 @@ class Initializer:
     data: Array | Packed
     #: The name of its Constant node, if it has one.
     node: str | None = None
+    #: Whether training changes it, if the file says. ONNX does not.
+    is_learnt: bool | None = None
 
     @property
     def array(self) -> Array:
@@ -75,7 +78,7 @@ class SourceNode:
     outputs: tuple[str, ...]
     #: Numbers, strings, arrays, `SourceGraph`s, and tuples of them.
     attrs: Mapping[str, Any]
-    #: For a node that plait has put in, what builds it instead of the converter of `op_type`.
+    #: What builds it, if it is not ONNX's `op_type`. The disk cache keeps it by name, so it is a module's function.
     converter: Callable[..., Any] | None = None
 
     @property
@@ -93,6 +96,12 @@ class SourceGraph:
     initializers: Mapping[str, Initializer]
     #: In an order in which they can run, without Constant nodes.
     nodes: tuple[SourceNode, ...]
+
+    @cached_property
+    def is_onnx(self) -> bool:
+        """Whether an ONNX file can hold its nodes as they are."""
+        subgraphs = (graph for node in self.nodes for graph in node.subgraphs.values())
+        return not any(node.converter for node in self.nodes) and all(graph.is_onnx for graph in subgraphs)
 
 
 @dataclass(frozen=True)

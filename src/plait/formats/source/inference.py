@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from plait.errors import ArgumentError, Error, OutOfRangeError, ShapeError
-from plait.formats.onnx.cutting import computable
-from plait.formats.onnx.element_types import carrier
-from plait.formats.onnx.importer import import_graph
-from plait.formats.onnx.source import Declaration, SourceGraph
-from plait.formats.onnx.values import flattened, typed
+from plait.formats.source.cutting import computable
+from plait.formats.source.element_types import carrier
+from plait.formats.source.graph import Declaration, SourceGraph
+from plait.formats.source.importer import import_graph
+from plait.formats.source.values import flattened, typed
 from plait.ir.graph import TensorType, quoted
 from plait.ir.sizes import Shape, Size, Symbol
 

@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 
 from plait.errors import UnsupportedError
-from plait.formats.onnx.element_types import STRING
+from plait.formats.source.element_types import STRING
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted

@@ -1,4 +1,4 @@
-"""Builds the graph of an ONNX model for given input types."""
+"""Builds the graph of a model for given input types."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from typing import Any
 
 from plait import ops
 from plait.errors import FormatError, ShapeError, UnsupportedError
-from plait.formats.onnx.arguments import NotYetKnownError
-from plait.formats.onnx.conflicts import causes
-from plait.formats.onnx.converters import Subgraph, convert, converter_for
-from plait.formats.onnx.draws import sharing_entropy
-from plait.formats.onnx.element_types import STRING, element_code, is_coded
-from plait.formats.onnx.handles import StringTable
-from plait.formats.onnx.source import Initializer, SourceGraph, SourceNode
-from plait.formats.onnx.values import Form, Value, flattened, stored, unflattened
+from plait.formats.source.arguments import NotYetKnownError
+from plait.formats.source.conflicts import causes
+from plait.formats.source.converters import Subgraph, convert, converter_for
+from plait.formats.source.draws import sharing_entropy
+from plait.formats.source.element_types import STRING, element_code, is_coded
+from plait.formats.source.graph import Initializer, SourceGraph, SourceNode
+from plait.formats.source.handles import StringTable
+from plait.formats.source.values import Form, Value, flattened, stored, unflattened
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Origin, TensorType, quoted, type_of, with_sizes

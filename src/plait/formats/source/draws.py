@@ -16,7 +16,7 @@ import numpy as np
 
 import plait
 from plait import ops
-from plait.formats.onnx.source import SourceGraph, SourceNode
+from plait.formats.source.graph import SourceGraph, SourceNode
 from plait.ops import Tensor
 from plait.ops.origins import current_origin
 

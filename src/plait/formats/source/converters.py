@@ -17,9 +17,9 @@ from typing import Any, TypeAlias, TypeVar
 
 from plait import ops
 from plait.errors import ArgumentError, DTypeError, FormatError, UnsupportedError
-from plait.formats.onnx.moving import moves_codes, on_codes
-from plait.formats.onnx.source import SourceGraph, SourceNode
-from plait.formats.onnx.values import AnyTensor, Value, described
+from plait.formats.source.graph import SourceGraph, SourceNode
+from plait.formats.source.moving import moves_codes, on_codes
+from plait.formats.source.values import AnyTensor, Value, described
 from plait.ops import Tensor
 
 Converter: TypeAlias = Callable[..., Value | Sequence[Value]]

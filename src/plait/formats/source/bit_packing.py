@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.formats.onnx.element_types import bit_width
+from plait.formats.source.element_types import bit_width
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 

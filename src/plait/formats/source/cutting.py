@@ -6,8 +6,8 @@ from difflib import get_close_matches
 from numbers import Integral
 
 from plait.errors import ArgumentError
-from plait.formats.onnx.importer import every_graph
-from plait.formats.onnx.source import Declaration, SourceGraph, SourceNode
+from plait.formats.source.graph import Declaration, SourceGraph, SourceNode
+from plait.formats.source.importer import every_graph
 from plait.ir.graph import quoted
 from plait.ops.checks import GREATEST_SIZE
 

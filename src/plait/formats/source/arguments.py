@@ -6,7 +6,7 @@ from typing import Any
 
 from plait import ops
 from plait.errors import ArgumentError, DTypeError, OutOfRangeError, UnsupportedError
-from plait.formats.onnx.element_types import element_type, is_coded, spelt
+from plait.formats.source.element_types import element_type, is_coded, spelt
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import quoted

@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.formats.onnx.filters import is_fixed_kernel, is_fixed_transform
-from plait.formats.onnx.importer import is_weight
-from plait.formats.onnx.source import Initializer, SourceGraph, SourceNode
+from plait.formats.source.filters import is_fixed_kernel, is_fixed_transform
+from plait.formats.source.graph import Initializer, SourceGraph, SourceNode
+from plait.formats.source.importer import is_weight
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 
@@ -77,9 +77,11 @@ def weights_in(source: SourceGraph) -> Weights:
         users[item] = list(dict.fromkeys(use.node.name for use in uses))
         ends = [use for use in uses if use.reads]
         with np.errstate(all="ignore"):  # A tensor may hold infinities.
-            if ends and not any(map(flow.is_structural, ends)) and any(flow.is_learnt(item, use) for use in ends):
+            may_learn = item.is_learnt is None and not any(map(flow.is_structural, ends))
+            if may_learn and any(flow.is_learnt(item, use) for use in ends):
                 learnt.add(item)
-    return Weights(learnt - flow.input_statistics(source, learnt), users)
+    stated = {item for item in users if item.is_learnt}
+    return Weights(stated | (learnt - flow.input_statistics(source, learnt)), users)
 
 
 class _Use(NamedTuple):
