@@ -34,7 +34,7 @@ def operands(queries, keys):
     return [random.standard_normal(shape, np.float32) for shape in shapes]
 
 
-def pipelines(function, arrays, symbolic=False):
+def fused_attentions(function, arrays, symbolic=False):
     return sum(node.op is ATTENTION for node in lower(traced(function, arrays, symbolic=symbolic), {}, host()).nodes)
 
 
@@ -42,7 +42,7 @@ def pipelines(function, arrays, symbolic=False):
 @pytest.mark.parametrize("attention", SPELLINGS)
 def test_each_spelling_is_joined(attention, symbolic):
     arrays = operands(53, 70)
-    assert pipelines(attention, arrays, symbolic) == 1
+    assert fused_attentions(attention, arrays, symbolic) == 1
     check(attention, *arrays, symbolic=symbolic, roundings=64)
 
 
@@ -63,7 +63,7 @@ def test_huge_powers_are_scaled_before_the_second_product():
         powers = ops.exp(q @ k.mT * 0.01 + 80)
         return powers * (1 / ops.sum(powers, -1, keepdims=True)) @ (v * 1e6)
 
-    assert pipelines(attention, operands(5, 70)) == 1
+    assert fused_attentions(attention, operands(5, 70)) == 1
     assert np.isfinite(check(attention, *operands(5, 70), roundings=256)).all()
 
 
@@ -79,5 +79,5 @@ def test_huge_powers_are_scaled_before_the_second_product():
 )
 def test_rows_that_are_needed_elsewhere_are_not_joined(function):
     arrays = operands(20, 20)
-    assert pipelines(function, arrays) == 0
+    assert fused_attentions(function, arrays) == 0
     check(function, *arrays, roundings=64)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from compiling import traced
-from core.test_maths import arguments, assert_same_bits, documented_bound, greatest_error, reference, special_values
+from kernel.test_maths import arguments, assert_same_bits, documented_bound, greatest_error, reference, special_values
 from on_gpu import device, each_run
 
 from plait import ops

@@ -1,9 +1,9 @@
 """The registry's examples and the fuzzer's graphs, against the interpreter."""
 
 import pytest
-from core.test_registry import DTYPES, EXAMPLES, main_dtype, operands
 from fuzzing import assert_close, make_case, tolerances
 from on_gpu import check, device, each_run
+from ops.test_registry import DTYPES, EXAMPLES, main_dtype, operands
 from sampling import TRIES_ALL
 
 import plait

@@ -9,7 +9,7 @@ from onnx_helpers import PATHS, Free, Stored, agrees, floats, from_text, ints, o
 
 import plait
 import plait.onnxruntime as ort
-from plait.formats.onnx import handles
+from plait.formats.source import handles
 
 GREETER = """g (string[N] x) => (y) <string[1] hello = {"hello "}> { y = StringConcat(hello, x) }"""
 

@@ -17,7 +17,7 @@ from plait import nn
 from plait.backends.cpu import limits
 from plait.backends.cuda import tensors
 from plait.backends.cuda.simulation import Simulation
-from plait.formats.onnx import locating
+from plait.formats import locating
 
 
 def saved(path, text, **weights):

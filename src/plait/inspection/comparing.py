@@ -102,7 +102,7 @@ def compare(
     tolerance = None if tolerance is None else settings.amount("tolerance", tolerance)
     if not isinstance(against, str | Mapping):
         against = as_model(against)
-    if against == ONNXRUNTIME and model._variants.file is None:
+    if against == ONNXRUNTIME and not ((file := model._variants.file) and file.graph.is_onnx):
         with tempfile.TemporaryDirectory() as folder:
             model.save(path := Path(folder, "model.onnx"))
             return compare(path, inputs, against, tolerance=tolerance, threads=threads)

@@ -7,6 +7,7 @@ from typing import Any
 
 from plait import ops
 from plait.array.arguments import require_choice
+from plait.array.resampling import Method, Stretch, resample
 from plait.errors import ArgumentError
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Expr, Size
@@ -88,9 +89,6 @@ def interpolate(
 
     `mode` is "nearest", "nearest-exact", "linear", "bilinear", "trilinear" or "bicubic".
     """
-    # Importing one ONNX operator imports them all, so only this pays for it.
-    from plait.formats.onnx.operators.resampling import Method, Stretch, resample
-
     require_choice("interpolate", "mode", mode, list(_MODES))
     x, (kind, placement, rank) = ops.asarray(input), _MODES[mode]
     if x.ndim < 3 or rank not in (None, x.ndim - 2):

@@ -214,3 +214,8 @@ def broadcast_together(operation: str, *operands: Tensor) -> Sequence[Tensor]:
     complaint = Complaint(operation, "sizes that are equal or 1", tuple(x.type for x in operands))
     shape = broadcast_shapes([x.shape for x in operands], complaint)
     return [broadcast_to(x, shape) for x in operands]
+
+
+def along(vector: Tensor, axis: int, x: Tensor) -> Tensor:
+    """A vector, shaped to broadcast along one axis of `x`."""
+    return reshape(vector, (vector.size, *(1,) * (x.ndim - 1 - axis)))

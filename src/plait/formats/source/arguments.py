@@ -144,11 +144,6 @@ def checked_lengths(operation: str, what: str, lengths: Tensor, most: Size) -> T
     return lengths.astype(dtypes.int64)
 
 
-def along(vector: Tensor, axis: int, x: Tensor) -> Tensor:
-    """A vector, shaped to broadcast along one axis of `x`."""
-    return ops.reshape(vector, (vector.size, *(1,) * (x.ndim - 1 - axis)))
-
-
 def require_at_least(operation: str, what: str, value: int, least: int) -> None:
     if value < least:
         raise ops.complain(operation, f"{what} to be at least {least}", value, kind=ArgumentError)

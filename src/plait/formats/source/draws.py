@@ -8,17 +8,16 @@ is a function of that or of its seed, and of the iterations that the enclosing l
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import reduce
 from hashlib import blake2b
 from typing import NamedTuple
 
 import numpy as np
 
-import plait
 from plait import ops
 from plait.formats.source.graph import SourceGraph, SourceNode
 from plait.ops import Tensor
 from plait.ops.origins import current_origin
+from plait.ops.sources import TensorLike
 
 _RANDOM = frozenset(
     {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
@@ -37,20 +36,25 @@ _body: ContextVar[_Body | None] = ContextVar("body", default=None)
 def key_for(seed: float | None) -> Tensor:
     """The key of the node that is being built."""
     if seed is not None:
-        return _for_iteration(plait.random.key(np.float64(seed).view(np.int64)))
+        return _key(np.float64(seed).view(np.int64))
     body = _body.get()
-    return plait.random.key(ops.entropy()) if body is None else key_from(body.entropy)
+    return _key(ops.entropy()) if body is None else key_from(body.entropy)
 
 
 def key_from(entropy: Tensor) -> Tensor:
     """The same, from an integer that other nodes draw on too. Their names tell them apart."""
     node = blake2b(ascii(current_origin()).encode(), digest_size=8).digest()
-    return _for_iteration(plait.random.fold_in(plait.random.key(entropy), np.frombuffer(node, np.int64).reshape(())))
+    return _key(entropy, np.frombuffer(node, np.int64).reshape(()))
 
 
-def _for_iteration(key: Tensor) -> Tensor:
-    body = _body.get()
-    return reduce(plait.random.fold_in, body.iterations if body else (), key)
+def _key(seed: TensorLike, *data: TensorLike) -> Tensor:
+    """It differs in each iteration of the enclosing loops."""
+    from plait.random.keys import fold_in, key  # Slow to import, and every start imports this module.
+
+    found, body = key(seed), _body.get()
+    for number in (*data, *(body.iterations if body else ())):
+        found = fold_in(found, number)
+    return found
 
 
 def draws(graph: SourceGraph) -> bool:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from plait import ops
-from plait.formats.source.arguments import along, chosen, require_one_type, rounding_once
+from plait.formats.source.arguments import chosen, require_one_type, rounding_once
 from plait.formats.source.converters import Converter, converts
 from plait.ir import sizes
 from plait.ops import Tensor
+from plait.ops.shapes import along
 
 
 def _hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:

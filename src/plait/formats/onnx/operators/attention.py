@@ -7,7 +7,6 @@ import numpy as np
 from plait import ops
 from plait.errors import ArgumentError
 from plait.formats.source.arguments import (
-    along,
     checked_lengths,
     chosen,
     from_start,
@@ -19,6 +18,7 @@ from plait.formats.source.converters import converts
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Shape
 from plait.ops import Complaint, Padding, Tensor
+from plait.ops.shapes import along
 
 
 def by_head(operation: str, x: Tensor, heads: int) -> Tensor:

@@ -6,7 +6,6 @@ from plait import ops
 from plait.formats.onnx.operators.windows import Ints, auto_padded, given_windows, padding_mode, shared_out
 from plait.formats.source.arguments import (
     NotYetKnownError,
-    along,
     chosen,
     require_at_least,
     require_length,
@@ -17,6 +16,7 @@ from plait.formats.source.converters import converts
 from plait.ir import sizes
 from plait.ir.sizes import Shape
 from plait.ops import Complaint, Slide, Span, Tensor, Window
+from plait.ops.shapes import along
 
 
 def conformed(operation: str, kernel: Tensor, kernel_shape: Ints) -> Tensor:

@@ -2,10 +2,11 @@
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.source.arguments import NotYetKnownError, along, checked_lengths, require_rank
+from plait.formats.source.arguments import NotYetKnownError, checked_lengths, require_rank
 from plait.formats.source.converters import converts
 from plait.ir import dtypes, sizes
 from plait.ops import Complaint, Span, Tensor
+from plait.ops.shapes import along
 
 
 @converts("Gather")

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from plait import ops
 from plait.errors import ArgumentError
 from plait.formats.onnx.operators.reductions import euclidean_norm, root
-from plait.formats.source.arguments import along, named_type, require_at_least, require_rank, rounding_once
+from plait.formats.source.arguments import named_type, require_at_least, require_rank, rounding_once
 from plait.formats.source.converters import converts
 from plait.ir import dtypes, sizes
 from plait.ops import Complaint, Tensor, Window
+from plait.ops.shapes import along
 
 
 def _stashed(x: Tensor, stash_type: int) -> Tensor:

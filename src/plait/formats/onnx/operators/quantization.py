@@ -6,12 +6,13 @@ from typing import Any
 from plait import ops
 from plait.errors import DTypeError
 from plait.formats.onnx.operators.convolution import conv
-from plait.formats.source.arguments import along, named_type, require_at_least
+from plait.formats.source.arguments import named_type, require_at_least
 from plait.formats.source.converters import converts
 from plait.formats.source.signatures import with_attributes_of
 from plait.ir import dtypes, sizes
 from plait.ops import Complaint, Padding, Span, Tensor, quantization
 from plait.ops.quantization import BYTES, centred, to_codes
+from plait.ops.shapes import along
 
 
 def spread(values: Tensor, x: Tensor, axis: int) -> Tensor:

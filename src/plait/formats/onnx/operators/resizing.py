@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import reduce
 
 from plait import ops
+from plait.array.resampling import ROUNDINGS, TRANSFORMS, Method, Stretch, resample
 from plait.errors import ArgumentError
-from plait.formats.onnx.operators.resampling import ROUNDINGS, TRANSFORMS, Method, Stretch, resample
 from plait.formats.source.arguments import as_sizes, chosen, elements_of, require_length
 from plait.formats.source.converters import converts
 from plait.ir import dtypes, sizes

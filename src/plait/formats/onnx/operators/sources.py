@@ -2,13 +2,14 @@
 
 from plait import ops
 from plait.errors import ArgumentError
-from plait.formats.source.arguments import along, as_sizes, named_type, one_size, require_rank
+from plait.formats.source.arguments import as_sizes, named_type, one_size, require_rank
 from plait.formats.source.converters import converts
 from plait.formats.source.values import AnyTensor, moved, stored
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.sizes import Size
 from plait.ops import Complaint, Tensor
+from plait.ops.shapes import along
 
 
 @converts("ConstantOfShape")

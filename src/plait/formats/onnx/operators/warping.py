@@ -5,8 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 from plait import ops
+from plait.array.interpolation import clamped, cubic, real, tent
 from plait.formats.onnx.operators.convolution import biased, conformed
-from plait.formats.onnx.operators.sampling import clamped, cubic, real, tent
 from plait.formats.onnx.operators.windows import Ints, given_windows
 from plait.formats.source.arguments import chosen, from_start, require_at_least, require_rank, rounding_once
 from plait.formats.source.converters import converts

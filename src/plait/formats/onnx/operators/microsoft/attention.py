@@ -7,11 +7,12 @@ from plait import ops
 from plait.formats.onnx.operators.attention import attention, by_head, heads_joined, rotary_embedding
 from plait.formats.onnx.operators.microsoft.domain import converts, plus, refuse
 from plait.formats.onnx.operators.microsoft.quantized import integer_matmul_to_float
-from plait.formats.source.arguments import along, require_at_least, require_length, require_rank
+from plait.formats.source.arguments import require_at_least, require_length, require_rank
 from plait.formats.source.signatures import with_attributes_of
 from plait.ir import sizes
 from plait.ir.sizes import Size
 from plait.ops import Complaint, Padding, Span, Tensor
+from plait.ops.shapes import along
 
 #: The standard's Attention, before short masks came to hide keys.
 STANDARD_OPSET = 23

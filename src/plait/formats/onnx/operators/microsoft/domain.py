@@ -4,7 +4,7 @@ from functools import partial
 
 from plait import ops
 from plait.errors import UnsupportedError
-from plait.formats.onnx import converters
+from plait.formats.source import converters
 from plait.ir.graph import quoted
 from plait.ops import Tensor
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from plait import ops
 from plait.errors import FormatError
-from plait.formats.onnx import converters
+from plait.formats.source import converters
 from plait.formats.source.arguments import chosen, require_rank
 from plait.formats.source.element_types import STRING
 from plait.formats.source.values import AnyTensor, moved, stored

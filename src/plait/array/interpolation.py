@@ -1,4 +1,4 @@
-"""Reading between the elements of an axis: what Resize and GridSample share."""
+"""Reading between the elements of an axis: what resizing and sampling a grid share."""
 
 from plait import ops
 from plait.ir import dtypes

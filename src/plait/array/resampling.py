@@ -6,11 +6,11 @@ from functools import reduce
 from typing import NamedTuple
 
 from plait import ops
-from plait.formats.onnx.operators.sampling import clamped, cubic, real, tent
-from plait.formats.source.arguments import along
+from plait.array.interpolation import clamped, cubic, real, tent
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size
 from plait.ops import Complaint, Tensor
+from plait.ops.shapes import along
 
 TRANSFORMS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
