@@ -342,10 +342,10 @@ def test_bench_reports_its_inputs_and_each_time(cli):
 def test_bench_compiles_for_the_threads_asked(cli, monkeypatch):
     asked, compile = [], plait.Model.compile
     monkeypatch.setattr(
-        plait.Model, "compile", lambda model, threads: asked.append(threads) or compile(model, threads=threads)
+        plait.Model, "compile", lambda model, **options: asked.append(options) or compile(model, **options)
     )
     assert cli("bench linear.onnx --threads 1").status == 0
-    assert asked == [1]
+    assert asked == [{"threads": 1, "precision": "float32"}]
 
 
 def test_bench_takes_sizes_from_the_inputs_given(cli):

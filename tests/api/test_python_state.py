@@ -10,7 +10,7 @@ import weakref
 from collections import ChainMap, deque
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
@@ -481,3 +481,16 @@ def test_a_checkpoint_that_assigns_to_a_variable_runs_its_python_once(run):
 
     assert values(run(plait.grad(plait.checkpoint(block)))) == [2, 4, 8, 16]
     assert float(total) == 8
+
+
+@pytest.mark.parametrize("maxsize", [None, 4])
+def test_what_a_cached_function_has_returned_is_followed(maxsize):
+    @lru_cache(maxsize)
+    def config():
+        return Config()
+
+    fast = plait.jit(plait.vmap(lambda x: x * config().scale))
+    assert values(fast, 2) == [2, 2]
+    config().scale = 3.0
+    assert values(fast, 2) == [3, 3]
+    assert config.cache_info().misses == 1

@@ -99,7 +99,7 @@ def test_a_function_of_four_bits_is_the_same_from_a_table(dtype, shift):
 def test_every_way_of_compiling_repacks_and_has_code_for_one_row(monkeypatch):
     lowered, lower_really = [], building.lower
     monkeypatch.setattr(building, "lower", lambda *a, **k: lowered.append(lower_really(*a, **k)) or lowered[-1])
-    codes, rows = plait.Variable(FLOATS.astype(np.float16)), FLOATS[:29]
+    codes, rows = plait.Variable(np.concatenate([FLOATS, FLOATS[:59]]).astype(np.float16)), FLOATS[:29]
 
     def layer(x):
         return x @ codes.astype("float32").mT

@@ -9,6 +9,7 @@ import toy_format
 from numpy.testing import assert_allclose
 
 import plait
+from plait.cache import store
 from plait.formats import readers
 
 W, X = np.float32([[1, -2], [3, 0.5]]), np.float32([[1, 2], [-3, 4], [0, 1]])
@@ -54,6 +55,7 @@ def test_an_unknown_operator_is_named(saved):
 
 def test_the_cache_spares_a_second_reading(saved, tmp_path, monkeypatch):
     monkeypatch.setenv("PLAIT_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(store, "SECONDS_WORTH_KEEPING", 0)
     plait.load(path := saved())
     monkeypatch.delattr(toy_format, "read")
     assert_allclose(plait.load(path).run({"x": X})["y"], Y, rtol=1e-6)

@@ -95,7 +95,7 @@ def test_powers_of_a_softmax_are_within_the_documented_bound(dtype, target):
         for node in kernel.attrs["body"].nodes
     )
     got, _ = run(powers, rows, target=target)
-    assert greatest_error(got[0], reference("exp", x)) <= documented_bound("decay")
+    assert greatest_error(got[0], reference("exp", x)) <= documented_bound("softmax_exp")
     assert np.isnan(got[1]).all()
 
 

@@ -69,7 +69,8 @@ def assert_survives(path, function, arrays, *, symbolic=False, in_onnxruntime=Tr
 
 
 def test_the_table_has_a_row_for_each_primitive():
-    assert {op.name for op in SAVED if not isinstance(op, Composite)} <= RULES.keys() - {"file"} <= REGISTRY.keys()
+    spelt_out = [op for op in SAVED if isinstance(op, Composite) or getattr(op, "formula", None)]
+    assert {op.name for op in SAVED if op not in spelt_out} <= RULES.keys() - {"file"} <= REGISTRY.keys()
 
 
 @every_example

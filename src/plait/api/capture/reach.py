@@ -359,10 +359,18 @@ class Reach:
         elif isinstance(item, weakref.ref):
             self._pending.append((name, item(), Use.READ))
         elif hasattr(kind, "cache_info"):
-            # What a cached function wraps, and what it has returned.
-            self._pass_on(x for x in gc.get_referents(item) if not isinstance(x, type))
+            self._open_cached(item)
         else:
             self._open_instance(name, item)
+
+    def _open_cached(self, function: Any) -> None:
+        """What it wraps, and what it has returned. Its own tables are watched, but never put back as they were."""
+        for part in gc.get_referents(function):
+            if type(part) is dict:
+                self.measured.append(part)
+                self._pass_on(list(part.values()))
+            elif not isinstance(part, type):
+                self._pass_on([part])
 
 
 def _name_of(item: Any) -> str:
