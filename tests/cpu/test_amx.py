@@ -1,4 +1,4 @@
-"""Products of bytes in AMX's registers. Without them, the same cases run in vectors."""
+"""Products of bytes in AMX's registers. The same cases run in vectors too."""
 
 from dataclasses import replace
 
@@ -15,6 +15,13 @@ from plait.kernel.target import STANDARD, host
 
 VNNI = STANDARD["x86-64-v4+vnni"]
 AMX = replace(VNNI, features=VNNI.features | {"amx-tile", "amx-int8"})
+
+
+@pytest.fixture(params=["amx", "vectors"])
+def target(request):
+    if request.param == "amx" and not host().has_amx:
+        pytest.skip("this processor has no AMX")
+    return host() if request.param == "amx" else host().without_amx()
 
 
 def operands(left, right):
@@ -42,27 +49,27 @@ def test_they_are_used_where_rows_fill_them(rows, depth, target, used, caplog):
     ("left", "right"),
     [((5, 64), (64, 7)), ((2, 33, 128), (128, 48)), ((81, 1600), (1600, 700)), ((3, 17, 64), (3, 64, 32))],
 )
-def test_edges_of_tiles_panels_and_parts_of_the_depth(left, right, frozen):
-    check(product, *operands(left, right), frozen=frozen, threads=3)
+def test_edges_of_tiles_panels_and_parts_of_the_depth(left, right, frozen, target):
+    check(product, *operands(left, right), frozen=frozen, threads=3, target=target)
 
 
-def test_a_panel_larger_than_the_cache():
-    check(product, *operands((35, 4096), (4096, 130)), frozen=[1], target=replace(host(), level2=8192))
+def test_a_panel_larger_than_the_cache(target):
+    check(product, *operands((35, 4096), (4096, 130)), frozen=[1], target=replace(target, level2=8192))
 
 
 @pytest.mark.parametrize("rows", [2, 16, 49])
-def test_a_free_number_of_rows(rows):
+def test_a_free_number_of_rows(rows, target):
     a, b = operands((rows, 1), (64, 40))
-    check(lambda a: product(a + np.arange(64, dtype=np.uint8), ops.constant(b)), a, symbolic=True)
+    check(lambda a: product(a + np.arange(64, dtype=np.uint8), ops.constant(b)), a, symbolic=True, target=target)
 
 
 @pytest.mark.parametrize("slide", [ops.Slide(1, 1, 1, 1), ops.Slide(2, 2, 0, 0)])
 @pytest.mark.parametrize("groups", [1, 2])
-def test_convolution(slide, groups):
+def test_convolution(slide, groups, target):
     def convolved(x, w):
         return ops.conv(x.astype("int32"), w.astype("int32"), [slide, slide], groups)
 
-    check(convolved, *operands((2, 128, 9, 11), (40, 128 // groups, 3, 3)), frozen=[1])
+    check(convolved, *operands((2, 128, 9, 11), (40, 128 // groups, 3, 3)), frozen=[1], target=target)
 
 
 def test_only_code_that_uses_them_asks_the_system_for_them(monkeypatch):
