@@ -126,7 +126,8 @@ class _Cache:
             special = self._specialize(call, exact=True)
             entry = special.entry(call)
             result = special.run(entry, special.inputs(call), call.snapshot)
-        if not special.provisional:
+        is_remembered = found is not None and found[1] is entry and found[2] is call.snapshot
+        if not (special.provisional or is_remembered):
             self.remembered[key] = special, entry, call.snapshot
         return result
 
