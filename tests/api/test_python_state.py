@@ -494,3 +494,18 @@ def test_what_a_cached_function_has_returned_is_followed(maxsize):
     config().scale = 3.0
     assert values(fast, 2) == [3, 3]
     assert config.cache_info().misses == 1
+
+
+def test_a_body_may_not_carry_state_that_already_holds_a_traced_value():
+    state = SimpleNamespace(total=None)
+
+    def add(x):
+        state.total = state.total + x
+        return state.total
+
+    def function(x):
+        state.total = x.sum()
+        return plait.vmap(add)(x)
+
+    with pytest.raises(plait.TracingError, match=r"changes state\.total"):
+        plait.jit(function)(ONE)

@@ -33,16 +33,25 @@ def traced_once(operation: str, function: Callable[..., Any], *, may_not_run: bo
         result = function(*args, **kwargs)
         if source := draws.drawn():
             raise refusal(source)
-        if before.is_current() or (after := before.retaken()) == before:
+        if before.is_current():
+            return result
+        after = before.retaken()
+        if after == before and not _replaced_tracer(before, after):
             return result
         before.restore(after)
         overwritten = _overwritten(before, after)
         if (may_not_run and overwritten) or not _settles(before, lambda: function(*args, **kwargs)):
-            raise refusal(overwritten or before.difference(after))
+            raise refusal(overwritten or _replaced_tracer(before, after) or before.difference(after))
         after.restore(before)
         return result
 
     return wrapper
+
+
+def _replaced_tracer(before: Snapshot, after: Snapshot) -> str | None:
+    """The name of one, since equal snapshots may hold different tracers."""
+    pairs = zip(before.found, after.found, strict=False)
+    return next((old.name for old, new in pairs if is_dead(old.value) and old.value is not new.value), None)
 
 
 def _overwritten(before: Snapshot, after: Snapshot) -> str | None:
