@@ -18,7 +18,6 @@ Each case gets one verdict, and the last two make the command exit non-zero:
     disputed     outside it, but onnxruntime gives plait's answer too
     random       outside it, but the case expects the draws of one particular generator
     skipped      no output varies smoothly with an input (derivative), or not all is plain tensors (primitives)
-    masked       (derivative only) NaN in reverse but right forwards: the graph computes a NaN and hides it with Where
     unsupported  refused with an UnsupportedError
     wrong        any other answer
     crash        any other error
@@ -56,7 +55,7 @@ from plait.ops.callbacks import Callback
 from plait.ops.origins import current_origin
 
 PATHS = ("backend", "interpret", "checked", "export", "primitives", "derivative")
-VERDICTS = ("pass", "rounding", "disputed", "random", "skipped", "masked", "unsupported", "wrong", "crash")
+VERDICTS = ("pass", "rounding", "disputed", "random", "skipped", "unsupported", "wrong", "crash")
 STEP = 1e-7
 
 
@@ -179,10 +178,7 @@ def compare_derivatives(case: TestCase, proto: onnx.ModelProto) -> tuple[str, st
     wide, inputs = model.astype(np.float64), [x.astype(np.float64) if "float" in x.dtype.name else x for x in inputs]
     slopes = {i: pair for i in varied if (pair := both_slopes(wide, inputs, i))}
     if off := {i: pair for i, pair in slopes.items() if not agree(*pair)}:
-        hides = any(node.op_type == "Where" for node in proto.graph.node) and all(
-            np.isnan(exact) and agree(*both_slopes(wide, inputs, i, forwards=True)) for i, (exact, _) in off.items()
-        )
-        return "masked" if hides else "wrong", "; ".join(f"a slope of {a} instead of {b}" for a, b in off.values())
+        return "wrong", "; ".join(f"a slope of {a} instead of {b}" for a, b in off.values())
     if not any(exact for exact, _ in slopes.values()):
         return "skipped", ""
     if len(proto.graph.node) == 1 and page()["differentiates"](proto.graph.node[0].op_type) == "no":
@@ -194,9 +190,7 @@ def agree(exact: float, estimate: float) -> bool:
     return abs(exact - estimate) <= 1e-4 * abs(estimate) + 1e-6
 
 
-def both_slopes(
-    model: plait.Model, inputs: list[np.ndarray], position: int, *, forwards: bool = False
-) -> tuple[float, float] | None:
+def both_slopes(model: plait.Model, inputs: list[np.ndarray], position: int) -> tuple[float, float] | None:
     """The slope of a random sum of the outputs along a random change of one input, exact and estimated."""
     random = np.random.default_rng(0)
     direction = random.standard_normal(inputs[position].shape)
@@ -216,9 +210,6 @@ def both_slopes(
         return None
     weights = [random.standard_normal(y.shape) * np.isfinite(y) for y in changes]
     estimate = sum(np.sum(w * np.nan_to_num(y, posinf=0, neginf=0)) for w, y in zip(weights, changes, strict=True))
-    if forwards:
-        _, tangents = plait.jvp(outputs, (point,), (np.asarray(direction),))
-        return float(sum(np.sum(w * np.asarray(t)) for w, t in zip(weights, tangents, strict=True))), float(estimate)
     (gradient,) = plait.vjp(outputs, point)[1](weights)
     return float(np.sum(np.asarray(gradient) * direction)), float(estimate)
 
