@@ -111,3 +111,12 @@ def test_widening_keeps_bits_and_goes_into_loops(dtype):
     bits, total = interpret(widened_graph(record(function, [plait.asarray(x).type]), 0), x)
     np.testing.assert_array_equal(bits, x.view(np.uint16))
     assert total.dtype == x.dtype and total == np.float32(3000).astype(x.dtype)
+
+
+def test_a_product_of_codes_keeps_its_excess_precision():
+    codes, scale = np.full((2, 64), 100, np.int8), plait.asarray(np.float16(1))
+
+    def function(a, b):
+        return ops.dequantize(a, scale) @ ops.dequantize(b, scale).mT / 1000
+
+    assert plait.jit(function)(codes, codes).tolist() == [[640, 640], [640, 640]]

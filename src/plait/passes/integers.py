@@ -16,6 +16,7 @@ from plait.ops.axes import touched
 from plait.ops.checks import RETYPE
 from plait.ops.composite import Composite
 from plait.ops.convolution import CONV
+from plait.ops.excess import NARROW
 from plait.ops.gathering import TAKE
 from plait.ops.linear import MATMUL
 from plait.ops.quantization import DEQUANTIZE, MOST_PRODUCTS, QUANTIZE, aligned, centred
@@ -29,7 +30,8 @@ from plait.passes.inlining import expand_composite
 from plait.passes.tables import Tables
 
 RULES = Rules(optional=True)
-_MATCHED = (QUANTIZE, DEQUANTIZE, MAX_POOL, SUM_POOL)
+# As a cast, the last would round away the excess precision of float16.
+_MATCHED = (QUANTIZE, DEQUANTIZE, MAX_POOL, SUM_POOL, NARROW)
 # An int32 holds the sum of this many codes, less any zero point.
 _MOST_TERMS = 2**31 // 256
 # Times any code, a scale between this and its reciprocal is still a normal float.
@@ -165,7 +167,7 @@ def sum_codes(call: Call) -> Tensor | None:
         return None
     count = sizes.product(given.shape[axis] for axis in axes)
     steps = x.steps() if sizes.at_most(count, _MOST_TERMS) else x.steps().astype(dtypes.int64)
-    return (apply(ops.sum, steps, **call.attrs) * x.factor()).astype(given.dtype)
+    return ops.narrowed(apply(ops.sum, steps, **call.attrs) * x.factor(), given.dtype)
 
 
 @RULES.on(SUM_POOL)
@@ -180,7 +182,7 @@ def multiply_codes(call: Call) -> Tensor | None:
     a, b = _coded(left, [left.ndim - 1]), _coded(right, [right.ndim - 2])
     if a is None or b is None or not _is_exact(left.shape[-1]):
         return None
-    return (apply(MATMUL, a.steps(), b.steps()) * (a.factor() * b.factor())).astype(left.dtype)
+    return ops.narrowed(apply(MATMUL, a.steps(), b.steps()) * (a.factor() * b.factor()), left.dtype)
 
 
 @RULES.on(CONV)
@@ -190,7 +192,7 @@ def convolve_codes(call: Call) -> Tensor | None:
     if x is None or kernel is None or not _is_exact(sizes.product(weights.shape[1:])):
         return None
     by_output = aligned(ops.widened(kernel.scale), None if kernel.axis is None else 1, data)
-    return (apply(CONV, x.steps(), kernel.steps(), **call.attrs) * (x.factor() * by_output)).astype(data.dtype)
+    return ops.narrowed(apply(CONV, x.steps(), kernel.steps(), **call.attrs) * (x.factor() * by_output), data.dtype)
 
 
 def _is_exact(depth: Size) -> bool:
