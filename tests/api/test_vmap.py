@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -56,3 +57,10 @@ def test_an_empty_batch(run):
 def test_errors(function, message):
     with pytest.raises(plait.Error, match=message):
         function()
+
+
+def test_each_member_draws_for_itself_in_a_models_random_operator(run):
+    header = '<ir_version: 8, opset_import: ["": 17]>'
+    model = plait.load(onnx.parser.parse_model(header + "g (float[8] x) => (float[8] y) { y = RandomNormalLike(x) }"))
+    noise = run(plait.vmap(plait.vmap(model)))(np.ones((3, 3, 8), np.float32))
+    assert len(np.unique(np.asarray(noise).reshape(9, 8), axis=0)) == 9

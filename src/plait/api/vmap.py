@@ -14,10 +14,13 @@ from plait.api.staging import Staged, stage
 from plait.api.trees import Arguments, is_tensor_like, with_tensors
 from plait.errors import ArgumentError
 from plait.ir import dtypes
-from plait.ir.graph import Graph, TensorType, live_nodes, quiet
+from plait.ir.graph import Attrs, Graph, Node, TensorType, live_nodes, quiet
 from plait.ir.sizes import Size
 from plait.ops import Tensor
 from plait.ops.checks import retype
+from plait.ops.entropy import ENTROPY
+from plait.ops.tracing import record
+from plait.ops.walking import walk
 from plait.random.default import STATE as RANDOM_STATE
 from plait.settings import require_functions
 from plait.state.variable import Scope
@@ -64,7 +67,10 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
         staged = stage(member, [*(TensorType(x.dtype, x.shape[1:]) for x in inputs), _KEY])
         keys, is_batched, last_key = _random_states(staged, inputs, size)
         flags = [*[True] * len(inputs), is_batched, *[False] * len(staged.captured)]
-        outputs = TRANSFORMS.batch_where_needed(staged.graph, [*inputs, keys, *staged.captured], flags, size)
+        graph, operands = staged.graph, [*inputs, keys, *staged.captured]
+        if any(node.op is ENTROPY for node in graph.nodes):
+            graph, operands, flags = _with_own_entropy(graph), [ops.iota(size), *operands], [True, *flags]
+        outputs = TRANSFORMS.batch_where_needed(graph, operands, flags, size)
         results = staged.results.holding(staged.results.tensors)
         pairs = zip(optree.tree_leaves(results), _per_leaf("out_axes", out_axes, results), strict=True)
         wanted = [axis for leaf, axis in pairs if is_tensor_like(leaf)]
@@ -80,6 +86,21 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
         return staged.results.holding(placed)
 
     return wrapper
+
+
+def _with_own_entropy(graph: Graph) -> Graph:
+    """The graph with a member's number as its first input, so that each draws apart in a model's random operators."""
+
+    def for_member(number: Tensor, *inputs: Tensor) -> list[Tensor]:
+        def step(node: Node, attrs: Attrs, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+            if node.op is not ENTROPY:
+                return ops.apply_all(node.op, operands, attrs)
+            # A random odd stride keeps the members of nested maps apart too.
+            return [ops.entropy() + number * (ops.entropy() | 1)]
+
+        return walk(graph, inputs, step, lambda x: x)
+
+    return record(for_member, [TensorType(dtypes.int64, ()), *graph.input_types])
 
 
 def _random_states(
