@@ -6,6 +6,7 @@ import typing as _typing
 
 from plait.errors import (
     ArgumentError,
+    CancelledError,
     DeviceError,
     DivergenceError,
     DTypeError,
@@ -55,13 +56,13 @@ if _typing.TYPE_CHECKING:
     bfloat16: _dtypes.DType
 
 __all__ = [
-    "ArgumentError", "DTypeError", "DeviceError", "DivergenceError", "Error", "FormatError", "MissingFileError",
-    "Model", "OutOfMemoryError", "OutOfRangeError", "Parameter", "ShapeError", "Stream", "Tensor", "TracingError",
-    "UnsupportedError", "Variable", "bfloat16", "callback", "checkpoint", "cond", "custom_jvp", "custom_vjp", "data",
-    "debug", "digamma", "elementwise", "export", "fft", "fit", "grad", "hessian", "hvp", "jacfwd", "jacrev", "jit",
-    "jvp", "lgamma", "linalg", "linearize", "load", "models", "nn", "optim", "quantize", "random", "register_operator",
-    "scan", "spec", "stop_gradient", "stream", "testing", "trace", "typed", "value_and_grad", "vjp", "vmap",
-    "while_loop",
+    "ArgumentError", "CancelledError", "DTypeError", "DeviceError", "DivergenceError", "Error", "FormatError",
+    "MissingFileError", "Model", "OutOfMemoryError", "OutOfRangeError", "Parameter", "ShapeError", "Stream", "Tensor",
+    "TracingError", "UnsupportedError", "Variable", "bfloat16", "callback", "checkpoint", "cond", "custom_jvp",
+    "custom_vjp", "data", "debug", "digamma", "elementwise", "export", "fft", "fit", "grad", "hessian", "hvp", "jacfwd",
+    "jacrev", "jit", "jvp", "lgamma", "linalg", "linearize", "load", "models", "nn", "optim", "quantize", "random",
+    "register_operator", "scan", "spec", "stop_gradient", "stream", "testing", "trace", "typed", "value_and_grad",
+    "vjp", "vmap", "while_loop",
 ]  # fmt: skip
 #: The array namespace, the submodules and these come on first use, so a process that only runs a model is spared them.
 _LATE = {

@@ -49,5 +49,12 @@ class OutOfMemoryError(Error, MemoryError):
     """A run needs more memory than the system gives."""
 
 
+class CancelledError(Error, RuntimeError):
+    """Another thread has stopped the run."""
+
+    def __init__(self, message: str = "the run was cancelled.") -> None:
+        super().__init__(message)
+
+
 class DeviceError(Error, RuntimeError):
     """A GPU or its driver is missing, or has failed."""

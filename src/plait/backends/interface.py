@@ -1,6 +1,7 @@
 """What the runtime asks of a back end: code for a graph, and a way for tensors to reach that code and come back."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -16,6 +17,8 @@ from plait.options import CompileOptions
 Buffer: TypeAlias = Any
 #: `Executable.run` for inputs of certain shapes. It takes `inputs`, and optionally `into`.
 Entry: TypeAlias = Callable[..., list[Buffer]]
+#: One byte, which ends a run as soon as it is not zero. See `runtime.cancellation`.
+cancel_flag: ContextVar[Array] = ContextVar("cancel flag", default=np.zeros(1, np.uint8))  # noqa: B039
 
 
 class Executable(Protocol):

@@ -84,7 +84,8 @@ def build(
         stage[0] = "writing kernels"
         module = Module(options.target)
         with timed_pass("writing kernels and making machine code"), jit.compiling(module, options.threads) as code:
-            driver = Driver(module, plan, options.threads, separate=checked, timed=timed, heeds_signals=True)
+            modes = {"separate": checked, "timed": timed, "updates_in_place": bool(options.updates)}
+            driver = Driver(module, plan, options.threads, heeds_signals=True, **modes)
             driver.write_run_arrays()
             stage[0] = f"making machine code for {driver.kernel_count} kernels"
     sizes.forget()

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from plait.backends.cpu import frame, pool, reentry, runtime
 from plait.backends.cpu.fusion.horizontal import sweeps
-from plait.backends.cpu.image import DO_STEP, PYTHON_RAISED, RUN, RUN_ARRAYS, RUN_HANDLERS, PythonStep
+from plait.backends.cpu.image import CANCELLED, DO_STEP, PYTHON_RAISED, RUN, RUN_ARRAYS, RUN_HANDLERS, PythonStep
 from plait.backends.cpu.launches import Kernels
 from plait.ir import sizes
 from plait.ir.graph import Node, Operator, bare_symbols, detached
@@ -84,6 +84,10 @@ class _Part:
         with function.when(function.call_external(entry, I32, address, self.frame).ne(0)):
             function.return_(function.constant(I32, PYTHON_RAISED))
 
+    def leave_if_cancelled(self) -> None:
+        with self.function.when(memory.atomic_load(U8, self.address(frame.CANCEL)).ne(0)):
+            self.function.return_(self.function.constant(I32, CANCELLED))
+
     def spend(self, cycles: Size) -> Value:
         """Returns how many have been spent since the last look at the clock."""
         spent = frame.read(I64, self.frame, frame.CYCLES) + self.exact.value(cycles)
@@ -98,7 +102,8 @@ class Driver:
     """Writes a plan into a module.
 
     With `separate`, each slot is a block of its own. With `timed`, each launch adds its time to a word.
-    With `heeds_signals`, a long loop lets Python's signal handlers run, and ends the run if one raises.
+    With `heeds_signals`, a long loop lets Python's signal handlers run, and ends the run if one raises;
+    and a run can be cancelled. With `updates_in_place` that is only in loops, which come before the updates.
     """
 
     def __init__(
@@ -110,9 +115,11 @@ class Driver:
         separate: bool = False,
         timed: bool = False,
         heeds_signals: bool = False,
+        updates_in_place: bool = False,
     ) -> None:
         self._module, self._plan, self._threads, self._separate = module, plan, threads, separate
         self._heeds_signals, self._loop_depth = heeds_signals, 0
+        self._cancellable = heeds_signals and not updates_in_place
         self._kernels = Kernels(module, plan, threads)
         # These become the fields of an `Image`.
         self.failures: list[Node | None] = [None]
@@ -248,6 +255,7 @@ class Driver:
             for old, new, _, _ in carried:
                 frame.write(part.address(new), part.frame, old)
             if self._heeds_signals:
+                part.leave_if_cancelled()
                 with part.function.when(part.spend(_CYCLES_PER_TURN) > reentry.CYCLES_BETWEEN_LOOKS):
                     part.call_python(reentry.HEED_SIGNALS, RUN_HANDLERS)
 
@@ -271,6 +279,8 @@ class Driver:
         for launch in self._kernels.launches(steps):
             arguments = (part.frame, function.address_of(self._module.table(I32, launch.words)))
             tasks, threads = part.exact.value(launch.tasks), launch.cycles // _CYCLES_PER_THREAD
+            if self._cancellable and not sizes.at_most(launch.cycles, reentry.CYCLES_BETWEEN_LOOKS):
+                part.leave_if_cancelled()
             if self._threads == 1 or sizes.at_most(threads, 1):
                 function.run(launch.kernel, *arguments, function.index(0), tasks, function.index(0))
             else:

@@ -11,11 +11,12 @@ import numpy as np
 
 from plait.backends.cpu import frame, guards, reentry, runtime
 from plait.backends.cpu.callbacks import array_at, do_step, run_handlers, shape_of
-from plait.backends.cpu.image import DO_STEP, PYTHON_RAISED, RUN_ARRAYS, RUN_HANDLERS, Image, Options
+from plait.backends.cpu.image import CANCELLED, DO_STEP, PYTHON_RAISED, RUN_ARRAYS, RUN_HANDLERS, Image, Options
+from plait.backends.interface import cancel_flag
 from plait.cache import store
 from plait.cache.keys import graph_digest, key_of
 from plait.diagnostics import is_watched
-from plait.errors import Error, OutOfMemoryError
+from plait.errors import CancelledError, Error, OutOfMemoryError
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Graph, calls_python, with_sizes
 from plait.ir.sizes import Symbol
@@ -43,6 +44,10 @@ class _Frame:
         self.words = np.zeros(size, np.int64)
         for word, array in constants.items():
             self.words[word] = array.ctypes.data
+        self.watch(cancel_flag.get())
+
+    def watch(self, flag: Array) -> None:
+        self.flag, self.words[frame.CANCEL] = flag, flag.ctypes.data
 
 
 def _free_blocks(words: Array, blocks: Sequence[int]) -> None:
@@ -117,6 +122,8 @@ class Executable:
             state = _Frame(self._image.words, self._constants)
             weakref.finalize(state, _free_blocks, state.words, self._image.blocks).atexit = False
         try:
+            if state.flag is not (flag := cancel_flag.get()):
+                state.watch(flag)
             status = self._run((state.words, prepared.symbols, *inputs, *outputs))
             return outputs if not status and self._all_provided else self._results(state, status, outputs)
         finally:
@@ -127,7 +134,7 @@ class Executable:
         if status == PYTHON_RAISED:
             reentry.raise_again(state.words)
         if status:
-            raise self._error(state, status)
+            raise CancelledError if status == CANCELLED else self._error(state, status)
         provided, values = dict(zip(self._image.provided, outputs, strict=True)), self._symbol_values(state)
         try:
             return [

@@ -9,8 +9,10 @@ FAILED, CULPRIT = 0, 1
 CYCLES, DUE = 2, 3
 #: The type, value and traceback of an exception that waits for native code to return.
 RAISED = 4, 5, 6
+#: The address of the byte by which another thread cancels the run.
+CANCEL = 7
 #: The words before those of the plan.
-RESERVED = 7
+RESERVED = 8
 
 
 def word(frame: Value, number: Value | int) -> Value:

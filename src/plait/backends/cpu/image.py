@@ -11,8 +11,8 @@ from plait.kernel.target import Target
 #: `run(frame)` returns 0, or the number of what failed. `run_arrays` first fills the frame, from a tuple of
 #: ndarrays: the frame itself, the values of the given symbols, the inputs, and the provided outputs.
 RUN, RUN_ARRAYS = "plait_run", "plait_run_arrays"
-#: The status of a run that Python code has ended with an exception.
-PYTHON_RAISED = -1
+#: The statuses of a run that Python code has ended with an exception, and of one that was cancelled.
+PYTHON_RAISED, CANCELLED = -1, -2
 #: Two Python callables, which take a frame. One does that of the `python_steps` whose number is the culprit.
 DO_STEP, RUN_HANDLERS = "plait_do_step", "plait_run_handlers"
 

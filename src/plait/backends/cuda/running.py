@@ -8,6 +8,8 @@ import numpy as np
 from plait.backends.cuda.building import Image, is_entropy
 from plait.backends.cuda.device import Device, DeviceArray, Launcher
 from plait.backends.cuda.kernels.kernel import ALL_WELL, STATUS, Argument
+from plait.backends.interface import cancel_flag
+from plait.errors import CancelledError
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Node, TensorType, bare_symbols, with_sizes
@@ -113,6 +115,8 @@ class Frame:
         for (old, *_), first in zip(carried, step.operands, strict=False):
             words[old] = words[first]
         for _ in self._scan_turns(step) if step.node.op is SCAN else self._while_turns(step):
+            if cancel_flag.get()[0]:
+                raise CancelledError
             for old, new, result, spare in carried:
                 words[new] = words[spare if words[old] == words[result] else result]
             self.run(body.stages)
