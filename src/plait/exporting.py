@@ -13,7 +13,7 @@ from plait.errors import ArgumentError
 from plait.formats.files import destination, flush, replacing
 from plait.kernel.target import STANDARD, Target, host, standard_on_host
 from plait.model.inputs import require_plain
-from plait.model.model import Model
+from plait.model.model import Model, definition_of
 from plait.model.variants import Variant
 from plait.options import CompileOptions
 from plait.streaming.explicit import steady_states
@@ -69,10 +69,10 @@ def exportable(model: Model) -> Variant:
         raise ArgumentError(
             f"only a Model or a Stream is exported, but got {model!r}. For a function, use plait.trace."
         )
-    if model._variants.general:
-        require_native(model._variants.general.graph)
+    if general := definition_of(model).variants.general:
+        require_native(general.graph)
     require_plain("a C library", model.inputs, model.outputs)
-    return model._variants.for_all_inputs()
+    return definition_of(model).general
 
 
 def _target(name: str | None, precision: str) -> Target:

@@ -9,10 +9,10 @@ from compiling import check, run_compiled, traced
 import plait
 from plait import ops
 from plait.backends.cpu.building import lower
+from plait.backends.cpu.fusion.packing import PACKING
 from plait.backends.cpu.tiles import choose_tile
 from plait.inspection.costs import _traffic
 from plait.kernel.target import host, runnable
-from plait.lowering.packing import PACKING
 
 RANDOM = np.random.default_rng(0)
 DEPTH, COLUMNS = 130, 333

@@ -9,10 +9,10 @@ from compiling import run_compiled, traced
 
 from plait import ops
 from plait.backends.cpu.building import lower
+from plait.backends.cpu.softmax_exp import SOFTMAX_EXP
 from plait.ir import dtypes
 from plait.kernel import maths
 from plait.kernel.target import runnable
-from plait.lowering.softmax_exp import SOFTMAX_EXP
 
 every_target = pytest.mark.parametrize("target", runnable().values(), ids=runnable())
 both_widths = pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -50,7 +50,7 @@ from plait.formats.onnx.reading import read
 from plait.formats.source.importer import every_graph
 from plait.ir.graph import calls_python, type_of
 from plait.model.inputs import is_plain
-from plait.model.variants import Variant, Variants
+from plait.model.variants import Definition, Variant, Variants
 from plait.ops.callbacks import Callback
 from plait.ops.origins import current_origin
 
@@ -78,7 +78,7 @@ def as_primitives(model: plait.Model, inputs: Sequence[np.ndarray]) -> plait.Mod
     if not has_only_tensors(model) or calls_python((variant := variant_for(model, inputs)).graph):
         return None
     ports = dict(zip(model.inputs, variant.graph.input_types, strict=False))
-    return plait.Model(ports, model.outputs, model.variables(), Variants(ports, variant, None))
+    return plait.Model(Definition(ports, model.outputs, model.variables(), Variants(ports, variant, None)))
 
 
 def runner(proto: onnx.ModelProto, path: str, example: list[Any]) -> Callable[[list[Any]], Sequence[Any]] | None:

@@ -8,8 +8,6 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from plait.api.annotations import checked
 from plait.api.calls import Call
 from plait.api.capture.environment import Environments
@@ -17,12 +15,11 @@ from plait.api.capture.snapshots import Snapshot
 from plait.api.specialization import Specialization, specialize
 from plait.api.trees import with_tensors
 from plait.backends.interface import Entry
-from plait.errors import ShapeError
-from plait.ir import dtypes
-from plait.ops import Tensor
+from plait.ir.dtypes import Array
 from plait.ops.tracing import current_trace
 from plait.options import CompileOptions
 from plait.runtime.bounded import BoundedCache
+from plait.runtime.dispatch import FastPath, run_or_specialize
 from plait.runtime.program import backend_for
 from plait.settings import require_functions
 from plait.state.variable import epoch
@@ -32,8 +29,6 @@ MOST_SPECIALIZATIONS = 32
 _MANY_TRACES = 16
 # Comparing this many bytes takes about a tenth of a millisecond.
 _LARGE_ARRAY = 4 << 20
-# NumPy's flags for "contiguous" and "aligned".
-_READY = 0x101
 _log = logging.getLogger("plait.jit")
 #: Code, its entry for some shapes, and the Python state in which it last served them.
 _Found: TypeAlias = tuple[Specialization, Entry, Snapshot]
@@ -60,36 +55,17 @@ def jit(
     require_functions("jit", function)
     options = CompileOptions(threads, precision, winograd, device, repack=repack)
     place, cache = backend_for(device), _Cache(function, options, dynamic)
-    remembered, environments = cache.remembered, Environments(function)
+    find, environments = cache.fast_path.find, Environments(function)
 
     @functools.wraps(function, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if current_trace() is not None:
             return checked(function)(*with_tensors(args), **with_tensors(kwargs))
         # The common call, with arrays alone by position, is recognised without looking into containers.
-        key: list[Any] = []
-        arrays = []
-        for x in args:
-            array = x._array if type(x) is Tensor else x
-            if type(array) is not np.ndarray or array.flags.num & _READY != _READY:
-                break
-            key += array.shape, array.dtype
-            arrays.append(array)
-        else:
-            if not kwargs:
-                # Comparing with the last call is quicker still than hashing.
-                last_key, found = cache.last
-                if last_key != key:
-                    cache.last = _, found = key, remembered.get(tuple(key))
-                if found and found[0].epoch == epoch.now and (found[2].is_constant or found[2].is_current()):
-                    try:
-                        return found[0].run(found[1], arrays, found[2])
-                    except ShapeError:
-                        pass
-                # Arrays that have to be converted must not come this way again.
-                is_native = all(array.dtype in dtypes.NATIVE for array in arrays)
-                return cache.call(Call(args, kwargs, place, environments), tuple(key) if is_native else None)
-        return cache.call(Call(args, kwargs, place, environments), None)
+        found, arrays = (None, None) if kwargs else find(args)
+        if found and found[0].epoch == epoch.now and (found[2].is_constant or found[2].is_current()):
+            return found[0].run(found[1], arrays, found[2])  # type: ignore[arg-type]
+        return cache.call(Call(args, kwargs, place, environments), arrays)
 
     return wrapper
 
@@ -99,16 +75,14 @@ class _Cache:
         self._function, self._options, self._dynamic = function, options, dynamic
         self._name = getattr(function, "__qualname__", type(function).__name__)
         self._specializations: deque[Specialization] = deque(maxlen=MOST_SPECIALIZATIONS)
-        self.remembered: BoundedCache[Hashable, _Found] = BoundedCache()
-        self.last: tuple[object, _Found | None] = (None, None)
+        self.fast_path: FastPath[_Found] = FastPath()
+        self._calls: BoundedCache[Hashable, _Found] = BoundedCache()
         self._traces_in_a_row = 0
 
-    def call(self, call: Call, short_key: Hashable | None) -> Any:
-        self.last = (None, None)
-        key = short_key
-        if key is None or call.snapshot.lifted:
-            key = (call.family, *(array.shape for array in call.arrays))
-        found = self.remembered.get(key)
+    def call(self, call: Call, arrays: list[Array] | None) -> Any:
+        """`arrays` are the arguments, if the fast path can recognise them."""
+        key = (call.family, *(array.shape for array in call.arrays))
+        found = self._calls.get(key)
         if found and found[0].serves(call, same_sizes=True):
             special, entry, self._traces_in_a_row = found[0], found[1], 0
         else:
@@ -117,26 +91,31 @@ class _Cache:
             candidates = sorted(oldest_first, key=lambda special: special.is_symbolic)
             special = next((s for s in candidates if s.serves(call)), None) or self._specialize(call)
             entry = special.entry(call)
-        try:
-            result = special.run(entry, special.inputs(call), call.snapshot)
-        except ShapeError:
-            if not special.is_symbolic or special.reports:
-                raise
-            # A check inside a branch or loop has failed. With sizes as numbers, Python's rules decide.
-            special = self._specialize(call, exact=True)
-            entry = special.entry(call)
-            result = special.run(entry, special.inputs(call), call.snapshot)
-        is_remembered = found is not None and found[1] is entry and found[2] is call.snapshot
-        if not (special.provisional or is_remembered):
-            self.remembered[key] = special, entry, call.snapshot
-        return result
+
+        def run(code: _Found) -> Any:
+            result = code[0].run(code[1], code[0].inputs(call), call.snapshot)
+            if not code[0].provisional:
+                if found is None or found[1] is not code[1]:
+                    self._calls[key] = code
+                if arrays is not None and not call.snapshot.lifted and not code[0].may_need_exact:
+                    self.fast_path.remember(arrays, code)
+            return result
+
+        def exact() -> _Found | None:
+            if not special.may_need_exact:
+                return None
+            fixed = self._specialize(call, exact=True)
+            return fixed, fixed.entry(call), call.snapshot
+
+        return run_or_specialize(run, (special, entry, call.snapshot), exact)
 
     def _specialize(self, call: Call, *, exact: bool = False) -> Specialization:
         earlier = self._specializations.copy()
         self._explain(call, earlier)
         special = specialize(checked(self._function), call, earlier, self._options, exact=exact, dynamic=self._dynamic)
         if len(earlier) == MOST_SPECIALIZATIONS:
-            self.remembered.clear()
+            self._calls.clear()
+            self.fast_path.clear()
         self._specializations.appendleft(special)
         return special
 

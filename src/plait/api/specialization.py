@@ -244,7 +244,8 @@ class Specialization:
         self._rebuild = traced.results.without_tensors()
         self.is_symbolic = any(type.static_shape is None for type in self._signature.types)
         self.draws = traced.effects.drawn is not None
-        self.reports = calls_python(traced.graph)
+        #: Whether a check may fail that code for exact sizes would pass. What calls Python must not run twice.
+        self.may_need_exact = self.is_symbolic and self._signature.is_partial and not calls_python(traced.graph)
 
     def changing(self) -> list[Variable]:
         return [*self._live, *(variable for variable, value in self._frozen.items() if variable._tensor is not value)]

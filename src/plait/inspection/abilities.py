@@ -7,7 +7,7 @@ from plait import ops
 from plait.errors import DTypeError, Error
 from plait.exporting import exportable
 from plait.ir import dtypes
-from plait.model.model import Model
+from plait.model.model import Model, definition_of
 from plait.ops.tracing import Trace
 from plait.streaming.plan import Plan
 from plait.transforms import TRANSFORMS
@@ -35,7 +35,7 @@ def _obstacle(attempt: Callable[[], object]) -> str | None:
 
 def _differentiate(model: Model) -> None:
     """Builds the reverse derivative of all float outputs by all float inputs and weights."""
-    graph = model._variants.for_all_inputs().graph
+    graph = definition_of(model).general.graph
     varied = [dtypes.is_float(type.dtype) for type in graph.input_types]
     floats = [dtypes.is_float(type.dtype) for type in graph.output_types]
     if not any(varied) or not any(floats):
@@ -52,4 +52,4 @@ def _differentiate(model: Model) -> None:
 def _export(model: Model) -> None:
     from plait.model.saving import message_of  # Importing onnx is slow, so only this pays for it.
 
-    message_of(model._variants, list(model.outputs), model.variables(), model._metadata)
+    message_of(definition_of(model).variants, list(model.outputs), model.variables(), definition_of(model).metadata)

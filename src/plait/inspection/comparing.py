@@ -16,7 +16,7 @@ from plait.inspection.text import counted, shortened
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted
 from plait.model.inputs import Unranked, as_input
-from plait.model.model import Model
+from plait.model.model import Model, definition_of
 from plait.ops.primitive import Accuracy
 from plait.options import CompileOptions
 from plait.text import printable, table
@@ -102,7 +102,7 @@ def compare(
     tolerance = None if tolerance is None else settings.amount("tolerance", tolerance)
     if not isinstance(against, str | Mapping):
         against = as_model(against)
-    if against == ONNXRUNTIME and not ((file := model._variants.file) and file.graph.is_onnx):
+    if against == ONNXRUNTIME and not ((file := definition_of(model).file) and file.graph.is_onnx):
         with tempfile.TemporaryDirectory() as folder:
             model.save(path := Path(folder, "model.onnx"))
             return compare(path, inputs, against, tolerance=tolerance, threads=threads)
@@ -161,7 +161,7 @@ def _from_onnxruntime(model: Model, probe: Probe) -> dict[str, Array]:
         raise UnsupportedError("comparing with onnxruntime needs that package: pip install onnxruntime.") from None
     from plait.formats.onnx.export import restating, saving  # Importing onnx is slow, so only this pays for it.
 
-    file = model._variants.file
+    file = definition_of(model).file
     assert file is not None
     exposed = replace(probe.source, outputs=tuple(Declaration(name, None, None) for name in probe.makers))
     options = onnxruntime.SessionOptions()
@@ -171,7 +171,9 @@ def _from_onnxruntime(model: Model, probe: Probe) -> dict[str, Array]:
     # Otherwise its products of bytes saturate on some processors.
     options.add_session_config_entry("session.x64quantprecision", "1")
     with tempfile.TemporaryDirectory() as folder:
-        saving.save(restating.restate(exposed, file.arrays(), model._metadata), path := Path(folder, "model.onnx"))
+        saving.save(
+            restating.restate(exposed, file.arrays(), definition_of(model).metadata), path := Path(folder, "model.onnx")
+        )
         try:
             session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
             return dict(zip(probe.makers, session.run(list(probe.makers), probe.inputs), strict=True))

@@ -15,7 +15,7 @@ from plait.inspection.subjects import operators_of
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Node, Value, map_attr, quoted
-from plait.model.model import Model
+from plait.model.model import Model, definition_of, with_graphs
 from plait.model.variants import Variant
 from plait.ops import Tensor
 from plait.ops.callbacks import REPORT_COTANGENT
@@ -24,7 +24,6 @@ from plait.ops.primitive import Primitive
 from plait.ops.tracing import apply_all, record
 from plait.ops.walking import inline
 from plait.settings import require_functions
-from plait.state.module import frozen_like
 
 
 def check_finite(function: Callable[..., Any], *, allow_inf: bool = False) -> Any:
@@ -57,11 +56,8 @@ def _checked_model(model: Model, allow_inf: bool) -> Model:
     def convert(variant: Variant) -> Variant:
         return replace(variant, graph=guard.checked(variant.graph, list(model.inputs)))
 
-    variants = model._variants.converted(model._variants.declared, convert)
-    copy = Model(model.inputs, model.outputs, model._weights, variants, model._metadata, model._users)
-    if mode := model._train_mode:
-        copy._train_mode, copy.training = mode.converted({}, convert, {}), model.training
-    return frozen_like(model, copy)
+    own = definition_of(model)
+    return with_graphs(model, convert, own, own.variants.declared, {})
 
 
 @dataclass(frozen=True)

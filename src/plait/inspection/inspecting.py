@@ -24,7 +24,7 @@ from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType, quoted
 from plait.ir.sizes import Size, Symbol, in_order, symbols_in
-from plait.model.model import Model
+from plait.model.model import Model, definition_of
 from plait.model.variants import Variant
 from plait.text import table
 
@@ -101,9 +101,10 @@ class Inspection:
 
     def _variant(self, model: Model) -> Variant:
         types = list(self.inputs.values())
-        if model._variants.general is None and all(isinstance(type, TensorType) for type in types):
-            return model._variants.find(types, [lambda: None] * len(types))
-        return model._variants.for_all_inputs()
+        variants = definition_of(model).variants
+        if variants.general is None and all(isinstance(type, TensorType) for type in types):
+            return variants.find(types, [lambda: None] * len(types))
+        return variants.for_all_inputs()
 
     @cached_property
     def parameters(self) -> dict[str, TensorType]:

@@ -18,7 +18,7 @@ from plait.inspection.surveying import Survey
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Node, TensorType, Value, live_nodes, type_of
 from plait.model.inputs import as_inputs, describe, is_plain
-from plait.model.model import Model
+from plait.model.model import Model, definition_of
 from plait.ops import Tensor
 from plait.ops.interpreter import interpret
 from plait.ops.origins import originating
@@ -39,16 +39,16 @@ class Probe:
     """The tensors of a model, outside its loops, for one set of inputs, in the order in which they are made."""
 
     def __init__(self, model: Model, inputs: Mapping[str, object]) -> None:
-        declared = model._variants.declared
+        declared = definition_of(model).variants.declared
         if not all(map(is_plain, declared.values())):
             raise UnsupportedError(
                 f"comparing needs inputs that are numbers, but the model takes {describe(declared)}."
             )
         self.inputs = dict(zip(declared, as_inputs(declared, inputs), strict=True))
         arrays = list(self.inputs.values())
-        variant = model._variants.find([type_of(x) for x in arrays], [x.view for x in arrays])
+        variant = definition_of(model).variants.for_arrays(arrays)
         self.makers: dict[str, Maker]
-        if file := model._variants.file:
+        if file := definition_of(model).file:
             pinned = {name: self.inputs[name] for i, name in enumerate(declared) if i in variant.pinned}
             types = dict(zip(declared, variant.graph.input_types, strict=False))
             stored = file.arrays()

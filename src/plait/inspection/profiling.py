@@ -18,7 +18,7 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Node
 from plait.ir.sizes import Size, Symbol
 from plait.model.boundary import enter
-from plait.model.model import Model
+from plait.model.model import Model, definition_of
 from plait.model.variants import Variant, Variants
 from plait.options import CompileOptions
 from plait.text import printable, table
@@ -186,7 +186,7 @@ def _timings(model: Model, inputs: Mapping[str, Any], options: Options, runs: in
 
         return variants.run(arrays, attempt)
 
-    model._variants.serve(inputs, execute)
+    definition_of(model).variants.serve(inputs, execute)
     return found[-1]
 
 

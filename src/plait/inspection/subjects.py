@@ -14,7 +14,7 @@ from plait.ir.sizes import Symbol
 from plait.model.assembling import declared_port
 from plait.model.inputs import Port
 from plait.model.loading import load
-from plait.model.model import Model
+from plait.model.model import Model, definition_of
 from plait.model.tracing import trace
 from plait.ops import Tensor
 from plait.ops.origins import originating
@@ -49,7 +49,7 @@ def subject_of(given: Any, examples: Sequence[Any]) -> Subject:
         raise
     except Error as error:
         return _unloadable(given, error)
-    file = model._variants.file
+    file = definition_of(model).file
     return Subject(model.inputs, model.outputs, model, file.graph if file else None, {})
 
 
@@ -59,7 +59,7 @@ def as_model(given: Any) -> Model:
 
 def operators_of(model: Model) -> dict[str, str]:
     """The operator of each node of the model's file, by name."""
-    file = model._variants.file
+    file = definition_of(model).file
     return {node.name: node.op_type for graph in every_graph(file.graph) for node in graph.nodes} if file else {}
 
 

@@ -27,6 +27,8 @@ from plait.ir.locks import fork_safe_lock
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
+# What a free size is taken to be when costs are weighed. Sentences, feature maps and training batches lie within a
+# few times of it, and every register tile's height and vector's width divides it, so it favours none of them.
 _TYPICAL_SIZE = 96
 # A few dozen nodes can double a formula with each step. Arithmetic takes time in proportion to a formula's length
 # when written out, and recurses as deep as it nests.

@@ -180,7 +180,7 @@ def _sine(x: Value, quarters_ahead: int, name: str) -> Value:
     for part in _QUARTER_TURN:
         r = multiply_add(n, -part, r)
     huge = abs(wide) > _GREATEST_REDUCED_ANGLE
-    if not x.function.target.has_libm:
+    if not x.function.target.platform.has_libm:
         reduced, count = Variable(r), Variable(quarters)
         with x.function.when(huge & (abs(wide) < math.inf)):
             for variable, value in zip((reduced, count), angles.reduced(wide), strict=True):
@@ -217,7 +217,7 @@ def atan2(y: Value, x: Value) -> Value:
 def pow(base: Value, exponent: Value) -> Value:
     """1 ulp. In float64 it calls the C library, one element at a time, or without one is good to 3e-13."""
     base, exponent = unify(base, exponent)
-    if base.type.bits == 64 and base.function.target.has_libm:
+    if base.type.bits == 64 and base.function.target.platform.has_libm:
         return intrinsic("pow", base, exponent)
     size = select(abs(base).eq(1), 1, exp(exponent.to(F64) * log(abs(base).to(F64))).to(base.type))
     whole = intrinsic("trunc", exponent).eq(exponent)
@@ -232,7 +232,7 @@ def pow(base: Value, exponent: Value) -> Value:
 
 def fmod(a: Value, b: Value) -> Value:
     """Exact. Without the C library it is long division, in which no subtraction rounds."""
-    if a.function.target.has_libm:
+    if a.function.target.platform.has_libm:
         return a.rest(b)
     size, least = abs(a), abs(b)
     is_defined = (size < math.inf) & (least > 0)

@@ -1,4 +1,4 @@
-"""What code generation needs to know about a processor."""
+"""What code is generated for: an instruction set, on a platform."""
 
 import ctypes
 from contextlib import suppress
@@ -7,17 +7,22 @@ from functools import cache
 from pathlib import Path
 
 from plait.errors import UnsupportedError
+from plait.kernel.platform import CUDA, LINUX, MACOS, Platform
 
 
 @dataclass(frozen=True)
 class Target:
-    triple: str
+    #: As an LLVM triple starts, then LLVM's names for the processor and its extensions.
+    architecture: str
     cpu: str
     features: frozenset[str]
+    platform: Platform = LINUX
     #: The bytes of one core's second-level cache. The default suits most processors of the last decade.
     level2: int = 512 << 10
-    #: Whether code may call the C library's maths, as that for a GPU, real or simulated, may not.
-    has_libm: bool = True
+
+    @property
+    def triple(self) -> str:
+        return f"{self.architecture}-{self.platform.system}"
 
     @property
     def description(self) -> str:
@@ -26,15 +31,15 @@ class Target:
 
     @property
     def is_x86(self) -> bool:
-        return self.triple.startswith("x86_64")
+        return self.architecture == _X86
 
     @property
     def is_gpu(self) -> bool:
-        return self.triple.startswith("nvptx")
+        return self.architecture == "nvptx64"
 
     @property
     def is_linux(self) -> bool:
-        return "linux" in self.triple
+        return self.platform == LINUX
 
     @property
     def vector_bytes(self) -> int:
@@ -73,7 +78,7 @@ _SSE2 = frozenset({"sse", "sse2", "cmov", "64bit"})
 _SSE4 = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16"}
 _AVX2 = _SSE4 | {"avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
 _AVX512 = _AVX2 | {"avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512cd"}
-_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+_X86, _ARM = "x86_64", "aarch64"
 #: The instruction sets that have names. Within each family, later ones are better.
 STANDARD = {
     "x86-64": Target(_X86, "x86-64", _SSE2),
@@ -91,7 +96,7 @@ STANDARD = {
 
 def gpu(name: str) -> Target:
     """An NVIDIA architecture, such as "sm_80". Later ones run its PTX too."""
-    return Target("nvptx64-nvidia-cuda", name, frozenset({"ptx78"}), has_libm=False)
+    return Target("nvptx64", name, frozenset({"ptx78"}), CUDA)
 
 
 @cache
@@ -100,13 +105,15 @@ def host() -> Target:
     import llvmlite.binding as llvm
 
     triple = llvm.get_process_triple()
-    if not triple.startswith(("x86_64", "aarch64", "arm64")) or "windows" in triple:
+    architecture = triple.partition("-")[0].replace("arm64", _ARM)
+    platform = LINUX if "linux" in triple else MACOS if "apple" in triple else None
+    if architecture not in (_X86, _ARM) or platform is None:
         raise UnsupportedError(f"plait makes code for x86-64 and AArch64 on Linux and macOS, not for {triple}.")
     features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     if "sse4a" not in features:
         # Only AMD's cores issue as many dot products of bfloat16 as multiply-adds. On Intel's they gain nothing.
         features -= {"avx512bf16"}
-    target = Target(triple, llvm.get_host_cpu_name(), features)
+    target = Target(architecture, llvm.get_host_cpu_name(), features, platform)
     if target.has_amx and not (target.is_linux and _system_has_matrices()):
         target = target.without_amx()
     return replace(target, level2=_cache_size(2) or target.level2)

@@ -35,6 +35,9 @@ from plait.ops.windows import UNFOLD
 class Fused(Primitive):
     """A kernel: a graph whose inner values are never stored."""
 
+    #: Whether the body is a kernel that prepares an operand, and then the kernel that takes it.
+    prepares_operand = False
+
     def infer(self, *operands: TensorType, body: Graph) -> tuple[TensorType, ...]:
         assert operands == body.input_types
         return body.output_types

@@ -1,9 +1,8 @@
 """Which operands a kernel may write its result over."""
 
 from plait.ir.graph import INPUT, Node, Value
-from plait.lowering.fusion import FUSED, owner
+from plait.lowering.fusion import FUSED, Fused, owner
 from plait.lowering.indexing import VIEWS, any_index
-from plait.lowering.packing import PACKING
 from plait.lowering.scalars import Load, Program
 from plait.lowering.winograd_transform import MIX
 from plait.ops.elementwise import Elementwise
@@ -13,7 +12,7 @@ from plait.ops.reductions import Reduce
 
 def overwritable(node: Node) -> list[Value]:
     """The operands of which each element is read only by the point that writes to the same place."""
-    if node.op is PACKING:
+    if isinstance(node.op, Fused) and node.op.prepares_operand:
         (packer, *_, product), body = node.attrs["body"].nodes, node.attrs["body"]
         outer = dict(zip(body.inputs, map(owner, node.operands), strict=True))
         usable = set(overwritable(product)) - set(packer.operands)

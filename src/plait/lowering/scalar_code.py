@@ -12,7 +12,6 @@ from plait.kernel import conversion, dots, maths, values
 from plait.kernel.function import Variable
 from plait.kernel.values import BOOL, U8, U16, Type, Value, intrinsic, select, unify
 from plait.lowering.contraction import BFLOAT16_BITS
-from plait.lowering.softmax_exp import SOFTMAX_EXP
 from plait.ops.elementwise import WHERE, Elementwise
 from plait.ops.primitive import FLOAT, REGISTRY
 
@@ -94,7 +93,6 @@ CODE: dict[Operator, Callable[..., Value]] = {
     ops.trunc: _rounding("trunc"),
     ops.round: _rounding("rint"),
     ops.sqrt: partial(intrinsic, "sqrt"),
-    SOFTMAX_EXP: maths.softmax_exp,
     ops.add: operator.add,
     ops.subtract: operator.sub,
     ops.multiply: operator.mul,

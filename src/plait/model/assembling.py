@@ -28,9 +28,8 @@ from plait.ir.sizes import Size, Symbol
 from plait.model.boundary import Boundary, usual_forms
 from plait.model.containers import port_of
 from plait.model.inputs import Container, Port, Unranked, is_plain
-from plait.model.model import Model
 from plait.model.train_mode import TrainMode
-from plait.model.variants import File, Variant, Variants
+from plait.model.variants import Definition, File, Variant, Variants
 from plait.state.variable import Parameter, Variable
 
 
@@ -71,7 +70,7 @@ def _general_graph(source: SourceGraph, inputs: Mapping[str, Port]) -> Imported 
     return None
 
 
-def assembled(loaded: Loaded, variables: Mapping[Initializer, Variable] = MappingProxyType({})) -> Model:
+def assembled(loaded: Loaded, variables: Mapping[Initializer, Variable] = MappingProxyType({})) -> Definition:
     """The model. It takes on `variables` for the weights that have one."""
     source, inputs, outputs, general = loaded.source, loaded.inputs, loaded.outputs, None
     stored = [item for graph in every_graph(source) for item in graph.initializers.values() if is_weight(item)]
@@ -96,7 +95,7 @@ def assembled(loaded: Loaded, variables: Mapping[Initializer, Variable] = Mappin
         variants = Variants(loaded.inputs, general, partial(_build_plain, file, list(inputs)), file)
     else:
         variants = Boundary(loaded.inputs, general, partial(_build, file), file)
-    return Model(
+    return Definition(
         inputs, outputs, weights, variants, loaded.metadata, {parameters[x]: names for x, names in users.items()}
     )
 
@@ -105,7 +104,9 @@ def _variable(is_learnt: bool, array: Array) -> Variable:
     return (Parameter if is_learnt else Variable)(ops.constant(array))
 
 
-def in_both_modes(file: File, metadata: Metadata, *, dropout: bool, batch_norm: bool) -> tuple[Model, TrainMode | None]:
+def in_both_modes(
+    file: File, metadata: Metadata, *, dropout: bool, batch_norm: bool
+) -> tuple[Definition, TrainMode | None]:
     """The file in eval mode, and what it computes in train mode. They share its variables."""
     from plait.formats.onnx import modes  # It imports all the converters.
 
@@ -124,10 +125,10 @@ def in_both_modes(file: File, metadata: Metadata, *, dropout: bool, batch_norm: 
     model = assembled(loaded, {**file.weights, **{item: _variable(True, arrays[item]) for item in promoted}})
     if not kinds:
         return model, None
-    own = model._variants.file
+    own = model.file
     assert own is not None
     form = modes.training_form(own.graph, kinds)
-    variants = assembled(with_general_graph(form.graph, metadata), own.weights)._variants
+    variants = assembled(with_general_graph(form.graph, metadata), own.weights).variants
     variants.file = None  # It is not for saving.
     return model, TrainMode(variants, tuple(own.weights[item] for item in form.statistics), form.draws, variants)
 

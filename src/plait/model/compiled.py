@@ -1,18 +1,18 @@
 """A model as native code, with its weights frozen."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 from plait.backends.interface import Entry
-from plait.errors import ShapeError, UnsupportedError
+from plait.errors import UnsupportedError
 from plait.ir.dtypes import Array
 from plait.model.boundary import enter
 from plait.model.inputs import Port
 from plait.model.variants import Variant, Variants
 from plait.ops import Tensor
 from plait.options import CompileOptions
-from plait.runtime.bounded import BoundedCache
+from plait.runtime.dispatch import FastPath
 from plait.runtime.program import Dispatcher, compiling
 from plait.state.variable import Variable
 
@@ -34,7 +34,7 @@ class CompiledModel:
         self.inputs, self.outputs = dict(inputs), dict(outputs)
         self._variants, self._weights, self._options = variants, weights, options
         self._dispatchers: WeakKeyDictionary[Variant, Dispatcher] = WeakKeyDictionary()
-        self._calls: BoundedCache[Hashable, tuple[Variant, Entry]] = BoundedCache()
+        self._fast_path: FastPath[tuple[Variant, Entry]] = FastPath()
         if variants.general:
             self._dispatcher(variants.general)
 
@@ -43,24 +43,22 @@ class CompiledModel:
         return dict(zip(self.outputs, self._variants.serve(inputs, self._execute), strict=True))
 
     def _execute(self, variants: Variants, arrays: Sequence[Array]) -> tuple[Variant, Sequence[Array]]:
-        key = (variants, *[(array.shape, array.dtype) for array in arrays])
-        if remembered := self._calls.get(key):
-            variant, entry = remembered
-            try:
-                enter(variant)
-                return variant, entry(arrays)
-            except ShapeError:
-                pass  # A check inside a branch has failed. The slow way finds a remedy or a better message.
-        return variants.run(arrays, lambda variant: (variant, self._run_variant(variant, arrays, key)))
+        known, _ = self._fast_path.find(arrays, variants)
 
-    def _run_variant(self, variant: Variant, arrays: Sequence[Array], key: Hashable) -> list[Array]:
-        dispatcher = self._dispatcher(variant)
-        entry = dispatcher.backend.to_host(dispatcher.entry([array.shape for array in arrays]))
-        enter(variant)
-        results = entry(arrays)
-        if not variant.pinned:
-            self._calls[key] = variant, entry
-        return results
+        def attempt(variant: Variant) -> tuple[Variant, Sequence[Array]]:
+            enter(variant)
+            if known and known[0] is variant:
+                return variant, known[1](arrays)
+            dispatcher = self._dispatcher(variant)
+            entry = dispatcher.backend.to_host(dispatcher.entry([array.shape for array in arrays]))
+            results = entry(arrays)
+            if not variant.pinned:
+                self._fast_path.remember(list(arrays), (variant, entry), variants)
+            return variant, results
+
+        if known and not known[0].signature.is_partial:
+            return attempt(known[0])
+        return variants.run(arrays, attempt, known and known[0])
 
     def _dispatcher(self, variant: Variant) -> Dispatcher:
         if variant not in self._dispatchers:

@@ -67,7 +67,7 @@ def load(
 
     stamp = file_stamp(source.path) if isinstance(source, Place) and store.folder() else None
     if not stamp or not (digest := _digest(source.path, stamp)):
-        return assembled(imported())
+        return Model(assembled(imported()))
     key = key_of("model", digest, starts, ends, list(pins.items()), list(overrides.values()), registrations())
 
     def is_whole(loaded: Loaded) -> bool:
@@ -80,7 +80,7 @@ def load(
         # A write in the same tick of the clock as the one before leaves the stamp as it was.
         return file_stamp(source.path) == stamp and _digest(source.path, stamp) == digest
 
-    return assembled(store.remembered(key, imported, is_whole, mapped=True))
+    return Model(assembled(store.remembered(key, imported, is_whole, mapped=True)))
 
 
 def _digest(path: Path, stamp: Stamp) -> str | None:
@@ -163,7 +163,7 @@ def _inferred(whole: SourceGraph, wanted: Sequence[Declaration]) -> dict[str, De
             with suppress(Error):
                 require_supported(part := cut(whole, (), outputs))
                 model = assembled(with_general_graph(part, Metadata()))
-                model._variants.for_all_inputs()
+                model.variants.for_all_inputs()
                 for item in outputs:
                     if item.name in missing and isinstance(type := model.outputs[item.name], TensorType):
                         found[item.name] = Declaration(item.name, type.dtype, tuple(map(label, type.shape)))

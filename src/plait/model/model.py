@@ -1,7 +1,7 @@
 """A model: named inputs and outputs, weights, and the graphs that join them."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -11,11 +11,11 @@ import numpy as np
 from plait import ops
 from plait.cache.entries import atoms_in
 from plait.errors import ArgumentError, DTypeError, UnsupportedError
-from plait.formats.source.graph import Metadata
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import quoted
 from plait.model.adapters import Adapter, multiplied
+from plait.model.assembling import in_both_modes
 from plait.model.boundary import enter
 from plait.model.compiled import CompiledModel
 from plait.model.containers import port_of
@@ -32,7 +32,7 @@ from plait.model.inputs import (
 )
 from plait.model.outlines import Outlining
 from plait.model.train_mode import TrainMode
-from plait.model.variants import Variant, Variants
+from plait.model.variants import Definition, Variant, Variants
 from plait.ops import Tensor
 from plait.ops.interpreter import interpret, noting_slowness
 from plait.ops.tracing import current_trace, instantiate
@@ -57,22 +57,12 @@ class Model(Module):
     _train_mode: TrainMode | None = None
     _is_opaque = True
 
-    def __init__(
-        self,
-        inputs: Mapping[str, Port],
-        outputs: Mapping[str, Port],
-        weights: Mapping[str, Variable],
-        variants: Variants,
-        metadata: Metadata | None = None,
-        users: Mapping[Variable, Sequence[str]] | None = None,
-    ) -> None:
-        self.inputs, self.outputs = dict(inputs), dict(outputs)
-        self._weights, self._variants = weights, variants
-        self._metadata = metadata or Metadata()
-        #: The names of the nodes that use each parameter.
-        self._users = users or {}
+    def __init__(self, definition: Definition) -> None:
+        self.inputs, self.outputs = dict(definition.inputs), dict(definition.outputs)
+        self._weights, self._variants, self._metadata = definition.weights, definition.variants, definition.metadata
+        self._users = dict(definition.users)
         self._adapters: Mapping[Variable, Adapter] = {}
-        self._unadapted = weights, variants, self._users
+        self._unadapted = self._weights, self._variants, self._users
         self._compiled: tuple[int, CompiledModel] | None = None
 
     def __repr__(self) -> str:
@@ -111,8 +101,6 @@ class Model(Module):
 
         All else, such as `run` and `save`, has them in eval mode from now on, whichever mode the file was exported in.
         """
-        from plait.model.assembling import in_both_modes  # It imports this module.
-
         weights, variants, _ = self._unadapted
         if variants.file is None:
             raise UnsupportedError(
@@ -120,7 +108,8 @@ class Model(Module):
                 "  Call it on what plait.load returns, before astype."
             )
         was_frozen = all(x in self._frozen for x in weights.values() if isinstance(x, Parameter))
-        model, self._train_mode = in_both_modes(variants.file, self._metadata, dropout=dropout, batch_norm=batch_norm)
+        form, self._train_mode = in_both_modes(variants.file, self._metadata, dropout=dropout, batch_norm=batch_norm)
+        model = Model(form)
         self.inputs, self.outputs, self._unadapted = model.inputs, model.outputs, model._unadapted
         self._adapt(self._adapters)
         if was_frozen and self._frozen:
@@ -183,12 +172,11 @@ class Model(Module):
 
         weights = {name: copies[weight] for name, weight in self._weights.items()}
         users = {copies[weight]: names for weight, names in self._users.items() if weight in copies}
-        ports, convert = converted(self._variants.declared), partial(_converted, dtype, copies)
-        variants = self._variants.converted(ports, convert)
-        copy = Model(converted(self.inputs), converted(self.outputs), weights, variants, self._metadata, users)
-        if mode:
-            copy._train_mode, copy.training = mode.converted(ports, convert, copies), self.training
-        return frozen_like(self, copy)
+        own = definition_of(self)
+        changed = own._replace(
+            inputs=converted(own.inputs), outputs=converted(own.outputs), weights=weights, users=users
+        )
+        return with_graphs(self, partial(_converted, dtype, copies), changed, converted(own.variants.declared), copies)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
         """The model as a function of Tensors, given by position or by name."""
@@ -226,6 +214,24 @@ class Model(Module):
         if isinstance(trace := current_trace(), Outlining) and variants.file and variants.file.graph.is_onnx:
             trace.note(variants.file, inputs, results)
         return variant, results
+
+
+def definition_of(model: Model) -> Definition:
+    return Definition(model.inputs, model.outputs, model._weights, model._variants, model._metadata, model._users)
+
+
+def with_graphs(
+    model: Model,
+    convert: Callable[[Variant], Variant],
+    definition: Definition,
+    ports: Mapping[str, Port],
+    copies: Mapping[Variable, Variable],
+) -> Model:
+    """A model of `definition` whose graphs, of both modes, are `model`'s converted. They take `ports` and `copies`."""
+    copy = Model(definition._replace(variants=model._variants.converted(ports, convert)))
+    if mode := model._train_mode:
+        copy._train_mode, copy.training = mode.converted(ports, convert, copies), model.training
+    return frozen_like(model, copy)
 
 
 def _interpreted(variants: Variants, arrays: Sequence[Array]) -> tuple[Variant, Sequence[Array]]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from plait.formats.onnx.export.steps import FILE
+from plait.formats.source.graph import FILE
 from plait.ir.graph import Graph, Node, Value, live_nodes
 from plait.ops import Tensor
 from plait.ops.tracing import Trace

@@ -10,8 +10,7 @@ from plait.formats.onnx.export import saving
 from plait.formats.onnx.export.assembly import Contents, assemble
 from plait.formats.onnx.export.messages import Message
 from plait.formats.onnx.export.restating import OpsetError, restate
-from plait.formats.onnx.export.steps import FILE
-from plait.formats.source.graph import Declaration, Metadata, SourceGraph
+from plait.formats.source.graph import FILE, Declaration, Metadata, SourceGraph
 from plait.ir.graph import Graph, TensorType
 from plait.model.containers import port_of
 from plait.model.inputs import is_plain

@@ -17,7 +17,7 @@ from plait.ir.sizes import Expr, Size, Symbol
 from plait.model.inputs import Port, Spec
 from plait.model.model import Model
 from plait.model.outlines import Outlining
-from plait.model.variants import Variant, Variants
+from plait.model.variants import Definition, Variant, Variants
 from plait.ops import Tensor
 from plait.ops.checks import GREATEST_SIZE
 from plait.ops.tracing import instantiate
@@ -63,7 +63,7 @@ def trace(function: Callable[..., Any], /, *, outputs: Sequence[str] | None = No
     named = {known.get(variable, f"weight_{i}"): variable for i, variable in enumerate(weights)}
     variants = variants_of(Variant(graph, tuple(weights)), types)
     variants.outline = recording.outline(graph)
-    model = Model(types, dict(zip(names, graph.output_types, strict=True)), named, variants)
+    model = Model(Definition(types, dict(zip(names, graph.output_types, strict=True)), named, variants))
     return frozen_like(function, model) if isinstance(function, Module) else model
 
 

@@ -11,11 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from types import MappingProxyType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from plait.errors import ShapeError, UnsupportedError
 from plait.formats.source.element_types import is_coded
-from plait.formats.source.graph import Initializer, SourceGraph
+from plait.formats.source.graph import Initializer, Metadata, SourceGraph
 from plait.formats.source.importer import Decoding, NeedsInputsError
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType, type_of
@@ -23,6 +23,7 @@ from plait.ir.sizes import Size, Symbol
 from plait.model.adapters import Adapter, adapted
 from plait.model.inputs import Port, as_inputs, describe, require_declared_shapes
 from plait.ops import Tensor
+from plait.runtime.dispatch import run_or_specialize
 from plait.runtime.program import Program
 from plait.runtime.signature import Signature
 from plait.state.variable import Variable
@@ -116,17 +117,18 @@ class Variants:
             )
         return self.general
 
-    def run(self, arrays: Sequence[Array], attempt: Callable[[Variant], _T]) -> _T:
-        """Calls `attempt` with a graph for `arrays`."""
-        types, elements = [type_of(array) for array in arrays], [array.view for array in arrays]
-        variant = self.find(types, elements)
-        try:
-            return attempt(variant)
-        except ShapeError:
-            # A check inside a branch has failed. With every size a number, a size of 1 can broadcast there.
-            if (exact := self.find(types, elements, exact=True)) is variant:
-                raise
-        return attempt(exact)
+    def run(self, arrays: Sequence[Array], attempt: Callable[[Variant], _T], known: Variant | None = None) -> _T:
+        """Calls `attempt` with a graph for `arrays`, which is the `known` one if that is given."""
+        variant = known or self.for_arrays(arrays)
+
+        def exact() -> Variant | None:
+            found = self.for_arrays(arrays, exact=True)
+            return None if found is variant else found
+
+        return run_or_specialize(attempt, variant, exact)
+
+    def for_arrays(self, arrays: Sequence[Array], *, exact: bool = False) -> Variant:
+        return self.find([type_of(array) for array in arrays], [array.view for array in arrays], exact=exact)
 
     def serve(self, feeds: Mapping[str, Any], execute: "Execute") -> Sequence[Any]:
         """From the user's inputs to the user's outputs."""
@@ -203,3 +205,23 @@ def _adapted(adapters: Mapping[Variable, Adapter], variant: Variant) -> Variant:
     used = {position: adapters[x] for position, x in enumerate(variant.weights, first) if x in adapters}
     factors = (factor for adapter in used.values() for factor in (adapter.A, adapter.B))
     return replace(variant, graph=adapted(variant.graph, used), weights=(*variant.weights, *factors))
+
+
+class Definition(NamedTuple):
+    """What a Model is made of. Features such as streaming and quantising get it from `definition_of`."""
+
+    inputs: Mapping[str, Port]
+    outputs: Mapping[str, Port]
+    weights: Mapping[str, Variable]
+    variants: Variants
+    metadata: Metadata = Metadata()
+    #: The names of the nodes that use each parameter.
+    users: Mapping[Variable, Sequence[str]] = MappingProxyType({})
+
+    @property
+    def general(self) -> Variant:
+        return self.variants.for_all_inputs()
+
+    @property
+    def file(self) -> File | None:
+        return self.variants.file

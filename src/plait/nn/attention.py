@@ -9,6 +9,7 @@ from plait import ops
 from plait.errors import DTypeError
 from plait.ir import dtypes
 from plait.ir.sizes import Size
+from plait.layers.attention import attend
 from plait.nn import init
 from plait.nn.arguments import divisor, probability, strict
 from plait.nn.dense import Linear, linear
@@ -49,14 +50,13 @@ def _attend(
     scores = ops.widened(q) @ ops.widened(k).mT
     scores = scores * (ops.asarray(q.shape[-1], scores.dtype) ** -0.5 if scale is None else scale)
     causal = [_as_bias(is_later(*scores.shape[-2:]), allows=False)] if is_causal else []
+
+    def weigh(scores: Tensor) -> Tensor:
+        return drop(ops.softmax(scores).astype(q.dtype), dropout)
+
     if not biases:
-        weights = drop(ops.softmax(reduce(ops.add, causal, scores)).astype(q.dtype), dropout)
-        return weights @ v, weights
-    bias = reduce(ops.add, [*biases, *causal]).astype(scores.dtype)
-    # Blind rows are mended in the mask and in the result, which leaves the softmax between the products plain.
-    sees = ops.max(bias if bias.ndim else bias[None], -1, keepdims=True) != -math.inf
-    weights = drop(ops.softmax(scores + ops.where(sees, bias, 0)).astype(q.dtype), dropout)
-    return ops.where(sees, weights @ v, 0), ops.where(sees, weights, 0)
+        return attend(reduce(ops.add, causal, scores), None, v, weigh)
+    return attend(scores, reduce(ops.add, [*biases, *causal]).astype(scores.dtype), v, weigh)
 
 
 def is_later(queries: Size, keys: Size) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 from plait import ops
 from plait.errors import ArgumentError, DTypeError
 from plait.ir import sizes
+from plait.layers.normalization import moments
 from plait.nn import init
 from plait.nn.arguments import strict
 from plait.nn.channels import per_channel, require_channels
@@ -65,9 +66,8 @@ def _normalized(
         return (wide - mean) * (1 / ops.sqrt(variance + eps))
     n = sizes.product(x.shape[axis] for axis in axes)
     ops.require_at_most(2, n, ops.Complaint(name, "more than one value for each channel in training", (x.type,)))
-    mean = ops.mean(wide, axes, keepdims=True)
-    centred = wide - mean
-    unbiased = ops.mean(centred * centred, axes, keepdims=True) * n / (n - 1)
+    mean, variance = moments(wide, axes)
+    unbiased = variance * n / (n - 1)
     for variable, new in zip(running, (mean, unbiased), strict=True):
         if isinstance(variable, Variable):
             old = per_channel(name, variable, x)

@@ -5,7 +5,7 @@ from typing import Any
 
 from plait import ops
 from plait.array import finfo
-from plait.ir import sizes
+from plait.layers.normalization import inverse_rms, standardize_groups
 from plait.nn import init
 from plait.nn.arguments import divisor, strict
 from plait.nn.channels import per_channel, require_channels
@@ -37,8 +37,8 @@ def rms_norm(
     """Divides the last axes by their root mean square, and scales. `eps` defaults to the arithmetic's epsilon."""
     x, axes = _ending_in("rms_norm", input, normalized_shape)
     wide = ops.widened(x)
-    square = ops.mean(wide * wide, axes, keepdims=True) + (float(finfo(wide.dtype).eps) if eps is None else eps)
-    return _affine((wide * (1 / ops.sqrt(square))).astype(x.dtype), weight, None)
+    inverse = inverse_rms(wide, axes, float(finfo(wide.dtype).eps) if eps is None else eps)
+    return _affine((wide * inverse).astype(x.dtype), weight, None)
 
 
 @strict
@@ -52,10 +52,8 @@ def group_norm(
     """Gives each group of each sample's channels mean 0 and variance 1; then scales and shifts each channel."""
     x, num_groups = floating(input), count("num_groups", num_groups)
     require_channels("group_norm", x)
-    complaint = ops.Complaint("group_norm", f"channels that divide into {num_groups} groups", (x.type,))
-    ops.require_equal(x.shape[1] % num_groups, 0, complaint)
-    grouped = ops.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups * sizes.product(x.shape[2:])))
-    return by_channel("group_norm", ops.reshape(ops.standardize(grouped, 2, eps), x.shape), weight, bias)
+    y = standardize_groups("group_norm", x, num_groups, eps)
+    return by_channel("group_norm", ops.reshape(y, x.shape), weight, bias)
 
 
 def by_channel(operation: str, x: Tensor, weight: TensorLike | None, bias: TensorLike | None) -> Tensor:

@@ -8,6 +8,7 @@ from plait.api.control import scan
 from plait.array.arguments import require_choice
 from plait.errors import ArgumentError
 from plait.ir import dtypes
+from plait.layers.recurrent import Activations, LstmGates, gru_cell, lstm_cell
 from plait.nn import init
 from plait.nn.arguments import probability, strict
 from plait.nn.dense import linear
@@ -158,9 +159,7 @@ class GRU(_Recurrent):
     def _step(self, projected: Tensor, state: _State, weights: _Weights) -> _State:
         (h,), new = state, self._split(projected)
         old = self._split(linear(h, weights.weight_hh, weights.bias_hh))
-        reset, update = ops.sigmoid(new[0] + old[0]), ops.sigmoid(new[1] + old[1])
-        candidate = ops.tanh(new[2] + reset * old[2])
-        return (candidate + update * (h - candidate),)
+        return (gru_cell(new, old, lambda reset: reset * old[2], h, Activations()),)
 
 
 class LSTM(_Recurrent):
@@ -197,7 +196,5 @@ class LSTM(_Recurrent):
     def _step(self, projected: Tensor, state: _State, weights: _Weights) -> _State:
         h, c = state
         gates = projected + linear(h, weights.weight_hh, weights.bias_hh)
-        input_gate, forget_gate, cell_gate, output_gate = self._split(gates)
-        c = ops.sigmoid(forget_gate) * c + ops.sigmoid(input_gate) * ops.tanh(cell_gate)
-        h = ops.sigmoid(output_gate) * ops.tanh(c)
+        h, c = lstm_cell(LstmGates(*self._split(gates)), c, Activations())
         return h if weights.weight_hr is None else linear(h, weights.weight_hr), c

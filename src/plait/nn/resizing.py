@@ -7,10 +7,10 @@ from typing import Any
 
 from plait import ops
 from plait.array.arguments import require_choice
-from plait.array.resampling import Method, Stretch, resample
 from plait.errors import ArgumentError
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Expr, Size
+from plait.layers.resampling import Method, Stretch, resample
 from plait.nn.applied import Applied
 from plait.nn.arguments import strict
 from plait.nn.spatial import Space, of_rank

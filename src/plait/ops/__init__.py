@@ -1,6 +1,6 @@
 """Tensors, tracing, the interpreter, and every operator with its rules, one family a file."""
 
-from plait.ops import numpy_functions
+from plait.ops import forward
 from plait.ops.axes import normalize_axes, normalize_axis
 from plait.ops.callbacks import callback, report
 from plait.ops.calls import checkpoint, with_jvp
@@ -63,7 +63,8 @@ from plait.ops.gathering import checked, gather, lookup, nonzero, take, take_alo
 from plait.ops.linear import matmul
 from plait.ops.loops import scan, while_loop
 from plait.ops.neural import gelu, log_softmax, relu, sigmoid, softmax, softplus, standardize
-from plait.ops.numbers import between_numbers
+from plait.ops.numbers import between_numbers, by_operator
+from plait.ops.numpy_functions import array_function, ufunc
 from plait.ops.ordered import argsort, cumulative_prod, cumulative_sum, put_along_axis, scatter, sort
 from plait.ops.origins import Complaint, complain
 from plait.ops.quantization import dequantize, quantize
@@ -75,3 +76,5 @@ from plait.ops.subscripts import At, getitem
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply, apply_all, known
 from plait.ops.windows import Window, average_pool, max_pool, max_pool_labels, sum_pool, unfold
+
+forward.bind(globals())

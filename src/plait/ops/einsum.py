@@ -5,13 +5,17 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import plait.ops as ops
 from plait.errors import ArgumentError
 from plait.ir import sizes
 from plait.ir.graph import quoted
 from plait.ir.sizes import Shape
+from plait.ops import reductions
+from plait.ops.checks import common_size
+from plait.ops.gathering import lookup
 from plait.ops.origins import Complaint
-from plait.ops.slicing import Span
+from plait.ops.shapes import broadcast_shapes, broadcast_to, moveaxis, permute_dims, reshape
+from plait.ops.slicing import Span, strided_slice
+from plait.ops.sources import iota
 from plait.ops.tensor import Tensor
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
@@ -27,11 +31,11 @@ class _Labelled(NamedTuple):
         return tuple(self.tensor.shape[self.labels.index(label)] for label in labels)
 
     def arranged(self, labels: Sequence[str]) -> Tensor:
-        return ops.permute_dims(self.tensor, map(self.labels.index, labels))
+        return permute_dims(self.tensor, map(self.labels.index, labels))
 
     def summed_to(self, kept: Collection[str]) -> "_Labelled":
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
-        return _Labelled(ops.sum(self.tensor, axes), [label for label in self.labels if label in kept])
+        return _Labelled(reductions.sum(self.tensor, axes), [label for label in self.labels if label in kept])
 
 
 def einsum(equation: str, *operands: Tensor) -> Tensor:
@@ -68,13 +72,13 @@ def _diagonals(item: _Labelled) -> _Labelled:
     x, labels = item.tensor, list(item.labels)
     while twice := next((label for label in labels if labels.count(label) > 1), None):
         pair = [axis for axis, label in enumerate(labels) if label == twice][:2]
-        x = ops.moveaxis(x, pair, (-2, -1))
-        length = ops.common_size(x.shape[-2:], Complaint("einsum", "equal sizes under one label", (item.tensor.type,)))
-        flat = ops.reshape(x, (*x.shape[:-2], length * length))
+        x = moveaxis(x, pair, (-2, -1))
+        length = common_size(x.shape[-2:], Complaint("einsum", "equal sizes under one label", (item.tensor.type,)))
+        flat = reshape(x, (*x.shape[:-2], length * length))
         if isinstance(length, int):
-            x = ops.strided_slice(flat, {flat.ndim - 1: Span(0, length, length + 1)})
+            x = strided_slice(flat, {flat.ndim - 1: Span(0, length, length + 1)})
         else:
-            x = ops.lookup(flat, ops.iota(length) * (length + 1), flat.ndim - 1)
+            x = lookup(flat, iota(length) * (length + 1), flat.ndim - 1)
         labels = [label for axis, label in enumerate(labels) if axis not in pair] + [twice]
     return _Labelled(x, labels)
 
@@ -87,13 +91,13 @@ def _contracted(a: _Labelled, b: _Labelled, later: Collection[str]) -> _Labelled
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
     complaint = Complaint("einsum", "sizes under one label that are equal or 1", (a.tensor.type, b.tensor.type))
-    depth = ops.broadcast_shapes([a.sizes_of(inner), b.sizes_of(inner)], complaint)
+    depth = broadcast_shapes([a.sizes_of(inner), b.sizes_of(inner)], complaint)
 
     def matrices(item: _Labelled, own: list[str]) -> Tensor:
-        whole = ops.broadcast_to(item.arranged([*batch, *own, *inner]), (*item.sizes_of(batch + own), *depth))
-        return ops.reshape(whole, (*item.sizes_of(batch), sizes.product(item.sizes_of(own)), sizes.product(depth)))
+        whole = broadcast_to(item.arranged([*batch, *own, *inner]), (*item.sizes_of(batch + own), *depth))
+        return reshape(whole, (*item.sizes_of(batch), sizes.product(item.sizes_of(own)), sizes.product(depth)))
 
     left, right = matrices(a, rows), matrices(b, columns).mT
     product = left @ right if inner else left * right
     shape = (*product.shape[:-2], *a.sizes_of(rows), *b.sizes_of(columns))
-    return _Labelled(ops.reshape(product, shape), [*batch, *rows, *columns])
+    return _Labelled(reshape(product, shape), [*batch, *rows, *columns])

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-import plait.ops as ops
 from plait.errors import DTypeError, OutOfRangeError
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType
 from plait.ir.sizes import Size
+from plait.ops import forward
 from plait.ops.axes import Axes, Whole, axis_map, normalize_axis, replaced, touched
 from plait.ops.checks import as_size, ragged, require_at_most
 from plait.ops.elementwise import astype, fmod, minimum, truncate_divide
@@ -69,7 +69,7 @@ class Take(Primitive):
 
     def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         x, indices = site.operands
-        return [ops.scatter(dense(None, x.type), indices, cotangent, touched(site.attrs["axes"])[0], "add"), None]
+        return [forward.scatter(dense(None, x.type), indices, cotangent, touched(site.attrs["axes"])[0], "add"), None]
 
     def examples(self) -> Sequence[Example]:
         return [

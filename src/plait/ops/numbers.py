@@ -11,11 +11,12 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import plait.ops as ops
 from plait.ir import assumptions, dtypes, sizes
 from plait.ir.sizes import Expr, Size, Symbol
+from plait.ops import elementwise
 from plait.ops.checks import GREATEST_SIZE
 from plait.ops.elementwise import number_kind
+from plait.ops.linear import matmul
 from plait.ops.sources import TensorLike, asarray, with_number
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import Trace, current_trace, within
@@ -43,6 +44,9 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
     "equal": operator.eq,
     "not_equal": operator.ne,
 }
+#: What each of Python's operators does to tensors.
+by_operator: dict[str, Callable[..., Tensor]] = {name: getattr(elementwise, name) for name in _IN_PYTHON}
+by_operator["matmul"] = matmul
 _LOGICAL = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert")
 _LEAST, _GREATEST = dtypes.limits(dtypes.int64)
 
@@ -114,7 +118,7 @@ def _evaluated(operand: Any, bound: Mapping[Symbol, Size]) -> Any:
 
 def between_numbers(name: str, *operands: TensorLike) -> Tensor:
     """Applies an operator. Between Python numbers it works in 64 bits, and gives another, as Python would."""
-    function: Callable[..., Tensor] = getattr(ops, name)
+    function = by_operator[name]
     kinds = [number_kind(x) for x in operands]
     if None in kinds or (name in _LOGICAL and set(kinds) == {"b"}):
         return function(*operands)

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import plait.ops as ops
 from plait.errors import ArgumentError, DTypeError, ShapeError
 from plait.ir.dtypes import Array
+from plait.ops import forward
 from plait.ops.escapes import note_read
 from plait.ops.exchange import API_VERSIONS, DEVICE, DLPACK_DEVICE, ExchangeError, capsule, name_of, require_device
 from plait.ops.origins import complain
@@ -27,8 +27,7 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[[Operand, Any],
         if getattr(other, "_is_complex", False):
             return NotImplemented  # type: ignore[no-any-return]
         operands = (other, self) if reflected else (self, other)
-        function: Callable[..., Tensor] = getattr(ops, name)
-        return ops.between_numbers(name, *operands) if self._number else function(*operands)
+        return forward.between_numbers(name, *operands) if self._number else forward.by_operator[name](*operands)
 
     return method
 
@@ -66,17 +65,17 @@ class Operand:
     def T(self) -> Tensor:
         """The axes in reverse order."""
         x = self._as_tensor()
-        return ops.permute_dims(x, reversed(range(x.ndim)))
+        return forward.permute_dims(x, reversed(range(x.ndim)))
 
     @property
     def mT(self) -> Tensor:
         """The last two axes swapped."""
-        return ops.moveaxis(self._as_tensor(), -1, -2)
+        return forward.moveaxis(self._as_tensor(), -1, -2)
 
     @property
     def at(self) -> At:
         """`x.at[index].set(y)` is a copy of `x` after `x[index] = y`. So are `add`, `multiply`, `min` and `max`."""
-        return ops.At(ops.asarray(self))
+        return forward.At(forward.asarray(self))
 
     @property
     def device(self) -> str:
@@ -89,11 +88,11 @@ class Operand:
         return self._as_tensor()
 
     def astype(self, dtype: Any) -> Tensor:
-        return ops.astype(self._as_tensor(), dtype)
+        return forward.astype(self._as_tensor(), dtype)
 
     def reshape(self, *shape: Any) -> Tensor:
         """The same elements in another shape, given whole or size by size."""
-        return ops.reshape(ops.asarray(self), shape[0] if len(shape) == 1 else shape)
+        return forward.reshape(forward.asarray(self), shape[0] if len(shape) == 1 else shape)
 
     sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
     max, min, argmax, argmin, all, any = map(_method, ("max", "min", "argmax", "argmin", "all", "any"))
@@ -163,7 +162,7 @@ class Operand:
         return format(self._only_element(), spec) if spec else str(self)
 
     def __getitem__(self, index: Any) -> Tensor:
-        return ops.getitem(self._as_tensor(), index)
+        return forward.getitem(self._as_tensor(), index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise DTypeError(
@@ -179,13 +178,13 @@ class Operand:
         return self._as_tensor()
 
     def __neg__(self) -> Tensor:
-        return ops.between_numbers("negative", self)
+        return forward.between_numbers("negative", self)
 
     def __abs__(self) -> Tensor:
-        return ops.between_numbers("abs", self)
+        return forward.between_numbers("abs", self)
 
     def __invert__(self) -> Tensor:
-        return ops.between_numbers("bitwise_invert", self)
+        return forward.between_numbers("bitwise_invert", self)
 
     __add__, __radd__ = _both_ways("add")
     __sub__, __rsub__ = _both_ways("subtract")

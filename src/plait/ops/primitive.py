@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
-import plait.ops as ops
 from plait.errors import DTypeError, UnsupportedError
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Attrs, Graph, Operator, TensorType
 from plait.ir.sizes import Size
+from plait.ops import forward
 from plait.ops.origins import complain
 
 if TYPE_CHECKING:
@@ -148,7 +148,7 @@ class Primitive(Operator):
 
     def jvp_with_results(self, site: Site, tangents: Tangents) -> tuple[Sequence[Tensor], Tangents]:
         """The results and their tangents. At least one operand has a tangent, and one result holds floats."""
-        results = ops.apply_all(self, site.operands, site.attrs)
+        results = forward.apply_all(self, site.operands, site.attrs)
         return results, [self.jvp(site, tangents, *results)]
 
     def jvp(self, site: Site, tangents: Tangents, result: Tensor) -> Tensor | None:
@@ -157,10 +157,10 @@ class Primitive(Operator):
         Unless a primitive says otherwise, it is linear itself.
         """
         dense = (
-            x if not dtypes.is_float(x.dtype) else ops.dense(t, x.type)
+            x if not dtypes.is_float(x.dtype) else forward.dense(t, x.type)
             for x, t in zip(site.operands, tangents, strict=True)
         )
-        return ops.apply(self, *dense, **site.attrs)
+        return forward.apply(self, *dense, **site.attrs)
 
     def transpose(self, site: Site, *cotangents: Any) -> Tangents:
         """The cotangent of each marked operand. Reverse mode is the jvp followed by this."""
@@ -176,7 +176,7 @@ class Primitive(Operator):
         if not self.aligned:
             raise NotImplementedError(f"{self.name} has no batching rule")
         attrs = {**site.attrs, "axes": (None, *site.attrs["axes"])} if "axes" in site.attrs else site.attrs
-        return ops.apply_all(self, ops.all_batched(site, size), attrs)
+        return forward.apply_all(self, forward.all_batched(site, size), attrs)
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
         """The number of arithmetic operations."""

@@ -6,12 +6,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-import plait.ops as ops
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Attrs, TensorType
 from plait.ir.sizes import Size
-from plait.ops import elementwise
+from plait.ops import elementwise, forward
 from plait.ops.axes import AlongAxes, Axes, Whole, axis_map, normalize_axes, normalize_axis, touched
 from plait.ops.checks import require_at_most
 from plait.ops.composite import composite
@@ -92,8 +91,8 @@ def _trailing(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def _product_of_others(x: Tensor) -> Tensor:
     """Along the last axis. Dividing the whole product by each element would fail at zeros."""
-    shift = {x.ndim - 1: ops.Padding(1, -1)}
-    before, after = (ops.cumulative_prod(ops.pad(y, shift, 1), -1) for y in (x, x[..., ::-1]))
+    shift = {x.ndim - 1: forward.Padding(1, -1)}
+    before, after = (forward.cumulative_prod(forward.pad(y, shift, 1), -1) for y in (x, x[..., ::-1]))
     return before * after[..., ::-1]
 
 

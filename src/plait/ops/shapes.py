@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-import plait.ops as ops
 from plait.ir import sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType
 from plait.ir.sizes import Expr, Shape, Size
+from plait.ops import forward
 from plait.ops.axes import AlongAxes, Axes, as_integer, normalize_axes, one_or_many, replaced, touched
 from plait.ops.checks import common_size, conform, require_at_most, require_equal
 from plait.ops.origins import Complaint, complain
@@ -84,7 +84,7 @@ class Broadcast(AlongAxes):
         return np.broadcast_to(x, [n if entry is None else entry.size for n, entry in zip(x.shape, axes, strict=True)])
 
     def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
-        return [ops.sum(cotangent, touched(site.attrs["axes"]), keepdims=True)]
+        return [forward.sum(cotangent, touched(site.attrs["axes"]), keepdims=True)]
 
     def examples(self) -> Sequence[Example]:
         return [
@@ -188,7 +188,7 @@ def broadcast_to(x: Tensor, shape: Size | Iterable[Size]) -> Tensor:
         if want not in (1, have) and _is_one_or_none(have) and not _is_one_or_none(want):
             # An empty axis gets an element only if none is wanted, so that a file, which has no checks, invents none.
             spare = sizes.maximum(1 - have - want, 0)
-            x = conform(ops.pad(x, {axis: ops.Padding(0, spare)}), replaced(x.shape, axis, 1), complaint)
+            x = conform(forward.pad(x, {axis: forward.Padding(0, spare)}), replaced(x.shape, axis, 1), complaint)
     x = conform(x, [1 if have == 1 else want for have, want in zip(x.shape, shape, strict=True)], complaint)
     axes = tuple(None if have == want else Repeated(want) for have, want in zip(x.shape, shape, strict=True))
     return apply(BROADCAST, x, axes=axes) if any(axes) else x

@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-import plait.ops as ops
 from plait.errors import DTypeError
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Payload, TensorType, type_of
 from plait.ir.sizes import Expr, Shape, Size
-from plait.ops import escapes
+from plait.ops import escapes, forward
 from plait.ops.folding import boxed
 from plait.ops.origins import Complaint, complain
 from plait.ops.primitive import Example, Primitive, Site, example
@@ -46,7 +45,7 @@ class Constant(Primitive):
         return payload.array
 
     def examples(self) -> Sequence[Example]:
-        return [example(lambda x: ops.concat([x, asarray([1, 0, 1], x.dtype)]), (4,))]
+        return [example(lambda x: forward.concat([x, asarray([1, 0, 1], x.dtype)]), (4,))]
 
 
 class Sizes(Primitive):
@@ -97,13 +96,13 @@ def asarray(value: TensorLike, dtype: Any = None) -> Tensor:
             number.require_within(*dtypes.limits(wanted))
         tensor = with_number(tensor, None)
         wanted = wanted or (dtypes.float32 if dtypes.is_float(tensor.dtype) else None)
-    return tensor if wanted is None else ops.astype(tensor, wanted)
+    return tensor if wanted is None else forward.astype(tensor, wanted)
 
 
 def floating(value: TensorLike) -> Tensor:
     """`value` as a Tensor of floats, which are float32 if it held none."""
     x = asarray(value)
-    return x if dtypes.is_float(x.dtype) else ops.astype(x, dtypes.float32)
+    return x if dtypes.is_float(x.dtype) else forward.astype(x, dtypes.float32)
 
 
 def with_number(x: Tensor, number: "Number | None") -> Tensor:
@@ -124,14 +123,14 @@ def _from_python(value: TensorLike, wanted: DType | None) -> Tensor:
     if getattr(value, "_is_complex", False):
         raise complain("asarray", "real numbers", "a complex pair", kind=DTypeError)
     if isinstance(value, list | tuple) and _holds_tensors(value):
-        return ops.stack(
+        return forward.stack(
             [asarray(item, wanted) if wanted is not None or isinstance(item, list | tuple) else item for item in value]
         )
     source = value
     try:
         array = np.array(value)
         if array.dtype == object and any(isinstance(element, Expr) for element in array.flat):
-            return ops.reshape(_from_sizes(list(array.flat), wanted), array.shape)
+            return forward.reshape(_from_sizes(list(array.flat), wanted), array.shape)
         if array.dtype.kind not in "biufV" and not all(isinstance(e, int | float) for e in array.flat):
             raise ValueError(f"a {type(value).__name__} of {array.dtype}" if array.ndim else repr(value))
         if not hasattr(value, "dtype"):
@@ -148,7 +147,7 @@ def _from_python(value: TensorLike, wanted: DType | None) -> Tensor:
 def _from_sizes(elements: Sequence[Any], wanted: DType | None) -> Tensor:
     """A vector of symbolic sizes and numbers."""
     if not all(isinstance(e, Expr | int | np.integer) for e in elements):
-        return ops.stack([e if wanted is None else asarray(e, wanted) for e in elements])
+        return forward.stack([e if wanted is None else asarray(e, wanted) for e in elements])
     dtype = wanted if wanted is not None and dtypes.is_integer(wanted) else dtypes.int64
     low, high = map(int, dtypes.limits(dtype))
     high = min(high, 2**63 - 1)  # Sizes are computed as int64.
@@ -156,8 +155,8 @@ def _from_sizes(elements: Sequence[Any], wanted: DType | None) -> Tensor:
         at_length = sizes.substitute(element, dict.fromkeys(sizes.symbols_in([element]), _LONG_AXIS))
         if dtype.itemsize < 4 or not low <= at_length <= high:
             complaint = Complaint("asarray", f"a number that fits in {dtype}", (element,), DTypeError)
-            ops.require_at_most(low, element, complaint)
-            ops.require_at_most(element, high, complaint)
+            forward.require_at_most(low, element, complaint)
+            forward.require_at_most(element, high, complaint)
     return apply(SIZES, elements=tuple(e if isinstance(e, Expr) else int(np.int64(e)) for e in elements))
 
 
@@ -172,12 +171,12 @@ def iota(length: Size) -> Tensor:
 
 def positions(shape: Shape, axis: int) -> Tensor:
     """Each element's index along `axis`, shaped to broadcast against `shape`."""
-    return ops.reshape(iota(shape[axis]), [n if i == axis else 1 for i, n in enumerate(shape)])
+    return forward.reshape(iota(shape[axis]), [n if i == axis else 1 for i, n in enumerate(shape)])
 
 
 def full(shape: Sequence[Size], value: TensorLike, dtype: Any = None) -> Tensor:
     """A tensor of `shape` in which every element is `value`."""
-    return ops.broadcast_to(asarray(value, dtype), shape)
+    return forward.broadcast_to(asarray(value, dtype), shape)
 
 
 def dense(tangent: Tensor | None, type: TensorType) -> Tensor:
@@ -188,5 +187,6 @@ def dense(tangent: Tensor | None, type: TensorType) -> Tensor:
 def all_batched(site: Site, size: Size) -> list[Tensor]:
     """The operands of a batching rule, with those that lack the leading axis repeated along it."""
     return [
-        x if has else ops.broadcast_to(x, (size, *x.shape)) for x, has in zip(site.operands, site.marked, strict=True)
+        x if has else forward.broadcast_to(x, (size, *x.shape))
+        for x, has in zip(site.operands, site.marked, strict=True)
     ]

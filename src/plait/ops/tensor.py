@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import plait.ops as ops
 from plait.errors import DTypeError, TracingError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Attrs, Operator, Origin, TensorType, Value
 from plait.ir.sizes import Shape, Size
+from plait.ops import forward
 from plait.ops.exchange import Resident
 from plait.ops.interpreter import evaluate_with_excess, noting_slowness, resolved, stored_as
 from plait.ops.operand import Operand
@@ -158,7 +158,7 @@ class Tracer(Tensor):
     """A value of a trace. NumPy hands its functions of one over to plait."""
 
     def __array_ufunc__(self, function: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        return ops.numpy_functions.ufunc(function, method, args, kwargs)
+        return forward.ufunc(function, method, args, kwargs)
 
     def __array_function__(self, function: Any, types: object, args: Any, kwargs: Any) -> Any:
-        return ops.numpy_functions.array_function(function, args, kwargs)
+        return forward.array_function(function, args, kwargs)

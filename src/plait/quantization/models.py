@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from plait import ops
 from plait.ir.graph import Graph
-from plait.model.model import Model
+from plait.model.model import Model, definition_of
 from plait.model.tracing import variants_of
-from plait.model.variants import Variant
+from plait.model.variants import Definition, Variant
 from plait.ops import Tensor
 from plait.ops.tracing import record
 from plait.state.module import frozen_like
@@ -22,7 +21,7 @@ from plait.transforms.quantization.widening import has_halves, widened_graph, wi
 
 def widened_model(source: Model) -> Model:
     """One with the same inputs and outputs, which computes in float32 where the source does in 16 bits."""
-    general = source._variants.for_all_inputs()
+    general = definition_of(source).general
     if not has_halves(general.graph):
         return source
     copies = {
@@ -31,28 +30,28 @@ def widened_model(source: Model) -> Model:
     }
     graph = widened_graph(general.graph, len(general.weights))
     variant = Variant(graph, tuple(copies[weight] for weight in general.weights))
-    return frozen_like(source, Model(*_arguments(source, variant, copies)))
+    return frozen_like(source, Model(_with_graph(source, variant, copies)))
 
 
 def quantized_model(source: Model, quantizer: Quantizer, plan: Plan) -> Model:
-    return Model(*_parts(source, lambda *inputs: quantizer.quantized(plan, inputs)))
+    return Model(_definition(source, lambda *inputs: quantizer.quantized(plan, inputs)))
 
 
 class TrainableModel(Model):
     """Rounds as a quantised model does, but keeps float weights, to which derivatives pass straight through."""
 
     def __init__(self, source: Model, quantizer: Quantizer, plan: Plan) -> None:
-        general = source._variants.for_all_inputs()
-        super().__init__(*_parts(source, lambda *inputs: quantizer.simulated(plan, inputs)))
+        general = definition_of(source).general
+        super().__init__(_definition(source, lambda *inputs: quantizer.simulated(plan, inputs)))
         names = {variable: name for name, variable in source.variables().items()}
         own = Variant(general.graph, tuple(self._weights.get(names[w], w) for w in general.weights))
-        self._float = Model(self.inputs, self.outputs, self._weights, variants_of(own, self.inputs), self._metadata)
+        self._float = Model(definition_of(self)._replace(variants=variants_of(own, self.inputs)))
         self._plan, self._grids = plan, quantizer.grids
         frozen_like(source, self)
 
     def convert(self) -> Model:
         """The quantised model of the weights as they are now."""
-        general = self._float._variants.for_all_inputs()
+        general = definition_of(self._float).general
         survey = Survey(general.graph, [weight.value.compute() for weight in general.weights])
         return quantized_model(self._float, Quantizer(survey, self._grids), self._plan)
 
@@ -61,18 +60,19 @@ class TrainableModel(Model):
         self.convert().save(path)
 
 
-def _parts(source: Model, function: Callable[..., Sequence[Tensor]]) -> tuple[Any, ...]:
-    """The arguments for a Model of `function`, which takes what the source's graph takes. It has its own weights."""
-    general = source._variants.for_all_inputs()
+def _definition(source: Model, function: Callable[..., Sequence[Tensor]]) -> Definition:
+    """That of a Model of `function`, which takes what the source's graph takes. It has its own weights."""
+    general = definition_of(source).general
     graph, count = record(function, general.graph.input_types), len(source.inputs)
     used = {*graph.outputs, *(value for node in graph.nodes for value in node.operands)}
     kept = {value: weight for value, weight in zip(graph.inputs[count:], general.weights, strict=True) if value in used}
     copies = {weight: type(weight)(ops.constant(np.array(weight.value))) for weight in kept.values()}
     variant = Variant(Graph((*graph.inputs[:count], *kept), graph.nodes, graph.outputs), tuple(copies.values()))
-    return _arguments(source, variant, copies)
+    return _with_graph(source, variant, copies)
 
 
-def _arguments(source: Model, variant: Variant, copies: Mapping[Variable, Variable]) -> tuple[Any, ...]:
+def _with_graph(source: Model, variant: Variant, copies: Mapping[Variable, Variable]) -> Definition:
     named = {name: copies[weight] for name, weight in source.variables().items() if weight in copies}
-    users = {copies[weight]: names for weight, names in source._users.items() if weight in copies}
-    return source.inputs, source.outputs, named, variants_of(variant, source.inputs), source._metadata, users
+    own = definition_of(source)
+    users = {copies[weight]: names for weight, names in own.users.items() if weight in copies}
+    return own._replace(weights=named, variants=variants_of(variant, source.inputs), users=users)

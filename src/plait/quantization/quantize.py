@@ -14,7 +14,7 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Value, bare_symbols, live_nodes, quoted, subgraphs
 from plait.model.compiled import CompiledModel
 from plait.model.inputs import require_plain
-from plait.model.model import Model
+from plait.model.model import Model, definition_of
 from plait.ops import Tensor
 from plait.ops.folding import stored_bytes
 from plait.ops.sources import CONSTANT
@@ -137,7 +137,7 @@ class _Search:
         self._source, self._budget, self._threads = source, budget, threads
         #: What is quantised. Errors are measured against the source.
         self.model = widened_model(source)
-        general, names = self.model._variants.for_all_inputs(), list(source.outputs)
+        general, names = definition_of(self.model).general, list(source.outputs)
         require_classes(classes, dict(zip(names, general.graph.output_types, strict=True)))
         self._calibrating, self._held_out = split_samples(samples, source.inputs, general)
         self._weights = [weight.value.compute() for weight in general.weights]
@@ -260,7 +260,7 @@ class _Search:
         origin = layer.node.origin
         if origin and origin.line is None:
             return origin.name
-        general = self.model._variants.for_all_inputs()
+        general = definition_of(self.model).general
         weights = dict(zip(reversed(general.graph.inputs), reversed(general.weights), strict=False))
         weight = weights.get(layer.weight.source) if layer.weight else None
         return next((name for name, x in self.model.variables().items() if x is weight), str(origin))
@@ -303,7 +303,7 @@ def _share_used(amount: float, allowed: float) -> float:
 
 
 def _stored_bytes(model: Model) -> int:
-    general, payloads = model._variants.for_all_inputs(), set()
+    general, payloads = definition_of(model).general, set()
     pending = [general.graph]
     while pending:
         for node in pending.pop().nodes:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from plait.ir import sizes
-from plait.ir.graph import Graph, TensorType, bare_symbols, with_sizes
+from plait.ir.graph import Graph, TensorType, bare_symbols, must_run, subgraphs, with_sizes
 from plait.ir.sizes import Size
 from plait.ops.checks import CHECK
 
@@ -22,6 +22,9 @@ class Signature:
             *more,
             *((check["margin"], (0).__eq__ if check["zero"] else (0).__le__) for check in checks),
         ]
+        unforeseen = (node for node in graph.nodes if node.op.binds_sizes or (subgraphs(node) and must_run(node)))
+        #: Whether the graph may also make checks that only a run can tell: in bodies, or of sizes from data.
+        self.is_partial = any(unforeseen)
 
     def accepts(self, types: Sequence[TensorType]) -> bool:
         """A condition that also depends on data, or on symbols in `types`, is left for the run to check."""

@@ -17,7 +17,7 @@ from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Payload, TensorType, bare_symbols
 from plait.ir.sizes import Expr, Symbol
-from plait.model.model import Model
+from plait.model.model import Model, definition_of
 from plait.model.variants import Variant
 from plait.ops import Tensor
 from plait.ops.checks import RETYPE
@@ -47,7 +47,7 @@ class Identity:
         self._variables = [weight.value for _, weight in sorted(model.variables().items())]
         ports = variant.graph.input_types[: len(model.inputs)]
         self._axes = [[not sizes.symbols_in([size]).isdisjoint(streamed) for size in port.shape] for port in ports]
-        file = model._variants.file
+        file = definition_of(model).file
         self._source = file.graph if file and not file.adapters else None
         self._stored = {item: weight.value for item, weight in file.weights.items()} if file else {}
 

@@ -15,7 +15,7 @@ from plait.ir.graph import TensorType, bare_symbols, quoted, type_of, with_sizes
 from plait.ir.sizes import Size, Symbol
 from plait.model.boundary import Boundary
 from plait.model.inputs import describe
-from plait.model.model import Model
+from plait.model.model import Model, definition_of
 from plait.model.variants import Variant
 from plait.ops import Tensor
 from plait.ops.axes import replaced
@@ -104,7 +104,7 @@ class Plan:
 
 def _along(model: Model, axis: Axis) -> tuple[Variant, Sequence[Symbol]]:
     """The model's graph, and the free sizes in it that stream."""
-    variants = model._variants
+    variants = definition_of(model).variants
     if isinstance(variants, Boundary):
         raise UnsupportedError(f"only a model of plain tensors streams, but got {model}.")
     if isinstance(axis, str):

@@ -15,6 +15,7 @@ from plait.model.inputs import as_input, in_order
 from plait.model.model import Model
 from plait.ops.axes import replaced
 from plait.options import CompileOptions
+from plait.runtime.dispatch import FastPath
 from plait.runtime.program import Dispatcher, Program
 from plait.streaming import progress
 from plait.streaming.explicit import explicit_model
@@ -36,8 +37,6 @@ def stream(
 class _Repeat(NamedTuple):
     """A push that needed no buffering and no trimming, so that one of the same shapes can go straight to the code."""
 
-    #: The name, position among the arguments, dtype and shape of each input that was given.
-    given: tuple[tuple[str, int, Any, tuple[int, ...]], ...]
     entry: Entry
     arguments: list[Array]
     frames: int
@@ -60,6 +59,8 @@ class Stream:
         updates = tuple((len(plan.outputs) + i, first + i) for i in self._updates)
         self._dispatcher = Dispatcher(Program(graph, weights, updates), options)
         self._streamed = [(name, i) for i, (name, time) in enumerate(plan.outputs.items()) if time]
+        #: Where each input that streams stands among the step's arguments.
+        self._positions = {name: i for i, name in enumerate(plan.ports, 1) if name in plan.inputs}
         self.chunk, self.delay = plan.chunk, plan.delay
         self._start_from(None)
 
@@ -93,16 +94,19 @@ class Stream:
         return results
 
     def _push_again(self, inputs: Mapping[str, Any]) -> dict[str, Array] | None:
-        """None unless the inputs are like the last."""
-        repeat = self._repeat
-        if not repeat or type(inputs) is not dict or len(inputs) != len(repeat.given):
+        """None unless the inputs are like those of a push that it remembers."""
+        positions = self._positions
+        if type(inputs) is not dict or len(inputs) != len(positions):
+            return None
+        repeat, arrays = self._fast_path.find(map(inputs.get, positions))
+        if arrays is None and all(type(inputs.get(name)) is np.ndarray for name in positions):
+            # A slice along time is seldom contiguous.
+            repeat, arrays = self._fast_path.find([np.array(inputs[name], order="C") for name in positions])
+        if repeat is None or arrays is None:
             return None
         arguments = repeat.arguments
-        for name, position, dtype, shape in repeat.given:
-            x = inputs.get(name)
-            if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype:
-                return None
-            arguments[position] = x if x.flags.carray else np.array(x, order="C")
+        for position, array in zip(positions.values(), arrays):  # noqa: B905 (`strict` is slow)
+            arguments[position] = array
         assert self._progress is not None
         results = repeat.entry(arguments, self._into)
         self._progress.now += repeat.frames
@@ -181,7 +185,7 @@ class Stream:
 
     def _adopt(self, at: Progress | None) -> None:
         self._progress = at
-        self._repeat: _Repeat | None = None
+        self._fast_path: FastPath[_Repeat] = FastPath()
         self._into = self._in_place(at) if at else {}
 
     def _in_place(self, at: Progress) -> dict[int, Array]:
@@ -212,7 +216,7 @@ class Stream:
         at.inputs = inputs
         self._adopt(at)
         if repeat and len(given) == len(plan.inputs):
-            self._repeat = repeat
+            self._fast_path.remember([arrays[name] for name in self._positions], repeat)
         return results
 
     def _step(
@@ -240,10 +244,7 @@ class Stream:
                 is_steady = is_steady and plan.frames(time, after) >= 0
             elif total is not None:
                 results[name] = array
-        given = tuple(
-            (n, i, arguments[i].dtype, arguments[i].shape) for i, n in enumerate(plan.ports, 1) if n in plan.inputs
-        )
-        return results, _Repeat(given, entry, arguments, after - before) if is_steady else None
+        return results, _Repeat(entry, arguments, after - before) if is_steady else None
 
     def _nothing(self, free: Mapping[sizes.Symbol, sizes.Size]) -> dict[str, Array]:
         """No frames of each streamed output."""

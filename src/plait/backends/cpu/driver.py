@@ -6,7 +6,7 @@ from functools import partial, reduce
 from itertools import islice
 from typing import TypeAlias
 
-from plait.backends.cpu import frame, pool, reentry, runtime
+from plait.backends.cpu import frame, pool, reentry, runtime, tuning
 from plait.backends.cpu.fusion.horizontal import sweeps
 from plait.backends.cpu.image import CANCELLED, DO_STEP, PYTHON_RAISED, RUN, RUN_ARRAYS, RUN_HANDLERS, PythonStep
 from plait.backends.cpu.launches import Kernels
@@ -25,8 +25,6 @@ from plait.ops.loops import SCAN, WHILE
 
 # LLVM takes more than linear time over a long function.
 _STEPS_PER_FUNCTION = 64
-# Handing work to a spinning thread and waiting for it costs about this much.
-_CYCLES_PER_THREAD = 4000
 # A turn of a loop counts for this many cycles besides its kernels', since their estimates can be far too low.
 _CYCLES_PER_TURN = reentry.CYCLES_BETWEEN_LOOKS // 64
 ALIGNMENT = 64
@@ -278,7 +276,7 @@ class Driver:
         started = None if self.timers is None else pool.now(function)
         for launch in self._kernels.launches(steps):
             arguments = (part.frame, function.address_of(self._module.table(I32, launch.words)))
-            tasks, threads = part.exact.value(launch.tasks), launch.cycles // _CYCLES_PER_THREAD
+            tasks, threads = part.exact.value(launch.tasks), launch.cycles // tuning.CYCLES_PER_THREAD
             if self._cancellable and not sizes.at_most(launch.cycles, reentry.CYCLES_BETWEEN_LOOKS):
                 part.leave_if_cancelled()
             if self._threads == 1 or sizes.at_most(threads, 1):

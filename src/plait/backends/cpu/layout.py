@@ -1,10 +1,11 @@
 """The rewrites that bring a graph to the forms for which the CPU has kernels."""
 
 from plait import ops
+from plait.backends.cpu import softmax_exp
 from plait.backends.cpu.products import Products
 from plait.backends.cpu.subnormals import Subnormals
 from plait.kernel.target import Target
-from plait.lowering import softmax_exp, sums
+from plait.lowering import sums
 from plait.ops.convolution import CONV
 from plait.ops.linear import MATMUL
 from plait.passes.engine import Rules

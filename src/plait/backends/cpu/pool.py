@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from plait.backends.cpu import tuning
 from plait.kernel import memory
 from plait.kernel.function import Function, Module, Variable
 from plait.kernel.values import I32, I64, PTR, Value, maximum, minimum
@@ -19,11 +20,7 @@ from plait.options import MOST_THREADS
 
 LAUNCH = "plait_launch"
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# Longer than the gap between two kernels or two calls in a loop; short enough to cost an idle process nothing.
-_SPIN_NANOSECONDS = 500_000
 _SPINS_PER_LOOK = 64
-# A thread claims about this share of its stretch at a time.
-_CLAIMS_PER_STRETCH = 16
 
 # Byte offsets in the pool's state. What different threads write lies 128 bytes apart, for prefetchers pair lines.
 _BUSY, _STARTED, _SLEEPERS, _MUTEX, _WAKE, _SEATS = 0, 8, 128, 256, 384, 512
@@ -92,7 +89,7 @@ class Pool:
             if self._grows:
                 self.start(state, minimum(wanted, tasks))
             threads = minimum(minimum(wanted, tasks), memory.load(I64, state.offset(_STARTED)) + 1)
-            claim = maximum(tasks.quotient(threads * _CLAIMS_PER_STRETCH), 1)
+            claim = maximum(tasks.quotient(threads * tuning.CLAIMS_PER_STRETCH), 1)
             with function.loop(0, threads) as thread:
                 first, end = (((thread + side) * tasks).quotient(threads) for side in (0, 1))
                 fields = {_KERNEL: kernel, _FRAME: frame, _TABLE: table, _THREADS: threads, _CLAIM: claim}
@@ -177,7 +174,7 @@ def _worker(function: Function, work: str) -> None:
         since = now(function)
         with function.forever() as leave_if:
             leave_if(_spin_until(offer, _OFFERED))
-            with function.when(now(function) - since > _SPIN_NANOSECONDS):
+            with function.when(now(function) - since > tuning.SPIN_NANOSECONDS):
                 _sleep(state, offer)
                 # The caller may have withdrawn its offer by now, but more are likely to follow.
                 leave_if(function.index(0).eq(0))
@@ -201,7 +198,7 @@ def _sleep(state: Value, offer: Value) -> None:
 
 def now(function: Function) -> Value:
     """The monotonic clock, in nanoseconds."""
-    time, monotonic = function.stack(16), 1 if function.target.is_linux else 6
+    time, monotonic = function.stack(16), function.target.platform.monotonic_clock
     function.call_external("clock_gettime", I32, function.constant(I32, monotonic), time)
     return memory.load(I64, time) * 1_000_000_000 + memory.load(I64, time.offset(8))
 

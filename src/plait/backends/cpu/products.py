@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from plait import ops
+from plait.backends.cpu import tuning
 from plait.backends.cpu.bytes import as_bytes
 from plait.backends.cpu.tiles import choose_tile
 from plait.backends.cpu.winograd import square_side, winograd
@@ -17,11 +18,6 @@ from plait.ops import Slide, Tensor
 from plait.ops.convolution import windows_of
 from plait.ops.shapes import TRANSPOSE
 from plait.passes.engine import Call, producer, uniform_value
-
-# Each of them reads the other operand again. Packing it costs about as much as reading it this often.
-_FEW_ROWS = 4
-# Up to this depth, rounding the rows takes as long as it saves.
-_SHALLOW = 16
 
 
 class Products:
@@ -55,7 +51,7 @@ class Products:
 
     def _rounds_ahead(self, x: Tensor, channels: Size) -> bool:
         """Whether an operand is best rounded once, by the kernel that makes it, and not by each that reads it."""
-        has_pairs = channels % 2 == 0 and sizes.at_most(2 * _SHALLOW, channels)
+        has_pairs = channels % 2 == 0 and sizes.at_most(2 * tuning.SHALLOW_DEPTH, channels)
         return bool(self._rounds and x.dtype == dtypes.float32 and has_pairs)
 
     def _is_better_turned(self, a: Tensor, b: Tensor) -> bool:
@@ -81,7 +77,7 @@ class Products:
             result = dense(data, weights, slides, groups, partial(self._contract, dot=Dot.BFLOAT16))
         else:
             # So few channels are those of an image, which lie apart, and would be gathered to be rounded.
-            dot = Dot.PLAIN if sizes.at_most(kernel.shape[1], _SHALLOW - 1) else None
+            dot = Dot.PLAIN if sizes.at_most(kernel.shape[1], tuning.SHALLOW_DEPTH - 1) else None
             result = dense(ops.moveaxis(x, 1, -1), kernel, slides, groups, partial(self._contract, dot=dot))
         return ops.moveaxis(result, -1, 1).astype(call.operands[0].dtype)
 
@@ -94,7 +90,7 @@ class Products:
         if dot in (None, Dot.PLAIN) and _is_thin(a, b, batch):
             return as_sums(a, b, batch)
         if dot is None:
-            is_shallow = sizes.at_most(sizes.product(b.shape[batch:-1]), _SHALLOW)
+            is_shallow = sizes.at_most(sizes.product(b.shape[batch:-1]), tuning.SHALLOW_DEPTH)
             dot = Dot.ROUNDING if self._rounds and a.dtype == dtypes.float32 and not is_shallow else Dot.PLAIN
         return contract(a, b, batch, choose_tile(b.shape[-1], a.dtype, self._target, dot).columns, dot)
 
@@ -135,4 +131,6 @@ class Products:
 
 def _is_thin(a: Tensor, b: Tensor, batch: int) -> bool:
     """A single column would fill one lane of each vector, and a few rows would not repay packing in each run."""
-    return b.shape[-1] == 1 or bool(sizes.at_most(row_count(a, b, batch), _FEW_ROWS) and ops.known(b) is None)
+    return b.shape[-1] == 1 or bool(
+        sizes.at_most(row_count(a, b, batch), tuning.MOST_GEMV_ROWS) and ops.known(b) is None
+    )

@@ -17,7 +17,7 @@ from plait.options import MOST_THREADS
 RESERVE, _RESET = "plait_reserve", "plait_pool_reset"
 #: A block of the arena is described by two words of the frame: its address and its size.
 BLOCK_WORDS = 2
-_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
+_HUGE_PAGE = 2 << 20
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.free.argtypes, libc.free.restype = [ctypes.c_void_p], None
@@ -46,9 +46,9 @@ def from_heap(block: Value, size: Value) -> Value:
             memory.store(null, block)
             function.return_(null)
         memory.store(capacity, block.offset(8))
-        if function.target.is_linux:
+        if (number := function.target.platform.huge_page_advice) is not None:
             with function.when(huge):
-                advice = function.constant(I32, _MADV_HUGEPAGE)
+                advice = function.constant(I32, number)
                 function.call_external("madvise", I32, memory.load(PTR, block), capacity, advice)
     return memory.load(PTR, block)
 

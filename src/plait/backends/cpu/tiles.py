@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from plait.backends.cpu import tuning
 from plait.ir.dtypes import DType
 from plait.ir.sizes import Size, ceil_divide
 from plait.kernel.dots import has_byte_dots
@@ -12,8 +13,6 @@ from plait.lowering.contraction import Dot
 COMMON_HEIGHT = 24
 # Each row needs a pointer, and x86 has few registers to hold them.
 _HEIGHTS = (12, 8, 6, 4, 3, 2, 1)
-# With this many products in a turn of the loop, its counting and branching cost nothing.
-_PRODUCTS_PER_TURN = 48
 
 
 class Tile(NamedTuple):
@@ -37,7 +36,7 @@ def tile_of_width(columns: int, dtype: DType, target: Target, dot: Dot = Dot.PLA
         rows = _height(target.registers - vectors - 1, vectors)
         # Given the chance, LLVM loads the next step early. Only x86 with a wide tile has registers for that.
         roomy = target.is_x86 and (vectors > 1 or target.registers > 16)
-        return Tile(rows, vectors, lanes, min(4, _PRODUCTS_PER_TURN // (rows * vectors)) if roomy else 1)
+        return Tile(rows, vectors, lanes, min(4, tuning.PRODUCTS_PER_ITERATION // (rows * vectors)) if roomy else 1)
     # A product needs a register of its own. Bytes need a constant too, or once widened, twice the registers.
     if dot is not Dot.INT8:
         rows = _height(target.registers - vectors - 2, vectors)

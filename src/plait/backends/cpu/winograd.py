@@ -12,6 +12,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from plait import ops
+from plait.backends.cpu import tuning
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.sizes import Shape
@@ -21,8 +22,6 @@ from plait.ops.calls import BARRIER
 
 # Where the polynomials are evaluated, besides at infinity. These round less than 0, 1, -1, 2, -2 do.
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}
-# Where the image's size is not known, this many channels suggest a late layer, and so a small image.
-_MANY_CHANNELS = 256
 
 
 class _Transforms(NamedTuple):
@@ -57,7 +56,7 @@ def square_side(x: Tensor, kernel: Tensor, slides: Sequence[Slide], lanes: int) 
         if isinstance(squares, int):
             pays_off = squares >= fewest
         else:  # The image's size is not known yet.
-            pays_off = side == 2 or min(outputs, inputs) < _MANY_CHANNELS
+            pays_off = side == 2 or min(outputs, inputs) < tuning.MANY_CHANNELS
         if pays_off:
             return side
     return None

@@ -27,7 +27,7 @@ class Simulation(Device):
 
     def __init__(self) -> None:
         super().__init__()
-        self.target = replace(host(), has_libm=False)
+        self.target = replace(host(), platform=host().platform._replace(has_libm=False))
         self._memory: dict[int, Array] = {}
 
     def load(self, module: Module, names: Sequence[str]) -> Mapping[str, Launcher]:

@@ -11,7 +11,11 @@ import numpy as np
 
 from plait.formats.source.bit_packing import Packed
 from plait.ir.dtypes import Array, DType
-from plait.ir.graph import quoted
+from plait.ir.graph import Operator, quoted
+
+#: Runs the model whose `file` is its attribute, and which brings its own weights. It is saved, and never compiled.
+FILE = Operator("file")
+FILE.binds_sizes = True
 
 
 @dataclass(frozen=True)

@@ -21,11 +21,12 @@ A converter gets such a value only through a parameter whose annotation admits i
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
+import optree
 
 from plait import ops
 from plait.formats.source.bit_packing import Packed
@@ -36,6 +37,8 @@ from plait.ir.dtypes import Array, DType
 from plait.ir.graph import TensorType
 from plait.ir.sizes import Shape
 from plait.ops import Tensor
+
+_TREES = "plait.values"
 
 
 class _CodedType(TensorType):
@@ -128,39 +131,39 @@ Value: TypeAlias = Tensor | Coded | Listed | Sliced | Growing | Map | Nothing
 Form: TypeAlias = Any
 
 
+def _register(kind: type[Any], *children: str) -> None:
+    """Makes it a tree, as the arguments of a transform are. Its other fields are part of the structure."""
+    static = [field.name for field in fields(kind) if field.name not in children]
+    optree.register_pytree_node(
+        kind,
+        lambda value: ([getattr(value, name) for name in children], [getattr(value, name) for name in static]),
+        lambda rest, parts: kind(**dict(zip([*static, *children], [*cast(Any, rest), *parts], strict=True))),
+        namespace=_TREES,
+    )
+
+
+_register(Coded, "codes")
+_register(Listed, "items")
+_register(Sliced, "whole", "step")
+_register(Growing, "added")
+_register(Map, "keys", "values")
+_register(Nothing)
+
+
 def with_leaves(function: Callable[[Any], Any], value: Form) -> Form:
     """The same structure, with `function` applied to whatever stands in the place of each Tensor."""
-    match value:
-        case Coded():
-            return Coded(function(value.codes), value.dtype)
-        case Listed():
-            return Listed(tuple(with_leaves(function, item) for item in value.items), value.dtype)
-        case Sliced():
-            whole = with_leaves(function, value.whole)
-            return Sliced(whole, value.axis, None if value.step is None else function(value.step))
-        case Growing():
-            return replace(value, added=tuple(with_leaves(function, item) for item in value.added))
-        case Map():
-            return Map(with_leaves(function, value.keys), with_leaves(function, value.values))
-        case Nothing():
-            return value
-    return function(value)
+    return optree.tree_map(function, value, namespace=_TREES)
 
 
 def flattened(values: Iterable[Form]) -> tuple[list[Any], tuple[Form, ...]]:
     """The leaves of the values, and their structures with `...` for each leaf."""
-    leaves: list[Any] = []
-
-    def take(leaf: Any) -> Any:
-        leaves.append(leaf)
-        return ...
-
-    return leaves, tuple(with_leaves(take, value) for value in values)
+    leaves, structure = optree.tree_flatten(cast(Any, tuple(values)), namespace=_TREES)
+    return leaves, cast(Form, structure.unflatten([...] * len(leaves)))
 
 
 def unflattened(leaves: Iterable[Any], forms: Iterable[Form]) -> list[Form]:
     each = iter(leaves)
-    return [with_leaves(lambda _: next(each), form) for form in forms]
+    return list(with_leaves(lambda _: next(each), tuple(forms)))
 
 
 def described(value: Value) -> str:

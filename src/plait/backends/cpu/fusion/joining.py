@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from plait.backends.cpu.fusion.attention import ATTENTION, attention_ending_in
 from plait.backends.cpu.fusion.concat_elimination import CONCAT_IN_PLACE, placeable
+from plait.backends.cpu.fusion.packing import PACKING, packer_of
 from plait.ir.graph import Graph, Node, Operator, Value, input_value, live_nodes, map_attr
 from plait.lowering.fusion import ALIASES, FUSED, owner
-from plait.lowering.packing import PACKING, packer_of
 from plait.ops.nesting import HoldsGraphs
 from plait.ops.shapes import RESHAPE
 

@@ -6,6 +6,7 @@ from types import ModuleType
 
 from plait.backends.cpu.fusion.attention import ATTENTION
 from plait.backends.cpu.fusion.concat_elimination import CONCAT_IN_PLACE
+from plait.backends.cpu.fusion.packing import PACKING
 from plait.backends.cpu.kernels import attention, ordered, packing, pointwise, serial
 from plait.backends.cpu.kernels.amx_contraction import AmxContraction, suits_amx
 from plait.backends.cpu.kernels.bfloat16 import contraction_of
@@ -16,7 +17,6 @@ from plait.ir.sizes import Size
 from plait.lowering.contraction import CONTRACT
 from plait.lowering.fusion import owner
 from plait.lowering.indexing import place_in
-from plait.lowering.packing import PACKING
 from plait.lowering.scalars import Program
 from plait.ops.ordered import ARGSORT, CUMULATIVE_SUM, SCATTER
 from plait.ops.slicing import CONCAT

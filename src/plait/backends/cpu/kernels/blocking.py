@@ -1,17 +1,13 @@
 """How a contraction is cut up to fit the second-level cache and to occupy the threads."""
 
+from plait.backends.cpu import tuning
 from plait.backends.cpu.kernels.depth import Depth
 from plait.backends.cpu.tiles import Tile
 from plait.ir import sizes
 from plait.ir.sizes import Size, ceil_divide, maximum, minimum
-from plait.lowering.packing import ROWS_A_PACKING
 
 #: Where the depth is cut into blocks, the sums of a task wait on the stack.
 MOST_SUM_BYTES = 64 << 10
-# A group of panels need be no deeper in all than this to repay a tile's pointers and write long stretches.
-_GROUP_DEPTH = 256
-# A block of fewer tiles would not repay fetching a panel.
-_FEWEST_TILES = 8
 
 
 class Blocking:
@@ -50,14 +46,14 @@ class Blocking:
             self.panels_each = panels_each
         elif not packs and self.depth_blocks == 1 and isinstance(length := maximum(depth.nest.count, 1), int):
             fitting = max(for_panel // 2 // (length * step_bytes), 1)
-            wanted = fitting if most_copied else max(_GROUP_DEPTH // length, 1)
+            wanted = fitting if most_copied else max(tuning.GROUP_DEPTH // length, 1)
             self.panels_each = maximum(panels, 1) if sizes.at_most(panels, fitting) else min(fitting, wanted)
         self.groups = ceil_divide(panels, self.panels_each)
 
         self.tiles = ceil_divide(rows, tile.rows)
         tile_bytes = maximum(minimum(depth.run_length, for_panel // step_bytes), 1) * itemsize * tile.rows
         self._most_tiles = maximum(
-            for_rows // tile_bytes, ceil_divide(ROWS_A_PACKING, tile.rows) if packs else _FEWEST_TILES
+            for_rows // tile_bytes, ceil_divide(tuning.ROWS_A_PACKING, tile.rows) if packs else tuning.FEWEST_TILES
         )
         if self.depth_blocks != 1:
             self._most_tiles = minimum(self._most_tiles, MOST_SUM_BYTES // (step_bytes * tile.rows))

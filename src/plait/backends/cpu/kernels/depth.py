@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from plait.backends.cpu import tuning
 from plait.ir import sizes
 from plait.ir.sizes import Size
 from plait.lowering.arithmetic import Arithmetic
@@ -10,10 +11,6 @@ from plait.lowering.nests import Nest
 
 # The table of row pointers lives on the stack.
 _MOST_TAPS = 512
-# Below this many steps a tap, working out its pointers costs more than a padded copy of the operand does.
-_SHORTEST_RUN = 16
-# Beyond this many strided steps, a row touches too many cache lines.
-_LONGEST_STRIDED_RUN = 8
 
 
 class Depth:
@@ -54,8 +51,8 @@ def reads_in_place(index: Index, offset: Size, guards: Sequence[Size]) -> bool:
     depth = Depth(index, offset, guards)
     if not depth.runs or not sizes.at_most(depth.tap_count, _MOST_TAPS):
         return False
-    if (guards or depth.taps) and not sizes.at_most(_SHORTEST_RUN, depth.run_length):
+    if (guards or depth.taps) and not sizes.at_most(tuning.SHORTEST_RUN, depth.run_length):
         return False
     if guards and not (depth.strides == (1,) and isinstance(depth.run_length, int)):
         return False
-    return depth.strides[-1] == 1 or bool(sizes.at_most(depth.runs[-1], _LONGEST_STRIDED_RUN))
+    return depth.strides[-1] == 1 or bool(sizes.at_most(depth.runs[-1], tuning.LONGEST_STRIDED_RUN))

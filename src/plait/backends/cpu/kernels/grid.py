@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from plait.backends.cpu import tuning
 from plait.backends.cpu.kernels.kernel import Kernel, Range
 from plait.ir import sizes
 from plait.ir.sizes import Size, Symbol, typical
@@ -12,9 +13,6 @@ from plait.lowering.indexing import extent, stride
 from plait.lowering.nests import Nest
 from plait.lowering.scalars import Apply, Load, Program, Scalar
 from plait.ops.primitive import Accuracy, Primitive
-
-# Long enough that starting a task costs little, and short enough to even out between threads.
-_ELEMENTS_PER_TASK = 4096
 
 
 def is_costly(scalar: Scalar) -> bool:
@@ -76,12 +74,12 @@ class Grid:
         """
         height, across = extent(self.row), sizes.ceil_divide(extent(self.column), self.width)
         block = rows * vectors
-        budget = max(_ELEMENTS_PER_TASK // (self.width * block * max(typical(terms), 1)), min(block, 2))
+        budget = max(tuning.ELEMENTS_PER_TASK // (self.width * block * max(typical(terms), 1)), min(block, 2))
         columns_each: Size = budget * vectors
         if sizes.at_most(across, 2 * columns_each):
             columns_each = sizes.maximum(across, 1)
         per_row = sizes.maximum(sizes.minimum(across, columns_each) * self.width * terms, 1)
-        rows_each = sizes.maximum(_ELEMENTS_PER_TASK // (per_row * rows), 1) * rows
+        rows_each = sizes.maximum(tuning.ELEMENTS_PER_TASK // (per_row * rows), 1) * rows
         counts = [
             *map(extent, self._outer),
             sizes.ceil_divide(height, rows_each),

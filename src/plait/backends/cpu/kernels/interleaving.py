@@ -7,11 +7,11 @@ itself. Joined into one long vector, the points take each step in turn, and shar
 from collections.abc import Sequence
 
 from plait import ops
+from plait.backends.cpu.softmax_exp import SOFTMAX_EXP
 from plait.kernel.values import F32, joined
 from plait.lowering.evaluation import Point
 from plait.lowering.scalar_code import CODE, register_type, rounded
 from plait.lowering.scalars import Apply, Scalar
-from plait.lowering.softmax_exp import SOFTMAX_EXP
 
 _LONG_CHAINS = (ops.exp, SOFTMAX_EXP, ops.log, ops.tanh, ops.erf)
 

@@ -1,5 +1,6 @@
 """The kernel of a contraction that packs each panel into its thread's scratch, just before using it."""
 
+from plait.backends.cpu.fusion.packing import panel_bytes
 from plait.backends.cpu.kernels import pointwise
 from plait.backends.cpu.kernels.bfloat16 import contraction_of
 from plait.backends.cpu.kernels.kernel import Kernel
@@ -7,7 +8,6 @@ from plait.ir.graph import Graph
 from plait.ir.sizes import Size
 from plait.lowering.fusion import owner, stages_of
 from plait.lowering.indexing import any_index, flatten
-from plait.lowering.packing import panel_bytes
 from plait.lowering.scalars import Program, anchor_of
 
 

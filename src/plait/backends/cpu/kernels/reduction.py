@@ -11,9 +11,11 @@ from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 from plait import ops
+from plait.backends.cpu import tuning
 from plait.backends.cpu.kernels.grid import Grid, cycles_per_vector, is_costly, vector_cost, vector_width
 from plait.backends.cpu.kernels.interleaving import interleaved
 from plait.backends.cpu.kernels.kernel import Kernel, Range, Vector
+from plait.backends.cpu.softmax_exp import SOFTMAX_EXP
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size, Symbol, typical
 from plait.kernel import memory
@@ -25,15 +27,11 @@ from plait.lowering.indexing import extent, loops_of, stride
 from plait.lowering.nests import Nest
 from plait.lowering.scalar_code import CODE, register_type, rounded
 from plait.lowering.scalars import Apply, Load, Program, Reduction, Scalar
-from plait.lowering.softmax_exp import SOFTMAX_EXP
 from plait.ops.axes import touched
 
 # Float32 sums move to a float64 total after this many terms, so their error does not grow with their length.
 _TERMS_PER_BLOCK = 256
-# Enough independent chains to hide the latency of an addition.
-_CHAINS = 4
-# Neighbouring windows computed together, which share their loads.
-_WINDOWS = 8
+# The widest window of common models is unrolled.
 _LONGEST_UNROLLED = 11
 # By level of cache, what the next one delivers in the time that it takes to answer. Processors look less far.
 _BYTES_AHEAD = {2: 8192, 1: 1024}
@@ -138,7 +136,9 @@ class Reductions:
         kernel, (reduction,), reduced = self._kernel, self._reductions, self._reduced
         *outer, inner = reduced.extents
         slides = sizes.at_most(inner, _LONGEST_UNROLLED)
-        rows, vectors = (_WINDOWS, 1) if slides and not sizes.at_most(extent(grid.row), 3) else (1, _CHAINS)
+        rows, vectors = (
+            (tuning.WINDOWS_AT_ONCE, 1) if slides and not sizes.at_most(extent(grid.row), 3) else (1, tuning.CHAINS)
+        )
         with grid.patches(kernel, self._cycles // 3, terms=reduced.count, rows=rows, vectors=vectors) as patch:
             for block in kernel.blocks(patch.rows, extent(grid.row), rows):
                 for group in kernel.vectors(patch.vectors, extent(grid.column), grid.width, vectors):
@@ -199,7 +199,7 @@ class Reductions:
 
     def _totals(self, reduction: Reduction, width: int) -> _Totals:
         long = not sizes.at_most(self._reduced.count, _TERMS_PER_BLOCK * width)
-        return _Totals(self._kernel, reduction, _CHAINS, width, long=long)
+        return _Totals(self._kernel, reduction, tuning.CHAINS, width, long=long)
 
     def _turns(self, along: Symbol, totals: _Totals) -> Iterator[list[_Terms]]:
         """Writes the reduced loops. Each item is the body of an innermost one."""
@@ -207,25 +207,25 @@ class Reductions:
         width = vector_width(along, kernel.target.lanes)
         count = sizes.ceil_divide(extent(along), width)
         others = [loop for loop in loops if loop is not along]
-        short = [loop for loop in others if isinstance(length := extent(loop), int) and length <= _CHAINS][-1:]
+        short = [loop for loop in others if isinstance(length := extent(loop), int) and length <= tuning.CHAINS][-1:]
         rolled, short_extents = [loop for loop in others if loop not in short], list(map(extent, short))
 
         def turn(places: list[list[Size]], vectors: list[Vector]) -> Iterator[_Terms]:
-            steps = ([*at, *step] for at in places for step in arithmetic.nested_steps(short_extents, _CHAINS))
+            steps = ([*at, *step] for at in places for step in arithmetic.nested_steps(short_extents, tuning.CHAINS))
             for which, (step, vector) in enumerate((step, vector) for step in steps for vector in vectors):
                 where = dict(zip([*rolled, *short, along], [*step, vector.position], strict=True))
-                yield _Terms(which % _CHAINS, self._reduced.at([where[loop] for loop in loops]), vector)
+                yield _Terms(which % tuning.CHAINS, self._reduced.at([where[loop] for loop in loops]), vector)
 
-        if rolled and isinstance(count, int) and count <= _CHAINS:
+        if rolled and isinstance(count, int) and count <= tuning.CHAINS:
             *outer, inner = map(extent, rolled)
             vectors = [kernel.vector(i, width, extent(along)) for i in range(count)]
-            unroll = 2 if sizes.at_most(2 * count * sizes.product(short_extents), _CHAINS) else 1
+            unroll = 2 if sizes.at_most(2 * count * sizes.product(short_extents), tuning.CHAINS) else 1
             with arithmetic.loops(outer) as positions, totals.blocks(inner) as span:
                 for steps in kernel.blocks(span, inner, unroll):
                     yield list(turn([[*positions, step] for step in steps], vectors))
             return
-        with arithmetic.loops(list(map(extent, rolled))) as positions, totals.blocks(count, _CHAINS) as span:
-            for group in kernel.vectors(span, extent(along), width, _CHAINS):
+        with arithmetic.loops(list(map(extent, rolled))) as positions, totals.blocks(count, tuning.CHAINS) as span:
+            for group in kernel.vectors(span, extent(along), width, tuning.CHAINS):
                 yield list(turn([positions], group))
 
     def write_row(self, row: Size) -> Value | None:

@@ -45,7 +45,7 @@ class Linker:
 
 def _program(variable: str, native: str, cross: str, target: Target) -> list[str]:
     """The command that the environment `variable` gives, or else the usual tool for this machine or another."""
-    family, is_native = target.triple.split("-")[0], host().is_linux and host().is_x86 == target.is_x86
+    family, is_native = target.architecture, host().is_linux and host().is_x86 == target.is_x86
     try:
         given = shlex.split(os.environ.get(variable, ""))
     except ValueError as error:

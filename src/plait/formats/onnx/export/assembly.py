@@ -13,11 +13,11 @@ from plait.formats.onnx.export.backdating import backdated
 from plait.formats.onnx.export.messages import Message
 from plait.formats.onnx.export.naming import Names, node_names
 from plait.formats.onnx.export.restating import Restater, opsets_of
-from plait.formats.onnx.export.steps import FILE, Body, Step, Wire
+from plait.formats.onnx.export.steps import Body, Step, Wire
 from plait.formats.onnx.export.table import write_graph
 from plait.formats.onnx.export.writer import Writer
 from plait.formats.source.element_types import element_code
-from plait.formats.source.graph import Initializer, Metadata, SourceGraph
+from plait.formats.source.graph import FILE, Initializer, Metadata, SourceGraph
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType, quoted
 

@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 
 from plait.formats.onnx.export.restating import OpsetError
-from plait.formats.onnx.export.steps import FILE, Body, Step, Wire
+from plait.formats.onnx.export.steps import Body, Step, Wire
 from plait.formats.source.element_types import element_code
+from plait.formats.source.graph import FILE
 from plait.ir import dtypes
 
 #: Before these opsets an operator had another meaning, which its schema does not show. Until 7, few broadcast.

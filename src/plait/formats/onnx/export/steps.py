@@ -7,11 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from plait.ir.dtypes import Array, DType
-from plait.ir.graph import Operator, Origin, TensorType
-
-#: Runs the model whose `file` is its attribute, and which brings its own weights. It is saved, and never compiled.
-FILE = Operator("file")
-FILE.binds_sizes = True
+from plait.ir.graph import Origin, TensorType
 
 
 @dataclass(frozen=True, eq=False)

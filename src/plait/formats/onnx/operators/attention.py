@@ -17,6 +17,7 @@ from plait.formats.source.arguments import (
 from plait.formats.source.converters import converts
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Shape
+from plait.layers.attention import attend
 from plait.ops import Complaint, Padding, Tensor
 from plait.ops.shapes import along
 
@@ -114,13 +115,12 @@ def attention(
     scores = capped if bias is None else capped + ops.broadcast_to(bias, raw.shape)
     precision = q.dtype if softmax_precision is None else named_type(softmax_precision, "softmax_precision")
     precision = dtypes.promote(precision, q.dtype)
-    if bias is None:
-        weights = ops.softmax(scores.astype(precision)).astype(q.dtype)
-    else:
-        # A query that may see no key gives zeros. Its softmax must not be NaN even so, for the derivative's sake.
-        blind = ops.max(bias, -1, keepdims=True) == -np.inf
-        weights = ops.where(blind, 0, ops.softmax(ops.where(blind, 0, scores).astype(precision)).astype(q.dtype))
-    y = grouped_product(weights, values.astype(q.dtype)).astype(queries.dtype)
+
+    def weigh(scores: Tensor) -> Tensor:
+        return ops.softmax(scores.astype(precision)).astype(q.dtype)
+
+    y, weights = attend(capped, bias, values.astype(q.dtype), weigh, grouped_product)
+    y = y.astype(queries.dtype)
     stage = (raw, capped, scores, weights)[qk_matmul_output_mode].astype(queries.dtype)
     return [y if queries.ndim == 4 else heads_joined(y), keys, values, stage]
 

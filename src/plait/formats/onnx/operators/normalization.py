@@ -8,6 +8,7 @@ from plait.formats.onnx.operators.reductions import euclidean_norm, root
 from plait.formats.source.arguments import named_type, require_at_least, require_rank, rounding_once
 from plait.formats.source.converters import converts
 from plait.ir import dtypes, sizes
+from plait.layers.normalization import inverse_rms, moments, standardize_groups
 from plait.ops import Complaint, Tensor, Window
 from plait.ops.shapes import along
 
@@ -15,12 +16,6 @@ from plait.ops.shapes import along
 def _stashed(x: Tensor, stash_type: int) -> Tensor:
     """`x` in the type for statistics, unless it has more digits than that already."""
     return x.astype(dtypes.promote(x.dtype, named_type(stash_type, "stash_type")))
-
-
-def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    mean = ops.mean(x, axes, keepdims=True)
-    centred = x - mean
-    return mean, ops.mean(centred * centred, axes, keepdims=True)
 
 
 def _per_channel(operation: str, values: Tensor, x: Tensor) -> Tensor:
@@ -45,7 +40,7 @@ def layer_normalization(
     y = (y if bias is None else y + ops.broadcast_to(bias, x.shape)).astype(x.dtype)
     if outputs == 1:
         return [y]
-    mean, variance = _moments(wide, axes)
+    mean, variance = moments(wide, axes)
     stash = named_type(stash_type, "stash_type")
     return [y, mean.astype(stash), (1 / ops.sqrt(variance + epsilon)).astype(stash)]
 
@@ -57,7 +52,7 @@ def rms_normalization(
 ) -> list[Tensor]:
     axes = range(ops.normalize_axis("RMSNormalization", axis, x), x.ndim)
     wide = _stashed(x, stash_type)
-    inverse = 1 / ops.sqrt(ops.mean(wide * wide, axes, keepdims=True) + epsilon)
+    inverse = inverse_rms(wide, axes, epsilon)
     y = (wide * inverse).astype(scale.dtype) * ops.broadcast_to(scale, x.shape)
     return [y, inverse.astype(named_type(stash_type, "stash_type"))]
 
@@ -78,10 +73,7 @@ def group_normalization(
     name = "GroupNormalization"
     require_rank(name, x, 2)
     require_at_least(name, "num_groups", num_groups, 1)
-    complaint = Complaint(name, f"channels that divide into {num_groups} groups", (x.type,))
-    ops.require_equal(x.shape[1] % num_groups, 0, complaint)
-    grouped = (x.shape[0], num_groups, x.shape[1] // num_groups * sizes.product(x.shape[2:]))
-    y = ops.standardize(ops.reshape(_stashed(x, stash_type), grouped), 2, epsilon).astype(x.dtype)
+    y = standardize_groups(name, _stashed(x, stash_type), num_groups, epsilon).astype(x.dtype)
     # Before opset 21, the scale and the bias go by group.
     y = y if opset < 21 else ops.reshape(y, x.shape)
     return ops.reshape(y * _per_channel(name, scale, y) + _per_channel(name, bias, y), x.shape)
@@ -113,7 +105,7 @@ def batch_normalization(
     )
     statistics = []
     if not is_test if opset < 7 else outputs > 1 if opset < 14 else training_mode:
-        centre, spread = _moments(wide, (0, *range(2, wide.ndim)))
+        centre, spread = moments(wide, (0, *range(2, wide.ndim)))
         saved = [ops.reshape(centre, mean.shape), ops.reshape(spread, variance.shape)]
         running = [old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), saved, strict=True)]
         statistics = [values.astype(mean.dtype) for values in (*running, *saved)]
@@ -149,7 +141,7 @@ def learning_batch_normalization(
 @converts("MeanVarianceNormalization")
 @rounding_once
 def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
-    mean, variance = _moments(x, ops.normalize_axes("MeanVarianceNormalization", axes or None, x))
+    mean, variance = moments(x, ops.normalize_axes("MeanVarianceNormalization", axes or None, x))
     return (x - mean) / (root(variance) + epsilon)
 
 

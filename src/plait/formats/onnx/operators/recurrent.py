@@ -8,9 +8,8 @@ from plait import ops
 from plait.formats.onnx.operators.loops import Tensors
 from plait.formats.source.arguments import checked_lengths, chosen, require_length, require_rank
 from plait.formats.source.converters import CONVERTERS, converts
+from plait.layers.recurrent import Activation, Activations, LstmGates, gru_cell, lstm_cell
 from plait.ops import Complaint, Tensor
-
-Activation = Callable[[Tensor], Tensor]
 
 # Each activation with the parameters that it takes. All but two are operators too.
 _PARAMETERS = {
@@ -44,11 +43,16 @@ class _Cell(NamedTuple):
     #: The biases of the input and of the recurrence.
     biases: Tensors
     peepholes: Tensors
-    activations: Sequence[Activation]
-    clip: float | None
+    activations: Activations
 
-    def activate(self, which: int, x: Tensor) -> Tensor:
-        return self.activations[which](x if self.clip is None else ops.clip(x, -self.clip, self.clip))
+
+def _clipping(functions: Sequence[Activation], limit: float | None) -> Activations:
+    """The limit holds for what goes into a gate or a candidate, and not for the cell state."""
+
+    def clipped(function: Activation) -> Activation:
+        return function if limit is None else lambda x: function(ops.clip(x, -limit, limit))
+
+    return Activations(*map(clipped, functions[:2]), *functions[2:])
 
 
 def _gates(x: Tensor, count: int) -> list[Tensor]:
@@ -56,31 +60,26 @@ def _gates(x: Tensor, count: int) -> list[Tensor]:
 
 
 def _rnn_step(cell: _Cell, x: Tensor, state: Tensors, variant: int) -> Tensors:
-    return [cell.activate(0, x + state[0] @ cell.recurrence + cell.biases[1])]
+    return [cell.activations.gate(x + state[0] @ cell.recurrence + cell.biases[1])]
 
 
 def _gru_step(cell: _Cell, x: Tensor, state: Tensors, linear_before_reset: int) -> Tensors:
-    (h,), (xz, xr, xh), (rz, rr, rh), (bz, br, bh) = (
-        state,
-        *(_gates(t, 3) for t in (x, cell.recurrence, cell.biases[1])),
-    )
-    update, reset = cell.activate(0, xz + h @ rz + bz), cell.activate(0, xr + h @ rr + br)
-    candidate = cell.activate(1, xh + (reset * (h @ rh + bh) if linear_before_reset else (reset * h) @ rh + bh))
-    return [(1 - update) * candidate + update * h]
+    (h,) = state
+    (xz, xr, xh), (rz, rr, rh), (bz, br, bh) = (_gates(t, 3) for t in (x, cell.recurrence, cell.biases[1]))
+
+    def after_reset(reset: Tensor) -> Tensor:
+        return reset * (h @ rh + bh) if linear_before_reset else (reset * h) @ rh + bh
+
+    return [gru_cell([xr, xz, xh], [h @ rr + br, h @ rz + bz], after_reset, h, cell.activations)]
 
 
 def _lstm_step(cell: _Cell, x: Tensor, state: Tensors, input_forget: int) -> Tensors:
     h, c = state
-    *gates, cell_gate = _gates(x + h @ cell.recurrence + cell.biases[1], 4)
-
-    def gate(which: int, memory: Tensor) -> Tensor:
-        return cell.activate(0, gates[which] + cell.peepholes[which] * memory if cell.peepholes else gates[which])
-
-    input_gate = gate(0, c)
-    forget_gate = 1 - input_gate if input_forget else gate(2, c)
-    c = forget_gate * c + input_gate * cell.activate(1, cell_gate)
-    output_gate = gate(1, c)
-    return [output_gate * cell.activations[2](c), c]
+    input, output, forget, candidate = _gates(x + h @ cell.recurrence + cell.biases[1], 4)
+    if cell.peepholes:
+        input, forget = input + cell.peepholes[0] * c, forget + cell.peepholes[2] * c
+    gates = LstmGates(input, None if input_forget else forget, candidate, output)
+    return lstm_cell(gates, c, cell.activations, cell.peepholes[1] if cell.peepholes else None)
 
 
 class _Kind(NamedTuple):
@@ -161,7 +160,8 @@ def layer(
     results = []
     for way in range(ways):
         holes = () if peepholes is None else _gates(by_way("P", peepholes, 3 * hidden)[way], 3)
-        cell = _Cell(recurrence[way].mT, _gates(biases[way], 2), holes, functions[way * each :], clip)
+        own = _clipping(functions[way * each :][:each], clip)
+        cell = _Cell(recurrence[way].mT, _gates(biases[way], 2), holes, own)
         projected, first = x @ weights[way].mT + cell.biases[0], [state[way] for state in firsts]
         backwards = way == 1 or direction == "reverse"
         results.append(_run(kind, cell, input_forget or linear_before_reset, projected, first, lengths, backwards))

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import reduce
 
 from plait import ops
-from plait.array.resampling import ROUNDINGS, TRANSFORMS, Method, Stretch, resample
 from plait.errors import ArgumentError
 from plait.formats.source.arguments import as_sizes, chosen, elements_of, require_length
 from plait.formats.source.converters import converts
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size
+from plait.layers.resampling import ROUNDINGS, TRANSFORMS, Method, Stretch, resample
 from plait.ops import Complaint, Tensor
 
 # With a scale such as 2 or 3/4, the float32 product is exact for any plausible length.

@@ -1,59 +1,15 @@
 """Operators that read an image at places that come from data."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple
-
 from plait import ops
-from plait.array.interpolation import clamped, cubic, real, tent
 from plait.formats.onnx.operators.convolution import biased, conformed
 from plait.formats.onnx.operators.windows import Ints, given_windows
 from plait.formats.source.arguments import chosen, from_start, require_at_least, require_rank, rounding_once
 from plait.formats.source.converters import converts
 from plait.ir import dtypes, sizes
-from plait.ir.sizes import Size
+from plait.layers.interpolation import real
+from plait.layers.sampling import sample_grid, taps_at, weighted
 from plait.ops import Complaint, Tensor
 from plait.ops.windows import require_fit
-
-
-class _Taps(NamedTuple):
-    """The elements of one axis that each point reads, as whole floats [..., taps], and their weights."""
-
-    places: Tensor
-    weights: Tensor
-
-
-def _taps(points: Tensor, mode: str = "linear") -> _Taps:
-    points = points[..., None]
-    if mode == "nearest":
-        return _Taps(ops.round(points), ops.full(points.shape, 1, points.dtype))
-    places = ops.floor(points) + ops.asarray([0, 1] if mode == "linear" else [-1, 0, 1, 2])
-    return _Taps(places, tent(places - points) if mode == "linear" else cubic(places - points, -0.75))
-
-
-def _weighted(x: Tensor, taps: Sequence[_Taps]) -> Tensor:
-    """From [batch, channel, *space] and taps [batch, point, taps] an axis, [batch, channel, point, all taps].
-
-    Taps outside the image give zero.
-    """
-    points = taps[0].places.shape[:2]
-    indices, weights, inside = (ops.full((*points, 1), one) for one in (0, ops.asarray(1, x.dtype), True))
-    for length, (places, shares) in zip(x.shape[2:], taps, strict=True):
-        merged = partial(ops.reshape, shape=(*points, indices.shape[2] * places.shape[2]))
-        indices = merged(indices[..., None] * length + clamped(places, length)[:, :, None])
-        weights = merged(weights[..., None] * shares[:, :, None].astype(x.dtype))
-        inside = merged(inside[..., None] & ~((places < 0) | (places >= length))[:, :, None])
-    flat = ops.reshape(x, (*x.shape[:2], sizes.product(x.shape[2:])))
-    read = ops.take_along_axis(flat, ops.reshape(indices, (points[0], 1, points[1] * indices.shape[2])), 2)
-    read = ops.reshape(read, (*read.shape[:2], *indices.shape[1:]))
-    return ops.where(inside[:, None], read * weights[:, None], 0)
-
-
-def _reflected(places: Tensor, length: Size, align_corners: int) -> Tensor:
-    """Mirrors at the centres of the outer pixels, or without `align_corners`, at their edges."""
-    margin, span = (0.0, sizes.maximum(length - 1, 1)) if align_corners else (0.5, length)
-    folded = ops.fmod(abs(places + margin), 2 * span)
-    return ops.minimum(folded, 2 * span - folded) - margin
 
 
 @converts("GridSample")
@@ -68,14 +24,7 @@ def grid_sample(
     batch, rank, space = x.shape[0], x.ndim - 2, grid.shape[1:-1]
     complaint = Complaint(name, f"a grid of {rank} coordinates for each image", (grid.type, x.type))
     grid = ops.reshape(ops.conform(real(grid), (batch, *space, rank), complaint), (batch, sizes.product(space), rank))
-    taps = []
-    for axis, length in enumerate(x.shape[2:]):
-        part = grid[..., rank - 1 - axis] + 1
-        places, weights = _taps(part / 2 * (length - 1) if align_corners else (part * length - 1) / 2, mode)
-        if padding_mode == "reflection":
-            places = _reflected(places, length, align_corners)
-        taps.append(_Taps(places if padding_mode == "zeros" else ops.clip(places, 0, length - 1), weights))
-    return ops.reshape(ops.sum(_weighted(real(x), taps), 3), (*x.shape[:2], *space)).astype(x.dtype)
+    return ops.reshape(sample_grid(x, grid, mode, padding_mode, align_corners), (*x.shape[:2], *space))
 
 
 @converts("DeformConv")
@@ -110,8 +59,8 @@ def deform_conv(
         moved = ops.take(offsets, i, 1 + rank)
         regular = ops.positions(moved.shape, 1 + i) * window.dilation - window.low
         regular = regular + ops.positions(moved.shape, 1 + rank + i) * window.stride
-        taps.append(_taps(ops.reshape(moved + regular, (images, count * points))))
-    read = ops.sum(_weighted(ops.reshape(x, (images, channels // offset_group, *x.shape[2:])), taps), 3)
+        taps.append(taps_at(ops.reshape(moved + regular, (images, count * points))))
+    read = ops.sum(weighted(ops.reshape(x, (images, channels // offset_group, *x.shape[2:])), taps), 3)
     read = read if mask is None else read * ops.reshape(mask, (images, 1, count * points))
     columns = ops.reshape(read, (batch, group, channels // group * count, points))
     y = ops.reshape(kernel, (group, kernel.shape[0] // group, kernel.shape[1] * count)) @ columns
@@ -159,12 +108,12 @@ def roi_align(
     # The images are stacked as one more axis, so that none is copied for each box.
     images = ops.checked(from_start(images, x.shape[0]), x.shape[0])
     which = ops.reshape(images, (count, 1, 1, 1, 1)).astype(x.dtype)
-    taps = [_taps(ops.reshape(ops.broadcast_to(which, shape), (1, sizes.product(shape))), "nearest")]
+    taps = [taps_at(ops.reshape(ops.broadcast_to(which, shape), (1, sizes.product(shape))), "nearest")]
     for places, length in ((down[:, :, :, None, None], x.shape[2]), (across[:, None, None], x.shape[3])):
         # Up to one pixel outside, the edge is repeated; further out, the image is zero.
         places = ops.where((places < -1) | (places > length), -2, ops.clip(places, 0, length - 1))
-        taps.append(_taps(ops.reshape(ops.broadcast_to(places, shape), (1, sizes.product(shape)))))
-    read = ops.reshape(_weighted(ops.moveaxis(x, 0, 1)[None], taps), (x.shape[1], *shape, 4))
+        taps.append(taps_at(ops.reshape(ops.broadcast_to(places, shape), (1, sizes.product(shape)))))
+    read = ops.reshape(weighted(ops.moveaxis(x, 0, 1)[None], taps), (x.shape[1], *shape, 4))
     total = ops.sum(counted, range(1, 5))[:, None, None]
     if chosen(name, "mode", mode, ("avg", "max")) == "avg":
         y = ops.sum(ops.where(counted[..., None], read, 0), (3, 5, 6)) / ops.maximum(total, 1)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from plait import ops
 from plait.formats.onnx.export.rules.shapes import iota
-from plait.formats.onnx.export.steps import FILE, Body, Wire
+from plait.formats.onnx.export.steps import Body, Wire
 from plait.formats.onnx.export.table import write_as, write_graph, writes
 from plait.formats.onnx.export.writer import Writer
+from plait.formats.source.graph import FILE
 from plait.ir import dtypes, sizes
 from plait.ir.graph import Graph, Node, TensorType, bare_symbols
 

@@ -6,6 +6,7 @@ their size, never exists.
 
 from collections import Counter
 
+from plait.backends.cpu import tuning
 from plait.ir import sizes
 from plait.ir.graph import Node, Value
 from plait.ir.sizes import Size, typical
@@ -15,10 +16,7 @@ from plait.lowering.scalars import anchor_of, is_pointwise
 
 #: Its body holds the fused node that packs, and the one that multiplies.
 PACKING = Fused("packing", registered=False)
-#: So many rows repay packing a panel. Where there are more, each such block packs it again.
-ROWS_A_PACKING = 512
-# A shallower panel does not repay the row pointers of a tile, which it shares with no other.
-_LEAST_DEPTH = 128
+PACKING.prepares_operand = True
 
 
 def panel_bytes(packed: Value, batch: int) -> Size:
@@ -36,6 +34,6 @@ def packer_of(node: Node, uses: Counter[Value], cache: int) -> Node | None:
     if uses[packed] != 1 or reads != 1 or packed.node.op is not FUSED or not is_pointwise(packed.node.attrs["body"]):
         return None
     fits = isinstance(nbytes := panel_bytes(packed, anchor.attrs["batch"]), int) and nbytes <= cache // 2
-    repays = sizes.at_most(_LEAST_DEPTH, shape.depth) and typical(shape.rows) <= ROWS_A_PACKING
+    repays = sizes.at_most(tuning.LEAST_PACKED_DEPTH, shape.depth) and typical(shape.rows) <= tuning.ROWS_A_PACKING
     is_large = typical(packed.type.nbytes) > cache // 4
     return packed.node if shape.batch == 1 and fits and repays and is_large else None

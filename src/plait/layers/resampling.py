@@ -6,9 +6,9 @@ from functools import reduce
 from typing import NamedTuple
 
 from plait import ops
-from plait.array.interpolation import clamped, cubic, real, tent
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size
+from plait.layers.interpolation import clamped, cubic, real, tent
 from plait.ops import Complaint, Tensor
 from plait.ops.shapes import along
 

@@ -3,6 +3,8 @@
 import numpy as np
 
 from plait import ops
+from plait.kernel import maths
+from plait.lowering.scalar_code import CODE
 from plait.ops import Tensor
 from plait.ops.elementwise import Elementwise
 from plait.ops.primitive import FLOAT
@@ -11,6 +13,7 @@ from plait.passes.engine import Call, Rules, is_same, producer
 
 #: `exp` of what is not positive.
 SOFTMAX_EXP = Elementwise("softmax_exp", 1, FLOAT, np.exp, rounds=True, registered=False)
+CODE[SOFTMAX_EXP] = maths.softmax_exp
 RULES = Rules(optional=True)
 
 

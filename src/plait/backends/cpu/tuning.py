@@ -1,0 +1,46 @@
+"""The constants of the CPU's cost model: each weighs one way to do some work against another.
+
+They were set against `benchmarks/` on two cores of an AMD Zen 3 with AVX2. Those of products were tried again on a
+Zen 5 with AVX-512, where no other value was better. A limit that merely follows from a kernel's design, such as the
+room on its stack, stands beside that kernel.
+"""
+
+# Threads.
+#: Handing work to a spinning thread and waiting for it costs about this much.
+CYCLES_PER_THREAD = 4000
+#: Longer than the gap between two kernels or two calls in a loop; short enough to cost an idle process nothing.
+SPIN_NANOSECONDS = 500_000
+#: A thread claims about this share of its tasks at a time, so that another can steal the rest.
+CLAIMS_PER_STRETCH = 16
+#: Long enough that starting a task costs little, and short enough to even out between threads.
+ELEMENTS_PER_TASK = 4096
+
+# Products.
+#: Up to so many rows, a product is a GEMV for each. Packing the other operand costs as much as reading it this often.
+MOST_GEMV_ROWS = 4
+#: With this many multiply-adds in an iteration of the microkernel, its counting and branching cost nothing.
+PRODUCTS_PER_ITERATION = 48
+#: A group of panels need be no deeper in all than this to repay a tile's pointers and write long stretches.
+GROUP_DEPTH = 256
+#: A block of fewer tiles would not repay fetching a panel.
+FEWEST_TILES = 8
+#: So many rows repay packing a panel in the task that uses it. Where there are more, each such block packs it again.
+ROWS_A_PACKING = 512
+#: A shallower panel is not packed by its task: it does not repay row pointers that it shares with no other.
+LEAST_PACKED_DEPTH = 128
+#: Up to this depth, rounding the rows to bfloat16 takes as long as it saves. From the Zen 5.
+SHALLOW_DEPTH = 16
+
+# Convolutions.
+#: Below this many steps a tap, working out its pointers costs more than a padded copy of the operand does.
+SHORTEST_RUN = 16
+#: Beyond this many strided steps, a row touches too many cache lines.
+LONGEST_STRIDED_RUN = 8
+#: Where the image's size is not known, this many channels suggest a late layer, and so small Winograd tiles.
+MANY_CHANNELS = 256
+
+# Reductions.
+#: Enough independent chains to hide the latency of an addition.
+CHAINS = 4
+#: Neighbouring pooling windows computed together, which share their loads.
+WINDOWS_AT_ONCE = 8

@@ -1,0 +1,63 @@
+"""Reading an image between its pixels, at places that come from data."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from plait import ops
+from plait.ir import sizes
+from plait.ir.sizes import Size
+from plait.layers.interpolation import clamped, cubic, real, tent
+from plait.ops import Tensor
+
+
+class Taps(NamedTuple):
+    """The elements of one axis that each point reads, as whole floats [..., taps], and their weights."""
+
+    places: Tensor
+    weights: Tensor
+
+
+def taps_at(points: Tensor, mode: str = "linear") -> Taps:
+    points = points[..., None]
+    if mode == "nearest":
+        return Taps(ops.round(points), ops.full(points.shape, 1, points.dtype))
+    places = ops.floor(points) + ops.asarray([0, 1] if mode == "linear" else [-1, 0, 1, 2])
+    return Taps(places, tent(places - points) if mode == "linear" else cubic(places - points, -0.75))
+
+
+def weighted(x: Tensor, taps: Sequence[Taps]) -> Tensor:
+    """From [batch, channel, *space] and taps [batch, point, taps] an axis, [batch, channel, point, all taps].
+
+    Taps outside the image give zero.
+    """
+    points = taps[0].places.shape[:2]
+    indices, weights, inside = (ops.full((*points, 1), one) for one in (0, ops.asarray(1, x.dtype), True))
+    for length, (places, shares) in zip(x.shape[2:], taps, strict=True):
+        merged = partial(ops.reshape, shape=(*points, indices.shape[2] * places.shape[2]))
+        indices = merged(indices[..., None] * length + clamped(places, length)[:, :, None])
+        weights = merged(weights[..., None] * shares[:, :, None].astype(x.dtype))
+        inside = merged(inside[..., None] & ~((places < 0) | (places >= length))[:, :, None])
+    flat = ops.reshape(x, (*x.shape[:2], sizes.product(x.shape[2:])))
+    read = ops.take_along_axis(flat, ops.reshape(indices, (points[0], 1, points[1] * indices.shape[2])), 2)
+    read = ops.reshape(read, (*read.shape[:2], *indices.shape[1:]))
+    return ops.where(inside[:, None], read * weights[:, None], 0)
+
+
+def _reflected(places: Tensor, length: Size, align_corners: int) -> Tensor:
+    """Mirrors at the centres of the outer pixels, or without `align_corners`, at their edges."""
+    margin, span = (0.0, sizes.maximum(length - 1, 1)) if align_corners else (0.5, length)
+    folded = ops.fmod(abs(places + margin), 2 * span)
+    return ops.minimum(folded, 2 * span - folded) - margin
+
+
+def sample_grid(x: Tensor, grid: Tensor, mode: str, padding_mode: str, align_corners: int) -> Tensor:
+    """From [batch, channel, *space] and [batch, point, coordinate], last axis first, to [batch, channel, point]."""
+    taps = []
+    for axis, length in enumerate(x.shape[2:]):
+        part = grid[..., -1 - axis] + 1
+        places, weights = taps_at(part / 2 * (length - 1) if align_corners else (part * length - 1) / 2, mode)
+        if padding_mode == "reflection":
+            places = _reflected(places, length, align_corners)
+        taps.append(Taps(places if padding_mode == "zeros" else ops.clip(places, 0, length - 1), weights))
+    return ops.sum(weighted(real(x), taps), 3).astype(x.dtype)
