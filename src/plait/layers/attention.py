@@ -1,4 +1,4 @@
-"""Attention from its scores on. A query that may see no key gives zeros."""
+"""The weights of attention. A query that may see no key gives zeros."""
 
 import math
 from collections.abc import Callable
@@ -7,18 +7,10 @@ from plait import ops
 from plait.ops import Tensor
 
 
-def attend(
-    scores: Tensor,
-    bias: Tensor | None,
-    values: Tensor,
-    weigh: Callable[[Tensor], Tensor],
-    product: Callable[[Tensor, Tensor], Tensor] = ops.matmul,
-) -> tuple[Tensor, Tensor]:
-    """The result and the weights. `weigh` is a softmax, with any casts and dropout. A `bias` of -inf hides a key."""
-    if bias is None:
-        weights = weigh(scores)
-        return product(weights, values), weights
-    # Blind rows are mended in the bias and in the result, so the softmax between the products stays plain, and fuses.
+def biased_softmax(scores: Tensor, bias: Tensor, softmax: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """The weights, and which queries see a key. A `bias` of -inf hides one. The caller zeroes the other queries' rows.
+
+    Those are mended in the bias, so that neither the softmax nor its derivative is NaN.
+    """
     sees = ops.max(bias if bias.ndim else bias[None], -1, keepdims=True) != -math.inf
-    weights = weigh(scores + ops.where(sees, bias, 0))
-    return ops.where(sees, product(weights, values), 0), ops.where(sees, weights, 0)
+    return softmax(scores + ops.where(sees, bias, 0)), sees

@@ -9,7 +9,7 @@ from plait import ops
 from plait.errors import DTypeError
 from plait.ir import dtypes
 from plait.ir.sizes import Size
-from plait.layers.attention import attend
+from plait.layers.attention import biased_softmax
 from plait.nn import init
 from plait.nn.arguments import divisor, probability, strict
 from plait.nn.dense import Linear, linear
@@ -55,8 +55,11 @@ def _attend(
         return drop(ops.softmax(scores).astype(q.dtype), dropout)
 
     if not biases:
-        return attend(reduce(ops.add, causal, scores), None, v, weigh)
-    return attend(scores, reduce(ops.add, [*biases, *causal]).astype(scores.dtype), v, weigh)
+        weights = weigh(reduce(ops.add, causal, scores))
+        return weights @ v, weights
+    weights, sees = biased_softmax(scores, reduce(ops.add, [*biases, *causal]).astype(scores.dtype), weigh)
+    # Zeroing the result leaves the softmax between the products plain, so that they fuse.
+    return ops.where(sees, weights @ v, 0), ops.where(sees, weights, 0)
 
 
 def is_later(queries: Size, keys: Size) -> Tensor:

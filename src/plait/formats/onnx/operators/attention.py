@@ -17,7 +17,7 @@ from plait.formats.source.arguments import (
 from plait.formats.source.converters import converts
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Shape
-from plait.layers.attention import attend
+from plait.layers.attention import biased_softmax
 from plait.ops import Complaint, Padding, Tensor
 from plait.ops.shapes import along
 
@@ -119,8 +119,12 @@ def attention(
     def weigh(scores: Tensor) -> Tensor:
         return ops.softmax(scores.astype(precision)).astype(q.dtype)
 
-    y, weights = attend(capped, bias, values.astype(q.dtype), weigh, grouped_product)
-    y = y.astype(queries.dtype)
+    if bias is None:
+        weights = weigh(scores)
+    else:
+        weights, sees = biased_softmax(capped, bias, weigh)
+        weights = ops.where(sees, weights, 0)
+    y = grouped_product(weights, values.astype(q.dtype)).astype(queries.dtype)
     stage = (raw, capped, scores, weights)[qk_matmul_output_mode].astype(queries.dtype)
     return [y if queries.ndim == 4 else heads_joined(y), keys, values, stage]
 
