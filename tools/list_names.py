@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the docstrings: python tools/list_names.py
+"""Writes docs/reference.md from the docstrings and the command line's help: python tools/list_names.py
 
 With --pin it also writes the list of names and signatures to which the tests hold plait.
 """
@@ -7,13 +7,17 @@ import enum
 import functools
 import inspect
 import pkgutil
+import re
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import typer
+
 import plait
+from plait.cli.app import app
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE, PINNED = ROOT / "docs" / "reference.md", ROOT / "tests" / "manual" / "public_names.txt"
@@ -33,14 +37,19 @@ RESULTS = [
 #: Those that they may import too, for annotations and `isinstance`.
 NEVER_MADE = (plait.Model, plait.Stream, plait.Tensor)
 INTRODUCTION = """\
-# API reference
+# Reference
 
-`python tools/list_names.py` writes this page from the docstrings.
+`python tools/list_names.py` writes this page from the docstrings and the help of the `plait` command.
 
 These names and signatures are public, and later releases keep them. So are the attributes that the manual describes.
 Everything else is private, even without an underscore, and that includes every other module. A class lists only the
-members that it does not take from another class on this page.
+members that it does not take from another class on this page. Names that share an entry have the same parameters.
 """
+#: What opens the sections that are not modules.
+ABOUT = {
+    "results": "What calls return. These classes are not imported.",
+    "commands": "[Running models](models.md#the-command-line) describes their inputs, JSON and exit statuses.",
+}
 
 
 class Entry(NamedTuple):
@@ -73,7 +82,15 @@ def _doc(item: Any) -> str:
     """A class may leave it to a private base. Dataclasses and named tuples make up one of their own."""
     docs = [vars(base).get("__doc__") for base in item.__mro__ if _is_own(base)] if inspect.isclass(item) else []
     doc = next(filter(None, docs or [item.__doc__]), "")
-    return "" if doc.startswith(f"{getattr(item, '__name__', '')}(") else " ".join(doc.split())
+    if doc.startswith(f"{getattr(item, '__name__', '')}("):
+        return ""
+    return "\n".join(" ".join(paragraph.split()) for paragraph in re.split(r"\n\s*\n", doc.strip()))
+
+
+def _field_comments(kind: type) -> dict[str, str]:
+    """The `#:` comment above each field of a class."""
+    found = re.findall(r"((?:^    #: .*\n)+)    (\w+):", inspect.getsource(kind), re.MULTILINE)
+    return {name: " ".join(comment.replace("#:", "").split()) for comment, name in found}
 
 
 def _members(kind: type, public: list[Any]) -> Iterator[Entry]:
@@ -100,6 +117,13 @@ def _entry(name: str, item: Any, public: list[Any], *, made: bool = True) -> Ent
     return Entry(name, _parameters(item) if made else "", _doc(item), tuple(members))
 
 
+def _result(kind: type, public: list[Any]) -> Entry:
+    entry = _entry(kind.__name__, kind, public, made=False)
+    comments = _field_comments(kind)
+    members = [member._replace(doc=member.doc or comments.get(member.name, "")) for member in entry.members]
+    return entry._replace(members=tuple(members))
+
+
 @functools.cache
 def parts() -> dict[str, list[Entry]]:
     """The entries of each module, and then those of the results."""
@@ -110,8 +134,7 @@ def parts() -> dict[str, list[Entry]]:
         title: [_entry(name, part[name], public) for name in sorted(part) if not inspect.ismodule(part[name])]
         for title, part in items.items()
     }
-    results = [_entry(kind.__name__, kind, public, made=False) for kind in map(pkgutil.resolve_name, RESULTS)]
-    return found | {"results": results}
+    return found | {"results": [_result(kind, public) for kind in map(pkgutil.resolve_name, RESULTS)]}
 
 
 def signatures() -> str:
@@ -123,20 +146,62 @@ def signatures() -> str:
     return "".join(lines)
 
 
-def _item(entry: Entry, indent: str = "") -> Iterator[str]:
-    yield f"{indent}- `{entry.name}{entry.parameters}`" + "\\" * bool(entry.doc)
+def _option(option: Any) -> Entry:
+    spelling = ", ".join(sorted(option.opts, key=len))
+    if option.is_flag or option.count:
+        return Entry(spelling, "", option.help)
+    default = getattr(option.default, "value", option.default)
+    note = " Required." if option.required else "" if default is None else f" Default: {default}."
+    return Entry(f"{spelling} {option.metavar or option.name.upper()}", "", option.help + note)
+
+
+def _command(name: str, command: Any) -> Entry:
+    arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
+    options = [_option(parameter) for parameter in command.params if parameter not in arguments]
+    usage = " ".join([name, *(argument.metavar for argument in arguments)])
+    about = " ".join([command.help, *(f"`{argument.metavar}`: {argument.help}" for argument in arguments)])
+    return Entry(usage, "", about, tuple(options))
+
+
+def commands() -> list[Entry]:
+    """The `plait` command's own switches, and then each of its commands."""
+    group: Any = typer.main.get_command(app)
+    return [_command("plait", group), *(_command(f"plait {name}", each) for name, each in group.commands.items())]
+
+
+def _shared(entry: Entry) -> Entry:
+    """What neighbours must have in common to be listed together, as `conv1d`, `conv2d` and `conv3d` are."""
+    is_reduction_method = entry.doc == f"`plait.{entry.name}` of this tensor."
+    doc = "The function of that name in `plait`, applied to this tensor." if is_reduction_method else entry.doc
+    return entry._replace(name="", doc=re.sub(r"[123]d`", "Nd`", doc))
+
+
+def _items(entries: Iterable[Entry], indent: str = "") -> Iterator[str]:
+    groups: dict[tuple[Entry, str], list[str]] = {}
+    for entry in entries:
+        shared = _shared(entry)
+        is_method_or_bare = shared.doc.endswith("applied to this tensor.") or not (entry.doc or entry.members)
+        family = "" if is_method_or_bare else re.sub(r"[123]d$", "", entry.name)
+        groups.setdefault((shared, family), []).append(entry.name)
     inner = f"{indent}  "
-    yield from textwrap.wrap(entry.doc, 120, initial_indent=inner, subsequent_indent=inner, break_on_hyphens=False)
-    for member in entry.members:
-        yield from _item(member, inner)
+    for (shared, _), names in groups.items():
+        spelt = [*names[:-1], names[-1] + shared.parameters]
+        heading = f"{indent}- " + ", ".join(f"`{name}`" for name in spelt)
+        paragraphs = [_filled(paragraph, inner) for paragraph in shared.doc.splitlines()]
+        yield "\\\n".join([heading, *paragraphs])
+        yield from _items(shared.members, inner)
+
+
+def _filled(text: str, indent: str = "") -> str:
+    return textwrap.fill(text, 120, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
 
 
 def page() -> str:
-    lines = [INTRODUCTION, ", ".join(f"[{title}](#{title.replace('.', '')})" for title in parts())]
-    for title, entries in parts().items():
-        about = _doc(sys.modules[title]) if title in MODULES else "What calls return. These classes are not imported."
-        lines += ["", f"## {title}", "", textwrap.fill(about, 120), ""]
-        lines += [line for entry in entries for line in _item(entry)]
+    sections = parts() | {"commands": commands()}
+    lines = [INTRODUCTION, ", ".join(f"[{title}](#{title.replace('.', '')})" for title in sections)]
+    for title, entries in sections.items():
+        about = ABOUT.get(title) or _doc(sys.modules[title])
+        lines += ["", f"## {title}", "", "\n\n".join(map(_filled, about.splitlines())), "", *_items(entries)]
     return "\n".join(lines) + "\n"
 
 

@@ -16,6 +16,9 @@ class Batches:
 
     Each iteration is the next epoch. `collate` makes a batch of a list of examples. An iterable that has no index is
     shuffled within `buffer_size` examples. `shard=(rank, ranks)` deals each batch out, and gives one rank's part.
+
+    The order depends only on `seed` and the epoch, in every release. A `numpy.memmap` is read a batch at a time.
+    `drop_last` leaves out a shorter last batch. To pad, pass `functools.partial(collate, pad=0)` as `collate`.
     """
 
     def __init__(

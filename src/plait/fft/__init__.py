@@ -1,4 +1,9 @@
-"""Discrete Fourier transforms, with NumPy's names and conventions. A complex tensor is a `Complex` pair."""
+"""Discrete Fourier transforms, with NumPy's names and conventions. A complex tensor is a `Complex` pair.
+
+Any length takes O(n log n), by Cooley-Tukey steps of up to 32 points, and Bluestein's method for a remainder over 128.
+The RMS error is tested to be within 4 epsilons, up to 65,536 points. The length decides the algorithm, so `jit`
+compiles again for each, and `trace` needs it to be a number. Other sizes may be symbolic.
+"""
 
 from plait.fft.frequencies import fftfreq, fftshift, ifftshift, rfftfreq
 from plait.fft.pairs import Complex

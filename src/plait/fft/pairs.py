@@ -22,7 +22,11 @@ from plait.ops.sources import TensorLike
 
 @dataclass(frozen=True, eq=False)
 class Complex:
-    """A complex tensor. Transforms see its two real parts, and `numpy.asarray` gives a complex array."""
+    """A complex tensor. Transforms see its two real parts, and `numpy.asarray` gives a complex array.
+
+    It is indexed and iterated as an array is, and has `len`, `abs`, `+`, `-`, `*`, `==` and `!=`. This module takes
+    NumPy's complex arrays too, but `jit` and `grad` do not: pass them `Complex(z.real, z.imag)`.
+    """
 
     real: Tensor
     imag: Tensor

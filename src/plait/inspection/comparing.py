@@ -97,6 +97,15 @@ def compare(
 
     `against` is "interpreter", "onnxruntime", a dict of arrays by tensor name, or a second model, whose tensors are
     matched by name. `tolerance` replaces that of the operators that round.
+
+    Moves, comparisons, integer arithmetic and a single `+`, `-`, `*`, `/` or square root must be exact. Other operators
+    may be off by 1e-10 in float64, 1e-4 in float32, 1e-2 in float16, 4e-2 in bfloat16, or 1 in an integer result.
+    Random ones are not checked. An error is the greatest difference over the reference's greatest magnitude, leaving
+    out the huge numbers in masks, and under four ULPs of 1 always passes as rounding.
+
+    The branch of an `If` that runs is compared too, but a loop is one node. Inputs and compared tensors must hold
+    numbers. onnxruntime runs without its graph optimisations, on a saved copy if the model was traced. A second model
+    is interpreted.
     """
     model, options = as_model(model), CompileOptions(threads)
     tolerance = None if tolerance is None else settings.amount("tolerance", tolerance)

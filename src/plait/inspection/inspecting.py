@@ -42,6 +42,12 @@ def inspect(
 
     `sizes` gives free sizes by label. `stage` is "loaded", "simplified" or "fused". A file that plait cannot load
     is shown as far as it can be.
+
+    Of the costs, "products" counts matrix products and convolutions, at two operations a multiply-add, and "arithmetic"
+    all operations, at one for an element-wise function. "traffic" is the bytes read and written, where a gather or a
+    slice reads only what it returns. "peak memory" is the most bytes live at once outside branches and loops, and as a
+    formula is an upper bound. Totals take the dearer branch, every iteration of a scan, and one of a while loop. Nodes
+    that share a name are told apart as `name (2)`, and one that was folded away is in no row.
     """
     if stage not in STAGES:
         raise ArgumentError(f"the stage must be one of {', '.join(STAGES)}, but got {quoted(str(stage))}.")

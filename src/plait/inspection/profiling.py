@@ -60,11 +60,13 @@ class Profile:
     #: The time of a whole run.
     seconds: float
     threads: int
-    #: The most that these threads can do in a second: float32 operations on registers, and bytes from memory.
+    #: The most that these threads can do in a second, in float32 operations on registers.
     peak_operations: float
+    #: The same in bytes from memory.
     peak_bytes: float
-    #: The kernels in the order in which they run, and the nodes from the slowest down.
+    #: In the order in which they run.
     kernels: list[KernelTime]
+    #: From the slowest down.
     nodes: list[NodeTime]
 
     @property
@@ -156,7 +158,13 @@ class Profile:
 def profile(
     model: Any, inputs: Mapping[str, Any], *, threads: int | None = None, runs: int = 20, precision: str = "float32"
 ) -> Profile:
-    """Compiles a Model, or anything that `plait.load` takes, with a clock around each kernel, and times `runs` runs."""
+    """Compiles a Model, or anything that `plait.load` takes, with a clock around each kernel, and times `runs` runs.
+
+    Times are means over the middle half of the runs, so they add up; the rest of a run is the call from Python and any
+    callbacks. A node's time is an estimate: its share of its kernel's arithmetic. A kernel's speed is a share of the
+    nearer of two limits, measured on the spot: float32 multiply-adds on registers, and reading 256 MiB from memory.
+    int8 products and cached data can exceed 100%. In a trace, a kernel inside a loop is one slice.
+    """
     from plait.backends.cpu import limits  # Importing LLVM is slow, so only this pays for it.
 
     model, options, runs = (as_model(model), resolved(CompileOptions(threads, precision)), settings.count("runs", runs))

@@ -23,6 +23,10 @@ class Generator:
     """A language model's compiled code, with the keys and values of one text of up to `context` tokens.
 
     It compiles twice, for prompts and for single tokens. It follows changes of the weights and their adapters.
+
+    `context` is by default 4,096, or `model.context_length` if that is less. A prompt is read 512 tokens at a time. As
+    in `transformers`, the `dynamic` and `longrope` frequencies follow the text's length, and `longrope` reads the text
+    again once, when it passes the original length.
     """
 
     def __init__(self, model: plait.nn.Module, *, context: int | None = None, threads: int | None = None) -> None:
@@ -61,6 +65,9 @@ class Generator:
         """Starts a new text, and yields the tokens after `prompt` until one of `stop` comes, or the context is full.
 
         It is greedy unless `temperature`, `top_k` or `top_p` is given. `stop` defaults to the model's `stop_tokens`.
+
+        Those three apply in that order, and tokens that tie stay together. Nothing but the stop tokens is read from
+        `generation_config.json`.
         """
         sample = Sampler(temperature, top_k, top_p, seed)
         if max_new_tokens is not None:

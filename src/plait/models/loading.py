@@ -51,6 +51,10 @@ def load(
     The weights keep their type, unless `weights` names another: "float32", "bfloat16", "float16", "int8" or "int4".
     `settings` replace those of `config.json`, and None removes one. With `mmap`, weights that keep their type stay
     in their files, which must not then be written into.
+
+    Kernels read 16-bit weights directly. "int8" has a scale for each row. "int4" has blocks of 32, each with the
+    float16 scale of least squared error, and keeps embeddings and the output layer in int8. Both apply to linear layers
+    and embeddings, and are made a few rows at a time while loading.
     """
     if weights not in (None, *_FLOATS, *_INTEGERS):
         raise plait.ArgumentError(f"weights must be one of {', '.join([*_FLOATS, *_INTEGERS])}, but got {weights!r}.")

@@ -20,6 +20,11 @@ def lora(module: Module, *patterns: str, rank: int = 8, alpha: float | None = No
 
     Patterns are as for `Module.freeze`. An adapter adds `alpha / rank * B @ A`, where `alpha` defaults to `rank`.
     `B` starts as zeros, so the results are at first unchanged. Returns the module, which is changed in place.
+
+    Other parameters stay as they are, so freeze first. Products in a loaded model's branches and loops get no adapter,
+    and a pattern that matches no matrix is an error. The new parameters are named like `head.lora.A`, of [rank,
+    inputs], and `head.lora.B`, of [outputs, rank]. They are float32 beside a 16-bit matrix, whose full gradient is
+    never formed.
     """
     _require_module("lora", module)
     if not patterns or not isinstance(rank, Integral) or rank < 1:
@@ -44,7 +49,10 @@ def lora(module: Module, *patterns: str, rank: int = 8, alpha: float | None = No
 
 
 def merge_lora(module: Module) -> Module:
-    """Adds each adapter into its matrix, and removes it. The matrices stay frozen."""
+    """Adds each adapter into its matrix, and removes it. The matrices stay frozen.
+
+    A `Linear` that is tied to an `Embedding` cannot be merged. Saving a loaded model merges its adapters in the file.
+    """
     _require_module("merge_lora", module)
     owners = [owner for owner in _owners(module) if owner._adapters]
     if not owners:

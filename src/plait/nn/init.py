@@ -1,4 +1,8 @@
-"""Initial weights. Each function takes a shape, in PyTorch's layout, and draws on `plait.random.seed`'s state."""
+"""Initial weights. Each function takes a shape, in PyTorch's layout, and draws on `plait.random.seed`'s state.
+
+They seed NumPy's generator from that state, so their numbers may change with NumPy's version, and they cannot run
+inside `jit`.
+"""
 
 import math
 from collections.abc import Callable, Iterator

@@ -30,7 +30,11 @@ def save_weights(
     *,
     max_shard_bytes: int | None = None,
 ) -> None:
-    """Writes a module's variables, or a dict, to a ".safetensors", ".safetensors.index.json" or ".npz" file."""
+    """Writes a module's variables, or a dict, to a ".safetensors", ".safetensors.index.json" or ".npz" file.
+
+    An index has its shards beside it, of `max_shard_bytes` each, 5 GB by default. The old file, or the index with all
+    its shards, is replaced in one step. npz stores bfloat16 as two raw bytes.
+    """
     if not isinstance(module, Module | Mapping):
         raise DTypeError(f"save_weights needs a module or a dict first, but got a {type(module).__name__}.")
     arrays = module.variables() if isinstance(module, Module) else module
@@ -59,6 +63,9 @@ def load_weights(
 
     Floats are converted to each variable's type. Without `strict`, entries may be missing or extra, and the
     names of the variables that were left as they are come back. `mmap` is as in `read_weights`.
+
+    A folder stands for its `model.safetensors`, or that file's index. A tied weight may come under any of its names. To
+    keep a bfloat16 file's type, build the module with `dtype=plait.bfloat16`.
     """
     if not isinstance(module, Module):
         raise DTypeError(f"load_weights needs a module first, but got a {type(module).__name__}.")

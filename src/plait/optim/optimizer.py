@@ -34,6 +34,14 @@ class Optimizer(Module):
 
     `schedule(lr, steps)` gives the rate of each update. `clip_value` bounds each element of the gradients, and
     then `clip_norm` their joint length. With `accumulate=n`, every nth call updates, by the mean of n gradients.
+
+    Clipping and the schedule apply to the calls that update. A schedule is compiled into the step, so it gets float64
+    Tensors and branches with `plait.where`. Settings other than `lr` are compiled in, so changing one recompiles. For
+    parameter groups, use one optimiser for each dict of parameters.
+
+    A 16-bit parameter has float32 moments and a float32 master weight, in which small steps add up. An element that is
+    assigned or loaded goes on from its new value, as all do after loading a state without masters. A moment that fades
+    to a subnormal becomes 0, since those are slow. A parameter that is unfrozen late starts its own bias correction.
     """
 
     def __init__(

@@ -38,7 +38,11 @@ def quantized_model(source: Model, quantizer: Quantizer, plan: Plan) -> Model:
 
 
 class TrainableModel(Model):
-    """Rounds as a quantised model does, but keeps float weights, to which derivatives pass straight through."""
+    """Rounds as a quantised model does, but keeps float weights, to which derivatives pass straight through.
+
+    They stop where an activation is clipped. The weights' scales follow the weights, while the choice for each layer
+    and the static ranges stay as they were found. The report describes the model before training.
+    """
 
     def __init__(self, source: Model, quantizer: Quantizer, plan: Plan) -> None:
         general = definition_of(source).general

@@ -64,6 +64,12 @@ def quantize(
     format for the weights alone: "int8", "int4", "float16" or "bfloat16". `calibration` is "least-error",
     "percentile" or "min-max". A `trainable` copy keeps float weights behind its rounding, until its `convert` or
     `save`.
+
+    In one dict, an array with one more axis than its input holds a sample at each index. Any other is split into
+    batches of 1, or of the input's fixed size, and a scalar serves every sample. A list of one dict is split likewise.
+    At least two samples are needed, without NaN, and the float model's outputs must be finite. The first, third and so
+    on calibrate. "percentile" is the 99.999th. A 16-bit model keeps the types of its inputs, outputs and unquantised
+    matrices, and computes in float32 in between.
     """
     _require_model(model)
     _require_one_of("method", method, METHODS)

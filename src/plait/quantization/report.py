@@ -26,13 +26,27 @@ class LayerReport:
 
 @dataclass(frozen=True)
 class DecisionReport:
+    """How many of one output's decisions changed.
+
+    Logits, a softmax and its logarithm decide a "top class" for each input, token or pixel. A single logit or sigmoids
+    decide by a "threshold", of 0 or 0.5. Each integer or boolean from an argmax or a comparison is a "label". What is
+    normalised, squashed by tanh, rounded or read by another layer holds none, nor does a waveform. To be safe, any
+    other result of a last layer counts as logits if it keeps that layer's channels as an axis.
+
+    An output holds scores if its name contains `logit`, `prob` or `score`, and otherwise none if it contains `embed`,
+    `hidden`, `feature`, `pooler`, `latent`, `present`, `cache`, `attention`, `audio`, `wav`, `spectro` or `box`.
+
+    `bound` is Wilson's interval, widened for each rejected plan. The tokens or pixels of one input are one trial.
+    """
+
     output: str
     #: "top class", "threshold" or "label".
     kind: str
     #: Along which the classes lie. None if each element is a decision.
     axis: int | None
-    #: Of the decisions on the held-out samples, and of those that differ from the float model's.
+    #: Of the decisions on the held-out samples.
     count: int
+    #: How many of those differ from the float model's.
     changes: int
     #: With 95% confidence, no greater share changes on new data of the same kind.
     bound: float

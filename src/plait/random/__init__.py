@@ -1,4 +1,9 @@
-"""Random numbers as pure functions of a key. Use a key once, and `split` it for more."""
+"""Random numbers as pure functions of a key. Use a key once, and `split` it for more.
+
+The generator is Philox2x32-10 (Salmon, Moraes, Dror and Shaw, 2011), which is not for cryptography. A key is a
+uint64[2] that holds a 32-bit secret and a 64-bit counter. Floats are float32 by default, and parameters broadcast to
+`shape`. Seeds, parameters and sizes may all be traced. Derivatives pass through `uniform`'s bounds, `sigma` and `a`.
+"""
 
 from plait.random.continuous import exponential, lognormal, normal, uniform
 from plait.random.default import get_state, seed, set_state

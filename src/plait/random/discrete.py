@@ -30,7 +30,8 @@ def integers(
 ) -> Tensor:
     """Integers from `minval` up to but not including `maxval`, as int64 by default.
 
-    No value is more likely than another by more than a part in 2**32. An empty range is an error.
+    No value is more likely than another by more than a part in 2**32. A range that is empty or outside the type raises
+    `ArgumentError`, in compiled code too.
     """
     dtype = dtype_or(dtype, dtypes.int64)
     key, (low, high) = as_key("integers", key), _bounds(minval, maxval, dtype)
@@ -78,7 +79,10 @@ def _high_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def categorical(key: TensorLike, logits: TensorLike, axis: int = -1, shape: ShapeLike | None = None) -> Tensor:
-    """Positions along `axis`, with the probabilities `softmax(logits)`. Other axes broadcast to `shape`."""
+    """Positions along `axis`, with the probabilities `softmax(logits)`. Other axes broadcast to `shape`.
+
+    A row that holds NaN or is all -inf raises `ArgumentError`, in compiled code too.
+    """
     logits = ops.stop_gradient(ops.asarray(logits, dtypes.float64))
     logits = ops.moveaxis(logits, ops.normalize_axis("categorical", axis, logits), -1)
     ops.require_at_most(1, logits.shape[-1], ops.Complaint("categorical", "a category", (logits.type,)))

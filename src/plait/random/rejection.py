@@ -22,6 +22,9 @@ def gamma(key: TensorLike, a: TensorLike, shape: ShapeLike | None = None, dtype:
     """Gamma floats of shape parameter `a` and scale 1, by default in the type of `a`. NaN unless 0 < a < inf.
 
     The derivative by `a` is that of the quantile function, so its mean is the derivative of the mean.
+
+    It is tested to 1e-6 for `a` from 0.02 to 10,000. It is not the finite difference of two draws with one key, which
+    rejection makes jump.
     """
     dtype = float_type("gamma", floating(a).dtype if dtype is None else dtype)
     a = ops.asarray(a, dtypes.float64)

@@ -14,6 +14,10 @@ class History:
 
     `steps` has "loss", each metric, and the "size" of the batch. `epochs` has their means, the same with "val_" in
     front for the validation data, and the "step" at which the epoch ended.
+
+    An epoch's mean weights each batch by the divisor of its own mean, which is read from the traced loss or metric: the
+    labels that `cross_entropy` does not ignore, the `b` of `sum(a) / sum(b)`, or the terms of a `mean`. That may be
+    scaled, or have a regulariser added. Any other formula is weighted by "size", the length of the batch's first array.
     """
 
     steps: Table = field(default_factory=dict, repr=False)

@@ -42,6 +42,12 @@ def fit(
     `loss(net, *batch)` returns the mean loss, or that and a dict of metrics. `after_epoch(history)` stops the run by
     returning True. The folder `checkpoint` is written after each epoch and each `checkpoint_every` steps, and a run
     that finds one there resumes it. With an mpi4py `comm`, each rank gives its own part of every batch.
+
+    A tuple or list is passed as `*batch`, a dict as `**batch`, and any other batch as it is. `epochs` includes those in
+    the checkpoint. The loss runs on the `validation` batches after each epoch, in eval mode. `after_epoch` gets a copy
+    of the history, and may set `opt.lr`. `progress` prints a line an epoch on standard error, and a bar in a terminal.
+    `threads` and `precision` are as for `jit`. A network in eval mode is switched for the run, but if only parts of it
+    are in eval mode, they stay so.
     """
     _require_parts(net, loss, opt, after_epoch)
     epochs = count("epochs", epochs, least=0)
