@@ -215,7 +215,7 @@ def test_names_stay_text(tmp_path):
 
 
 def test_the_manual_s_example(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "c-library.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "deploying.md").read_text()
     source, session = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("c", "console"))
     export, build, run = (line.split() for line in re.findall(r"^\$ (.*)", session, re.MULTILINE))
     monkeypatch.chdir(tmp_path)

@@ -24,7 +24,7 @@ def python(*arguments, folder, **variables):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if p != TUTORIAL and any(snippets(p))], ids=lambda page: page.name)
 def test_the_snippets_run(page, tmp_path):
-    if page.stem == "c-library" and not (sys.platform == "linux" and shutil.which("cc")):
+    if page.stem == "deploying" and not (sys.platform == "linux" and shutil.which("cc")):
         pytest.skip("needs Linux, and the program cc")
     python(ROOT / "tests" / "support" / "snippets.py", page, folder=tmp_path)
 

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import json
-import logging
 import math
 from pathlib import Path
 
@@ -41,19 +40,19 @@ def classifier():
 
 def signal():
     model = plait.trace(nn.Conv1d(2, 2, 3, padding=1), x=plait.spec("float32", 1, 2, "T"), outputs=["y"])
-    return {"model": model, "source": noise(4, 1, 2, 5), "f": lambda x: plait.sum(plait.tanh(x) ** 3)}
+    return {"model": model, "source": noise(4, 1, 2, 5)}
 
 
 def pictures():
     return {"images": noise(20, 3, 8, 8), "labels": np.arange(20) % 10}
 
 
-def digits():
-    return {"xs": noise(70, 784), "ys": np.arange(70) % 10}
-
-
 def training():
-    return digits() | {"concurrent": concurrent, "shards": [{"x": noise(2, 3, 8, 8)}] * 2}
+    return sentences() | {"xs": noise(70, 784), "ys": np.arange(70) % 10}
+
+
+def shards():
+    return {"concurrent": concurrent, "shards": [{"x": noise(2, 3, 8, 8)}] * 2}
 
 
 def sentences():
@@ -80,30 +79,24 @@ def chat():
 def inspected():
     limits._SHAPE_READ, limits._CALLS = (64, 64), 1
     x = np.diag(np.float32([0, 1, 2]))
-    return {"x": x, "f": lambda x, rows: rows @ x, "loss": lambda x: plait.sum(plait.sqrt(x)), "logging": logging}
+    return {"x": x, "f": lambda x, rows: rows @ x, "loss": lambda x: plait.sum(plait.sqrt(x))}
 
 
 def quantized():
     return {"math": math, "loss": lambda net, x: plait.mean(net(x) ** 2), "batches": [noise(2, 3, 8, 8)]}
 
 
-def gpu():
+def deployed():
     tensors.Gpu = lambda number: Simulation()
-    return {}
-
-
-def spectra():
-    return {"step": 3, "frames": noise(2, 400), "response": noise(201)}
+    return {"signal_model": signal()["model"], "f": lambda x: plait.sum(plait.tanh(x) ** 3)}
 
 
 _PAGES = {
     "README": pictures,
-    "c-library": signal,
-    "cuda": gpu,
-    "fine-tuning": sentences,
-    "inspecting": inspected,
-    "migrating": digits,
-    "numerics": spectra,
+    "debugging": inspected,
+    "deploying": deployed,
+    "models": shards,
+    "numerics": lambda: {"step": 3},
     "pretrained": chat,
     "quantization": quantized,
     "streaming": signal,
