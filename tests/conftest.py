@@ -2,6 +2,7 @@ import gc
 import hashlib
 import logging
 import os
+import sys
 from functools import cache
 from unittest import mock
 
@@ -9,6 +10,7 @@ import pytest
 import sampling
 
 import plait
+from plait.ir.sizes import SymInt
 from plait.kernel import jit
 
 # Tests neither use nor fill the user's cache. Those of the cache give it a folder of their own.
@@ -43,6 +45,38 @@ def _llvm_sees_each_text_once():
         return made[key]
 
     with mock.patch.multiple(jit, _new_machine=labelled, _machine=cache(labelled), _object=remembered):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _plait_itself_compares_spellings():
+    """A comparison of values adds a guard, or fixes the size, which the user has not asked for."""
+
+    def checked(method):
+        def wrapper(*operands):
+            caller = sys._getframe(1)
+            module = caller.f_globals["__name__"]
+            if module.startswith("plait.") and not module.startswith(("plait.models", "plait.ir.sizes")):
+                with open("/tmp/r/leaks", "a") as f:
+                    print(
+                        method.__name__,
+                        module,
+                        caller.f_lineno,
+                        "<",
+                        caller.f_back.f_globals["__name__"],
+                        caller.f_back.f_lineno,
+                        "<",
+                        caller.f_back.f_back.f_globals["__name__"],
+                        caller.f_back.f_back.f_lineno,
+                        file=f,
+                    )
+            return method(*operands)
+
+        return wrapper
+
+    with mock.patch.multiple(
+        SymInt, **{name: checked(vars(SymInt)[name]) for name in ("__eq__", "__ne__", "__hash__")}
+    ):
         yield
 
 

@@ -84,7 +84,7 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
     require_functions("cond", if_true, if_false)
     state, trees, operands = _Threaded(), list[Tree](), with_tensors(operands)
     predicate = ops.asarray(predicate)
-    if predicate.dtype == dtypes.bool_ and predicate.size == 1 and (answer := ops.known(predicate)) is not None:
+    if predicate.dtype == dtypes.bool_ and predicate.type.size == 1 and (answer := ops.known(predicate)) is not None:
         tree = Tree((if_true if answer else if_false)(*operands))
         return tree.holding(tree.tensors)
 
@@ -118,7 +118,7 @@ def scan(
         raise ops.complain("scan", "xs with a leading axis, or a length", tuple(x.type for x in mapped.tensors))
     if not (length is None or hasattr(length, "__index__")):
         raise ops.complain("scan", "a whole number for length", repr(length), kind=ArgumentError)
-    turns = mapped.tensors[0].shape[0] if length is None else length
+    turns = mapped.tensors[0].type.shape[0] if length is None else length
     ops.require_at_most(0, turns, ops.Complaint("scan", "a length of at least 0", (turns,)))
 
     def step(old: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
@@ -153,7 +153,7 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init
 
     def goes_on(tensors: Sequence[Tensor]) -> Tensor:
         flag = ops.asarray(condition(carry.tree.holding(tensors)))
-        if flag.dtype != dtypes.bool_ or flag.size != 1:
+        if flag.dtype != dtypes.bool_ or flag.type.size != 1:
             raise ops.complain("while_loop", "a condition that gives one boolean", flag.type, kind=DTypeError)
         return ops.reshape(flag, ())
 

@@ -113,7 +113,7 @@ def _conformed(operation: str, what: str, given: Sequence[Any], like: Sequence[T
     for value, x in zip(given, like, strict=True):
         tensor = ops.dense(None, x.type) if value is None else ops.asarray(value, x.dtype)
         tensors.append(
-            ops.conform(tensor, x.shape, ops.Complaint(operation, f"a {what} of type {x.type}", (tensor.type,)))
+            ops.conform(tensor, x.type.shape, ops.Complaint(operation, f"a {what} of type {x.type}", (tensor.type,)))
         )
     return tensors
 
@@ -223,9 +223,11 @@ def _over_basis(linear: Callable[..., Sequence[Tensor]], like: Sequence[Tensor])
             return linear(*(unit if i == position else ops.dense(None, y.type) for i, y in enumerate(like)))
 
         graph, captured = close_over(of_one, [x.type])
-        units = ops.reshape((ops.iota(x.size)[:, None] == ops.iota(x.size)).astype(x.dtype), (x.size, *x.shape))
-        results = TRANSFORMS.batch(graph, [units, *captured], [True, *[False] * len(captured)], x.size)
-        found.append([ops.reshape(result, (*x.shape, *result.shape[1:])) for result in results])
+        units = ops.reshape(
+            (ops.iota(x.type.size)[:, None] == ops.iota(x.type.size)).astype(x.dtype), (x.type.size, *x.type.shape)
+        )
+        results = TRANSFORMS.batch(graph, [units, *captured], [True, *[False] * len(captured)], x.type.size)
+        found.append([ops.reshape(result, (*x.type.shape, *result.type.shape[1:])) for result in results])
     return found
 
 

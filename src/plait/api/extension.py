@@ -12,6 +12,7 @@ from plait.api.trees import Tree
 from plait.errors import ArgumentError, UnsupportedError
 from plait.ir import dtypes
 from plait.ir.graph import TensorType
+from plait.ir.sizes import plain
 from plait.ops import Tensor
 from plait.ops.calls import ONLY_TRANSPOSED
 from plait.ops.elementwise import add_tangents, promoted
@@ -79,7 +80,9 @@ class _CustomDerivative:
             tensor = ops.dense(None, x.type) if leaf is None else ops.asarray(leaf, x.dtype)
             tensors.append(
                 ops.conform(
-                    tensor, x.shape, ops.Complaint(name, f"a rule that gives {what} of type {x.type}", (tensor.type,))
+                    tensor,
+                    x.type.shape,
+                    ops.Complaint(name, f"a rule that gives {what} of type {x.type}", (tensor.type,)),
                 )
             )
         return tensors
@@ -185,7 +188,7 @@ def callback(function: Function, like: Any, *args: Any) -> Any:
         raise ops.complain(
             "callback", "tensors, or specs with their sizes, for the results' types", like, kind=ArgumentError
         )
-    types = [TensorType(dtypes.as_dtype(x.dtype), tuple(x.shape)) for x in leaves]
+    types = [TensorType(dtypes.as_dtype(x.dtype), tuple(map(plain, x.shape))) for x in leaves]
 
     def flat(*arrays: Any) -> Sequence[Any]:
         result = function(*arguments.holding(arrays))

@@ -55,8 +55,8 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             for x, axis in zip(mapped.tensors, where, strict=True)
         ]
         complaint = ops.Complaint("vmap", "one size along all the mapped axes", tuple(x.type for x in mapped.tensors))
-        size = ops.common_size([x.shape[0] for x in inputs], complaint)
-        inputs = [retype(x, (size, *x.shape[1:])) for x in inputs]
+        size = ops.common_size([x.type.shape[0] for x in inputs], complaint)
+        inputs = [retype(x, (size, *x.type.shape[1:])) for x in inputs]
 
         def member(tensors: Sequence[Tensor], scope: Scope) -> Any:
             *tensors, scope.values[RANDOM_STATE] = tensors
@@ -64,7 +64,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             given = spec.unflatten([with_tensors(old) if axis is None else leaf for leaf, old, axis in new])
             return traced_once("vmap", checked(function))(*given, **with_tensors(kwargs))
 
-        staged = stage(member, [*(TensorType(x.dtype, x.shape[1:]) for x in inputs), _KEY])
+        staged = stage(member, [*(TensorType(x.dtype, x.type.shape[1:]) for x in inputs), _KEY])
         keys, is_batched, last_key = _random_states(staged, inputs, size)
         flags = [*[True] * len(inputs), is_batched, *[False] * len(staged.captured)]
         graph, operands = staged.graph, [*inputs, keys, *staged.captured]
@@ -145,7 +145,7 @@ def _per_leaf(name: str, axes: Any, tree: Any) -> list[int | None]:
 
 def _placed(x: Tensor, batched: bool, axis: int | None, size: Any) -> Tensor:
     if axis is not None:
-        return ops.moveaxis(x if batched else ops.broadcast_to(x, (size, *x.shape)), 0, axis)
+        return ops.moveaxis(x if batched else ops.broadcast_to(x, (size, *x.type.shape)), 0, axis)
     if batched:
         need = "one value for the whole batch where out_axes is None, and in a variable that is not mapped"
         raise ops.complain("vmap", need, x.type)

@@ -53,7 +53,7 @@ def require_matrices(operation: str, x: Tensor) -> None:
 
 
 def flattened(x: Tensor) -> Tensor:
-    return ops.reshape(x, (x.size,))
+    return ops.reshape(x, (x.type.size,))
 
 
 def along_or_flat(operation: str, x: Tensor, axis: int | None) -> tuple[Tensor, int]:

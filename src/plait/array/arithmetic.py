@@ -48,7 +48,7 @@ def _truth(x: TensorLike) -> Tensor:
 
 
 def _imaginary(x: Tensor) -> Tensor:
-    return ops.full(x.shape, 0, x.dtype)
+    return ops.full(x.type.shape, 0, x.dtype)
 
 
 def _sign(x: Tensor) -> Tensor:

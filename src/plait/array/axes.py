@@ -6,7 +6,7 @@ from plait import ops
 from plait.array.arguments import ShapeLike, flattened, new_shape
 from plait.errors import ArgumentError, DTypeError
 from plait.ir import dtypes
-from plait.ir.sizes import Shape
+from plait.ir.sizes import Shape, as_seen
 from plait.ops import Complaint, Span, Tensor
 from plait.ops.axes import one_or_many
 from plait.ops.reductions import AxisChoice
@@ -57,20 +57,23 @@ def broadcast_arrays(*arrays: TensorLike) -> tuple[Tensor, ...]:
 def broadcast_shapes(*shapes: ShapeLike) -> Shape:
     """The shape to which all of `shapes` broadcast."""
     given = tuple(new_shape("broadcast_shapes", shape) for shape in shapes)
-    return ops.broadcast_shapes(given, Complaint("broadcast_shapes", "sizes that are equal or 1", given))
+    complaint = Complaint("broadcast_shapes", "sizes that are equal or 1", given)
+    return tuple(map(as_seen, ops.broadcast_shapes(given, complaint)))
 
 
 def flip(x: TensorLike, /, axis: AxisChoice = None) -> Tensor:
     """The elements in reverse order along the given axes, or along all."""
     x = ops.asarray(x)
-    return ops.strided_slice(x, {i: Span(x.shape[i] - 1, x.shape[i], -1) for i in ops.normalize_axes("flip", axis, x)})
+    return ops.strided_slice(
+        x, {i: Span(x.type.shape[i] - 1, x.type.shape[i], -1) for i in ops.normalize_axes("flip", axis, x)}
+    )
 
 
 def roll(x: TensorLike, /, shift: TensorLike, axis: AxisChoice = None) -> Tensor:
     """Moves elements `shift` places on, round the end. Without an axis, all are taken as one row."""
     x = ops.asarray(x)
     if axis is None:
-        return ops.reshape(roll(flattened(x), shift, 0), x.shape)
+        return ops.reshape(roll(flattened(x), shift, 0), x.type.shape)
     shifts, axes = list(one_or_many(shift)), [ops.normalize_axis("roll", i, x) for i in one_or_many(axis)]
     if len(shifts) not in (1, len(axes)):
         raise ops.complain("roll", "one shift, or one an axis", f"{len(shifts)} for {len(axes)}", kind=ArgumentError)
@@ -80,7 +83,7 @@ def roll(x: TensorLike, /, shift: TensorLike, axis: AxisChoice = None) -> Tensor
 
 
 def _rolled(x: Tensor, shift: TensorLike, axis: int) -> Tensor:
-    length = x.shape[axis]
+    length = x.type.shape[axis]
     if isinstance(shift, int) and isinstance(length, int):
         moved = shift % max(length, 1)
         return ops.concat(ops.split(x, [length - moved, moved], axis)[::-1], axis)

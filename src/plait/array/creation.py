@@ -52,7 +52,7 @@ def full_like(x: TensorLike, /, fill_value: TensorLike, dtype: Any = None, *, de
     """`full`, with the shape and element type of `x`."""
     x = ops.asarray(x)
     require_device("full_like", device)
-    return ops.full(x.shape, fill_value, dtype_or(dtype, x.dtype))
+    return ops.full(x.type.shape, fill_value, dtype_or(dtype, x.dtype))
 
 
 def zeros_like(x: TensorLike, /, dtype: Any = None, *, device: str | None = None) -> Tensor:
@@ -95,7 +95,7 @@ def arange(
 def _number(x: TensorLike) -> Any:
     """A bound of a range, as a Python number or a size."""
     if isinstance(x, Real | Expr):
-        return x if isinstance(x, Expr) else int(x) if isinstance(x, Integral) else float(x)
+        return sizes.plain(x) if isinstance(x, Expr) else int(x) if isinstance(x, Integral) else float(x)
     tensor = x if isinstance(x, Tensor) else ops.asarray(x)
     if tensor.ndim:
         raise ops.complain("arange", "single numbers", tensor.type)
@@ -154,13 +154,13 @@ def eye(
 def tril(x: TensorLike, /, k: Size = 0) -> Tensor:
     """Each matrix with zeros above diagonal `k`."""
     require_matrices("tril", x := ops.asarray(x))
-    return ops.where(_above_diagonal("tril", x.shape[-2], x.shape[-1], k) <= 0, x, False)
+    return ops.where(_above_diagonal("tril", x.type.shape[-2], x.type.shape[-1], k) <= 0, x, False)
 
 
 def triu(x: TensorLike, /, k: Size = 0) -> Tensor:
     """Each matrix with zeros below diagonal `k`."""
     require_matrices("triu", x := ops.asarray(x))
-    return ops.where(_above_diagonal("triu", x.shape[-2], x.shape[-1], k) >= 0, x, False)
+    return ops.where(_above_diagonal("triu", x.type.shape[-2], x.type.shape[-1], k) >= 0, x, False)
 
 
 def meshgrid(*arrays: TensorLike, indexing: str = "xy") -> tuple[Tensor, ...]:
@@ -170,8 +170,8 @@ def meshgrid(*arrays: TensorLike, indexing: str = "xy") -> tuple[Tensor, ...]:
     axes = list(range(len(vectors)))
     if indexing == "xy":
         axes[:2] = axes[1::-1]
-    shape = [vectors[axis].size for axis in axes]
+    shape = [vectors[axis].type.size for axis in axes]
     return tuple(
-        ops.broadcast_to(ops.reshape(x, [x.size if i == axis else 1 for i in range(len(axes))]), shape)
+        ops.broadcast_to(ops.reshape(x, [x.type.size if i == axis else 1 for i in range(len(axes))]), shape)
         for x, axis in zip(vectors, axes, strict=True)
     )

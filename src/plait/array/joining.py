@@ -60,15 +60,15 @@ def unstack(x: TensorLike, /, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices of `x` along an axis, each without that axis."""
     x = ops.asarray(x)
     axis = ops.normalize_axis("unstack", axis, x)
-    return tuple(ops.take(x, position, axis) for position in range(x.shape[axis]))
+    return tuple(ops.take(x, position, axis) for position in range(x.type.shape[axis]))
 
 
 def _copies(x: Tensor, count: Size, axis: int, *, of_each: bool) -> Tensor:
     """Repeats each element along an axis, or else the whole axis."""
     new = axis + 1 if of_each else axis
     spread = ops.expand_dims(x, new)
-    spread = ops.broadcast_to(spread, replaced(spread.shape, new, count))
-    return ops.reshape(spread, replaced(x.shape, axis, x.shape[axis] * count))
+    spread = ops.broadcast_to(spread, replaced(spread.type.shape, new, count))
+    return ops.reshape(spread, replaced(x.type.shape, axis, x.type.shape[axis] * count))
 
 
 def tile(x: TensorLike, repetitions: ShapeLike, /) -> Tensor:
@@ -91,9 +91,9 @@ def repeat(x: TensorLike, repeats: TensorLike, /, axis: int | None = None) -> Te
     complaint = Complaint("repeat", f"one count, or one for each element of axis {axis}", (x.type, counts.type))
     if counts.ndim > 1:
         raise complaint.error()
-    if counts.size == 1:
+    if counts.type.size == 1:
         return _copies(x, ops.as_size(counts, "repeats"), axis, of_each=True)
-    counts = ops.conform(counts, [x.shape[axis]], complaint).astype(dtypes.int64)
+    counts = ops.conform(counts, [x.type.shape[axis]], complaint).astype(dtypes.int64)
     # A negative count takes the place of the total, so that the check on the size reports it.
     total = ops.as_size(ops.where(ops.min(counts) < 0, ops.min(counts), ops.sum(counts)), "repeats")
     return ops.lookup(x, searchsorted(ops.cumulative_sum(counts, 0), ops.iota(total), side="right"), axis)

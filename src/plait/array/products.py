@@ -40,10 +40,10 @@ def tensordot(x1: TensorLike, x2: TensorLike, /, axes: int | Sequence[int | Sequ
     if len(left) != len(right):
         raise complaint.error()
     depth = sizes.product(
-        ops.common_size([a.shape[i], b.shape[j]], complaint) for i, j in zip(left, right, strict=True)
+        ops.common_size([a.type.shape[i], b.type.shape[j]], complaint) for i, j in zip(left, right, strict=True)
     )
     a, b = ops.moveaxis(a, left, range(-len(left), 0)), ops.moveaxis(b, right, range(len(right)))
-    rows, columns = a.shape[: a.ndim - len(left)], b.shape[len(right) :]
+    rows, columns = a.type.shape[: a.ndim - len(left)], b.type.shape[len(right) :]
     product = ops.reshape(a, (sizes.product(rows), depth)) @ ops.reshape(b, (depth, sizes.product(columns)))
     return ops.reshape(product, (*rows, *columns))
 
@@ -53,7 +53,7 @@ def vecdot(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
     a, b = promoted(x1, x2)
     complaint = Complaint("vecdot", f"equal sizes along axis {axis}", (a.type, b.type))
     a, b = (ops.moveaxis(x, ops.normalize_axis("vecdot", axis, x), -1) for x in (a, b))
-    ops.require_equal(a.shape[-1], b.shape[-1], complaint)
+    ops.require_equal(a.type.shape[-1], b.type.shape[-1], complaint)
     return ops.sum(ops.widened(a) * ops.widened(b), -1).astype(a.dtype)
 
 

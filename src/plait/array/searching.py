@@ -65,9 +65,9 @@ def searchsorted(x1: TensorLike, x2: TensorLike, /, side: str = "left", sorter: 
     if sorter is not None:
         order = ops.asarray(sorter)
         complaint = Complaint("searchsorted", "a sorter as long as the vector", (order.type, table.type))
-        table = ops.take(table, ops.conform(order, table.shape, complaint))
-    if table.size == 0:
-        return ops.full(sought.shape, 0)
+        table = ops.take(table, ops.conform(order, table.type.shape, complaint))
+    if table.type.size == 0:
+        return ops.full(sought.type.shape, 0)
 
     def halve(_: Tensor, width: Tensor, low: Tensor) -> list[Tensor]:
         """The answer is one of the `width` positions from `low` on."""
@@ -76,5 +76,5 @@ def searchsorted(x1: TensorLike, x2: TensorLike, /, side: str = "left", sorter: 
         beyond = _precedes(probe, sought) if side == "left" else ~_precedes(sought, probe)
         return [width - half > 1, width - half, ops.where(beyond, low + half, low)]
 
-    width = ops.asarray(table.size + 1)
-    return ops.while_loop(halve, [width > 1, width, ops.full(sought.shape, 0)])[-1]
+    width = ops.asarray(table.type.size + 1)
+    return ops.while_loop(halve, [width > 1, width, ops.full(sought.type.shape, 0)])[-1]

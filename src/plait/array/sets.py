@@ -32,7 +32,7 @@ class UniqueInverse(NamedTuple):
 def unique_all(x: TensorLike, /) -> UniqueAll:
     """The distinct `values`, where each first occurs, which of them each element is, and how often each occurs."""
     x = ops.asarray(x)
-    flat, places = flattened(x), ops.iota(x.size)
+    flat, places = flattened(x), ops.iota(x.type.size)
     order = ops.argsort(flat)
     ordered = ops.gather(flat, order, 0)
     is_new = (places == 0) | (ordered != ops.gather(ordered, ops.maximum(places - 1, 0), 0))
@@ -41,8 +41,8 @@ def unique_all(x: TensorLike, /) -> UniqueAll:
     return UniqueAll(
         ops.gather(ordered, starts, 0),
         ops.gather(order, starts, 0),
-        ops.reshape(ops.scatter(places, order, ranks, 0), x.shape),
-        ops.scatter(ops.full(starts.shape, 0), ranks, ops.full(ranks.shape, 1), 0, "add"),
+        ops.reshape(ops.scatter(places, order, ranks, 0), x.type.shape),
+        ops.scatter(ops.full(starts.type.shape, 0), ranks, ops.full(ranks.type.shape, 1), 0, "add"),
     )
 
 

@@ -31,6 +31,6 @@ def top_k(x: TensorLike, k: Size, /, axis: int = -1, *, mode: str = "largest") -
     require_choice("top_k", "mode", mode, ("largest", "smallest"))
     x, k = ops.asarray(x), one_size("top_k", k)
     axis = ops.normalize_axis("top_k", axis, x)
-    ops.require_at_most(k, x.shape[axis], Complaint("top_k", f"a k within axis {axis}", (k, x.type)))
+    ops.require_at_most(k, x.type.shape[axis], Complaint("top_k", f"a k within axis {axis}", (k, x.type)))
     indices = ops.strided_slice(ops.argsort(x, axis, descending=mode == "largest"), {axis: Span(0, k)})
     return TopK(ops.gather(x, indices, axis), indices)

@@ -81,7 +81,7 @@ def _centred(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _mean_square(x: Tensor, axes: Sequence[int], correction: float) -> Tensor:
-    freedom = ops.asarray(sizes.product(x.shape[i] for i in axes), dtypes.float64) - correction
+    freedom = ops.asarray(sizes.product(x.type.shape[i] for i in axes), dtypes.float64) - correction
     return ops.sum(x * x, axes, keepdims=True) / ops.where(freedom > 0, freedom, math.nan).astype(x.dtype)
 
 
@@ -146,12 +146,12 @@ def diff(
 
     def end(given: TensorLike) -> Tensor:
         tensor, _ = promoted(given, x)
-        return tensor if tensor.ndim else ops.broadcast_to(tensor, replaced(x.shape, axis, 1))
+        return tensor if tensor.ndim else ops.broadcast_to(tensor, replaced(x.type.shape, axis, 1))
 
     x = ops.concat([end(piece) for piece in (prepend, x, append) if piece is not None], axis)
     before = (slice(None),) * axis
     for _ in range(one_size("diff", n)):
-        if x.shape[axis] == 0:
+        if x.type.shape[axis] == 0:
             break
         later, earlier = x[(*before, slice(1, None))], x[(*before, slice(-1))]
         x = later != earlier if x.dtype == dtypes.bool_ else later - earlier

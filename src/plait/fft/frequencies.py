@@ -50,6 +50,6 @@ def _rotated(name: str, x: TensorLike, axes: int | Sequence[int] | None, round_u
         return Complex(*(_rotated(name, part, axes, round_up) for part in parts(x)))
     x = ops.asarray(x)
     for axis in ops.normalize_axes(name, axes, x):
-        first = (x.shape[axis] + round_up) // 2
-        x = ops.concat(ops.split(x, [first, x.shape[axis] - first], axis)[::-1], axis)
+        first = (x.type.shape[axis] + round_up) // 2
+        x = ops.concat(ops.split(x, [first, x.type.shape[axis] - first], axis)[::-1], axis)
     return x

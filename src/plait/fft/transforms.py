@@ -104,7 +104,7 @@ def _plan(name: str, x: Tensor, lengths: Lengths, axes: Axes, *, from_half: bool
         raise ops.complain(name, "at least one axis, and a length for each", f"axes {list(chosen)}", lengths)
     plan = {}
     for axis, given in zip(chosen, lengths, strict=True):
-        own = 2 * (x.shape[axis] - 1) if from_half and axis == chosen[-1] else x.shape[axis]
+        own = 2 * (x.type.shape[axis] - 1) if from_half and axis == chosen[-1] else x.type.shape[axis]
         plan[axis] = length = as_integer(name, own if given is None else given)
         if length < 1:
             raise ops.complain(name, "a length of at least 1", f"{length} for axis {axis} of {x.type}")
@@ -125,4 +125,4 @@ def _along_last(signal: _Signal, length: int, inverse: bool, half: bool) -> _Sig
 
 def _fitted(x: Tensor, length: int) -> Tensor:
     x = x[..., :length]
-    return ops.pad(x, {x.ndim - 1: ops.Padding(0, length - x.shape[-1])})
+    return ops.pad(x, {x.ndim - 1: ops.Padding(0, length - x.type.shape[-1])})

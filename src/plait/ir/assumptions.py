@@ -1,7 +1,7 @@
 """What Python code learns about symbolic sizes, by comparing them or reading them as numbers.
 
-`jit` traces with symbols, but for a call whose sizes it knows. It answers each such question for that call,
-and notes the answer: the graph then serves just those calls for which all the answers are the same.
+`jit` traces with symbols, but for a call whose sizes it knows. An oracle answers each such question for that call,
+and notes the answer as a guard: the graph then serves just those calls for which all the answers are the same.
 """
 
 from __future__ import annotations
@@ -29,7 +29,8 @@ current: ContextVar[Oracle | None] = ContextVar("oracle", default=None)
 
 
 @contextmanager
-def answered_by(oracle: Oracle) -> Iterator[None]:
+def answered_by(oracle: Oracle | None) -> Iterator[None]:
+    """None is for the compiler's own work in the middle of a trace, such as importing a model."""
     token = current.set(oracle)
     try:
         yield

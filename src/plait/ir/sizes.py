@@ -1,7 +1,8 @@
 """Symbolic sizes: integer polynomials over symbols, quotients, minima and maxima, in a normal form.
 
 A size without symbols is always a plain `int`. `==` compares normal forms, so true means "equal for
-every value of the symbols" and false means only "not known to be". `equal` and `at_most` answer yes,
+every value of the symbols" and false means only "not known to be". A user's code gets a `SymInt`
+instead, whose `==` compares values. `equal` and `at_most` answer yes,
 no or unknown. Python's `<`, `int` and the like need a definite answer: see `assumptions`.
 
 A remainder is written `a - b * (a // b)`, so splitting an index and joining it again cancels by plain
@@ -14,17 +15,16 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache, reduce
-from types import FrameType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 from plait.errors import UnsupportedError
 from plait.ir import assumptions
 from plait.ir.locks import fork_safe_lock
 
+_T = TypeVar("_T")
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 # What a free size is taken to be when costs are weighed. Sentences, feature maps and training batches lie within a
@@ -33,17 +33,6 @@ _TYPICAL_SIZE = 96
 # A few dozen nodes can double a formula with each step. Arithmetic takes time in proportion to a formula's length
 # when written out, and recurses as deep as it nests.
 _LONGEST, _DEEPEST, _HIGHEST_DEGREE = 100_000, 100, 256
-
-
-def _asked_by_user(depth: int) -> bool:
-    """The compiler asks whether two sizes are spelt alike, but a user's code asks about their values."""
-    frame: FrameType | None = sys._getframe(depth + 1)
-    while frame is not None:
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in sys.stdlib_module_names:
-            return bool(package != "plait")
-        frame = frame.f_back
-    return True
 
 
 class Expr:
@@ -59,28 +48,13 @@ class Expr:
         self._hash = hash(frozenset(terms.items()))
 
     def __hash__(self) -> int:
-        oracle = assumptions.current.get()
-        return self._hash if oracle is None or not _asked_by_user(1) else hash(oracle.value(self))
+        return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_products, ([(*monomial, coefficient) for monomial, coefficient in self.terms.items()],)
 
     def __eq__(self, other: object) -> bool:
-        return self._equals(other)  # type: ignore[no-any-return]
-
-    def __ne__(self, other: object) -> bool:
-        return self._equals(other) ^ True  # type: ignore[no-any-return]
-
-    def _equals(self, other: Any) -> Any:
-        """A bool, or an array of them if a user's `other` is an array."""
-        if self is other or (type(self) is type(other) is Expr and self.terms == other.terms):
-            return True
-        oracle = assumptions.current.get()
-        if oracle is None or not _asked_by_user(2):
-            return False
-        if _is_size(other):
-            return oracle.is_zero(self - other)
-        return hasattr(other, "__float__") and oracle.value(self) == other
+        return self is other or (type(self) is type(other) is Expr and self.terms == other.terms)
 
     def __lt__(self, other: Size | float) -> bool:
         return (
@@ -99,7 +73,7 @@ class Expr:
         return not self < other if _is_number(other) else NotImplemented
 
     def __index__(self) -> int:
-        return assumptions.oracle(self).value(self)
+        return assumptions.oracle(self).value(plain(self))
 
     def __truediv__(self, other: Size | float) -> float:
         return int(self) / float(other) if _is_number(other) else NotImplemented
@@ -147,10 +121,10 @@ class Expr:
         return -self + other
 
     def __floordiv__(self, other: Size) -> Size:
-        return _floor_divide(self, _plain(other)) if _is_size(other) else NotImplemented
+        return _floor_divide(self, _as_size(other)) if _is_size(other) else NotImplemented
 
     def __rfloordiv__(self, other: Size) -> Size:
-        return _floor_divide(_plain(other), self)
+        return _floor_divide(_as_size(other), self)
 
     def __mod__(self, other: Size) -> Size:
         return self - other * (self // other)
@@ -167,6 +141,55 @@ class Expr:
 
 Size: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Size, ...]
+
+
+def _of_values(operation: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: as_seen(operation(*map(plain, operands)))
+
+
+class SymInt(Expr):
+    """A size in the hands of a user's code, for which `==` and `hash` go by its value, as an int's do.
+
+    `Tensor.shape` gives these, and `Tensor.type.shape`, which is what plait itself reads, the sizes behind them.
+    """
+
+    __slots__ = ("size",)
+
+    def __init__(self, size: Expr) -> None:
+        self.size, self.terms, self.symbols = size, size.terms, size.symbols
+
+    def __hash__(self) -> int:
+        return hash(self.size if assumptions.current.get() is None else int(self))
+
+    def __eq__(self, other: Any) -> Any:
+        """A bool, or an array of them if `other` is an array."""
+        oracle = assumptions.current.get()
+        if (is_same := self.size.__eq__(plain(other))) or oracle is None:
+            return is_same
+        if _is_size(other):
+            return oracle.is_zero(self.size - plain(other))
+        return hasattr(other, "__float__") and oracle.value(self.size) == other
+
+    def __ne__(self, other: Any) -> Any:
+        return (self == other) ^ True
+
+    def __repr__(self) -> str:
+        return repr(self.size)
+
+    __add__, __radd__ = _of_values(Expr.__add__), _of_values(Expr.__radd__)
+    __mul__, __rmul__ = _of_values(Expr.__mul__), _of_values(Expr.__rmul__)
+    __floordiv__, __rfloordiv__ = _of_values(Expr.__floordiv__), _of_values(Expr.__rfloordiv__)
+    __pow__ = _of_values(Expr.__pow__)
+
+
+def as_seen(size: Any) -> Any:
+    """A size on its way to a user's code."""
+    return SymInt(size) if isinstance(size, Expr) and assumptions.current.get() is not None else size
+
+
+def plain(size: _T) -> _T:
+    """A size on its way from a user's code. Anything else stays as it is."""
+    return cast(_T, size.size) if isinstance(size, SymInt) else size
 
 
 class Atom(Expr):
@@ -241,13 +264,12 @@ class Maximum(Atom):
 
 _A = TypeVar("_A", bound=Atom)
 _age = operator.attrgetter("age")
-_atoms: weakref.WeakValueDictionary[frozenset[tuple[Any, ...]], Any] = weakref.WeakValueDictionary()
+_atoms: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 _atoms_lock = fork_safe_lock()
 
 
 def _interned(kind: type[_A], *parts: Any) -> _A:
-    # A frozenset keeps its hash. The collector removes keys amid users' code, where hashing a size asks for its value.
-    key = frozenset([(kind, *parts)])
+    key = (kind, *parts)
     with _atoms_lock:
         atom: _A | None = _atoms.get(key)
         if atom is None:
@@ -268,12 +290,12 @@ def _is_number(value: object) -> bool:
 
 
 def _is_negative(size: Size) -> bool:
-    answer = at_most(size, -1)
+    answer = at_most(size := plain(size), -1)
     return assumptions.oracle(size).is_negative(size) if answer is None else answer
 
 
-def _plain(size: Size) -> Size:
-    return size if isinstance(size, Expr) else operator.index(size)
+def _as_size(size: Size) -> Size:
+    return plain(size) if isinstance(size, Expr) else operator.index(size)
 
 
 def _rank(monomial: Monomial) -> tuple[int, list[int]]:
@@ -310,7 +332,7 @@ def total(sizes: Iterable[Size]) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return reduce(operator.mul, sizes, 1)
+    return reduce(operator.mul, map(plain, sizes), 1)
 
 
 def _from_products(products: Iterable[Iterable[Size]]) -> Size:
@@ -322,6 +344,7 @@ def ceil_divide(numerator: Size, divisor: Size) -> Size:
 
 
 def maximum(a: Size, b: Size) -> Size:
+    a, b = plain(a), plain(b)
     if never_negative(a - b):
         return a
     if never_negative(b - a):
@@ -330,7 +353,7 @@ def maximum(a: Size, b: Size) -> Size:
 
 
 def minimum(a: Size, b: Size) -> Size:
-    return a + b - maximum(a, b)
+    return plain(a + b) - maximum(a, b)
 
 
 def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
@@ -453,7 +476,7 @@ _MOST_CASE_SPLITS = 6
 
 def never_negative(size: Size) -> bool:
     """Whether `size >= 0` can be proved."""
-    return _prove(size, _MOST_CASE_SPLITS) if isinstance(size, Expr) else size >= 0
+    return _prove(plain(size), _MOST_CASE_SPLITS) if isinstance(size, Expr) else size >= 0
 
 
 @lru_cache(maxsize=1 << 16)
@@ -511,7 +534,7 @@ def at_most_by_cases(a: Size, b: Size) -> bool:
 
 def equal(a: Size, b: Size) -> bool | None:
     """Whether `a == b`, or None if that depends on the symbols or cannot be proved."""
-    if a == b:
+    if plain(a) == plain(b):
         return True
     answers = (at_most(a, b), at_most(b, a))
     return False if False in answers else True if all(answers) else None

@@ -20,7 +20,7 @@ def inverse_rms(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
 
 def standardize_groups(operation: str, x: Tensor, groups: int, epsilon: float) -> Tensor:
     """From [batch, channel, ...] to [batch, group, the rest], each row with mean 0 and variance 1."""
-    batch, channels, *space = x.shape
+    batch, channels, *space = x.type.shape
     complaint = ops.Complaint(operation, f"channels that divide into {groups} groups", (x.type,))
     ops.require_equal(channels % groups, 0, complaint)
     return ops.standardize(ops.reshape(x, (batch, groups, channels // groups * sizes.product(space))), 2, epsilon)

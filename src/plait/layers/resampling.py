@@ -58,7 +58,7 @@ def resample(x: Tensor, stretches: Sequence[Stretch], method: Method) -> Tensor:
     y = x if method.mode == "nearest" else real(x)
     outside = []
     for stretch in stretches:
-        old = x.shape[stretch.axis]
+        old = x.type.shape[stretch.axis]
         if _changes_nothing(stretch, old):
             continue
         if sizes.exact_quotient(stretch.length, old) is None:
@@ -190,7 +190,7 @@ def _exact_nearest(stretch: Stretch, old: Size, method: Method) -> Tensor:
 
 
 def _interpolated(x: Tensor, stretch: Stretch, method: Method) -> Tensor:
-    axis, old = stretch.axis, x.shape[stretch.axis]
+    axis, old = stretch.axis, x.type.shape[stretch.axis]
     places = _places(stretch, old, method.transform)[:, None]
     radius: Size = 1 if method.mode == "linear" else 2
     squeeze = ops.asarray(1, dtypes.float64)
@@ -208,5 +208,5 @@ def _interpolated(x: Tensor, stretch: Stretch, method: Method) -> Tensor:
     if isinstance(radius, int) and 2 * radius <= _MOST_UNROLLED:
         terms = (ops.lookup(x, indices[:, k], axis) * along(weights[:, k], axis, x) for k in range(2 * radius))
         return reduce(ops.add, terms)
-    weights = ops.reshape(weights, (*weights.shape, *(1,) * (x.ndim - 1 - axis)))
+    weights = ops.reshape(weights, (*weights.type.shape, *(1,) * (x.ndim - 1 - axis)))
     return ops.sum(ops.lookup(x, indices, axis) * weights, axis + 1)

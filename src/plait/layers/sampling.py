@@ -21,7 +21,7 @@ class Taps(NamedTuple):
 def taps_at(points: Tensor, mode: str = "linear") -> Taps:
     points = points[..., None]
     if mode == "nearest":
-        return Taps(ops.round(points), ops.full(points.shape, 1, points.dtype))
+        return Taps(ops.round(points), ops.full(points.type.shape, 1, points.dtype))
     places = ops.floor(points) + ops.asarray([0, 1] if mode == "linear" else [-1, 0, 1, 2])
     return Taps(places, tent(places - points) if mode == "linear" else cubic(places - points, -0.75))
 
@@ -31,16 +31,16 @@ def weighted(x: Tensor, taps: Sequence[Taps]) -> Tensor:
 
     Taps outside the image give zero.
     """
-    points = taps[0].places.shape[:2]
+    points = taps[0].places.type.shape[:2]
     indices, weights, inside = (ops.full((*points, 1), one) for one in (0, ops.asarray(1, x.dtype), True))
-    for length, (places, shares) in zip(x.shape[2:], taps, strict=True):
-        merged = partial(ops.reshape, shape=(*points, indices.shape[2] * places.shape[2]))
+    for length, (places, shares) in zip(x.type.shape[2:], taps, strict=True):
+        merged = partial(ops.reshape, shape=(*points, indices.type.shape[2] * places.type.shape[2]))
         indices = merged(indices[..., None] * length + clamped(places, length)[:, :, None])
         weights = merged(weights[..., None] * shares[:, :, None].astype(x.dtype))
         inside = merged(inside[..., None] & ~((places < 0) | (places >= length))[:, :, None])
-    flat = ops.reshape(x, (*x.shape[:2], sizes.product(x.shape[2:])))
-    read = ops.take_along_axis(flat, ops.reshape(indices, (points[0], 1, points[1] * indices.shape[2])), 2)
-    read = ops.reshape(read, (*read.shape[:2], *indices.shape[1:]))
+    flat = ops.reshape(x, (*x.type.shape[:2], sizes.product(x.type.shape[2:])))
+    read = ops.take_along_axis(flat, ops.reshape(indices, (points[0], 1, points[1] * indices.type.shape[2])), 2)
+    read = ops.reshape(read, (*read.type.shape[:2], *indices.type.shape[1:]))
     return ops.where(inside[:, None], read * weights[:, None], 0)
 
 
@@ -54,7 +54,7 @@ def _reflected(places: Tensor, length: Size, align_corners: int) -> Tensor:
 def sample_grid(x: Tensor, grid: Tensor, mode: str, padding_mode: str, align_corners: int) -> Tensor:
     """From [batch, channel, *space] and [batch, point, coordinate], last axis first, to [batch, channel, point]."""
     taps = []
-    for axis, length in enumerate(x.shape[2:]):
+    for axis, length in enumerate(x.type.shape[2:]):
         part = grid[..., -1 - axis] + 1
         places, weights = taps_at(part / 2 * (length - 1) if align_corners else (part * length - 1) / 2, mode)
         if padding_mode == "reflection":

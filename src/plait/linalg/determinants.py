@@ -57,7 +57,7 @@ def _cofactors(a: Tensor) -> Tensor:
     pivoted = _permuted(a, rows, columns)
     # Two more pivots of 1 in front change nothing, and give even the smallest matrix its last block.
     padded = ops.pad(pivoted, {a.ndim - 2: Padding(low=2), a.ndim - 1: Padding(low=2)})
-    padded = ops.where(ops.iota(padded.shape[-1]) < 2, identity_like(padded), padded)
+    padded = ops.where(ops.iota(padded.type.shape[-1]) < 2, identity_like(padded), padded)
     cofactors = sign[..., None, None] * _adjugate(padded)[..., 2:, 2:].mT
     return _permuted(cofactors, ops.argsort(rows, -2), ops.argsort(columns, -2))
 
@@ -71,7 +71,7 @@ def _adjugate(m: Tensor) -> Tensor:
 
     det(A) * (det(S) * [[inv(A), 0], [0, 0]] + [[-inv(A) B], [I]] @ adj(S) @ [[-C inv(A), I]])
     """
-    n = m.shape[-1] - 2
+    n = m.type.shape[-1] - 2
     a, b, c, d = m[..., :n, :n], m[..., :n, n:], m[..., n:, :n], m[..., n:, n:]
     is_singular = has_zero_pivot(lu(ops.stop_gradient(a)).packed)
     a = ops.where(is_singular, identity_like(a), a)

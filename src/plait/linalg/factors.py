@@ -25,30 +25,30 @@ class LU(NamedTuple):
 
 
 def _rows(x: Tensor) -> Tensor:
-    return ops.positions(x.shape, x.ndim - 2)
+    return ops.positions(x.type.shape, x.ndim - 2)
 
 
 def _columns(x: Tensor) -> Tensor:
-    return ops.positions(x.shape, x.ndim - 1)
+    return ops.positions(x.type.shape, x.ndim - 1)
 
 
 def _line(x: Tensor, index: Tensor, axis: int) -> Tensor:
     """One row or column of each matrix, with its axis kept."""
     axis += x.ndim
-    return ops.gather(x, ops.broadcast_to(index, replaced(x.shape, axis, 1)), axis)
+    return ops.gather(x, ops.broadcast_to(index, replaced(x.type.shape, axis, 1)), axis)
 
 
 def identity_like(x: Tensor) -> Tensor:
-    return ops.broadcast_to((_rows(x) == _columns(x)).astype(x.dtype), x.shape)
+    return ops.broadcast_to((_rows(x) == _columns(x)).astype(x.dtype), x.type.shape)
 
 
 def reordered(x: Tensor, order: Tensor) -> Tensor:
-    return ops.gather(x, ops.broadcast_to(order, x.shape), x.ndim - 2)
+    return ops.gather(x, ops.broadcast_to(order, x.type.shape), x.ndim - 2)
 
 
 def substitute(triangle: Tensor, b: Tensor, *, lower: bool, unit: bool = False) -> Tensor:
     """Solves `triangle @ x = b`, reading one triangle only, and with `unit` taking the diagonal as ones."""
-    if (n := triangle.shape[-1]) == 0:
+    if (n := triangle.type.shape[-1]) == 0:
         return b
 
     def step(carry: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
@@ -81,8 +81,8 @@ def _eliminate(a: Tensor) -> Tensors:
         sign = ops.where(best[..., 0, 0] == k, sign, -sign)
         return [ops.where((rows > k) & (columns >= k), reduced, moved), swapped(order), sign], []
 
-    n = a.shape[-1]
-    start = [a, ops.broadcast_to(_rows(a), (*a.shape[:-1], 1)), ops.full(a.shape[:-2], 1, a.dtype)]
+    n = a.type.shape[-1]
+    start = [a, ops.broadcast_to(_rows(a), (*a.type.shape[:-1], 1)), ops.full(a.type.shape[:-2], 1, a.dtype)]
     return start if n == 0 else ops.scan(step, start, [ops.iota(n)], n)[0]
 
 
@@ -121,7 +121,7 @@ def complete_pivots(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         carry = [rest, free_rows & (_rows(rest) != row), free_columns & (_columns(rest) != column), crossings]
         return carry, [row[..., 0], column[..., 0]]
 
-    *batch, n, _ = a.shape
+    *batch, n, _ = a.type.shape
     if n == 0:
         return ops.full((*batch, 0, 1), 0), ops.full((*batch, 0, 1), 0), ops.full(batch, 1, a.dtype)
     start = [a, ops.full((*batch, n, 1), True), ops.full((*batch, 1, n), True), ops.full(batch, 0)]
@@ -142,7 +142,7 @@ def _cholesky(a: Tensor) -> Tensors:
         row = ops.where(_columns(row) >= k, row / ops.sqrt(ops.where(pivot > 0, pivot, math.nan)), 0)
         return [rest - row.mT * row], [row[..., 0, :]]
 
-    if (n := a.shape[-1]) == 0:
+    if (n := a.type.shape[-1]) == 0:
         return [a]
     factor = ops.moveaxis(ops.scan(step, [a], [ops.iota(n)], n)[1][0], 0, -1)
     return [ops.where(ops.max(ops.isnan(factor), (-2, -1), keepdims=True), math.nan, factor)]

@@ -17,7 +17,7 @@ def cross(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
     given = promoted(x1, x2)
     complaint = ops.Complaint("cross", f"a length of 3 along axis {axis}", tuple(x.type for x in given))
     a, b = (ops.moveaxis(x, ops.normalize_axis("cross", axis, x), -1) for x in given)
-    a, b = (ops.conform(x, (*x.shape[:-1], 3), complaint) for x in (a, b))
+    a, b = (ops.conform(x, (*x.type.shape[:-1], 3), complaint) for x in (a, b))
     return ops.stack([a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))], axis)
 
 
@@ -32,7 +32,7 @@ def outer(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 def _diagonal(operation: str, x: Tensor, offset: int) -> Tensor:
     require_matrices(operation, x)
     offset = as_integer(operation, offset)
-    *batch, rows, columns = x.shape
+    *batch, rows, columns = x.type.shape
     row, column = max(-offset, 0), max(offset, 0)
     length = sizes.maximum(sizes.minimum(rows - row, columns - column), 0)
     places = ops.iota(length) * (columns + 1) + (row * columns + column)

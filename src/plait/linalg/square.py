@@ -14,8 +14,8 @@ def _square(operation: str, x: Tensor) -> Tensor:
     complaint = ops.Complaint(operation, "a square matrix in the last two axes", (x.type,))
     if x.ndim < 2:
         raise complaint.error()
-    n = ops.common_size(x.shape[-2:], complaint)
-    return ops.conform(x, (*x.shape[:-2], n, n), complaint)
+    n = ops.common_size(x.type.shape[-2:], complaint)
+    return ops.conform(x, (*x.type.shape[:-2], n, n), complaint)
 
 
 def solve(a: TensorLike, b: TensorLike, /) -> Tensor:
@@ -29,10 +29,10 @@ def solve(a: TensorLike, b: TensorLike, /) -> Tensor:
     complaint = ops.Complaint("solve", "a right-hand side with as many rows as the matrix", given)
     if b.ndim == 0:
         raise complaint.error()
-    b = ops.conform(b, (*b.shape[:-2], a.shape[-1], b.shape[-1]), complaint)
+    b = ops.conform(b, (*b.type.shape[:-2], a.type.shape[-1], b.type.shape[-1]), complaint)
     complaint = ops.Complaint("solve", "leading sizes that are equal or 1", given)
-    batch = ops.broadcast_shapes([a.shape[:-2], b.shape[:-2]], complaint)
-    x = solved(*(ops.broadcast_to(m, (*batch, *m.shape[-2:])) for m in (a, *lu(a)[:2], b)))
+    batch = ops.broadcast_shapes([a.type.shape[:-2], b.type.shape[:-2]], complaint)
+    x = solved(*(ops.broadcast_to(m, (*batch, *m.type.shape[-2:])) for m in (a, *lu(a)[:2], b)))
     return (x[..., 0] if is_vector else x).astype(dtype)
 
 

@@ -33,7 +33,9 @@ def leaky_relu(input: TensorLike, negative_slope: float = 0.01) -> Tensor:
 def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
     """`leaky_relu` with one slope for all elements, or one for each channel."""
     x, slopes = promoted(floating(input), weight)
-    return ops.where(x > 0, x, x * (ops.reshape(slopes, ()) if slopes.size == 1 else per_channel("prelu", slopes, x)))
+    return ops.where(
+        x > 0, x, x * (ops.reshape(slopes, ()) if slopes.type.size == 1 else per_channel("prelu", slopes, x))
+    )
 
 
 @strict

@@ -48,8 +48,8 @@ def _attend(
         raise ops.complain("attention", "queries, keys and values of at least two axes", q.type, k.type, v.type)
     # In 16 bits the scores would overflow, or lose the digits that tell them apart.
     scores = ops.widened(q) @ ops.widened(k).mT
-    scores = scores * (ops.asarray(q.shape[-1], scores.dtype) ** -0.5 if scale is None else scale)
-    causal = [_as_bias(is_later(*scores.shape[-2:]), allows=False)] if is_causal else []
+    scores = scores * (ops.asarray(q.type.shape[-1], scores.dtype) ** -0.5 if scale is None else scale)
+    causal = [_as_bias(is_later(*scores.type.shape[-2:]), allows=False)] if is_causal else []
 
     def weigh(scores: Tensor) -> Tensor:
         return drop(ops.softmax(scores).astype(q.dtype), dropout)
@@ -129,11 +129,13 @@ class MultiheadAttention(Module):
         axis = 1 if self.batch_first and inputs[0].ndim == 3 else 0
         projected = self._projected(inputs, is_one=query is key is value)
         size = self.embed_dim // self.num_heads
-        q, k, v = (ops.moveaxis(ops.reshape(x, (*x.shape[:-1], self.num_heads, size)), axis, -2) for x in projected)
+        q, k, v = (
+            ops.moveaxis(ops.reshape(x, (*x.type.shape[:-1], self.num_heads, size)), axis, -2) for x in projected
+        )
         biases = self._biases(q, k, key_padding_mask, attn_mask)
         heads, weights = _attend(q, k, v, biases, self.dropout if self.training else 0, is_causal, None)
         heads = ops.moveaxis(heads, -2, axis)
-        result = self.out_proj(ops.reshape(heads, (*heads.shape[:-2], self.embed_dim)))
+        result = self.out_proj(ops.reshape(heads, (*heads.type.shape[:-2], self.embed_dim)))
         return result, (ops.mean(weights, -3) if average_attn_weights else weights) if need_weights else None
 
     def _projected(self, inputs: Sequence[Tensor], *, is_one: bool) -> list[Tensor]:
@@ -152,7 +154,7 @@ class MultiheadAttention(Module):
         def fitted(name: str, bias: Tensor, shape: Sequence[Size]) -> Tensor:
             return ops.conform(bias, shape, ops.Complaint("MultiheadAttention", f"{name} {list(shape)}", (bias.type,)))
 
-        (*batch, heads, queries, _), keys, biases = q.shape, k.shape[-2], []
+        (*batch, heads, queries, _), keys, biases = q.type.shape, k.type.shape[-2], []
         if padding is not None:
             bias = fitted("a key_padding_mask", _as_bias(padding, allows=False), (*batch, keys))
             biases.append(bias[..., None, None, :])

@@ -64,7 +64,7 @@ def _normalized(
             raise ops.complain(name, "running statistics outside training", None, kind=ArgumentError)
         mean, variance = (ops.widened(per_channel(name, values, x)) for values in running)
         return (wide - mean) * (1 / ops.sqrt(variance + eps))
-    n = sizes.product(x.shape[axis] for axis in axes)
+    n = sizes.product(x.type.shape[axis] for axis in axes)
     ops.require_at_most(2, n, ops.Complaint(name, "more than one value for each channel in training", (x.type,)))
     mean, variance = moments(wide, axes)
     unbiased = variance * n / (n - 1)

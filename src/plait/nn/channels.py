@@ -15,4 +15,4 @@ def per_channel(operation: str, values: TensorLike, x: Tensor) -> Tensor:
     require_channels(operation, x)
     vector = ops.asarray(values)
     complaint = ops.Complaint(operation, "one value for each channel", (vector.type, x.type))
-    return ops.expand_dims(ops.conform(vector, x.shape[1:2], complaint), range(1, x.ndim - 1))
+    return ops.expand_dims(ops.conform(vector, x.type.shape[1:2], complaint), range(1, x.ndim - 1))

@@ -79,7 +79,9 @@ def flatten(input: TensorLike, start_dim: int = 1, end_dim: int = -1) -> Tensor:
     first, last = (ops.normalize_axis("Flatten", axis, x) for axis in (start_dim, end_dim))
     if first > last:
         raise ops.complain("Flatten", "start_dim to be no later than end_dim", first, last, kind=ArgumentError)
-    return ops.reshape(x, (*x.shape[:first], sizes.product(x.shape[first : last + 1]), *x.shape[last + 1 :]))
+    return ops.reshape(
+        x, (*x.type.shape[:first], sizes.product(x.type.shape[first : last + 1]), *x.type.shape[last + 1 :])
+    )
 
 
 class Flatten(Applied, function=flatten): ...

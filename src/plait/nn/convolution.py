@@ -27,7 +27,9 @@ def _apply(
     if bias is not None:
         shift = ops.asarray(bias)
         complaint = ops.Complaint(space.name, "one bias for each output channel", (shift.type, result.type))
-        result = result + ops.expand_dims(ops.conform(shift, result.shape[1:2], complaint), range(1, space.rank + 1))
+        result = result + ops.expand_dims(
+            ops.conform(shift, result.type.shape[1:2], complaint), range(1, space.rank + 1)
+        )
     return result if batched else result[0]
 
 
@@ -43,7 +45,7 @@ def conv(
 ) -> Tensor:
     """Cross-correlation with a weight [outputs, inputs / groups, *taps]. `padding` may be "same" or "valid"."""
     x, kernel = promoted(input, weight)
-    amounts = margins(space, kernel.shape[2:], stride, padding, dilation)
+    amounts = margins(space, kernel.type.shape[2:], stride, padding, dilation)
     steps = zip(space.each("stride", stride), space.each("dilation", dilation), amounts, strict=False)
     return _apply(space, ops.conv, x, kernel, bias, [Slide(a, b, *amount) for a, b, amount in steps], groups)
 

@@ -34,7 +34,7 @@ def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = N
     rows = ops.take(table, indices)
     if padding_idx is None:
         return rows
-    is_padding = ops.checked(indices, table.shape[0]) == _padding_row(padding_idx, table.shape[0])
+    is_padding = ops.checked(indices, table.type.shape[0]) == _padding_row(padding_idx, table.type.shape[0])
     return ops.where(is_padding[..., None], ops.stop_gradient(rows), rows)
 
 

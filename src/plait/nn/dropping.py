@@ -17,7 +17,7 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
         return x
     if p == 1:
         return x * 0
-    kept = bits(reserve(x.size), x.shape) >= ops.asarray(int(p * 2**64), "uint64")
+    kept = bits(reserve(x.type.size), x.type.shape) >= ops.asarray(int(p * 2**64), "uint64")
     return x * (kept.astype(x.dtype) * (1 / (1 - p)))
 
 

@@ -82,7 +82,7 @@ def kl_div(input: TensorLike, target: TensorLike, *, reduction: str = "mean", lo
     x, y = loss.x, loss.like_input(target)
     p, logs = (ops.exp(y), y) if log_target else (y, ops.log(ops.where(y == 0, 1, y)))
     terms = p * ops.where(p == 0, 0, logs - x)
-    return loss.reduced(terms, x.shape[0] if reduction == "batchmean" and x.ndim else None)
+    return loss.reduced(terms, x.type.shape[0] if reduction == "batchmean" and x.ndim else None)
 
 
 @strict
@@ -121,7 +121,7 @@ def cross_entropy(
     loss.require(ignored < 0, "integer labels with ignore_index", labels.type)
     shares = loss.classes_last(loss.like_input(labels, "integer labels, or probabilities with the input's shape"))
     if smoothing:
-        shares = shares * (1 - smoothing) + smoothing / ops.asarray(logs.shape[-1], logs.dtype)
+        shares = shares * (1 - smoothing) + smoothing / ops.asarray(logs.type.shape[-1], logs.dtype)
     return loss.reduced(-ops.sum(_by_class(loss, shares, weight) * logs, -1))
 
 
@@ -140,10 +140,10 @@ class _Loss:
     def like_input(self, target: TensorLike, need: str = "a target with the input's shape") -> Tensor:
         """A target never broadcasts: [n] against [n, 1] would compare every pair."""
         y = ops.asarray(target, self.x.dtype)
-        return ops.conform(y, self.x.shape, ops.Complaint(self.name, need, (self._input.type, y.type)))
+        return ops.conform(y, self.x.type.shape, ops.Complaint(self.name, need, (self._input.type, y.type)))
 
     def weighted(self, terms: Tensor, weight: TensorLike | None) -> Tensor:
-        return terms if weight is None else terms * ops.broadcast_to(ops.asarray(weight, terms.dtype), terms.shape)
+        return terms if weight is None else terms * ops.broadcast_to(ops.asarray(weight, terms.dtype), terms.type.shape)
 
     def classes_last(self, x: Tensor) -> Tensor:
         if not x.ndim:
@@ -152,7 +152,7 @@ class _Loss:
 
     def reduced(self, terms: Tensor, divisor: TensorLike | None = None) -> Tensor:
         if self._reduction != "none":
-            count = terms.size if divisor is None else divisor
+            count = terms.type.size if divisor is None else divisor
             terms = ops.sum(terms) if self._reduction == "sum" else ops.sum(terms) / count
         return terms.astype(self.dtype)
 
@@ -168,7 +168,7 @@ def _by_class(loss: _Loss, x: Tensor, weight: TensorLike | None) -> Tensor:
         return x
     factors = ops.asarray(weight, x.dtype)
     complaint = ops.Complaint(loss.name, "one weight for each class", (factors.type, loss.x.type))
-    return x * ops.conform(factors, x.shape[-1:], complaint)
+    return x * ops.conform(factors, x.type.shape[-1:], complaint)
 
 
 def _of_labels(
@@ -177,7 +177,7 @@ def _of_labels(
     if not dtypes.is_integer(labels.dtype):
         raise ops.complain(loss.name, "integer labels", labels.type, kind=DTypeError)
     complaint = ops.Complaint(loss.name, "one label for each row of scores", (loss.x.type, labels.type))
-    labels, classes = ops.conform(labels.astype(dtypes.int64), logs.shape[:-1], complaint), logs.shape[-1]
+    labels, classes = ops.conform(labels.astype(dtypes.int64), logs.type.shape[:-1], complaint), logs.type.shape[-1]
     counted = labels != ignored
     labels = ops.checked(ops.where(counted, labels, 0), classes, labels=True)
     # A comparison, unlike a gather, has a derivative that fuses with that of the softmax.

@@ -53,7 +53,7 @@ def group_norm(
     x, num_groups = floating(input), count("num_groups", num_groups)
     require_channels("group_norm", x)
     y = standardize_groups("group_norm", x, num_groups, eps)
-    return by_channel("group_norm", ops.reshape(y, x.shape), weight, bias)
+    return by_channel("group_norm", ops.reshape(y, x.type.shape), weight, bias)
 
 
 def by_channel(operation: str, x: Tensor, weight: TensorLike | None, bias: TensorLike | None) -> Tensor:
@@ -69,7 +69,7 @@ def _affine(x: Tensor, weight: TensorLike | None, bias: TensorLike | None) -> Te
 def _ending_in(operation: str, input: TensorLike, shape: int | Sequence[int]) -> tuple[Tensor, range]:
     x, last = floating(input), as_shape(shape)
     complaint = ops.Complaint(operation, "an input that ends in normalized_shape", (x.type, last))
-    return ops.conform(x, (*x.shape[: x.ndim - len(last)], *last), complaint), range(-len(last), 0)
+    return ops.conform(x, (*x.type.shape[: x.ndim - len(last)], *last), complaint), range(-len(last), 0)
 
 
 class Normalization(Module):

@@ -28,7 +28,7 @@ def _windows(
 
 
 def _rounded(x: Tensor, windows: dict[int, Window], ceil_mode: bool) -> dict[int, Window]:
-    return {axis: window.rounded_up(x.shape[axis]) if ceil_mode else window for axis, window in windows.items()}
+    return {axis: window.rounded_up(x.type.shape[axis]) if ceil_mode else window for axis, window in windows.items()}
 
 
 def _max_pool(
@@ -47,7 +47,7 @@ def _max_pool(
     """
     x = ops.asarray(input)
     windows = _rounded(x, _windows(space, x, kernel_size, stride, padding, dilation), ceil_mode)
-    greatest, plane = ops.max_pool(x, windows), x.shape[-space.rank :]
+    greatest, plane = ops.max_pool(x, windows), x.type.shape[-space.rank :]
     if not return_indices:
         return greatest
     return greatest, ops.max_pool_labels(x, ops.reshape(ops.iota(sizes.product(plane)), plane), windows)

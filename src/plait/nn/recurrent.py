@@ -108,7 +108,7 @@ class _Recurrent(Module):
 
     def _first_state(self, x: Tensor, given: Any) -> Sequence[Tensor]:
         dtype = dtypes.promote(x.dtype, vars(self)["weight_ih_l0"].dtype)
-        shapes = [(self.num_layers * (1 + self.bidirectional), *x.shape[1:-1], width) for width in self._widths]
+        shapes = [(self.num_layers * (1 + self.bidirectional), *x.type.shape[1:-1], width) for width in self._widths]
         if given is None:
             return [ops.full(shape, 0, dtype) for shape in shapes]
         has_parts = isinstance(given, tuple) or (isinstance(given, list) and len(shapes) > 1)

@@ -9,7 +9,7 @@ from plait import ops
 from plait.array.arguments import require_choice
 from plait.errors import ArgumentError
 from plait.ir import dtypes, sizes
-from plait.ir.sizes import Expr, Size
+from plait.ir.sizes import Expr, Size, plain
 from plait.layers.resampling import Method, Stretch, resample
 from plait.nn.applied import Applied
 from plait.nn.arguments import strict
@@ -34,16 +34,16 @@ def _lengths(space: Space, x: Tensor, argument: str, given: _Lengths) -> dict[in
     wanted = list(given) if isinstance(given, Sequence) else [given]
     space.each(argument, [1 if n is None or isinstance(n, Expr) else n for n in wanted])
     pairs = zip(space.axes(x), wanted * (space.rank // len(wanted)), strict=True)
-    return {axis: x.shape[axis] if n is None else n if isinstance(n, Expr) else int(n) for axis, n in pairs}
+    return {axis: x.type.shape[axis] if n is None else plain(n) if isinstance(n, Expr) else int(n) for axis, n in pairs}
 
 
 def _adapted(space: Space, x: Tensor, given: _Lengths, reduce: Callable[..., Tensor]) -> Tensor:
     """Window i of n, along a length m, runs from `floor(i * m / n)` up to `ceil((i + 1) * m / n)`."""
     for axis, count in _lengths(space, x, "output_size", given).items():
-        length = x.shape[axis]
+        length = x.type.shape[axis]
         ops.require_at_most(1, length, ops.Complaint(space.name, "an input that is not empty", (x.type,)))
         if (width := sizes.exact_quotient(length, count)) is not None and count * width == length:
-            x = reduce(ops.reshape(x, (*x.shape[:axis], count, width, *x.shape[axis + 1 :])), axis + 1)
+            x = reduce(ops.reshape(x, (*x.type.shape[:axis], count, width, *x.type.shape[axis + 1 :])), axis + 1)
             continue
         turns, trailing = ops.iota(count)[:, None], range(2, x.ndim - axis + 1)
         places, ends = turns * length // count + ops.iota(length // count + 2), -(-(turns + 1) * length // count)
@@ -99,10 +99,10 @@ def interpolate(
         raise ops.complain("interpolate", "either size or scale_factor", size, scale_factor, kind=ArgumentError)
     if size is not None:
         lengths = _lengths(Space("interpolate", x.ndim - 2), x, "size", size)
-        stretches = [Stretch(axis, length, (length, x.shape[axis])) for axis, length in lengths.items()]
+        stretches = [Stretch(axis, length, (length, x.type.shape[axis])) for axis, length in lengths.items()]
     else:
         ratios = enumerate(_ratios(scale_factor, x.ndim - 2), 2)
-        stretches = [Stretch(axis, x.shape[axis] * up // down, (up, down)) for axis, (up, down) in ratios]
+        stretches = [Stretch(axis, x.type.shape[axis] * up // down, (up, down)) for axis, (up, down) in ratios]
     return resample(x, stretches, Method(kind, "align_corners" if align_corners else placement, "floor"))
 
 

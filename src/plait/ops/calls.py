@@ -116,8 +116,8 @@ class CustomJvp(Call):
 
         def batched_rule(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
             # By the time that the rule is used, the graph may have been given other sizes or types.
-            types, floats = [TensorType(x.dtype, x.shape[1:]) for x in arguments], floats_among(arguments)
-            size = arguments[0].shape[0]
+            types, floats = [TensorType(x.dtype, x.type.shape[1:]) for x in arguments], floats_among(arguments)
+            size = arguments[0].type.shape[0]
 
             def flat(*inputs: Tensor) -> Tensors:
                 results, found = rule(inputs[:count], spread(inputs[count:], floats))

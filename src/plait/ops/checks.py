@@ -37,7 +37,7 @@ class Check(Primitive):
     def examples(self) -> Sequence[Example]:
         def checked(x: Tensor) -> Tensor:
             complaint = Complaint("example", "at least two elements", (x.type,))
-            apply_all(self, (), {"margin": x.size - 2, "zero": False, "complaint": complaint})
+            apply_all(self, (), {"margin": x.type.size - 2, "zero": False, "complaint": complaint})
             return x
 
         return [example(checked, (3,))]
@@ -59,7 +59,7 @@ class Retype(AlongAxes):
         return x
 
     def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
-        return [retype(cotangent, site.operands[0].shape)]
+        return [retype(cotangent, site.operands[0].type.shape)]
 
     def examples(self) -> Sequence[Example]:
         return [example(lambda x: apply(self, x, axes=(None, Assumed(5))), (3, 5))]
@@ -103,7 +103,7 @@ def _as_size(count: int) -> int:
 
 def as_size(count: Tensor, name: str = "n") -> Size:
     """An integer scalar as a size: a new symbol, unless its value is known already."""
-    if count.size != 1 or not dtypes.is_integer(count.dtype):
+    if count.type.size != 1 or not dtypes.is_integer(count.dtype):
         raise complain("a size computed", "to be one integer", count.type)
     if (element := known(count)) is not None:
         size: Size = element.item()
@@ -118,7 +118,7 @@ def _require(answer: bool | None, margin: Size, zero: bool, complaint: Complaint
     if answer is False:
         raise complaint.error()
     if answer is None:
-        trace = current_trace()
+        trace, margin = current_trace(), sizes.plain(margin)
         assert trace is not None, "sizes are symbolic only while tracing"
         if trace.learn(margin, zero=zero):
             trace.apply(CHECK, (), {"margin": margin, "zero": zero, "complaint": complaint})
@@ -145,15 +145,17 @@ def common_size(candidates: Iterable[Size], complaint: Complaint) -> Size:
 
 def retype(x: Tensor, shape: Shape) -> Tensor:
     """`x` with a shape that is already known, or has been required, to equal its own."""
-    if x.shape == shape:
+    if x.type.shape == shape:
         return x
-    return apply(RETYPE, x, axes=tuple(None if a == b else Assumed(b) for a, b in zip(x.shape, shape, strict=True)))
+    return apply(
+        RETYPE, x, axes=tuple(None if a == b else Assumed(b) for a, b in zip(x.type.shape, shape, strict=True))
+    )
 
 
 def conform(x: Tensor, shape: Sequence[Size], complaint: Complaint) -> Tensor:
     """Requires `x` to have `shape`, and spells it so."""
     if x.ndim != len(shape):
         raise complaint.error()
-    for have, want in zip(x.shape, shape, strict=True):
+    for have, want in zip(x.type.shape, shape, strict=True):
         require_equal(have, want, complaint)
     return retype(x, tuple(shape))

@@ -49,7 +49,7 @@ class Cond(HoldsGraphs):
         """The tangents take a branch of their own, which computes again what it needs of the first."""
         (predicate, *operands), results = site.operands, apply_all(self, site.operands, site.attrs)
         floats = [dtypes.is_float(x.dtype) for x in results]
-        shapes = [x.shape for x, is_float in zip(results, floats, strict=True) if is_float]
+        shapes = [x.type.shape for x, is_float in zip(results, floats, strict=True) if is_float]
 
         def branch(graph: Graph) -> list[Tensor]:
             return list(map(retype, pushed(site, graph, operands, tangents[1:]), shapes))
@@ -106,7 +106,7 @@ def cond(
     """The results of one of two functions. If the predicate is known already, only that one is traced."""
     if predicate.dtype != dtypes.bool_:
         raise complain("cond", "a boolean condition", predicate.type, kind=DTypeError)
-    if predicate.size != 1 and isinstance(predicate.size, int):
+    if predicate.type.size != 1 and isinstance(predicate.type.size, int):
         raise complain("cond", "one condition (`where` takes many)", predicate.type)
     predicate = reshape(predicate, ())
     if (answer := known(predicate)) is not None:

@@ -82,40 +82,45 @@ class Conv(Primitive):
         slides = [
             Slide(w.stride, w.dilation, w.low, (count - 1) * w.stride + w.reach - w.low - n)
             for w, count, n in zip(
-                windows_of(kernel.shape, site.attrs["slides"]), cotangent.shape[2:], x.shape[2:], strict=True
+                windows_of(kernel.type.shape, site.attrs["slides"]),
+                cotangent.type.shape[2:],
+                x.type.shape[2:],
+                strict=True,
             )
         ]
         if site.marked[0]:
             # Where padding alone fills a window, an axis may be empty, which no convolution gives. It gets a spare.
             spares = [
                 0 if sizes.at_most(1, n) or sizes.at_most(w.low + w.high + 1, w.reach) else 1
-                for w, n in zip(windows_of(kernel.shape, site.attrs["slides"]), x.shape[2:], strict=True)
+                for w, n in zip(windows_of(kernel.type.shape, site.attrs["slides"]), x.type.shape[2:], strict=True)
             ]
             slides = [slide._replace(high=slide.high - spare) for slide, spare in zip(slides, spares, strict=True)]
             whole = CONV_TRANSPOSE(cotangent, kernel, slides=tuple(slides), groups=groups)
             return [
-                strided_slice(whole, {2 + i: Span(0, x.shape[2 + i]) for i, spare in enumerate(spares) if spare}),
+                strided_slice(whole, {2 + i: Span(0, x.type.shape[2 + i]) for i, spare in enumerate(spares) if spare}),
                 None,
             ]
         # The kernel's cotangent is a convolution too, in which the batch and the channels change places.
-        grouped = reshape(x, (x.shape[0], groups, kernel.shape[1], *x.shape[2:]))
-        turned = reshape(moveaxis(grouped, (0, 2), (2, 0)), (kernel.shape[1], groups * x.shape[0], *x.shape[2:]))
+        grouped = reshape(x, (x.type.shape[0], groups, kernel.type.shape[1], *x.type.shape[2:]))
+        turned = reshape(
+            moveaxis(grouped, (0, 2), (2, 0)), (kernel.type.shape[1], groups * x.type.shape[0], *x.type.shape[2:])
+        )
         slides = [slide._replace(stride=slide.dilation, dilation=slide.stride) for slide in slides]
         return [None, moveaxis(conv(turned, moveaxis(cotangent, 0, 1), slides, groups), 0, 1)]
 
     def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
         if not site.marked[1]:
             x, kernel = site.operands
-            result = conv(reshape(x, (size * x.shape[1], *x.shape[2:])), kernel, **site.attrs)
-            return [reshape(result, (size, x.shape[1], *result.shape[1:]))]
+            result = conv(reshape(x, (size * x.type.shape[1], *x.type.shape[2:])), kernel, **site.attrs)
+            return [reshape(result, (size, x.type.shape[1], *result.type.shape[1:]))]
         if int(size) == 0:
             return member_by_member(self, site, size)
         # Each member of the batch becomes a set of groups.
         x, kernel = all_batched(site, size)
-        wide = reshape(moveaxis(x, 0, 1), (x.shape[1], size * x.shape[2], *x.shape[3:]))
-        stacked = reshape(kernel, (size * kernel.shape[1], *kernel.shape[2:]))
+        wide = reshape(moveaxis(x, 0, 1), (x.type.shape[1], size * x.type.shape[2], *x.type.shape[3:]))
+        stacked = reshape(kernel, (size * kernel.type.shape[1], *kernel.type.shape[2:]))
         result = conv(wide, stacked, site.attrs["slides"], site.attrs["groups"] * int(size))
-        return [moveaxis(reshape(result, (x.shape[1], size, kernel.shape[1], *result.shape[2:])), 1, 0)]
+        return [moveaxis(reshape(result, (x.type.shape[1], size, kernel.type.shape[1], *result.type.shape[2:])), 1, 0)]
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
         return 2 * results[0].size * sizes.product(operands[1].shape[1:])
@@ -139,15 +144,17 @@ def _check_ranks(operation: str, x: Tensor, kernel: Tensor, slides: Sequence[Sli
     if groups < 1:
         raise complain(operation, "at least one group", groups, kind=ArgumentError)
     complaint = Complaint(operation, f"a kernel whose first size divides into {groups} groups", (kernel.type,))
-    require_equal(kernel.shape[0] % groups, 0, complaint)
+    require_equal(kernel.type.shape[0] % groups, 0, complaint)
 
 
 def conv(x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int = 1) -> Tensor:
     """Convolves [batch, inputs, *space] with a kernel [outputs, inputs / groups, *taps]."""
     _check_ranks("conv", x, kernel, slides, groups)
     need = "as many input channels as its kernel takes" + (f" in {groups} groups" if groups > 1 else "")
-    x = conform(x, replaced(x.shape, 1, kernel.shape[1] * groups), Complaint("conv", need, (x.type, kernel.type)))
-    require_fit("conv", x, dict(enumerate(windows_of(kernel.shape, slides), 2)))
+    x = conform(
+        x, replaced(x.type.shape, 1, kernel.type.shape[1] * groups), Complaint("conv", need, (x.type, kernel.type))
+    )
+    require_fit("conv", x, dict(enumerate(windows_of(kernel.type.shape, slides), 2)))
     return apply(CONV, x, kernel, slides=tuple(slides), groups=groups)
 
 
@@ -163,15 +170,15 @@ def CONV_TRANSPOSE(x: Tensor, kernel: Tensor, *, slides: tuple[Slide, ...], grou
     One convolution computes all the phases as extra channels, which are then interleaved. No zero is
     inserted into the input, and so none is multiplied.
     """
-    rank, inputs, outputs = len(slides), kernel.shape[0] // groups, kernel.shape[1]
-    reaches = [window.reach for window in windows_of(kernel.shape, slides)]
+    rank, inputs, outputs = len(slides), kernel.type.shape[0] // groups, kernel.type.shape[1]
+    reaches = [window.reach for window in windows_of(kernel.type.shape, slides)]
     strides = [slide.stride for slide in slides]
     dilations = [slide.dilation if slide.stride == 1 else 1 for slide in slides]
     kernel = pad(kernel, {2 + i: Padding(gap=slides[i].dilation // dilations[i] - 1) for i in range(rank)})
-    taps = [sizes.ceil_divide(size, stride) for size, stride in zip(kernel.shape[2:], strides, strict=True)]
+    taps = [sizes.ceil_divide(size, stride) for size, stride in zip(kernel.type.shape[2:], strides, strict=True)]
     # A kernel shorter than its stride leaves some phases with no taps: those are zeros, and are not computed.
-    used = [n if sizes.at_most(n, stride) else stride for n, stride in zip(kernel.shape[2:], strides, strict=True)]
-    kernel = pad(kernel, {2 + i: Padding(high=taps[i] * used[i] - kernel.shape[2 + i]) for i in range(rank)})
+    used = [n if sizes.at_most(n, stride) else stride for n, stride in zip(kernel.type.shape[2:], strides, strict=True)]
+    kernel = pad(kernel, {2 + i: Padding(high=taps[i] * used[i] - kernel.type.shape[2 + i]) for i in range(rank)})
     kernel = reshape(kernel, (groups, inputs, outputs, *itertools.chain(*zip(taps, used, strict=True))))
     tap_axes, phase_axes = range(3, kernel.ndim, 2), range(4, kernel.ndim, 2)
     kernel = strided_slice(
@@ -182,7 +189,7 @@ def CONV_TRANSPOSE(x: Tensor, kernel: Tensor, *, slides: tuple[Slide, ...], grou
 
     lengths = [
         (n - 1) * slide.stride + reach - slide.low - slide.high
-        for n, slide, reach in zip(x.shape[2:], slides, reaches, strict=True)
+        for n, slide, reach in zip(x.type.shape[2:], slides, reaches, strict=True)
     ]
     # Compute only the whole strides that the wanted outputs fall in.
     skipped = [slide.low // slide.stride for slide in slides]
@@ -190,16 +197,16 @@ def CONV_TRANSPOSE(x: Tensor, kernel: Tensor, *, slides: tuple[Slide, ...], grou
     for i, slide in enumerate(slides):
         overlap = (taps[i] - 1) * dilations[i]
         end = sizes.ceil_divide(slide.low + lengths[i], slide.stride)
-        inner.append(Slide(1, dilations[i], overlap - skipped[i], end - x.shape[2 + i]))
+        inner.append(Slide(1, dilations[i], overlap - skipped[i], end - x.type.shape[2 + i]))
     phases = conv(x, kernel, inner, groups)
 
-    space = phases.shape[2:]
-    phases = reshape(phases, (x.shape[0], groups, *used, outputs, *space))
+    space = phases.type.shape[2:]
+    phases = reshape(phases, (x.type.shape[0], groups, *used, outputs, *space))
     phases = pad(phases, {2 + i: Padding(high=strides[i] - used[i]) for i in range(rank)})
     interleaved = itertools.chain(*((3 + rank + i, 2 + i) for i in range(rank)))
     phases = permute_dims(phases, (0, *interleaved, 1, 2 + rank))
     # Merging axes while the channels are last lets the back end keep them there.
-    whole = reshape(phases, (x.shape[0], *(n * s for n, s in zip(space, strides, strict=True)), groups * outputs))
+    whole = reshape(phases, (x.type.shape[0], *(n * s for n, s in zip(space, strides, strict=True)), groups * outputs))
     whole = strided_slice(whole, {1 + i: Span(slide.low % slide.stride, lengths[i]) for i, slide in enumerate(slides)})
     return permute_dims(whole, (0, rank + 1, *range(1, rank + 1)))
 
@@ -211,8 +218,8 @@ def conv_transpose(x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: i
     """
     _check_ranks("conv_transpose", x, kernel, slides, groups)
     complaint = Complaint("conv_transpose", "as many input channels as its kernel takes", (x.type, kernel.type))
-    x = conform(x, replaced(x.shape, 1, kernel.shape[0]), complaint)
-    for n, window in zip(x.shape[2:], windows_of(kernel.shape, slides), strict=True):
+    x = conform(x, replaced(x.type.shape, 1, kernel.type.shape[0]), complaint)
+    for n, window in zip(x.type.shape[2:], windows_of(kernel.type.shape, slides), strict=True):
         require_steps("conv_transpose", window)
         length = (n - 1) * window.stride + window.reach - window.low - window.high
         require_at_most(1, length, Complaint("conv_transpose", "padding that leaves an output", (x.type, kernel.type)))

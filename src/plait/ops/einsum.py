@@ -28,7 +28,7 @@ class _Labelled(NamedTuple):
     labels: list[str]
 
     def sizes_of(self, labels: Sequence[str]) -> Shape:
-        return tuple(self.tensor.shape[self.labels.index(label)] for label in labels)
+        return tuple(self.tensor.type.shape[self.labels.index(label)] for label in labels)
 
     def arranged(self, labels: Sequence[str]) -> Tensor:
         return permute_dims(self.tensor, map(self.labels.index, labels))
@@ -73,8 +73,8 @@ def _diagonals(item: _Labelled) -> _Labelled:
     while twice := next((label for label in labels if labels.count(label) > 1), None):
         pair = [axis for axis, label in enumerate(labels) if label == twice][:2]
         x = moveaxis(x, pair, (-2, -1))
-        length = common_size(x.shape[-2:], Complaint("einsum", "equal sizes under one label", (item.tensor.type,)))
-        flat = reshape(x, (*x.shape[:-2], length * length))
+        length = common_size(x.type.shape[-2:], Complaint("einsum", "equal sizes under one label", (item.tensor.type,)))
+        flat = reshape(x, (*x.type.shape[:-2], length * length))
         if isinstance(length, int):
             x = strided_slice(flat, {flat.ndim - 1: Span(0, length, length + 1)})
         else:
@@ -99,5 +99,5 @@ def _contracted(a: _Labelled, b: _Labelled, later: Collection[str]) -> _Labelled
 
     left, right = matrices(a, rows), matrices(b, columns).mT
     product = left @ right if inner else left * right
-    shape = (*product.shape[:-2], *a.sizes_of(rows), *b.sizes_of(columns))
+    shape = (*product.type.shape[:-2], *a.sizes_of(rows), *b.sizes_of(columns))
     return _Labelled(reshape(product, shape), [*batch, *rows, *columns])

@@ -51,7 +51,7 @@ def _rounded(pair: Pair, dtype: DType) -> Pair:
 
 
 def _forward(real: Tensor, imag: Tensor | None) -> Pair:
-    length = int(real.shape[-1])
+    length = int(real.type.shape[-1])
     radix = max(n for n in range(1, _GREATEST_RADIX + 1) if length % n == 0)
     if radix not in (1, length):
         return _cooley_tukey(real, imag, radix, length // radix)
@@ -67,7 +67,7 @@ def _direct(real: Tensor, imag: Tensor | None, length: int) -> Pair:
 
 def _cooley_tukey(real: Tensor, imag: Tensor | None, rows: int, columns: int) -> Pair:
     """Lays the signal out as a matrix, transforms its columns and then its rows, and reads it by columns."""
-    shape, folded = real.shape, (*real.shape[:-1], rows, columns)
+    shape, folded = real.type.shape, (*real.type.shape[:-1], rows, columns)
     down = _direct(reshape(real, folded).mT, None if imag is None else reshape(imag, folded).mT, rows)
     real, imag = complex_product(down, _grid(columns, rows, rows * columns, real.dtype))
     real, imag = _forward(real.mT, imag.mT)

@@ -121,25 +121,27 @@ def checked(indices: Tensor, length: Size, *, labels: bool = False, subject: Sub
 
 def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """`take_along_axis` for int64 indices that have the result's shape, and are known to lie within the axis."""
-    return apply(TAKE, x, indices, axes=axis_map(x.ndim, {axis: Whole(indices.shape[axis])}))
+    return apply(TAKE, x, indices, axes=axis_map(x.ndim, {axis: Whole(indices.type.shape[axis])}))
 
 
 def lookup(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """`take` for int64 indices that are known to lie from 0 up to the length of the axis."""
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    spread = reshape(indices, (1,) * len(before) + (indices.size,) + (1,) * len(after))
-    spread = broadcast_to(spread, (*before, indices.size, *after))
-    return reshape(gather(x, spread, axis), (*before, *indices.shape, *after))
+    before, after = x.type.shape[:axis], x.type.shape[axis + 1 :]
+    spread = reshape(indices, (1,) * len(before) + (indices.type.size,) + (1,) * len(after))
+    spread = broadcast_to(spread, (*before, indices.type.size, *after))
+    return reshape(gather(x, spread, axis), (*before, *indices.type.shape, *after))
 
 
 def take(x: Tensor, indices: TensorLike, axis: int = 0) -> Tensor:
     """Replaces an axis of `x` by the axes of `indices`. Negative indices count from the end."""
     axis, indices = normalize_axis("gather", axis, x), asarray(indices)
-    if indices.size == 1 and dtypes.is_integer(indices.dtype) and (element := known(indices)) is not None:
-        one = _single(x.shape[axis], element.item())
+    if indices.type.size == 1 and dtypes.is_integer(indices.dtype) and (element := known(indices)) is not None:
+        one = _single(x.type.shape[axis], element.item())
         if one is not None:
-            return reshape(strided_slice(x, {axis: one}), (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
-    return lookup(x, checked(indices, x.shape[axis]), axis)
+            return reshape(
+                strided_slice(x, {axis: one}), (*x.type.shape[:axis], *indices.type.shape, *x.type.shape[axis + 1 :])
+            )
+    return lookup(x, checked(indices, x.type.shape[axis]), axis)
 
 
 def _single(length: Size, index: Size) -> Span | None:
@@ -160,15 +162,15 @@ def take_along_axis(x: Tensor, indices: TensorLike, axis: int = -1) -> Tensor:
     complaint = Complaint("gather", f"indices that match the operand apart from axis {axis}", (x.type, indices.type))
     if indices.ndim != x.ndim:
         raise complaint.error()
-    shape = broadcast_shapes([replaced(x.shape, axis, 1), indices.shape], complaint)
-    indices = broadcast_to(checked(indices, x.shape[axis]), shape)
-    x = broadcast_to(x, replaced(shape, axis, x.shape[axis]))
+    shape = broadcast_shapes([replaced(x.type.shape, axis, 1), indices.type.shape], complaint)
+    indices = broadcast_to(checked(indices, x.type.shape[axis]), shape)
+    x = broadcast_to(x, replaced(shape, axis, x.type.shape[axis]))
     return gather(x, indices, axis)
 
 
 def nonzero(x: Tensor) -> tuple[Tensor, ...]:
     """The indices of the elements that are not zero, one vector an axis. Their length depends on the data."""
-    mask = reshape(astype(x, dtypes.bool_), (x.size,))
+    mask = reshape(astype(x, dtypes.bool_), (x.type.size,))
     flat = apply(COMPACT, mask, count=as_size(sum(mask), "nonzero"))
-    strides = [sizes.product(x.shape[axis + 1 :]) for axis in range(x.ndim)]
-    return tuple(fmod(truncate_divide(flat, stride), size) for stride, size in zip(strides, x.shape, strict=True))
+    strides = [sizes.product(x.type.shape[axis + 1 :]) for axis in range(x.ndim)]
+    return tuple(fmod(truncate_divide(flat, stride), size) for stride, size in zip(strides, x.type.shape, strict=True))

@@ -82,13 +82,13 @@ def matmul(a: TensorLike, b: TensorLike) -> Tensor:
     added = [axis for axis, x in ((-2, left), (-1, right)) if x.ndim == 1]
     left = expand_dims(left, 0) if left.ndim == 1 else left
     right = expand_dims(right, 1) if right.ndim == 1 else right
-    inner = common_size([left.shape[-1], right.shape[-2]], Complaint("matmul", "equal inner sizes", given))
-    left = retype(left, (*left.shape[:-1], inner))
-    right = retype(right, (*right.shape[:-2], inner, right.shape[-1]))
+    inner = common_size([left.type.shape[-1], right.type.shape[-2]], Complaint("matmul", "equal inner sizes", given))
+    left = retype(left, (*left.type.shape[:-1], inner))
+    right = retype(right, (*right.type.shape[:-2], inner, right.type.shape[-1]))
     complaint = Complaint("matmul", "leading sizes that are equal or 1", given)
-    batch = broadcast_shapes([left.shape[:-2], right.shape[:-2]], complaint)
-    rows, columns = left.shape[-2], right.shape[-1]
-    if all(size == 1 for size in right.shape[:-2]):
+    batch = broadcast_shapes([left.type.shape[:-2], right.type.shape[:-2]], complaint)
+    rows, columns = left.type.shape[-2], right.type.shape[-1]
+    if all(size == 1 for size in right.type.shape[:-2]):
         # One matrix serves the whole batch, so the batch is only more rows.
         left, right = reshape(left, (sizes.product(batch) * rows, inner)), reshape(right, (inner, columns))
     else:

@@ -154,7 +154,7 @@ class Scan(HoldsGraphs):
             def step(carry: Tensors, x: Tensors) -> tuple[Tensors, Tensors]:
                 return [tanh(carry[0] * w + x[0]), carry[1] + 1], [carry[0] * carry[1], x[0]]
 
-            last, ys = scan(step, [h, asarray(0)], [xs], xs.shape[0], reverse=reverse)
+            last, ys = scan(step, [h, asarray(0)], [xs], xs.type.shape[0], reverse=reverse)
             return [*last, *ys]
 
         return [example(partial(recur, reverse=reverse), (3,), (n, 3), (3,)) for n, reverse in ((4, False), (5, True))]
@@ -252,7 +252,9 @@ def _carried_on(operation: str, new: Tensors, old: Tensors) -> list[Tensor]:
     given = (tuple(x.type for x in side) for side in (old, new))
     if [x.dtype for x in new] != [x.dtype for x in old]:
         raise complain(operation, need, *given, kind=DTypeError)
-    return [conform(a, b.shape, Complaint(operation, need, (b.type, a.type))) for a, b in zip(new, old, strict=True)]
+    return [
+        conform(a, b.type.shape, Complaint(operation, need, (b.type, a.type))) for a, b in zip(new, old, strict=True)
+    ]
 
 
 def scan(
@@ -265,7 +267,7 @@ def scan(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Runs `carry, y = step(carry, x)` along the leading axis of `xs`. Returns the last carry and the ys."""
     complaint = Complaint("scan", "inputs with one length along their leading axes", (length, *(x.type for x in xs)))
-    xs = [conform(x, (length, *x.shape[1:]), complaint) for x in xs]
+    xs = [conform(x, (length, *x.type.shape[1:]), complaint) for x in xs]
 
     def turn(*inputs: Tensor) -> Tensors:
         new, y = step(inputs[: len(carry)], inputs[len(carry) :])

@@ -99,7 +99,7 @@ def carried_tangents(body: Graph, tangents: Tangents, carried: int) -> list[bool
 
 def standing_in(operands: Sequence[Tensor], batched: Sequence[bool], active: Tensor) -> list[Tensor]:
     """The operands with an `active` member in the place of each other one, on which a graph might fail or hang."""
-    members = iota(active.shape[0])
+    members = iota(active.type.shape[0])
     members = where(active, members, reductions.max(where(active, members, 0)))
     return [x[members] if has_axis else x for x, has_axis in zip(operands, batched, strict=True)]
 

@@ -63,7 +63,7 @@ def array_function(function: Callable[..., Any], args: Sequence[Any], kwargs: Ma
     undispatched = getattr(function, "__wrapped__", function)
     if name.endswith("_like") and args and isinstance(args[0], Tensor):
         # Only the type is read.
-        return undispatched(np.empty(args[0].shape, args[0].dtype), *args[1:], **kwargs)
+        return undispatched(np.empty(args[0].type.shape, args[0].dtype), *args[1:], **kwargs)
     ours = _named(name)(*args) if name == "einsum" and not kwargs else _translated(name, args, kwargs)
     return undispatched(*args, **kwargs) if ours is None else _chosen(ours, undispatched, args, kwargs)
 

@@ -84,8 +84,8 @@ class Scatter(Primitive):
             return [cotangent, None, taken]
         if site.attrs["combine"] != "set":
             return super().transpose(site)
-        turns = broadcast_to(positions(indices.shape, axis), indices.shape)
-        last = gather(scatter(full(x.shape, -1), indices, turns, axis), indices, axis) == turns
+        turns = broadcast_to(positions(indices.type.shape, axis), indices.type.shape)
+        last = gather(scatter(full(x.type.shape, -1), indices, turns, axis), indices, axis) == turns
         return [scatter(cotangent, indices, dense(None, updates.type), axis), None, where(last, taken, 0)]
 
     def examples(self) -> Sequence[Example]:
@@ -133,7 +133,7 @@ SCATTER, CUMULATIVE_SUM, ARGSORT = Scatter("put"), CumulativeSum("cumulative_sum
 
 
 def _whole(x: Tensor, axis: int) -> Axes:
-    return axis_map(x.ndim, {axis: Whole(x.shape[axis])})
+    return axis_map(x.ndim, {axis: Whole(x.type.shape[axis])})
 
 
 def scatter(
@@ -143,7 +143,7 @@ def scatter(
 
     Unless they are `distinct`, 16-bit floats accumulate in float32: in bfloat16 a sum of ones stops growing at 256.
     """
-    accumulates = combine in ("add", "multiply") and not distinct and indices.shape[axis] != 1
+    accumulates = combine in ("add", "multiply") and not distinct and indices.type.shape[axis] != 1
     operand, updates = (widened(x), widened(updates)) if accumulates else (x, updates)
     return narrowed(apply(SCATTER, operand, indices, updates, axes=_whole(x, axis), combine=combine), x.dtype)
 
@@ -158,8 +158,10 @@ def put_along_axis(x: Tensor, indices: TensorLike, updates: TensorLike, axis: in
     )
     if indices.ndim != x.ndim or updates.ndim > x.ndim:
         raise complaint.error()
-    shape = replaced(x.shape, axis, broadcast_shapes([indices.shape, updates.shape], complaint)[axis])
-    return scatter(x, broadcast_to(checked(indices, x.shape[axis]), shape), broadcast_to(updates, shape), axis, combine)
+    shape = replaced(x.type.shape, axis, broadcast_shapes([indices.type.shape, updates.type.shape], complaint)[axis])
+    return scatter(
+        x, broadcast_to(checked(indices, x.type.shape[axis]), shape), broadcast_to(updates, shape), axis, combine
+    )
 
 
 def cumulative_sum(x: Tensor, axis: int) -> Tensor:
@@ -170,8 +172,8 @@ def cumulative_sum(x: Tensor, axis: int) -> Tensor:
 @composite("cumulative_prod", example(lambda x: cumulative_prod(x, 1), Sample((3, 7), 0.5, 2)), kinds=NUMBER)
 def _cumulative_prod(x: Tensor, *, axis: int) -> Tensor:
     rows = moveaxis(widened(x), axis, 0)
-    ones = full(rows.shape[1:], 1, rows.dtype)
-    _, (products,) = scan(lambda carry, row: ([carry[0] * row[0]],) * 2, [ones], [rows], rows.shape[0])
+    ones = full(rows.type.shape[1:], 1, rows.dtype)
+    _, (products,) = scan(lambda carry, row: ([carry[0] * row[0]],) * 2, [ones], [rows], rows.type.shape[0])
     return astype(moveaxis(products, 0, axis), x.dtype)
 
 
@@ -184,7 +186,7 @@ def argsort(x: Tensor, axis: int = -1, *, descending: bool = False) -> Tensor:
     """The positions that sort an axis. Equal elements keep their order, and NaN counts as greatest."""
     axis = normalize_axis("sort", axis, x)
     if descending:
-        return x.shape[axis] - 1 - flip(argsort(flip(x, axis), axis), axis)
+        return x.type.shape[axis] - 1 - flip(argsort(flip(x, axis), axis), axis)
     return apply(ARGSORT, x, axes=_whole(x, axis))
 
 

@@ -17,15 +17,15 @@ def filled(x: Tensor, paddings: Mapping[int, Padding], fill: Tensor) -> Tensor:
     """Pads with a scalar that may be traced, and may be differentiated by."""
     padded = pad(x, paddings)
     for axis, padding in paddings.items():
-        inside = pad(full([x.shape[axis]], True), {0: padding})
-        padded = where(reshape(inside, (inside.size, *(1,) * (x.ndim - axis - 1))), padded, fill)
+        inside = pad(full([x.type.shape[axis]], True), {0: padding})
+        padded = where(reshape(inside, (inside.type.size, *(1,) * (x.ndim - axis - 1))), padded, fill)
     return padded
 
 
 def continued(x: Tensor, axis: int, padding: Padding, mode: str) -> Tensor:
     """Pads with elements of `x`, by "edge", "wrap" or "reflect". Negative amounts are removed first."""
     low, high = (sizes.maximum(amount, 0) for amount in padding[:2])
-    length = x.shape[axis] + padding.low - low + padding.high - high
+    length = x.type.shape[axis] + padding.low - low + padding.high - high
     complaint = Complaint("pad", f"an element to repeat along axis {axis}", (x.type, padding[:2]))
     require_at_most(sizes.minimum(low + high, 1), length, complaint)
     x = strided_slice(x, {axis: Span(low - padding.low, length)})

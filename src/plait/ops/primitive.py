@@ -108,7 +108,7 @@ class Site(NamedTuple):
     @property
     def member_types(self) -> list[TensorType]:
         """The types that the operands of a batching rule have for one member of the batch."""
-        return [TensorType(x.dtype, x.shape[has:]) for x, has in zip(self.operands, self.marked, strict=True)]
+        return [TensorType(x.dtype, x.type.shape[has:]) for x, has in zip(self.operands, self.marked, strict=True)]
 
 
 class Primitive(Operator):

@@ -24,7 +24,7 @@ _ZERO, _ZEROS = Sample((), 0, 256, "uint8"), Sample((3,), -128, 128, "int8")
 
 def aligned(values: Tensor, axis: int | None, x: Tensor) -> Tensor:
     """Scales or zero points, shaped to broadcast against `x`."""
-    return values if axis is None else reshape(values, (values.size, *(1,) * (x.ndim - 1 - axis)))
+    return values if axis is None else reshape(values, (values.type.size, *(1,) * (x.ndim - 1 - axis)))
 
 
 def to_codes(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:

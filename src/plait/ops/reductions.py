@@ -39,7 +39,7 @@ class Reduce(AlongAxes):
         axes = normalize_axes(self.name, axis, x)
         if dtypes.kind(x.dtype) not in self.kinds:
             x = astype(x, dtypes.int64)
-        if long := [axis for axis in axes if x.shape[axis] != 1]:
+        if long := [axis for axis in axes if x.type.shape[axis] != 1]:
             x = apply(self, x, axes=axis_map(x.ndim, dict.fromkeys(long, Whole(1))))
         return x if keepdims else squeeze(x, axes)
 
@@ -60,14 +60,16 @@ class Reduce(AlongAxes):
         if self is sum:
             return sum(tangent, axes, keepdims=True)
         if self is prod:
-            return reshape(sum(_trailing(tangent, axes) * _product_of_others(_trailing(x, axes)), -1), result.shape)
+            return reshape(
+                sum(_trailing(tangent, axes) * _product_of_others(_trailing(x, axes)), -1), result.type.shape
+            )
         # Elements that tie share the derivative evenly.
         wins = x == result
         total = sum(where(wins, widened(tangent), 0), axes, keepdims=True)
         return astype(total / sum(astype(wins, total.dtype), axes, keepdims=True), x.dtype)
 
     def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
-        return [broadcast_to(cotangent, site.operands[0].shape)] if self is sum else super().transpose(site)
+        return [broadcast_to(cotangent, site.operands[0].type.shape)] if self is sum else super().transpose(site)
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
         return operands[0].size
@@ -86,7 +88,7 @@ min = Reduce("min", elementwise.minimum, np.minimum, lambda dtype: dtypes.limits
 def _trailing(x: Tensor, axes: Sequence[int]) -> Tensor:
     """`x` with `axes` merged into one last axis."""
     moved = moveaxis(x, axes, range(-len(axes), 0))
-    return reshape(moved, (*moved.shape[: -len(axes)], sizes.product(moved.shape[-len(axes) :])))
+    return reshape(moved, (*moved.type.shape[: -len(axes)], sizes.product(moved.type.shape[-len(axes) :])))
 
 
 def _product_of_others(x: Tensor) -> Tensor:
@@ -104,7 +106,7 @@ def _keeping(function: Callable[..., Tensor], x: Tensor, axis: AxisChoice, keepd
 
 @composite("mean", example(lambda x: mean(x, (0, 2)), (3, 5, 37)))
 def _mean(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
-    return astype(sum(widened(x), axes, keepdims=True) / sizes.product(x.shape[axis] for axis in axes), x.dtype)
+    return astype(sum(widened(x), axes, keepdims=True) / sizes.product(x.type.shape[axis] for axis in axes), x.dtype)
 
 
 def mean(x: Tensor, axis: AxisChoice = None, keepdims: bool = False) -> Tensor:
@@ -139,7 +141,7 @@ def argmin(x: Tensor, axis: int, keepdims: bool = False, *, last: bool = False) 
 def _position_of(extreme: Reduce, x: Tensor, axis: int, keepdims: bool, last: bool) -> Tensor:
     name = f"arg{extreme.name}"
     axis = normalize_axis(name, axis, x)
-    require_at_most(1, x.shape[axis], Complaint(name, f"an element along axis {axis}", (x.type,)))
+    require_at_most(1, x.type.shape[axis], Complaint(name, f"an element along axis {axis}", (x.type,)))
     found = (x == extreme(x, axis, keepdims=True)) | isnan(x)
-    places = where(found, positions(x.shape, axis), -1 if last else x.shape[axis])
+    places = where(found, positions(x.type.shape, axis), -1 if last else x.type.shape[axis])
     return (max if last else min)(places, axis, keepdims)

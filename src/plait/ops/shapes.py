@@ -28,7 +28,7 @@ class Reshape(Primitive):
         return x.reshape(shape)
 
     def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
-        return [reshape(cotangent, site.operands[0].shape)]
+        return [reshape(cotangent, site.operands[0].type.shape)]
 
     def batch(self, site: Site, size: Size) -> Sequence[Tensor]:
         return [reshape(site.operands[0], (size, *site.attrs["shape"]))]
@@ -98,7 +98,7 @@ RESHAPE, TRANSPOSE, BROADCAST = Reshape("reshape"), Transpose("transpose"), Broa
 
 def as_shape(shape: Size | Iterable[Size], operation: str = "a shape") -> Shape:
     given = shape if type(shape) is tuple else one_or_many(shape)
-    return tuple(size if isinstance(size, Expr) else as_integer(operation, size) for size in given)
+    return tuple(sizes.plain(size) if isinstance(size, Expr) else as_integer(operation, size) for size in given)
 
 
 def reshape(x: Tensor, shape: Size | Iterable[Size]) -> Tensor:
@@ -109,12 +109,12 @@ def reshape(x: Tensor, shape: Size | Iterable[Size]) -> Tensor:
         rest = sizes.product(size for size in shape if size != -1)
         if rest == 0:
             raise complain("reshape", "no size of 0 beside a size of -1", shape)
-        shape = tuple(x.size // rest if size == -1 else size for size in shape)
+        shape = tuple(x.type.size // rest if size == -1 else size for size in shape)
     for size in shape:
-        if size not in x.shape:
+        if size not in x.type.shape:
             require_at_most(0, size, complaint)
-    require_equal(x.size, sizes.product(shape), complaint)
-    return x if shape == x.shape else apply(RESHAPE, x, shape=shape)
+    require_equal(x.type.size, sizes.product(shape), complaint)
+    return x if shape == x.type.shape else apply(RESHAPE, x, shape=shape)
 
 
 def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
@@ -136,7 +136,7 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
 def expand_dims(x: Tensor, axis: int | Sequence[int] = 0) -> Tensor:
     """Inserts axes of length one, at positions counted in the result."""
     given = list(one_or_many(axis))
-    new, old = normalize_axes("expand_dims", given, x, added=len(given)), iter(x.shape)
+    new, old = normalize_axes("expand_dims", given, x, added=len(given)), iter(x.type.shape)
     return reshape(x, [1 if i in new else next(old) for i in range(x.ndim + len(given))])
 
 
@@ -144,8 +144,8 @@ def squeeze(x: Tensor, axis: int | Sequence[int]) -> Tensor:
     """Removes axes of length one."""
     gone = normalize_axes("squeeze", axis, x)
     complaint = Complaint("squeeze", f"a length of 1 along axes {list(gone)}", (x.type,))
-    x = conform(x, [1 if i in gone else size for i, size in enumerate(x.shape)], complaint)
-    return reshape(x, [size for i, size in enumerate(x.shape) if i not in gone])
+    x = conform(x, [1 if i in gone else size for i, size in enumerate(x.type.shape)], complaint)
+    return reshape(x, [size for i, size in enumerate(x.type.shape) if i not in gone])
 
 
 def permute_dims(x: Tensor, axes: Iterable[int]) -> Tensor:
@@ -178,19 +178,19 @@ def _is_one_or_none(size: Size) -> bool:
 def broadcast_to(x: Tensor, shape: Size | Iterable[Size]) -> Tensor:
     """Adds leading axes, and repeats those whose length is known to be at most 1. Other sizes must be equal."""
     shape = as_shape(shape)
-    if x.shape == shape:
+    if x.type.shape == shape:
         return x
     complaint = Complaint("broadcast", "sizes that are equal or 1", (x.type, shape))
     if x.ndim > len(shape) or any(isinstance(size, int) and size < 0 for size in shape):
         raise complaint.error()
-    x = reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
-    for axis, (have, want) in enumerate(zip(x.shape, shape, strict=True)):
+    x = reshape(x, (1,) * (len(shape) - x.ndim) + x.type.shape)
+    for axis, (have, want) in enumerate(zip(x.type.shape, shape, strict=True)):
         if want not in (1, have) and _is_one_or_none(have) and not _is_one_or_none(want):
             # An empty axis gets an element only if none is wanted, so that a file, which has no checks, invents none.
             spare = sizes.maximum(1 - have - want, 0)
-            x = conform(forward.pad(x, {axis: forward.Padding(0, spare)}), replaced(x.shape, axis, 1), complaint)
-    x = conform(x, [1 if have == 1 else want for have, want in zip(x.shape, shape, strict=True)], complaint)
-    axes = tuple(None if have == want else Repeated(want) for have, want in zip(x.shape, shape, strict=True))
+            x = conform(forward.pad(x, {axis: forward.Padding(0, spare)}), replaced(x.type.shape, axis, 1), complaint)
+    x = conform(x, [1 if have == 1 else want for have, want in zip(x.type.shape, shape, strict=True)], complaint)
+    axes = tuple(None if have == want else Repeated(want) for have, want in zip(x.type.shape, shape, strict=True))
     return apply(BROADCAST, x, axes=axes) if any(axes) else x
 
 
@@ -209,13 +209,13 @@ def _longer(lengths: list[Size]) -> list[Size]:
 
 
 def broadcast_together(operation: str, *operands: Tensor) -> Sequence[Tensor]:
-    if all(x.shape == operands[0].shape for x in operands):
+    if all(x.type.shape == operands[0].type.shape for x in operands):
         return operands
     complaint = Complaint(operation, "sizes that are equal or 1", tuple(x.type for x in operands))
-    shape = broadcast_shapes([x.shape for x in operands], complaint)
+    shape = broadcast_shapes([x.type.shape for x in operands], complaint)
     return [broadcast_to(x, shape) for x in operands]
 
 
 def along(vector: Tensor, axis: int, x: Tensor) -> Tensor:
     """A vector, shaped to broadcast along one axis of `x`."""
-    return reshape(vector, (vector.size, *(1,) * (x.ndim - 1 - axis)))
+    return reshape(vector, (vector.type.size, *(1,) * (x.ndim - 1 - axis)))

@@ -51,7 +51,9 @@ class Slice(AlongAxes):
             if step < 0:
                 cotangent, start = flip(cotangent, axis), start + (size - 1) * step
             spread = Padding(start, 0, abs(step) - 1)
-            cotangent = pad(cotangent, {axis: spread._replace(high=site.operands[0].shape[axis] - spread.length(size))})
+            cotangent = pad(
+                cotangent, {axis: spread._replace(high=site.operands[0].type.shape[axis] - spread.length(size))}
+            )
         return [cotangent]
 
     def examples(self) -> Sequence[Example]:
@@ -96,7 +98,7 @@ class Pad(AlongAxes):
                 start = low
             else:
                 cotangent, start = pad(cotangent, {axis: Padding(-low, -high)}), 0
-            cotangent = strided_slice(cotangent, {axis: Span(start, site.operands[0].shape[axis], gap + 1)})
+            cotangent = strided_slice(cotangent, {axis: Span(start, site.operands[0].type.shape[axis], gap + 1)})
         return [cotangent]
 
     def examples(self) -> Sequence[Example]:
@@ -120,7 +122,7 @@ class Concat(Primitive):
 
     def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         (axis,) = touched(site.attrs["axes"])
-        return split(cotangent, [piece.shape[axis] for piece in site.operands], axis)
+        return split(cotangent, [piece.type.shape[axis] for piece in site.operands], axis)
 
     def examples(self) -> Sequence[Example]:
         return [
@@ -162,20 +164,20 @@ def span(length: Size, start: Size | None, stop: Size | None, step: int = 1) -> 
 
 def strided_slice(x: Tensor, spans: Mapping[int, Span]) -> Tensor:
     """Takes a span along each given axis. The spans must lie within their axes."""
-    spans = {axis: span for axis, span in spans.items() if span != Span(0, x.shape[axis])}
+    spans = {axis: span for axis, span in spans.items() if span != Span(0, x.type.shape[axis])}
     return apply(SLICE, x, axes=axis_map(x.ndim, spans)) if spans else x
 
 
 def flip(x: Tensor, axis: int) -> Tensor:
     """The elements in reverse order along an axis, counted from the front."""
-    return strided_slice(x, {axis: Span(x.shape[axis] - 1, x.shape[axis], -1)})
+    return strided_slice(x, {axis: Span(x.type.shape[axis] - 1, x.type.shape[axis], -1)})
 
 
 def split(x: Tensor, lengths: Sequence[Size], axis: int = 0) -> list[Tensor]:
     """Consecutive pieces of the given lengths, which must add up to the whole axis."""
     axis = normalize_axis("split", axis, x)
     complaint = Complaint("split", f"lengths that add up to axis {axis}", (x.type, tuple(lengths)))
-    common_size([x.shape[axis], sizes.total(lengths)], complaint)
+    common_size([x.type.shape[axis], sizes.total(lengths)], complaint)
     for length in lengths:
         require_at_most(0, length, complaint)
     return [strided_slice(x, {axis: Span(sizes.total(lengths[:i]), length)}) for i, length in enumerate(lengths)]
@@ -187,7 +189,7 @@ def pad(x: Tensor, paddings: Mapping[int, Padding], fill: Any = 0) -> Tensor:
     for axis, padding in paddings.items():
         if not (sizes.never_negative(padding.low) and sizes.never_negative(padding.high)):
             complaint = Complaint("pad", f"to remove no more than axis {axis} holds", (x.type, padding[:2]))
-            require_at_most(0, padding.length(x.shape[axis]), complaint)
+            require_at_most(0, padding.length(x.type.shape[axis]), complaint)
     if not paddings:
         return x
     return apply(PAD, x, axes=axis_map(x.ndim, paddings), fill=Payload(np.array(fill, x.dtype)))
@@ -211,10 +213,12 @@ def _join(operation: str, pieces: Sequence[TensorLike], axis: int) -> Tensor:
     complaint = Complaint(operation, f"equal sizes apart from axis {axis}", tuple(x.type for x in tensors))
     if len({x.ndim for x in tensors}) > 1:
         raise complaint.error()
-    columns = zip(*(replaced(x.shape, axis, 0) for x in tensors), strict=True)
+    columns = zip(*(replaced(x.type.shape, axis, 0) for x in tensors), strict=True)
     shape = [common_size(column, complaint) for column in columns]
-    tensors = [retype(x, replaced(shape, axis, x.shape[axis])) for x in tensors if x.shape[axis] != 0] or tensors[:1]
+    tensors = [
+        retype(x, replaced(shape, axis, x.type.shape[axis])) for x in tensors if x.type.shape[axis] != 0
+    ] or tensors[:1]
     if len(tensors) == 1:
         return tensors[0]
-    joined = Whole(sizes.total(x.shape[axis] for x in tensors))
+    joined = Whole(sizes.total(x.type.shape[axis] for x in tensors))
     return apply(CONCAT, *tensors, axes=axis_map(len(shape), {axis: joined}))

@@ -187,6 +187,6 @@ def dense(tangent: Tensor | None, type: TensorType) -> Tensor:
 def all_batched(site: Site, size: Size) -> list[Tensor]:
     """The operands of a batching rule, with those that lack the leading axis repeated along it."""
     return [
-        x if has else forward.broadcast_to(x, (size, *x.shape))
+        x if has else forward.broadcast_to(x, (size, *x.type.shape))
         for x, has in zip(site.operands, site.marked, strict=True)
     ]

@@ -36,7 +36,7 @@ def _item(given: Any) -> _Item:
         tensor = asarray(given)
         if not dtypes.is_float(tensor.dtype):
             return tensor
-        if isinstance(given, list | tuple | range) and tensor.size == 0:
+        if isinstance(given, list | tuple | range) and tensor.type.size == 0:
             return tensor.astype(dtypes.int64)
     got = f"a {type(given).__name__}" + (f" of {given.dtype}" if hasattr(given, "dtype") else "")
     raise complain("indexing", "integers, booleans, slices, None or ...", got, kind=OutOfRangeError)
@@ -80,12 +80,12 @@ def _has_arrays(items: list[_Item]) -> bool:
 
 
 def _bound(given: Any) -> Size | None:
-    if isinstance(given, Tensor) and given.size == 1:
+    if isinstance(given, Tensor) and given.type.size == 1:
         if (element := known(given)) is None:
             need = "bounds that are known while tracing (for a moving window, write x[i + plait.arange(n)])"
             raise complain("slice", need, f"a traced {given.type}", kind=TracingError)
         given = element.item()
-    return given if given is None or isinstance(given, Expr) else as_integer("slice", given)
+    return sizes.plain(given) if given is None or isinstance(given, Expr) else as_integer("slice", given)
 
 
 def _span(length: Size, item: slice) -> Span:
@@ -95,7 +95,7 @@ def _span(length: Size, item: slice) -> Span:
 
 def _require_fit(mask: Tensor, shape: Shape) -> None:
     complaint = Complaint("indexing", "a mask with the sizes of its axes", (mask.type, shape), OutOfRangeError)
-    for have, want in zip(mask.shape, shape, strict=True):
+    for have, want in zip(mask.type.shape, shape, strict=True):
         if have != 0:  # As in NumPy, a mask without elements selects nothing from any axis.
             require_equal(have, want, complaint)
 
@@ -113,11 +113,11 @@ def _select(x: Tensor, index: _Index) -> Tensor:
         if item is None:
             x = expand_dims(x, axis)
         elif isinstance(item, slice):
-            x = x if _is_whole(item) else strided_slice(x, {axis: _span(x.shape[axis], item)})
+            x = x if _is_whole(item) else strided_slice(x, {axis: _span(x.type.shape[axis], item)})
         elif _is_mask(item):
             if not item.ndim:
                 x, item = expand_dims(x, axis), expand_dims(item)
-            _require_fit(item, x.shape[axis : axis + item.ndim])
+            _require_fit(item, x.type.shape[axis : axis + item.ndim])
             picks.update(enumerate(nonzero(item), axis))
         else:
             picks[axis] = item
@@ -140,12 +140,14 @@ def _gathered(x: Tensor, arrays: dict[int, Tensor], first: int) -> Tensor:
     shape = broadcast_shapes([type.shape for type in types], complaint)
     rows = None
     for axis, item in arrays.items():
-        own = broadcast_to(checked(item, x.shape[axis]), shape)
-        rows = own if rows is None else rows * x.shape[axis] + own
+        own = broadcast_to(checked(item, x.type.shape[axis]), shape)
+        rows = own if rows is None else rows * x.type.shape[axis] + own
     assert rows is not None
     end = first + len(arrays)
     x = moveaxis(x, list(arrays), range(first, end))
-    return lookup(reshape(x, (*x.shape[:first], sizes.product(x.shape[first:end]), *x.shape[end:])), rows, first)
+    return lookup(
+        reshape(x, (*x.type.shape[:first], sizes.product(x.type.shape[first:end]), *x.type.shape[end:])), rows, first
+    )
 
 
 class At:
@@ -195,23 +197,23 @@ class Places:
         named = [i for i, item in enumerate(items) if not _is_whole(item)]
         first, last = (named[0] if adjacent else 0, named[-1] + 1) if named else (0, 0)
         end = x.ndim - (len(items) - last)
-        before, inner, after = x.shape[:first], x.shape[first:end], x.shape[end:]
+        before, inner, after = x.type.shape[:first], x.type.shape[first:end], x.type.shape[end:]
         items = items[first:last]
-        if len(items) == 1 and _is_mask(mask := items[0]) and values.ndim <= len(after) and 0 not in mask.shape:
+        if len(items) == 1 and _is_mask(mask := items[0]) and values.ndim <= len(after) and 0 not in mask.type.shape:
             # With one value for all the places they need no counting, which `vmap` could not do.
             _require_fit(mask, inner)
             mask = reshape(mask, (*inner, *(1,) * len(after)))
             return where(mask, _COMBINED[combine](x, _spread(values, after)), x)
         places = _select(reshape(iota(sizes.product(inner)), inner), _Index(items, adjacent))
-        shape = (*before, places.size, *after)
-        values = reshape(_spread(values, (*before, *places.shape, *after)), shape)
-        places = broadcast_to(reshape(places, (places.size, *(1,) * len(after))), shape)
+        shape = (*before, places.type.size, *after)
+        values = reshape(_spread(values, (*before, *places.type.shape, *after)), shape)
+        places = broadcast_to(reshape(places, (places.type.size, *(1,) * len(after))), shape)
         rows = reshape(x, (*before, sizes.product(inner), *after))
         distinct = not any(isinstance(item, Tensor) and item.ndim and not _is_mask(item) for item in items)
-        return reshape(scatter(rows, places, values, first, combine, distinct=distinct), x.shape)
+        return reshape(scatter(rows, places, values, first, combine, distinct=distinct), x.type.shape)
 
 
 def _spread(values: Tensor, shape: Shape) -> Tensor:
-    while values.ndim > len(shape) and values.shape[0] == 1:
-        values = reshape(values, values.shape[1:])
+    while values.ndim > len(shape) and values.type.shape[0] == 1:
+        values = reshape(values, values.type.shape[1:])
     return broadcast_to(values, shape)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from plait.errors import DTypeError, TracingError
-from plait.ir import dtypes
+from plait.ir import assumptions, dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Attrs, Operator, Origin, TensorType, Value
-from plait.ir.sizes import Shape, Size
+from plait.ir.sizes import Shape, Size, as_seen
 from plait.ops import forward
 from plait.ops.exchange import Resident
 from plait.ops.interpreter import evaluate_with_excess, noting_slowness, resolved, stored_as
@@ -81,7 +81,8 @@ class Tensor(Operand):
 
     @property
     def shape(self) -> Shape:
-        return self.type.shape
+        shape = self.type.shape
+        return shape if assumptions.current.get() is None else tuple(map(as_seen, shape))
 
     @property
     def ndim(self) -> int:
@@ -89,7 +90,8 @@ class Tensor(Operand):
 
     @property
     def size(self) -> Size:
-        return self.type.size
+        size: Size = as_seen(self.type.size)
+        return size
 
     def _as_tensor(self) -> Tensor:
         return self
@@ -149,9 +151,9 @@ class Tensor(Operand):
         return f"Tensor({np.array2string(self.compute(), separator=', ', prefix='Tensor(')}, dtype={self.dtype})"
 
     def __len__(self) -> int:
-        if not self.shape or not isinstance(self.shape[0], int):
+        if not self.type.shape or not isinstance(self.type.shape[0], int):
             raise TracingError(f"a {self.type} has no length that Python could count to.")
-        return self.shape[0]
+        return self.type.shape[0]
 
 
 class Tracer(Tensor):

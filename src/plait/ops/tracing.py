@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 from plait.errors import TracingError
-from plait.ir import sizes
+from plait.ir import assumptions, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import (
     INPUT,
@@ -23,6 +23,7 @@ from plait.ir.graph import (
     graphs_in,
     input_value,
     live_nodes,
+    map_attr,
     mentioned_symbols,
     must_run,
     quiet,
@@ -132,6 +133,8 @@ class Trace:
 
     def node(self, op: Operator, operands: Sequence[Tensor], attrs: Attrs) -> Node:
         """A typed node that is not yet part of the graph."""
+        if assumptions.current.get() is not None:
+            attrs = {name: map_attr(attr, sizes.plain, lambda graph: graph) for name, attr in attrs.items()}
         types = op.result_types((operand.type for operand in operands), attrs)
         return Node(op, tuple(map(self.value, operands)), attrs, types, current_origin())
 

@@ -42,7 +42,7 @@ def walk(
                 results = walk(attrs["branches"][0 if decider else 1], operands[1:], step, tensor_of)
         for symbol, (position, axis) in bare_symbols(node.types if node.op is COND else ()).items():
             # Counted from the end, because a transform may have added leading axes.
-            if (size := tensor_of(results[position]).shape[axis - node.types[position].ndim]) != symbol:
+            if (size := tensor_of(results[position]).type.shape[axis - node.types[position].ndim]) != symbol:
                 settled.setdefault(symbol, size)
         items.update(zip(node.results, results, strict=True))
     return [items[value] for value in graph.outputs]

@@ -69,7 +69,7 @@ class Unfold(AlongAxes):
 
     def transpose(self, site: Site, cotangent: Tensor) -> Tangents:
         (axis,) = touched(site.attrs["axes"])
-        return [fold(cotangent, axis, site.attrs["axes"][axis], site.operands[0].shape[axis])]
+        return [fold(cotangent, axis, site.attrs["axes"][axis], site.operands[0].type.shape[axis])]
 
     def examples(self) -> Sequence[Example]:
         return [example(lambda x: unfold(x, {0: Window(2), 1: Window(3, 2, 2, 1, 2)}), (3, 21))]
@@ -101,8 +101,8 @@ class Fold(Primitive):
 
     def examples(self) -> Sequence[Example]:
         def overlapped(x: Tensor, stride: int, dilation: int) -> Tensor:
-            window = Window(x.shape[2], stride, dilation)
-            return fold(x, 1, window, (x.shape[1] - 1) * stride + window.reach + stride - 1)
+            window = Window(x.type.shape[2], stride, dilation)
+            return fold(x, 1, window, (x.type.shape[1] - 1) * stride + window.reach + stride - 1)
 
         return [
             example(lambda x: overlapped(x, 2, 1), (2, 5, 3, 19)),
@@ -117,8 +117,10 @@ def fold(x: Tensor, axis: int, window: Window, length: Size) -> Tensor:
     """Adds up windows (along `axis`) of taps (along the next) into an axis of `length`, which they must fit."""
     if window.size != window.stride or window.dilation != 1:
         return apply(FOLD, x, axis=axis, window=window, length=length)
-    covered = x.shape[axis] * window.stride
-    return pad(reshape(x, (*x.shape[:axis], covered, *x.shape[axis + 2 :])), {axis: Padding(0, length - covered)})
+    covered = x.type.shape[axis] * window.stride
+    return pad(
+        reshape(x, (*x.type.shape[:axis], covered, *x.type.shape[axis + 2 :])), {axis: Padding(0, length - covered)}
+    )
 
 
 def require_steps(operation: str, window: Window) -> None:
@@ -138,7 +140,7 @@ def require_fit(operation: str, x: Tensor, windows: Mapping[int, Window]) -> Non
         require_at_most(1, window.size, Complaint(operation, "a window of at least 1", (window.size,)))
         got = (("a window reaching over", window.reach, f"on axis {axis} of", x.type),)
         complaint = Complaint(operation, "a window no larger than the padded input", got)
-        require_at_most(window.reach, window.low + x.shape[axis] + window.high, complaint)
+        require_at_most(window.reach, window.low + x.type.shape[axis] + window.high, complaint)
 
 
 def unfold(x: Tensor, windows: Mapping[int, Window], fill: Any = 0) -> Tensor:
@@ -195,8 +197,8 @@ def average_pool(x: Tensor, windows: Mapping[int, Window], counted: Mapping[int,
         if (window.low, window.high) == (0, 0):
             divisor = divisor * window.size
         else:
-            counts = sum_pool(full([low + x.shape[axis] + high], 1, total.dtype), {0: window})
-            divisor = reshape(counts, (*counts.shape, *(1,) * (x.ndim - 1 - axis))) * divisor
+            counts = sum_pool(full([low + x.type.shape[axis] + high], 1, total.dtype), {0: window})
+            divisor = reshape(counts, (*counts.type.shape, *(1,) * (x.ndim - 1 - axis))) * divisor
     return astype(total / divisor, x.dtype)
 
 
@@ -206,4 +208,4 @@ def max_pool_labels(x: Tensor, labels: Tensor, windows: Mapping[int, Window]) ->
     last = range(x.ndim, taps.ndim)
     wins = (taps == expand_dims(max_pool(x, windows), last)) | isnan(taps)
     never = dtypes.limits(dtypes.int64)[1]
-    return reductions.min(where(wins, unfold(broadcast_to(labels, x.shape), windows, never), never), last)
+    return reductions.min(where(wins, unfold(broadcast_to(labels, x.type.shape), windows, never), never), last)

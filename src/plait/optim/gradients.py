@@ -37,7 +37,7 @@ def paired(target: Any, grads: Any) -> Gradients:
         raise plait.ArgumentError("update needs a parameter to train, but there is none, or all are frozen.")
     gradients = {p: plait.asarray(given[name], dtype=working_type(p)) for name, p in parameters.items()}
     for name, p in parameters.items():
-        if gradients[p].shape != p.shape:
+        if gradients[p].type.shape != p.shape:
             raise plait.ShapeError(f"the gradient of {name!r} must be a {p.value.type}, but is a {gradients[p].type}.")
     return gradients
 

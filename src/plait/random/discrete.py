@@ -85,8 +85,8 @@ def categorical(key: TensorLike, logits: TensorLike, axis: int = -1, shape: Shap
     """
     logits = ops.stop_gradient(ops.asarray(logits, dtypes.float64))
     logits = ops.moveaxis(logits, ops.normalize_axis("categorical", axis, logits), -1)
-    ops.require_at_most(1, logits.shape[-1], ops.Complaint("categorical", "a category", (logits.type,)))
-    shape = (*draw_shape("categorical", shape, logits[..., 0]), logits.shape[-1])
+    ops.require_at_most(1, logits.type.shape[-1], ops.Complaint("categorical", "a category", (logits.type,)))
+    shape = (*draw_shape("categorical", shape, logits[..., 0]), logits.type.shape[-1])
     gumbel = -ops.log(-ops.log(open_unit(bits(as_key("categorical", key), shape))))
     peak = ops.max(logits, -1, keepdims=True)
     # Beside a huge logit, the noise would be rounded away.
@@ -101,4 +101,4 @@ def permutation(key: TensorLike, x: TensorLike, axis: int = 0) -> Tensor:
     x = x if x.ndim else ops.iota(ops.as_size(x))
     axis = ops.normalize_axis("permutation", axis, x)
     # The words never tie, so the sort favours no order.
-    return ops.lookup(x, ops.argsort(bits(as_key("permutation", key), (x.shape[axis],))), axis)
+    return ops.lookup(x, ops.argsort(bits(as_key("permutation", key), (x.type.shape[axis],))), axis)

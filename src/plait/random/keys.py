@@ -49,13 +49,13 @@ def draw_shape(operation: str, given: ShapeLike | None, *parameters: Tensor) -> 
     types = tuple(x.type for x in parameters)
     if given is None:
         complaint = ops.Complaint(operation, "parameters whose sizes are equal or 1", types)
-        return ops.broadcast_shapes([x.shape for x in parameters], complaint)
+        return ops.broadcast_shapes([x.type.shape for x in parameters], complaint)
     shape = new_shape(operation, given)
     complaint = ops.Complaint(operation, "parameters that broadcast to the shape", (*types, shape))
     for x in parameters:
         if x.ndim > len(shape):
             raise complaint.error()
-        for have, want in zip(x.shape[::-1], shape[::-1], strict=False):
+        for have, want in zip(x.type.shape[::-1], shape[::-1], strict=False):
             ops.require_equal(want if have == 1 else have, want, complaint)
     return shape
 

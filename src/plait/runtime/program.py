@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from plait.backends.cpu.backend import CPU
 from plait.backends.interface import Backend, Buffer, Entry, Executable
+from plait.ir.assumptions import answered_by
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Updates, bare_symbols, with_sizes
 from plait.ir.locks import fork_safe_lock
@@ -78,5 +79,6 @@ class Dispatcher:
     def run(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         return self.entry([x.shape for x in inputs])(inputs)
 
+    @answered_by(None)
     def _compile(self, program: Program) -> Executable:
         return self.backend.compile(program.graph, program.weights, program.updates, self._options)

@@ -47,4 +47,4 @@ def _summed(value: Value) -> Value | None:
 
 def _spans(terms: Value, batch: Sequence[Tensor]) -> bool:
     """Whether the terms still have an axis of the batch. They may be means over it already, one for each class."""
-    return any(x.ndim and x.shape[0] in terms.type.shape for x in batch)
+    return any(x.ndim and x.type.shape[0] in terms.type.shape for x in batch)

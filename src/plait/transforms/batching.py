@@ -22,7 +22,7 @@ def batch(
 ) -> list[Tensor]:
     """The outputs, each with a leading axis of `size`, like the operands that are `batched`."""
     outputs = batch_where_needed(transforms, graph, operands, batched, size)
-    return [x if has_axis else ops.broadcast_to(x, (size, *x.shape)) for x, has_axis in outputs]
+    return [x if has_axis else ops.broadcast_to(x, (size, *x.type.shape)) for x, has_axis in outputs]
 
 
 def batch_where_needed(

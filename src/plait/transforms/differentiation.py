@@ -28,7 +28,7 @@ def jvp(
             return [_Dual(result, None) for result in apply_all(node.op, primals, attrs)]
         assert isinstance(node.op, Primitive)
         results, found = node.op.jvp_with_results(Site(primals, attrs, marked, transforms), given)
-        return [_Dual(x, None if t is None else retype(t, x.shape)) for x, t in zip(results, found, strict=True)]
+        return [_Dual(x, None if t is None else retype(t, x.type.shape)) for x, t in zip(results, found, strict=True)]
 
     outputs = walk(graph, list(map(_Dual, operands, tangents)), step, lambda dual: dual.primal)
     return [dual.primal for dual in outputs], [dual.tangent for dual in outputs]

@@ -92,7 +92,7 @@ def _through_product(op: Primitive, site: Site, cotangent: Tensor, mask: Tensor)
     operands[fixed] = ops.where(masks[fixed], operands[fixed], 0)
     share = op.transpose(site._replace(operands=operands), cotangent)[linear]
     assert share is not None
-    found = Cotangent(ops.where(masks[linear], share, 0), ops.broadcast_to(masks[linear], share.shape))
+    found = Cotangent(ops.where(masks[linear], share, 0), ops.broadcast_to(masks[linear], share.type.shape))
     return [found, None] if linear == 0 else [None, found]
 
 
@@ -104,10 +104,10 @@ def _conv_masks(site: Site, mask: Tensor) -> tuple[Tensor, Tensor]:
     """The places of the input that some window in the mask covers, and the filters of the channels in it."""
     x, kernel = site.operands
     places = ops.max(mask, 1, keepdims=True).astype(x.dtype)
-    one_channel = Tensor(TensorType(x.dtype, (x.shape[0], 1, *x.shape[2:])))
-    window = ops.full((1, 1, *kernel.shape[2:]), 1, x.dtype)
+    one_channel = Tensor(TensorType(x.dtype, (x.type.shape[0], 1, *x.type.shape[2:])))
+    window = ops.full((1, 1, *kernel.type.shape[2:]), 1, x.dtype)
     covering = Site([one_channel, window], {**site.attrs, "groups": 1}, [True, False], site.transforms)
     covered, _ = CONV.transpose(covering, places)
     assert covered is not None
     channels = ops.max(mask, (0, *range(2, mask.ndim)))
-    return retype(covered, one_channel.shape) != 0, ops.expand_dims(channels, range(1, kernel.ndim))
+    return retype(covered, one_channel.type.shape) != 0, ops.expand_dims(channels, range(1, kernel.ndim))

@@ -18,7 +18,7 @@ from plait.formats.source.element_types import STRING, element_code, is_coded
 from plait.formats.source.graph import Initializer, SourceGraph, SourceNode
 from plait.formats.source.handles import StringTable
 from plait.formats.source.values import Form, Value, flattened, stored, unflattened
-from plait.ir import dtypes, sizes
+from plait.ir import assumptions, dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Origin, TensorType, quoted, type_of, with_sizes
 from plait.ir.sizes import Size, Symbol
@@ -92,6 +92,7 @@ def is_weight(initializer: Initializer) -> bool:
     return dtypes.is_float(dtype := initializer.data.dtype) and not is_coded(dtype) and initializer.array.ndim > 0
 
 
+@assumptions.answered_by(None)
 def import_graph(
     source: SourceGraph, forms: Sequence[Form], types: Sequence[TensorType], values: Mapping[str, Array]
 ) -> Imported:

@@ -60,7 +60,7 @@ class Nibbles(NamedTuple):
     channel: Shape
 
     def decoded(self) -> Tensor:
-        count, blocks = self.scales.shape
+        count, blocks = self.scales.type.shape
         codes = (self.packed[..., None] >> ops.asarray([0, 4], dtypes.uint8)) & 15
         values = (ops.reshape(codes, (count, blocks, BLOCK)).astype(dtypes.float32) - 8) * self.scales[..., None]
         flat = ops.reshape(values, (count, blocks * BLOCK))[:, : sizes.product(self.channel)]
@@ -91,7 +91,7 @@ def encode(weight: Tensor, axis: int, format: Format) -> Encoded:
         scales = _usable(ops.max(abs(weight), [other for other in range(weight.ndim) if other != axis]) / 127)
         if format == "int8":
             return Bytes(ops.quantize(weight, scales, None, dtypes.int8, axis), scales, axis)
-        zeros = ops.full(scales.shape, ZERO, dtypes.uint8)
+        zeros = ops.full(scales.type.shape, ZERO, dtypes.uint8)
         return UnsignedBytes(ops.quantize(weight, scales, zeros, dtypes.uint8, axis), scales, zeros, axis)
     if format == "int4":
         return _nibbles(ops.moveaxis(weight, axis, 0), axis)
@@ -108,7 +108,7 @@ def row_codes(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _nibbles(channels: Tensor, axis: int) -> Nibbles:
-    count, length = channels.shape[0], sizes.product(channels.shape[1:])
+    count, length = channels.type.shape[0], sizes.product(channels.type.shape[1:])
     blocks = sizes.ceil_divide(length, BLOCK)
     padded = ops.pad(ops.reshape(channels, (count, length)), {1: ops.Padding(0, blocks * BLOCK - length)})
     values = ops.reshape(padded, (count, blocks, BLOCK))
@@ -116,7 +116,7 @@ def _nibbles(channels: Tensor, axis: int) -> Nibbles:
     low, high = ops.min(values, -1), ops.max(values, -1)
     scales = _usable(ops.where(high > -low, high, low) / -8)
     codes = (ops.clip(ops.round(values / scales[..., None]), -8, 7) + 8).astype(dtypes.uint8)
-    return Nibbles(codes[..., ::2] | (codes[..., 1::2] << 4), scales, axis, channels.shape[1:])
+    return Nibbles(codes[..., ::2] | (codes[..., 1::2] << 4), scales, axis, channels.type.shape[1:])
 
 
 def _usable(scales: Tensor) -> Tensor:

@@ -158,7 +158,7 @@ class _Rebuilder:
             column = row_indices(layer.node)
             assert column is not None
             indices = self._tensors[column]
-            return self._encoded(layer, choice).rows(ops.reshape(indices, indices.shape[:1])).decoded()
+            return self._encoded(layer, choice).rows(ops.reshape(indices, indices.type.shape[:1])).decoded()
         if choice in ("dynamic", "per-row") and layer.node.op is MATMUL:
             as_codes = self._dynamic_codes if choice == "dynamic" else self._row_codes
             codes, scale, zero = as_codes(layer.node.operands[0])

@@ -130,7 +130,7 @@ class Survey:
 
 
 def _is_weight(x: Tensor | None) -> bool:
-    return x is not None and x.dtype == dtypes.float32 and x.ndim >= 2 and x.size != 0
+    return x is not None and x.dtype == dtypes.float32 and x.ndim >= 2 and x.type.size != 0
 
 
 def row_indices(node: Node) -> Value | None:
