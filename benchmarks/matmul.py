@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.timing import best_medians
 from plait.backends.cpu.executable import Executable
 from plait.backends.cpu.image import Options
-from plait.backends.cpu.limits import peak_loop
+from plait.backends.cpu.profile import peak_loop
 from plait.ir.graph import type_of
 from plait.kernel.target import host
 from plait.ops import Tensor, asarray, gelu

@@ -65,8 +65,8 @@ def files(tmp_path, monkeypatch):
 @pytest.fixture
 def cli(capsys, monkeypatch):
     monkeypatch.setattr("plait.cli.bench.LEAST_SECONDS", 0)
-    monkeypatch.setattr("plait.backends.cpu.limits._SHAPE_READ", (64, 64))
-    monkeypatch.setattr("plait.backends.cpu.limits._CALLS", 1)
+    monkeypatch.setattr("plait.backends.cpu.profile._SHAPE_READ", (64, 64))
+    monkeypatch.setattr("plait.backends.cpu.profile._CALLS", 1)
 
     def call(line: str, *more: str) -> Result:
         return Result(main([*line.split(), *more]), *capsys.readouterr())

@@ -12,7 +12,7 @@ from plait import nn, ops
 from plait.backends.cpu.building import build, lower
 from plait.backends.cpu.executable import CheckedExecutable
 from plait.backends.cpu.fusion.attention import ATTENTION
-from plait.backends.cpu.fusion.packing import PACKING
+from plait.backends.cpu.fusion.joining import PACKING
 from plait.backends.cpu.image import Options
 from plait.diagnostics import ASSEMBLY
 from plait.kernel.target import STANDARD, host

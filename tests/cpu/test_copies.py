@@ -7,7 +7,7 @@ from compiling import assert_same, check, traced
 from plait import ops
 from plait.backends.cpu.building import lower
 from plait.backends.cpu.executable import Executable
-from plait.backends.cpu.fusion.concat_elimination import CONCAT_IN_PLACE
+from plait.backends.cpu.fusion.joining import CONCAT_IN_PLACE
 from plait.backends.cpu.image import Options
 from plait.kernel.target import host
 from plait.lowering.planning import Plan

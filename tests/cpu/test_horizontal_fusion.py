@@ -7,7 +7,7 @@ from compiling import assert_same, traced
 from plait import ops
 from plait.backends.cpu.building import plan_of
 from plait.backends.cpu.executable import Executable
-from plait.backends.cpu.fusion.horizontal import sweeps
+from plait.backends.cpu.fusion.horizontal import fused_groups
 from plait.backends.cpu.image import Options
 from plait.kernel.target import host
 from plait.ops.interpreter import interpret
@@ -32,11 +32,11 @@ def moments(x, rate):
         (lambda x, rate: ((y := x * rate), y.astype("float64")), 1),
     ],
 )
-def test_only_kernels_that_read_in_order_are_swept(function, longest, symbolic):
+def test_only_kernels_that_read_in_order_are_fused(function, longest, symbolic):
     arrays = [X, np.array(0.1, np.float32)]
     graph = traced(function, arrays, symbolic=symbolic)
     (stage,) = plan_of(graph, {}, OPTIONS).stages
-    assert max(map(len, sweeps(stage.steps))) == longest
+    assert max(map(len, fused_groups(stage.steps))) == longest
     executable = Executable(graph, {}, OPTIONS)
     assert_same(executable.run(executable.prepare([x.shape for x in arrays]), arrays), interpret(graph, *arrays))
 

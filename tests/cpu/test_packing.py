@@ -9,7 +9,7 @@ from compiling import check, run_compiled, traced
 import plait
 from plait import ops
 from plait.backends.cpu.building import lower
-from plait.backends.cpu.fusion.packing import PACKING
+from plait.backends.cpu.fusion.joining import PACKING
 from plait.backends.cpu.tiles import choose_tile
 from plait.inspection.costs import _traffic
 from plait.kernel.target import host, runnable

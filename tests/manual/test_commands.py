@@ -33,8 +33,8 @@ def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr("plait.cli.bench.LEAST_SECONDS", 0)
-    monkeypatch.setattr("plait.backends.cpu.limits._SHAPE_READ", (64, 64))
-    monkeypatch.setattr("plait.backends.cpu.limits._CALLS", 1)
+    monkeypatch.setattr("plait.backends.cpu.profile._SHAPE_READ", (64, 64))
+    monkeypatch.setattr("plait.backends.cpu.profile._CALLS", 1)
     stand_ins.for_commands()
 
 

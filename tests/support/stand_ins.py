@@ -13,7 +13,7 @@ from onnx_helpers import from_text, noise
 
 import plait
 from plait import nn
-from plait.backends.cpu import limits
+from plait.backends.cpu import profile
 from plait.backends.cuda import tensors
 from plait.backends.cuda.simulation import Simulation
 from plait.formats import locating
@@ -77,7 +77,7 @@ def chat():
 
 
 def inspected():
-    limits._SHAPE_READ, limits._CALLS = (64, 64), 1
+    profile._SHAPE_READ, profile._CALLS = (64, 64), 1
     x = np.diag(np.float32([0, 1, 2]))
     return {"x": x, "f": lambda x, rows: rows @ x, "loss": lambda x: plait.sum(plait.sqrt(x))}
 

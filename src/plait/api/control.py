@@ -118,11 +118,11 @@ def scan(
         raise ops.complain("scan", "xs with a leading axis, or a length", tuple(x.type for x in mapped.tensors))
     if not (length is None or hasattr(length, "__index__")):
         raise ops.complain("scan", "a whole number for length", repr(length), kind=ArgumentError)
-    turns = mapped.tensors[0].type.shape[0] if length is None else length
-    ops.require_at_most(0, turns, ops.Complaint("scan", "a length of at least 0", (turns,)))
+    iterations = mapped.tensors[0].type.shape[0] if length is None else length
+    ops.require_at_most(0, iterations, ops.Complaint("scan", "a length of at least 0", (iterations,)))
 
     def step(old: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        def turn() -> list[Tensor]:
+        def iteration() -> list[Tensor]:
             result = function(carry.tree.holding(old[len(state.variables) :]), mapped.holding(x))
             if not (isinstance(result, tuple | list) and len(result) == 2):
                 raise ops.complain(
@@ -134,11 +134,11 @@ def scan(
             ys[:] = [Tree(result[1])]
             return carry.next(result[0])
 
-        values, new = state.call(turn, old)
+        values, new = state.call(iteration, old)
         return [*values, *new], ys[0].tensors
 
     def attempt() -> Sequence[Tensor]:
-        last, stacked = ops.scan(step, [*state.values(), *carry.first], mapped.tensors, turns, reverse=reverse)
+        last, stacked = ops.scan(step, [*state.values(), *carry.first], mapped.tensors, iterations, reverse=reverse)
         return [*last, *stacked]
 
     outputs = state.build(attempt)
@@ -158,11 +158,11 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init
         return ops.reshape(flag, ())
 
     def step(_: Tensor, *old: Tensor) -> Sequence[Tensor]:
-        def turn() -> tuple[Tensor, list[Tensor]]:
+        def iteration() -> tuple[Tensor, list[Tensor]]:
             new = carry.next(body(carry.tree.holding(old[len(state.variables) :])))
             return goes_on(new), new
 
-        values, (flag, new) = state.call(turn, old)
+        values, (flag, new) = state.call(iteration, old)
         return [flag, *values, *new]
 
     def attempt() -> Sequence[Tensor]:

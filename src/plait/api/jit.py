@@ -18,8 +18,7 @@ from plait.backends.interface import Entry
 from plait.ir.dtypes import Array
 from plait.ops.tracing import current_trace
 from plait.options import CompileOptions
-from plait.runtime.bounded import BoundedCache
-from plait.runtime.dispatch import FastPath, run_or_specialize
+from plait.runtime.dispatch import BoundedCache, FastPath, run_or_specialize
 from plait.runtime.program import backend_for
 from plait.settings import require_functions
 from plait.state.variable import epoch

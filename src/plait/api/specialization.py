@@ -11,7 +11,7 @@ import numpy as np
 
 from plait.api.calls import Call
 from plait.api.capture.environment import Effects
-from plait.api.capture.fingerprints import folded_fingerprint
+from plait.api.capture.repeating import folded_fingerprint
 from plait.api.capture.snapshots import Snapshot
 from plait.api.trees import Tree
 from plait.backends.interface import Entry
@@ -92,11 +92,11 @@ class _Traced:
         answers = _Answers({symbol: n for (n, *_), symbol in symbols.items()})
         self.free, self.read = free, list[Variable]()
 
-        def admit(variable: Variable) -> Tensor:
+        def as_input(variable: Variable) -> Tensor:
             self.read.append(variable)
             return trace.input(variable._tensor.type)
 
-        with assumptions.answered_by(answers), Trace(nested=False) as trace, Scope(admit) as scope:
+        with assumptions.answered_by(answers), Trace(nested=False) as trace, Scope(as_input) as scope:
             self.tape = Tape(trace, call.numbers, _sizes_of(call, bare_symbols(types)))
             arrays, numbers = [trace.input(type) for type in types], list[Any](call.numbers)
             for i in free:

@@ -46,15 +46,15 @@ def total(costs: Iterable[Cost]) -> Cost:
 def tally(graph: Graph, key: Callable[[Node], _Key]) -> tuple[Cost, dict[_Key, Cost]]:
     """The cost of a run, and that of each group of nodes with one key. What stays within a group is no traffic.
 
-    A run takes the dearer of two branches, every turn of a scan, and one turn of any other loop.
+    A run takes the dearer of two branches, every iteration of a scan, and one iteration of any other loop.
     """
     shares: defaultdict[_Key, list[Cost]] = defaultdict(list)
 
-    def visit(graph: Graph, turns: Size) -> Cost:
+    def visit(graph: Graph, iterations: Size) -> Cost:
         groups, costs = defaultdict(list), []
         for node in graph.nodes:
             if isinstance(node.op, HoldsGraphs):
-                inner = [visit(body, turns * node.attrs.get("length", 1)) for body in subgraphs(node)]
+                inner = [visit(body, iterations * node.attrs.get("length", 1)) for body in subgraphs(node)]
                 dearest = (reduce(sizes.maximum, figures) for figures in zip(*inner, strict=True))
                 costs.append(Cost(*dearest) if node.op is COND else total(inner))
             else:
@@ -67,7 +67,7 @@ def tally(graph: Graph, key: Callable[[Node], _Key]) -> tuple[Cost, dict[_Key, C
             cost = Cost(
                 sizes.total(map(_products, nodes)), sizes.total(map(operations, nodes)), _traffic(nodes, stored)
             )
-            shares[name].append(cost.times(turns))
+            shares[name].append(cost.times(iterations))
             costs.append(shares[name][-1])
         return total(costs)
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -12,22 +13,25 @@ from plait.errors import UnsupportedError
 from plait.formats.source.cutting import with_branch
 from plait.formats.source.graph import Initializer, SourceGraph
 from plait.formats.source.handles import StringTable
-from plait.inspection.accuracy import Drift, Drifts
 from plait.inspection.rows import Listing, source_of
 from plait.inspection.surveying import Survey
+from plait.ir import dtypes
 from plait.ir.dtypes import Array
-from plait.ir.graph import Graph, Node, TensorType, Value, live_nodes, type_of
+from plait.ir.graph import Graph, Node, TensorType, Value, all_symbols, bare_symbols, live_nodes, subgraphs, type_of
+from plait.ir.sizes import Symbol, symbols_in
 from plait.model.inputs import as_inputs, describe, is_plain
 from plait.model.model import Model, definition_of
 from plait.ops import Tensor
 from plait.ops.interpreter import interpret
 from plait.ops.origins import originating
-from plait.ops.primitive import Accuracy
+from plait.ops.primitive import Accuracy, Primitive
 from plait.ops.shapes import BROADCAST
 from plait.ops.tracing import Trace, apply_all, instantiate
 from plait.ops.windows import UNFOLD
 from plait.options import CompileOptions
 from plait.runtime.program import Dispatcher, Program
+
+_CORRECTLY_ROUNDED = (ops.add, ops.subtract, ops.multiply, ops.divide, ops.sqrt)
 
 
 class Maker(NamedTuple):
@@ -166,3 +170,50 @@ def _named_values(graph: Graph, model: Model) -> dict[str, Value]:
     nodes = (n for n in graph.nodes if n.operands and n.op not in (BROADCAST, UNFOLD) and not n.op.binds_sizes)
     values = {listing.names[value]: value for node in nodes for value in node.results}
     return values | dict(zip(model.outputs, graph.outputs, strict=True))
+
+
+class Drift(IntEnum):
+    """IEEE 754 fixes the result of one sum or product. A formula of several may be arranged in other ways."""
+
+    NONE = 0
+    ONE_STEP = 1
+    ROUNDING = 2
+    RANDOM = 3
+
+    @property
+    def accuracy(self) -> Accuracy:
+        return (Accuracy.EXACT, Accuracy.EXACT, Accuracy.ROUNDING, Accuracy.RANDOM)[self]
+
+
+class Drifts:
+    """Follows the nodes of a graph in their order."""
+
+    def __init__(self) -> None:
+        self._random_sizes: set[Symbol] = set()
+
+    def after(self, node: Node, operands: Iterable[Drift]) -> Drift:
+        if not self._random_sizes.isdisjoint(all_symbols(node)):
+            return Drift.RANDOM
+        own, before = _own(node), max(operands, default=Drift.NONE)
+        if node.op.binds_sizes and Drift.RANDOM in (own, before):
+            self._random_sizes |= bare_symbols(node.types).keys()
+        return Drift.ROUNDING if own is before is Drift.ONE_STEP else max(own, before)
+
+    def fits(self, shape: Sequence[int], type: TensorType) -> bool:
+        """Whether an array may stand for a value. A size from data is checked in the run, unless it is random."""
+        same = (a == b for a, b in zip(shape, type.shape, strict=False) if isinstance(b, int))
+        return len(shape) == type.ndim and all(same) and self._random_sizes.isdisjoint(symbols_in(type.shape))
+
+
+def _own(node: Node) -> Drift:
+    if graphs := subgraphs(node):
+        inner = max((_own(inner) for graph in graphs for inner in graph.nodes), default=Drift.NONE)
+        return Drift.ROUNDING if inner is Drift.ONE_STEP else inner
+    assert isinstance(node.op, Primitive)
+    if node.op.accuracy is Accuracy.RANDOM:
+        return Drift.RANDOM
+    if not any(dtypes.is_float(value.type.dtype) for value in (*node.operands, *node.results)):
+        return Drift.NONE
+    if node.op.accuracy is Accuracy.ROUNDING:
+        return Drift.ROUNDING
+    return Drift.ONE_STEP if node.op in _CORRECTLY_ROUNDED else Drift.NONE

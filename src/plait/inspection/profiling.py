@@ -165,10 +165,10 @@ def profile(
     nearer of two limits, measured on the spot: float32 multiply-adds on registers, and reading 256 MiB from memory.
     int8 products and cached data can exceed 100%. In a trace, a kernel inside a loop is one slice.
     """
-    from plait.backends.cpu import limits  # Importing LLVM is slow, so only this pays for it.
+    from plait.backends.cpu.profile import measured  # Importing LLVM is slow, so only this pays for it.
 
     model, options, runs = (as_model(model), resolved(CompileOptions(threads, precision)), settings.count("runs", runs))
-    timings, peaks = _timings(model, inputs, options, runs), limits.measured(options.threads)
+    timings, peaks = _timings(model, inputs, options, runs), measured(options.threads)
     rows = Listing(timings.graph, list(model.inputs), list(model.outputs), fused=True).rows
     operators = operators_of(model)
     kernels, parts = [], defaultdict(list)

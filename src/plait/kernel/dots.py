@@ -8,7 +8,7 @@ from plait.kernel.target import Target
 from plait.kernel.values import F32, I32, U16, Type, Value, joined, unify
 
 _I8, _I16 = Type("i", 8), Type("i", 16)
-_OF_BYTES = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
+_INT8_PAIRS = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
 _OF_HALVES = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
 
 
@@ -66,7 +66,7 @@ def add_byte_products(unsigned: Value, signed: Value, total: Value) -> Value:
         octets = (x.viewed(_I8) for x in (a, b))
         return function.call_external("llvm.aarch64.neon.usdot.v4i32.v16i8", total.type, total, *octets)
     if target.is_x86:
-        pairs = _pairwise(_OF_BYTES, a.viewed(_I8), b.viewed(_I8), _I16)
+        pairs = _pairwise(_INT8_PAIRS, a.viewed(_I8), b.viewed(_I8), _I16)
         return total + _pairwise(_OF_HALVES, pairs, pairs.like(1), I32)
     if "dotprod" in target.features:
         # It multiplies only like signs, so 128 is taken from the unsigned bytes and made up for by itself.

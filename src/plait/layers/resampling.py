@@ -8,7 +8,7 @@ from typing import NamedTuple
 from plait import ops
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size
-from plait.layers.interpolation import clamped, cubic, real, tent
+from plait.layers.sampling import clamped, cubic, real, tent
 from plait.ops import Complaint, Tensor
 from plait.ops.shapes import along
 

@@ -1,14 +1,37 @@
-"""Reading an image between its pixels, at places that come from data."""
+"""Reading an image between its pixels: the kernels of interpolation, and sampling at places that come from data."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 from plait import ops
-from plait.ir import sizes
+from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size
-from plait.layers.interpolation import clamped, cubic, real, tent
 from plait.ops import Tensor
+
+
+def tent(distance: Tensor) -> Tensor:
+    """The weight of an element at `distance` in linear interpolation."""
+    return ops.maximum(1 - abs(distance), 0)
+
+
+def cubic(distance: Tensor, a: float) -> Tensor:
+    """Keys' kernel for cubic convolution, whose slope at a distance of 1 is `a`."""
+    d = abs(distance)
+    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) * (d - 2)
+    return ops.where(d <= 1, near, ops.where(d >= 2, 0, far))
+
+
+def clamped(places: Tensor, length: Size) -> Tensor:
+    """Whole numbers as indices into an axis that is not empty. NaN becomes 0."""
+    return ops.clip(places.astype(dtypes.int64), 0, length - 1)
+
+
+def real(x: Tensor) -> Tensor:
+    """`x` as floats that can take its arithmetic."""
+    if dtypes.is_float(x.dtype):
+        return ops.widened(x)
+    return x.astype(dtypes.float32 if x.dtype.itemsize <= 2 else dtypes.float64)
 
 
 class Taps(NamedTuple):

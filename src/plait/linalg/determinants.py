@@ -10,9 +10,18 @@ from typing import NamedTuple
 
 from plait import ops
 from plait.ir import dtypes
-from plait.linalg.factors import LU, Tensors, complete_pivots, has_zero_pivot, identity_like, lu, reordered
+from plait.linalg.factors import (
+    LU,
+    Tensors,
+    complete_pivots,
+    has_zero_pivot,
+    identity_like,
+    inverse,
+    lu,
+    reordered,
+    solved,
+)
 from plait.linalg.products import diagonal
-from plait.linalg.systems import inverse, solved
 from plait.ops import Padding, Tensor
 from plait.ops.primitive import Tangents
 

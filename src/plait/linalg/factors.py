@@ -1,6 +1,7 @@
-"""Triangular factors of stacks of square matrices. Each is a loop that settles one column a turn.
+"""Triangular factors of stacks of square matrices. Each is a loop that settles one column an iteration.
 
-The derivatives are formulas in the factors themselves, so they hold to any order, and keep no turn's state.
+The derivatives are formulas in the factors themselves, so they hold to any order, and keep no iteration's state.
+Linear systems and inverses come from the LU factors. Those of a singular matrix are NaN throughout.
 """
 
 import math
@@ -155,3 +156,27 @@ def _cholesky_jvp(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tang
     both = substitute(factor, left.mT, lower=True)
     triangle = ops.where(_rows(a) > _columns(a), both, ops.where(_rows(a) == _columns(a), both / 2, 0))
     return [factor], [factor @ triangle]
+
+
+def _substituted(packed: Tensor, order: Tensor, b: Tensor) -> Tensor:
+    # Else the unknowns below a zero pivot would come out finite, and pass for part of an answer.
+    packed = packed * ops.where(has_zero_pivot(packed), math.nan, 1)
+    return substitute(packed, substitute(packed, reordered(b, order), lower=True, unit=True), lower=False)
+
+
+def solved(a: Tensor, packed: Tensor, order: Tensor, b: Tensor) -> Tensor:
+    """The derivative is another solution with the same factors, so it costs no second elimination."""
+
+    def rule(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
+        (a, packed, order, _), (da, _, _, db), x = arguments, tangents, solved(*arguments)
+        return [x], [solved(a, packed, order, db - ops.matmul(da, x))]
+
+    return ops.with_jvp(lambda _, *rest: [_substituted(*rest)], rule, [a, packed, order, b])[0]
+
+
+def inverse(a: Tensor) -> Tensor:
+    def rule(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
+        result = inverse(*arguments)
+        return [result], [-(result @ tangents[0] @ result)]
+
+    return ops.with_jvp(lambda a: [_substituted(*lu(a)[:2], identity_like(a))], rule, [a])[0]

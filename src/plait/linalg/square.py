@@ -3,8 +3,7 @@
 from plait import ops
 from plait.array.floats import as_floats
 from plait.linalg.determinants import SlogdetResult, determinant, log_determinant
-from plait.linalg.factors import cholesky_factor, identity_like, lu
-from plait.linalg.systems import inverse, solved
+from plait.linalg.factors import cholesky_factor, identity_like, inverse, lu, solved
 from plait.ops import Tensor
 from plait.ops.axes import as_integer
 from plait.ops.sources import TensorLike, floating

@@ -16,7 +16,7 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Node, TensorType, Value, bare_symbols, subgraphs
 from plait.ir.sizes import Size, Symbol, typical
 from plait.lowering.fusion import ALIASES, owner
-from plait.lowering.overwriting import overwritable
+from plait.lowering.updating import overwritable
 from plait.ops.checks import CHECK
 from plait.ops.control import COND
 from plait.ops.nesting import HoldsGraphs
@@ -52,7 +52,7 @@ class Step(NamedTuple):
     spares: list[int]
 
     def sliced(self) -> list[tuple[int, int, TensorType]]:
-        """For each operand and result of a scan that a turn sees one slice of: its word, the slice's, and its type."""
+        """For each operand and result of a scan that is sliced: its word, the slice's word, and the slice's type."""
         (body,), graph, carried = self.bodies, self.node.attrs["body"], len(self.spares)
         mapped = slice(carried, carried + self.node.attrs["mapped"])
         return [
@@ -170,7 +170,7 @@ class _Scope:
         return next(map(self._in_use.pop, usable), None)
 
     def _bodies(self, node: Node, operands: list[int], results: list[int], supplied: set[int]) -> list[Body]:
-        """A branch writes the node's results itself. A loop points its body's words somewhere new each turn."""
+        """A branch writes the node's results itself. A loop points its body's words somewhere new each iteration."""
         if not isinstance(node.op, HoldsGraphs):
             return []
         captured, bodies = operands[node.op.own_operands(node.attrs) :], []

@@ -1,4 +1,4 @@
-"""How every device takes products apart. Convolutions take their channels last."""
+"""How every device takes products apart. Convolutions are NHWC."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeAlias

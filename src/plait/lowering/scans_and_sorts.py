@@ -95,11 +95,11 @@ def argsort(operands: Operands, lines: Lines, at: dict[Symbol, Size]) -> None:
 
     with function.loop(0, length) as position:
         memory.store(position, slot(position))
-    # The first half of the turns builds the heap; each later one moves its top behind it.
-    with function.loop(0, (length >> 1) + length - 1) as turn:
-        building = turn < (length >> 1)
-        end = select(building, length, length - 1 - (turn - (length >> 1)))
-        hole = Variable(select(building, (length >> 1) - 1 - turn, 0))
+    # The first half of the iterations builds the heap; each later one moves its top behind it.
+    with function.loop(0, (length >> 1) + length - 1) as iteration:
+        building = iteration < (length >> 1)
+        end = select(building, length, length - 1 - (iteration - (length >> 1)))
+        hole = Variable(select(building, (length >> 1) - 1 - iteration, 0))
         sinking = memory.load(I64, slot(select(building, hole.get(), end)))
         with function.when(~building):
             memory.store(memory.load(I64, slot(function.index(0))), slot(end))

@@ -8,8 +8,8 @@ from dataclasses import replace
 from plait.errors import UnsupportedError
 from plait.formats.onnx.export import saving
 from plait.formats.onnx.export.assembly import Contents, assemble
-from plait.formats.onnx.export.messages import Message
 from plait.formats.onnx.export.restating import OpsetError, restate
+from plait.formats.onnx.export.saving import Message
 from plait.formats.source.graph import FILE, Declaration, Metadata, SourceGraph
 from plait.ir.graph import Graph, TensorType
 from plait.model.containers import port_of

@@ -47,11 +47,11 @@ def trace(function: Callable[..., Any], /, *, outputs: Sequence[str] | None = No
     types = {name: _input_type(name, given, labels) for name, given in inputs.items()}
     weights: list[Variable] = []
 
-    def admit(variable: Variable) -> Tensor:
+    def as_input(variable: Variable) -> Tensor:
         weights.append(variable)
         return recording.input(variable._tensor.type)
 
-    with Outlining() as recording, Scope(admit) as scope, evaluating(), assumptions.answered_by(_Distinct()):
+    with Outlining() as recording, Scope(as_input) as scope, evaluating(), assumptions.answered_by(_Distinct()):
         result = traced_once("trace", checked(function))(*[recording.input(type) for type in types.values()])
         if isinstance(result, Mapping) and all(map(is_tensor_like, result.values())):
             outputs, result = outputs or list(map(str, result)), list(result.values())

@@ -1,13 +1,15 @@
-"""Checks of the arguments of layers and functions. A number comes back as Python's own type."""
+"""The arguments that layers share: numbers, channels (the second axis), and one to three spatial axes."""
 
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
-from typing import Any, ParamSpec, TypeVar
+from numbers import Integral, Real
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 from plait import ops
 from plait.errors import ArgumentError
+from plait.ops import Tensor
+from plait.ops.sources import TensorLike
 from plait.settings import count
 
 _P = ParamSpec("_P")
@@ -62,3 +64,52 @@ def divisor(operation: str, name: str, given: Any, **totals: Any) -> int:
         if count(total_name, total, least=0) % parts:
             raise ops.complain(operation, f"{name} to divide {total_name}", parts, total, kind=ArgumentError)
     return parts
+
+
+def require_channels(operation: str, x: Tensor) -> None:
+    if x.ndim < 2:
+        raise ops.complain(operation, "an input with a batch and channels", x.type)
+
+
+def per_channel(operation: str, values: TensorLike, x: Tensor) -> Tensor:
+    """A vector, shaped to broadcast along the channels of `x`."""
+    require_channels(operation, x)
+    vector = ops.asarray(values)
+    complaint = ops.Complaint(operation, "one value for each channel", (vector.type, x.type))
+    return ops.expand_dims(ops.conform(vector, x.type.shape[1:2], complaint), range(1, x.ndim - 1))
+
+
+#: One number for all spatial axes, or one for each.
+PerAxis: TypeAlias = int | Sequence[int]
+
+
+class Space(NamedTuple):
+    name: str
+    rank: int
+
+    def each(self, argument: str, given: Any, least: int = 1) -> list[int]:
+        numbers = list(given) if isinstance(given, Sequence) else [given]
+        numbers *= self.rank if len(numbers) == 1 else 1
+        if len(numbers) != self.rank or not all(isinstance(n, Integral) and int(n) >= least for n in numbers):
+            need = f"{argument} as a whole number of at least {least}, or one for each spatial axis"
+            raise ops.complain(self.name, need, repr(given), kind=ArgumentError)
+        return list(map(int, numbers))
+
+    def axes(self, x: Tensor) -> range:
+        """The spatial axes of an input, which has channels before them, and perhaps a batch."""
+        if x.ndim - self.rank not in (1, 2):
+            raise ops.complain(self.name, f"an input of rank {self.rank + 1} or {self.rank + 2}", x.type)
+        return range(x.ndim - self.rank, x.ndim)
+
+
+def of_rank(rank: int, function: Callable[Concatenate[Space, _P], _R]) -> Callable[_P, _R]:
+    """`function` for `rank` spatial axes, named and documented as users see it."""
+    space = Space(f"{function.__name__.lstrip('_')}{rank}d", rank)
+
+    def bound(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return function(space, *args, **kwargs)
+
+    bound.__name__ = bound.__qualname__ = space.name
+    bound.__doc__, bound.__module__ = function.__doc__, function.__module__
+    vars(bound)["__signature__"] = inspect.signature(functools.partial(function, space))
+    return strict(bound)

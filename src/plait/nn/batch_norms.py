@@ -9,10 +9,8 @@ from plait.errors import ArgumentError, DTypeError
 from plait.ir import sizes
 from plait.layers.normalization import moments
 from plait.nn import init
-from plait.nn.arguments import strict
-from plait.nn.channels import per_channel, require_channels
+from plait.nn.arguments import Space, per_channel, require_channels, strict
 from plait.nn.normalization import Normalization, by_channel
-from plait.nn.spatial import Space
 from plait.ops import Tensor
 from plait.ops.sources import TensorLike, floating
 from plait.settings import count

@@ -6,7 +6,7 @@ from plait import ops
 from plait.array.arguments import require_choice
 from plait.errors import ArgumentError
 from plait.ir.sizes import Shape, Size
-from plait.nn.spatial import PerAxis, Space, of_rank
+from plait.nn.arguments import PerAxis, Space, of_rank
 from plait.ops import Slide, Tensor
 from plait.ops.elementwise import promoted
 from plait.ops.sources import TensorLike

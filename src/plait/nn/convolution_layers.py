@@ -7,9 +7,8 @@ from plait import ops
 from plait.array import pad
 from plait.array.arguments import require_choice
 from plait.nn import init
-from plait.nn.arguments import divisor, strict
+from plait.nn.arguments import PerAxis, Space, divisor, strict
 from plait.nn.convolution import conv, conv_transpose, margins
-from plait.nn.spatial import PerAxis, Space
 from plait.ops import Tensor
 from plait.ops.sources import TensorLike
 from plait.state.module import Module

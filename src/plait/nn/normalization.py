@@ -7,8 +7,7 @@ from plait import ops
 from plait.array import finfo
 from plait.layers.normalization import inverse_rms, standardize_groups
 from plait.nn import init
-from plait.nn.arguments import divisor, strict
-from plait.nn.channels import per_channel, require_channels
+from plait.nn.arguments import divisor, per_channel, require_channels, strict
 from plait.ops import Tensor
 from plait.ops.shapes import as_shape
 from plait.ops.sources import TensorLike, floating

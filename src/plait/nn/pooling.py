@@ -6,7 +6,7 @@ from plait import ops
 from plait.errors import ArgumentError
 from plait.ir import dtypes, sizes
 from plait.nn.applied import Applied
-from plait.nn.spatial import PerAxis, Space, of_rank
+from plait.nn.arguments import PerAxis, Space, of_rank
 from plait.ops import Padding, Tensor, Window
 from plait.ops.sources import TensorLike, floating
 from plait.settings import count

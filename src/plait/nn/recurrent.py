@@ -100,11 +100,11 @@ class _Recurrent(Module):
     def _run(self, x: Tensor, first: _State, suffix: str, backwards: bool) -> tuple[_State, Tensor]:
         weights = _Weights(*(getattr(self, name + suffix) for name in _Weights._fields))
 
-        def turn(state: _State, projected: Tensor) -> tuple[_State, Tensor]:
+        def iteration(state: _State, projected: Tensor) -> tuple[_State, Tensor]:
             state = self._step(projected, state, weights)
             return state, state[0]
 
-        return scan(turn, first, linear(x, weights.weight_ih, weights.bias_ih), reverse=backwards)
+        return scan(iteration, first, linear(x, weights.weight_ih, weights.bias_ih), reverse=backwards)
 
     def _first_state(self, x: Tensor, given: Any) -> Sequence[Tensor]:
         dtype = dtypes.promote(x.dtype, vars(self)["weight_ih_l0"].dtype)

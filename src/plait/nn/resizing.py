@@ -12,8 +12,7 @@ from plait.ir import dtypes, sizes
 from plait.ir.sizes import Expr, Size, plain
 from plait.layers.resampling import Method, Stretch, resample
 from plait.nn.applied import Applied
-from plait.nn.arguments import strict
-from plait.nn.spatial import Space, of_rank
+from plait.nn.arguments import Space, of_rank, strict
 from plait.ops import Tensor
 from plait.ops.sources import TensorLike, floating
 

@@ -11,7 +11,7 @@ from plait.ir.sizes import Size
 from plait.ops.checks import conform
 from plait.ops.composite import cost_of
 from plait.ops.elementwise import sin, tanh
-from plait.ops.nesting import HoldsGraphs, Packing, floats_among, pulled, pushed, sizes_decided_in, spread
+from plait.ops.nesting import HoldsGraphs, Packing, floats_among, jvp_of, sizes_decided_in, spread, transpose_of
 from plait.ops.origins import Complaint, complain
 from plait.ops.primitive import FLOAT, Cotangents, Example, Primitive, Site, Tangents, example
 from plait.ops.sources import all_batched, dense
@@ -45,14 +45,16 @@ class Checkpoint(Call):
 
     def jvp_with_results(self, site: Site, tangents: Tangents) -> tuple[Tensors, Tangents]:
         results = apply_all(self, site.operands, site.attrs)
-        found = checkpoint(lambda: pushed(site, site.attrs["body"], site.operands, tangents), again=True)
+        found = checkpoint(lambda: jvp_of(site, site.attrs["body"], site.operands, tangents), again=True)
         return results, spread(found, floats_among(results))
 
     def transpose_masked(self, site: Site, cotangents: Cotangents) -> Cotangents:
         packing = Packing(site, cotangents)
 
         def backward() -> Tensors:
-            return packing.packed(pulled(site, site.attrs["body"], site.linear_as_types, cotangents), site.linear_types)
+            return packing.packed(
+                transpose_of(site, site.attrs["body"], site.linear_as_types, cotangents), site.linear_types
+            )
 
         return spread(packing.unpacked(checkpoint(backward, again=True)), site.marked)
 

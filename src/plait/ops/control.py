@@ -14,7 +14,7 @@ from plait.ops.checks import ragged, retype
 from plait.ops.composite import cost_of
 from plait.ops.elementwise import where
 from plait.ops.loops import member_by_member
-from plait.ops.nesting import HoldsGraphs, Packing, pulled, pushed, spread, standing_in
+from plait.ops.nesting import HoldsGraphs, Packing, jvp_of, spread, standing_in, transpose_of
 from plait.ops.origins import complain
 from plait.ops.primitive import Cotangents, Example, Sample, Site, Tangents, example
 from plait.ops.shapes import expand_dims, reshape
@@ -52,7 +52,7 @@ class Cond(HoldsGraphs):
         shapes = [x.type.shape for x, is_float in zip(results, floats, strict=True) if is_float]
 
         def branch(graph: Graph) -> list[Tensor]:
-            return list(map(retype, pushed(site, graph, operands, tangents[1:]), shapes))
+            return list(map(retype, jvp_of(site, graph, operands, tangents[1:]), shapes))
 
         return results, spread(cond(predicate, *(partial(branch, graph) for graph in site.attrs["branches"])), floats)
 
@@ -60,7 +60,7 @@ class Cond(HoldsGraphs):
         packing = Packing(site, cotangents)
 
         def backward(graph: Graph) -> list[Tensor]:
-            return packing.packed(pulled(site, graph, site.linear_as_types[1:], cotangents), site.linear_types)
+            return packing.packed(transpose_of(site, graph, site.linear_as_types[1:], cotangents), site.linear_types)
 
         found = cond(site.operands[0], *(partial(backward, graph) for graph in site.attrs["branches"]))
         return spread(packing.unpacked(found), site.marked)

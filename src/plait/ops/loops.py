@@ -1,4 +1,4 @@
-"""Loops: nodes that run a graph again and again, carrying values from one turn to the next."""
+"""Loops: nodes that run a graph again and again, carrying values from one iteration to the next."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,11 +21,11 @@ from plait.ops.nesting import (
     Packing,
     carried_tangents,
     floats_among,
-    pulled,
-    pushed,
+    jvp_of,
     sizes_decided_in,
     spread,
     standing_in,
+    transpose_of,
 )
 from plait.ops.origins import Complaint, complain
 from plait.ops.primitive import FLOAT, Cotangents, Example, Primitive, Site, Tangents, example
@@ -69,15 +69,15 @@ class Scan(HoldsGraphs):
     ) -> Any:
         carry, xs, captured = _parts(operands, carried, mapped)
         ys = [np.empty((length, *y.shape), y.dtype) for y in slices]
-        for turn in range(length)[:: -1 if reverse else 1]:
-            results = body(*carry, *(x[turn, ...] for x in xs), *captured)
+        for iteration in range(length)[:: -1 if reverse else 1]:
+            results = body(*carry, *(x[iteration, ...] for x in xs), *captured)
             carry = results[:carried]
             for y, result in zip(ys, results[carried:], strict=True):
-                y[turn] = result
+                y[iteration] = result
         return (*carry, *ys)
 
     def jvp_with_results(self, site: Site, tangents: Tangents) -> tuple[Tensors, Tangents]:
-        """The loop keeps what it carried into each turn. From that a second one, which is linear, repeats the turn."""
+        """The loop keeps what it carried into each iteration. From that a second, linear loop repeats the body."""
         body, carried, mapped, length, reverse = _scan_attrs(site)
         carry, xs, captured = _parts(site.operands, carried, mapped)
         d_carry, d_xs, d_captured = _parts(tangents, carried, mapped)
@@ -93,7 +93,7 @@ class Scan(HoldsGraphs):
 
         def linear(d_carry: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
             primal, d_x = slices[: carried + mapped], slices[carried + mapped :]
-            found = pushed(
+            found = jvp_of(
                 site, body, [*primal, *captured], [*spread(d_carry, varied), *spread(d_x, moving), *d_captured]
             )
             return list(compress(found, compress(varied, floats))), found[sum(floats) :]
@@ -122,7 +122,7 @@ class Scan(HoldsGraphs):
             x = [_slice_of(whole.type) if linear else next(known) for whole, linear in zip(xs, linear_xs, strict=True)]
             c_y = spread(packing.unpacked(list(known)), (c is not None for c in cotangents[carried:]))
             operands = [*carry_types, *x, *site.linear_as_types[carried + mapped :]]
-            found = pulled(site, body, operands, [*packing.unpacked(state[:totals_start]), *c_y])
+            found = transpose_of(site, body, operands, [*packing.unpacked(state[:totals_start]), *c_y])
             c_carry, c_x, c_captured = _parts(found, carried, len(slice_types))
             totals = packing.summed(state[totals_start:], packing.packed(c_captured, shared_types))
             return [*packing.packed(c_carry, carry_types), *totals], packing.packed(c_x, slice_types)
@@ -194,11 +194,11 @@ class While(HoldsGraphs):
         return apply_all(self, site.operands, site.attrs), spread(last[carried:], varied)
 
     def transpose_masked(self, site: Site, cotangents: Cotangents) -> Cotangents:
-        need = "a known number of turns for a reverse derivative (use scan, or jvp and jacfwd)"
+        need = "a known number of iterations for a reverse derivative (use scan, or jvp and jacfwd)"
         raise complain("while_loop", need, "one that depends on data", kind=UnsupportedError)
 
     def batch(self, site: Site, size: Size) -> Tensors:
-        """Runs until every member has finished. One that has repeats its last turn, which is known to be safe."""
+        """Runs until every member has finished. One that has repeats its last iteration, which is known to be safe."""
         body, carried = site.attrs["body"], site.attrs["carried"]
         if calls_python(body):
             return member_by_member(self, site, size)
@@ -217,7 +217,7 @@ class While(HoldsGraphs):
         return chosen(first[0], last[1 + carried :], first)
 
     def cost(self, operands: Sequence[TensorType], results: Sequence[TensorType], attrs: Attrs) -> Size:
-        """Of one turn."""
+        """Of one iteration."""
         return cost_of(attrs["body"])
 
     def examples(self) -> Sequence[Example]:
@@ -247,7 +247,7 @@ def _slice_of(type: TensorType) -> TensorType:
 
 
 def _carried_on(operation: str, new: Tensors, old: Tensors) -> list[Tensor]:
-    """Requires a turn to hand on values of the types that it was given."""
+    """Requires an iteration to hand on values of the types that it was given."""
     need = "a body that returns the types that it is given"
     given = (tuple(x.type for x in side) for side in (old, new))
     if [x.dtype for x in new] != [x.dtype for x in old]:
@@ -269,14 +269,14 @@ def scan(
     complaint = Complaint("scan", "inputs with one length along their leading axes", (length, *(x.type for x in xs)))
     xs = [conform(x, (length, *x.type.shape[1:]), complaint) for x in xs]
 
-    def turn(*inputs: Tensor) -> Tensors:
+    def iteration(*inputs: Tensor) -> Tensors:
         new, y = step(inputs[: len(carry)], inputs[len(carry) :])
         return [*_carried_on("scan", new, carry), *y]
 
-    body, captured = close_over(turn, [*(x.type for x in carry), *(_slice_of(x.type) for x in xs)])
+    body, captured = close_over(iteration, [*(x.type for x in carry), *(_slice_of(x.type) for x in xs)])
     slices = body.output_types[len(carry) :]
     if sizes_decided_in(body, slices):
-        raise complain("scan", "results of one size in every turn", *slices)
+        raise complain("scan", "results of one size in every iteration", *slices)
     attrs = {
         "body": body,
         "carried": len(carry),

@@ -30,13 +30,15 @@ class HoldsGraphs(Primitive):
         raise NotImplementedError(f"{self.name} has no transpose rule")
 
 
-def pushed(site: Site, graph: Graph, operands: Sequence[Tensor], tangents: Tangents) -> list[Tensor]:
+def jvp_of(site: Site, graph: Graph, operands: Sequence[Tensor], tangents: Tangents) -> list[Tensor]:
     """The tangents of a graph's float outputs, written out, for a node that repeats the graph to get them."""
     results, found = site.transforms.jvp(quiet(graph), operands, tangents)
     return [dense(tangent, x.type) for x, tangent in zip(results, found, strict=True) if dtypes.is_float(x.dtype)]
 
 
-def pulled(site: Site, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Cotangents) -> Cotangents:
+def transpose_of(
+    site: Site, graph: Graph, operands: Sequence[Tensor | TensorType], cotangents: Cotangents
+) -> Cotangents:
     """The cotangents of a graph's linear inputs."""
     found = site.transforms.transpose_masked(graph, operands, cotangents)
     return [cotangent for x, cotangent in zip(operands, found, strict=True) if isinstance(x, TensorType)]
@@ -84,7 +86,7 @@ def sizes_decided_in(graph: Graph, types: Iterable[TensorType]) -> bool:
 
 
 def carried_tangents(body: Graph, tangents: Tangents, carried: int) -> list[bool]:
-    """Which carried values come to have a tangent in some turn. Zeros for the rest could meet an infinity."""
+    """Which carried values come to have a tangent in some iteration. Zeros for the rest could meet an infinity."""
     moving = [tangent is not None for tangent in tangents]
     while True:
         reached = set(compress(body.inputs, moving))

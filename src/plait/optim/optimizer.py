@@ -3,14 +3,13 @@
 import contextvars
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 
 import plait
 from plait import Tensor, Variable
 from plait.optim.gradients import Gradients, clipped, named, paired, working_type
-from plait.optim.misfits import Kind, kind_of, misfits
 from plait.settings import amount, count
 from plait.state.module import Module
 
@@ -20,6 +19,29 @@ Schedule: TypeAlias = Callable[[Tensor, Tensor], Any]
 State: TypeAlias = dict[str, Variable]
 #: The float32 copy of a 16-bit parameter, in which steps add up that the parameter itself would round away.
 _MASTER = "master"
+
+
+class Kind(NamedTuple):
+    dtype: Any
+    shape: tuple[Any, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def kind_of(value: Any) -> Kind:
+    return Kind(value.dtype, tuple(value.shape))
+
+
+def misfits(expected: Mapping[str, Kind], given: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """A line for each entry that is missing, extra or of another type."""
+    faults = [f"missing: {prefix + name!r}" for name in expected if name not in given]
+    faults += [f"extra: {prefix + name!r}" for name in given if name not in expected]
+    return faults + [
+        f"misshapen: {prefix + name!r} is {kind_of(given[name])}, but should be {kind}"
+        for name, kind in expected.items()
+        if name in given and kind_of(given[name]) != kind
+    ]
 
 
 class Options(TypedDict, total=False):

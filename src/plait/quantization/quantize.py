@@ -24,10 +24,9 @@ from plait.quantization.judging import Metric, Results, mean_of, relative_error,
 from plait.quantization.models import TrainableModel, quantized_model, widened_model
 from plait.quantization.outputs import find_rules, require_classes
 from plait.quantization.report import DecisionReport, LayerReport, Report
-from plait.quantization.running import runner
 from plait.quantization.samples import Sample, split_samples
 from plait.quantization.search import METHODS, Plans, choices_for, first_within
-from plait.quantization.sensitivity import Option, sensitivities
+from plait.quantization.sensitivity import Option, runner, sensitivities
 from plait.transforms.quantization.inserting import Grid, Plan, Quantizer, formats_of
 from plait.transforms.quantization.layers import Layer, Survey
 

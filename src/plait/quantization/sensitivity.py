@@ -16,11 +16,12 @@ from plait.api.derivatives import grad
 from plait.errors import UnsupportedError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
-from plait.ir.graph import TensorType, type_of
+from plait.ir.graph import Graph, TensorType, type_of
 from plait.ops import Tensor
 from plait.ops.tracing import record
-from plait.quantization.running import runner
+from plait.options import CompileOptions
 from plait.quantization.samples import Sample
+from plait.runtime.program import Dispatcher, Program
 from plait.transforms.quantization.inserting import Choice, Quantizer
 from plait.transforms.quantization.layers import Layer
 
@@ -32,6 +33,12 @@ Judge: TypeAlias = Callable[[Sequence[Sequence[Array]], Sequence[Sequence[Array]
 _PROBES = 64
 _MOST_SAMPLES_FOR_EACH = 16
 _SWITCH = TensorType(dtypes.float32, ())
+
+
+def runner(graph: Graph, weights: Sequence[Array], threads: int | None) -> Callable[[Sequence[Array]], list[Array]]:
+    """Runs `graph`, whose last inputs are frozen at `weights`, on arrays that are known to fit the others."""
+    program = Program(graph, dict(enumerate(weights, len(graph.inputs) - len(weights))))
+    return Dispatcher(program, CompileOptions(threads)).run
 
 
 def sensitivities(

@@ -47,14 +47,14 @@ def _marsaglia_tsang(key: Tensor, a: Tensor) -> Tensor:
     """Over 95% of trials are accepted. It needs a >= 1, so a smaller one is raised by 1."""
     d = ops.where(a < 1, a + 1, a) - 1 / 3
 
-    def trial(_: Tensor, turn: Tensor, waiting: Tensor, found: Tensor) -> list[Tensor]:
-        own = fold_in(key, turn)
+    def trial(_: Tensor, iteration: Tensor, waiting: Tensor, found: Tensor) -> list[Tensor]:
+        own = fold_in(key, iteration)
         z = standard_normal(own, a.type.shape, dtypes.float64)
         # This is NaN where the cube is negative, which fails the test.
         log_cube = 3 * ops.log1p(z / ops.sqrt(9 * d))
         bound = z * z / 2 + d * (log_cube - ops.expm1(log_cube))
         rejected = waiting & ~(ops.log(open_unit(bits(own, a.type.shape, 2))) < bound)
-        return [ops.max(rejected), turn + 1, rejected, ops.where(waiting, log_cube, found)]
+        return [ops.max(rejected), iteration + 1, rejected, ops.where(waiting, log_cube, found)]
 
     start = [ops.asarray(True), ops.asarray(0), ops.full(a.type.shape, True), ops.full(a.type.shape, 0, a.dtype)]
     lowering = ops.where(a < 1, ops.log(open_unit(bits(key, a.type.shape))) / a, 0)

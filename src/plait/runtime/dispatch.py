@@ -1,4 +1,8 @@
-"""What `jit`, models and streams share on the way from a call to its code: the fast path, and the one fallback."""
+"""What `jit`, models and streams share on the way from a call to its code.
+
+Every memo of calls is a `BoundedCache`, so that none grows with the life of a process. A repeated call takes the
+`FastPath`, and code with free sizes has one fallback, `run_or_specialize`.
+"""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Generic, TypeVar
@@ -9,12 +13,27 @@ from plait.errors import ShapeError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ops import Tensor
-from plait.runtime.bounded import BoundedCache
 
+_K = TypeVar("_K")
+_V = TypeVar("_V")
+#: An entry takes a few hundred bytes. A server sees about so many different lengths.
+MOST_CALLS = 256
 _Code = TypeVar("_Code")
 _Result = TypeVar("_Result")
 # NumPy's flags for "contiguous" and "aligned".
 _READY = 0x101
+
+
+class BoundedCache(dict[_K, _V]):
+    """A dict that forgets its oldest entries. A lookup costs what a dict's does, and threads need no lock."""
+
+    def __init__(self, capacity: int = MOST_CALLS) -> None:
+        self._capacity = capacity
+
+    def __setitem__(self, key: _K, value: _V) -> None:
+        super().__setitem__(key, value)
+        for oldest in list(self)[: -self._capacity] if len(self) > self._capacity else ():
+            self.pop(oldest, None)
 
 
 class FastPath(Generic[_Code]):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import plait
 from plait.optim import Optimizer
-from plait.optim.misfits import kind_of, misfits
+from plait.optim.optimizer import kind_of, misfits
 from plait.state.module import Module
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]

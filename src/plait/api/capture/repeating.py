@@ -1,14 +1,17 @@
 """The body of a loop, a branch or `vmap` is traced once, and so must not depend on how often Python runs it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+from plait import passes
 from plait.api.capture.bytecode import Use
-from plait.api.capture.fingerprints import fingerprint
 from plait.api.capture.reach import ABSENT
 from plait.api.capture.snapshots import Draws, Snapshot, is_dead, is_same
 from plait.api.trees import Tree
+from plait.cache.keys import array_digest
 from plait.errors import TracingError
+from plait.ir.dtypes import Array
+from plait.ir.graph import Graph, Payload, Value, map_attr, must_run
 from plait.ops import Tensor
 from plait.ops.origins import current_origin
 from plait.ops.tracing import close_over, current_trace, identity
@@ -107,3 +110,27 @@ def _settles(start: Snapshot, function: Callable[[], Any]) -> bool:
         return False
     finally:
         start.restore(start.retaken())
+
+
+def fingerprint(graph: Graph) -> int:
+    """A hash of what a graph computes, whatever the order of its nodes and their origins. It lasts for this process."""
+    hashes: dict[Value, int] = {value: hash((i, value.type)) for i, value in enumerate(graph.inputs)}
+    effects = []
+    for node in graph.nodes:
+        attrs = tuple((name, _spelt(attr)) for name, attr in node.attrs.items() if name != "complaint")
+        own = hash((node.op.name, tuple(hashes[value] for value in node.operands), attrs))
+        hashes.update({value: hash((own, value.position)) for value in node.results})
+        effects += [own] * (must_run(node) and node.op.name != "check")
+    return hash((tuple(hashes[value] for value in graph.outputs), tuple(effects)))
+
+
+def _spelt(attr: object) -> str:
+    """As text, since symbols and functions are made anew in each trace, and `hash(-1) == hash(-2)`."""
+    if isinstance(attr, Payload):
+        return array_digest(attr.array)
+    return "function" if callable(attr) else repr(map_attr(attr, lambda size: size, fingerprint))
+
+
+def folded_fingerprint(graph: Graph, constants: Mapping[int, Array]) -> int:
+    """That of the graph with those inputs frozen, and all that follows from constants computed."""
+    return fingerprint(passes.simplify(graph, constants))

@@ -12,7 +12,7 @@ from plait.backends.cpu import frame, kernels
 from plait.backends.cpu.driver import Driver
 from plait.backends.cpu.fusion.joining import join_kernels
 from plait.backends.cpu.image import Image, Options
-from plait.backends.cpu.kernels.depth import reads_in_place
+from plait.backends.cpu.kernels.blocking import reads_in_place
 from plait.backends.cpu.layout import layout_rules
 from plait.backends.cpu.repacking import repacked
 from plait.cache.entries import aligned_bytes, padded

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import TypeAlias
 
 from plait.backends.cpu import frame, pool, reentry, runtime, tuning
-from plait.backends.cpu.fusion.horizontal import sweeps
+from plait.backends.cpu.fusion.horizontal import fused_groups
 from plait.backends.cpu.image import CANCELLED, DO_STEP, PYTHON_RAISED, RUN, RUN_ARRAYS, RUN_HANDLERS, PythonStep
 from plait.backends.cpu.launches import Kernels
 from plait.ir import sizes
@@ -25,8 +25,8 @@ from plait.ops.loops import SCAN, WHILE
 
 # LLVM takes more than linear time over a long function.
 _STEPS_PER_FUNCTION = 64
-# A turn of a loop counts for this many cycles besides its kernels', since their estimates can be far too low.
-_CYCLES_PER_TURN = reentry.CYCLES_BETWEEN_LOOKS // 64
+# An iteration of a loop counts for this many cycles besides its kernels', since their estimates can be far too low.
+_CYCLES_PER_ITERATION = reentry.CYCLES_BETWEEN_LOOKS // 64
 ALIGNMENT = 64
 _GREATEST_INTEGER = 2**63 - 1
 # Where a tuple keeps its items, and an ndarray its address. Python's and NumPy's C interfaces fix both.
@@ -169,7 +169,7 @@ class Driver:
             yield from (partial(self._check, node=node) for node in stage.checks)
             for slots in [[slot] for slot in stage.slots] if self._separate else [stage.slots] * bool(stage.slots):
                 yield partial(self._lay_out, needs={slot.word: slot.needs for slot in slots})
-            for steps in sweeps(stage.steps) if self.timers is None else ([step] for step in stage.steps):
+            for steps in fused_groups(stage.steps) if self.timers is None else ([step] for step in stage.steps):
                 if isinstance(steps[0].node.op, Fused):
                     yield partial(self._launch, steps=steps)
                 else:
@@ -224,16 +224,16 @@ class Driver:
 
     def _scan(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
         attrs, length = step.node.attrs, part.exact.value(step.node.attrs["length"])
-        with self._carrying(part, step) as take_turn, part.function.loop(0, length) as turn:
-            position = length - 1 - turn if attrs["reverse"] else turn
+        with self._carrying(part, step) as iterate, part.function.loop(0, length) as iteration:
+            position = length - 1 - iteration if attrs["reverse"] else iteration
             for whole, word, type in step.sliced():
                 frame.write(part.address(whole).offset(position * part.exact.value(type.nbytes)), part.frame, word)
-            take_turn()
+            iterate()
 
     def _while(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
-        with self._carrying(part, step) as take_turn, part.function.forever() as leave_if:
+        with self._carrying(part, step) as iterate, part.function.forever() as leave_if:
             leave_if(memory.load(U8, part.address(step.bodies[0].inputs[0])).eq(0))
-            take_turn()
+            iterate()
 
     @contextmanager
     def _carrying(self, part: _Part, step: Step) -> Iterator[Callable[[], None]]:
@@ -243,7 +243,7 @@ class Driver:
         for (old, *_), first in zip(carried, step.operands, strict=False):
             frame.write(part.address(first), part.frame, old)
 
-        def take_turn() -> None:
+        def iterate() -> None:
             for old, new, result, spare in carried:
                 in_result = part.address(old).eq(part.address(result))
                 frame.write(select(in_result, part.address(spare), part.address(result)), part.frame, new)
@@ -254,10 +254,10 @@ class Driver:
                 frame.write(part.address(new), part.frame, old)
             if self._heeds_signals:
                 part.leave_if_cancelled()
-                with part.function.when(part.spend(_CYCLES_PER_TURN) > reentry.CYCLES_BETWEEN_LOOKS):
+                with part.function.when(part.spend(_CYCLES_PER_ITERATION) > reentry.CYCLES_BETWEEN_LOOKS):
                     part.call_python(reentry.HEED_SIGNALS, RUN_HANDLERS)
 
-        yield take_turn
+        yield iterate
         for (old, _, result, _), type in zip(carried, step.node.types, strict=False):
             with part.function.when(part.address(old).ne(part.address(result))):
                 part.function.call_external(
@@ -284,7 +284,7 @@ class Driver:
             else:
                 count = minimum(part.exact.value(threads), self._threads)
                 function.run_external(pool.LAUNCH, function.address_of(launch.kernel), *arguments, tasks, count)
-            if self._heeds_signals and self._loop_depth and not sizes.at_most(launch.cycles, _CYCLES_PER_TURN):
+            if self._heeds_signals and self._loop_depth and not sizes.at_most(launch.cycles, _CYCLES_PER_ITERATION):
                 part.spend(launch.cycles)
             if launch.can_fail:
                 failed = frame.read(I64, part.frame, frame.FAILED).ne(0)

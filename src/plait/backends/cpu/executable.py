@@ -10,8 +10,8 @@ from functools import partial
 import numpy as np
 
 from plait.backends.cpu import frame, guards, reentry, runtime
-from plait.backends.cpu.callbacks import array_at, do_step, run_handlers, shape_of
 from plait.backends.cpu.image import CANCELLED, DO_STEP, PYTHON_RAISED, RUN_ARRAYS, RUN_HANDLERS, Image, Options
+from plait.backends.cpu.reentry import array_at, do_step, run_handlers, shape_of
 from plait.backends.interface import cancel_flag
 from plait.cache import store
 from plait.cache.keys import graph_digest, key_of

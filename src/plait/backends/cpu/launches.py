@@ -34,10 +34,10 @@ class Kernels:
         return sum(map(len, self._written.values()))
 
     def launches(self, steps: Sequence[Step]) -> list[Launch]:
-        """Those of one step, or of several that make a sweep."""
+        """Those of one step, or of several that are fused horizontally."""
         launches = [launch for step in steps for launch in self._of_step(step)]
-        is_sweep = len(steps) > 1 and len({launch.tasks for launch in launches}) == 1
-        return [self._swept(launches)] if is_sweep else launches
+        is_fusable = len(steps) > 1 and len({launch.tasks for launch in launches}) == 1
+        return [self._fused(launches)] if is_fusable else launches
 
     def _of_step(self, step: Step) -> list[Launch]:
         body, buffers = step.node.attrs["body"], [*step.operands, *step.results, *step.spares]
@@ -57,7 +57,7 @@ class Kernels:
             write(kernel)
         return _renamed(Launch(function.name, kernel.task_count, kernel.cycles, kernel.can_fail), stand_ins)
 
-    def _swept(self, launches: Sequence[Launch]) -> Launch:
+    def _fused(self, launches: Sequence[Launch]) -> Launch:
         """Kernels that read in order cut equal sizes into the same tasks, so each task can do them all in turn."""
         starts = accumulate((len(launch.words) for launch in launches), initial=0)
         with self._module.function("sweep", PARAMETERS) as function:

@@ -68,7 +68,7 @@ class Products:
         slides, groups = call.attrs["slides"], call.attrs["groups"]
         if is_depthwise(kernel, groups):
             result = depthwise(ops.moveaxis(x, 1, -1), kernel, slides, groups)
-        elif (exact := self._conv_of_bytes(x, kernel, slides, groups)) is not None:
+        elif (exact := self._int8_conv(x, kernel, slides, groups)) is not None:
             return exact
         elif side := self._winograd_side(x, kernel, slides, groups):
             result = winograd(x, kernel, slides, side, partial(self._contract, dot=Dot.PLAIN))
@@ -97,7 +97,7 @@ class Products:
     def _row_words(self, codes: Tensor, weights: Tensor) -> Tensor:
         return words(codes.astype(dtypes.uint16) if must_widen(self._target, ops.known(weights)) else codes, -1)
 
-    def _conv_of_bytes(self, x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int) -> Tensor | None:
+    def _int8_conv(self, x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int) -> Tensor | None:
         summed = range(1 - x.ndim, 0)
         if not ((right := as_bytes(kernel, summed, dtypes.int8)) and (left := as_bytes(x, summed, dtypes.uint8))):
             return None

@@ -19,7 +19,7 @@ class Tile(NamedTuple):
     rows: int
     vectors: int
     lanes: int
-    #: How many steps of the depth one turn of the inner loop takes.
+    #: How many steps of the depth one iteration of the inner loop takes.
     unroll: int
 
     @property

@@ -65,7 +65,7 @@ def square_side(x: Tensor, kernel: Tensor, slides: Sequence[Slide], lanes: int) 
 def winograd(
     x: Tensor, kernel: Tensor, slides: Sequence[Slide], side: int, product: Callable[[Tensor, Tensor, int], Tensor]
 ) -> Tensor:
-    """The convolution, with its channels last. `product` contracts with a given number of batch axes."""
+    """The convolution, as NHWC. `product` contracts with a given number of batch axes."""
     transforms, weights = _transforms(side), ops.known(kernel)
     assert weights is not None
     spectra = np.einsum("ai,oxij,bj->abxo", transforms.kernel, weights, transforms.kernel, optimize=True)

@@ -53,7 +53,7 @@ class Frame:
     def _room(self, slot: Slot) -> DeviceArray:
         size = max(0, *map(self.number, slot.needs))
         if slot in self._arena and self._arena[slot].nbytes < size:
-            # The kernels of a loop's last turn may still be using it.
+            # The kernels of a loop's last iteration may still be using it.
             self._device.wait()
             del self._arena[slot]
         if slot not in self._arena:
@@ -114,7 +114,7 @@ class Frame:
         carried = list(zip(body.inputs, body.outputs, step.results, step.spares, strict=False))
         for (old, *_), first in zip(carried, step.operands, strict=False):
             words[old] = words[first]
-        for _ in self._scan_turns(step) if step.node.op is SCAN else self._while_turns(step):
+        for _ in self._scan_iterations(step) if step.node.op is SCAN else self._while_iterations(step):
             if cancel_flag.get()[0]:
                 raise CancelledError
             for old, new, result, spare in carried:
@@ -126,7 +126,7 @@ class Frame:
             if words[old] != words[result] and (size := self.number(type.nbytes)):
                 self._device.copy(words[result], words[old], size)
 
-    def _scan_turns(self, step: Step) -> Iterable[None]:
+    def _scan_iterations(self, step: Step) -> Iterable[None]:
         attrs, length = step.node.attrs, self.number(step.node.attrs["length"])
         sliced = [(whole, word, self.number(type.nbytes)) for whole, word, type in step.sliced()]
         for position in range(length)[:: -1 if attrs["reverse"] else 1]:
@@ -134,7 +134,7 @@ class Frame:
                 self.words[word] = self.words[whole] + position * size
             yield
 
-    def _while_turns(self, step: Step) -> Iterable[None]:
+    def _while_iterations(self, step: Step) -> Iterable[None]:
         while self._read(step.bodies[0].inputs[0], step.node.types[0]):
             yield
 

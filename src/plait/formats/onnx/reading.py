@@ -19,8 +19,8 @@ from plait.formats.onnx.parsing import MOST_NESTING, Parsed, parsing, text, too_
 from plait.formats.onnx.schemas import require_well_formed, standard_body
 from plait.formats.onnx.scopes import Attributes, Scope, attributes_of, bare_node, opsets_of
 from plait.formats.onnx.tensors import TensorReader, declaration, is_packed, read_only
-from plait.formats.source.bit_packing import Packed
 from plait.formats.source.converters import converter_for
+from plait.formats.source.element_types import Packed
 from plait.formats.source.graph import Declaration, Initializer, Metadata, SourceGraph, SourceModel, SourceNode
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted

@@ -9,8 +9,7 @@ import onnx
 from plait.errors import FormatError, MissingFileError, UnsupportedError
 from plait.formats.onnx.parsing import Parsed, text
 from plait.formats.onnx.skimming import TOKEN_LENGTH
-from plait.formats.source.bit_packing import Packed, packed, unpacked
-from plait.formats.source.element_types import STRING, bit_width, element_type, is_narrow
+from plait.formats.source.element_types import STRING, Packed, bit_width, element_type, is_narrow, packed, unpacked
 from plait.formats.source.graph import Declaration
 from plait.formats.source.values import tensor_type
 from plait.ir import dtypes

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.formats.source.bit_packing import Packed
+from plait.formats.source.element_types import Packed
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import Operator, quoted
 

@@ -11,7 +11,6 @@ from typing import Any
 from plait import ops
 from plait.errors import FormatError, ShapeError, UnsupportedError
 from plait.formats.source.arguments import NotYetKnownError
-from plait.formats.source.conflicts import causes
 from plait.formats.source.converters import Subgraph, convert, converter_for
 from plait.formats.source.draws import sharing_entropy
 from plait.formats.source.element_types import STRING, element_code, is_coded
@@ -23,8 +22,11 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Origin, TensorType, quoted, type_of, with_sizes
 from plait.ir.sizes import Size, Symbol
 from plait.ops import Tensor
+from plait.ops.checks import CHECK
 from plait.ops.origins import originating
 from plait.ops.tracing import Trace, ancestors
+
+_MOST_CAUSES = 3
 
 
 @dataclass(frozen=True)
@@ -176,3 +178,25 @@ def _without_unused_weights(graph: Graph, weights: Sequence[Initializer]) -> tup
     first = len(graph.inputs) - len(weights)
     kept = {value: weight for value, weight in zip(graph.inputs[first:], weights, strict=True) if value in used}
     return Graph((*graph.inputs[:first], *kept), graph.nodes, graph.outputs), tuple(kept.values())
+
+
+def causes(graph: Graph, solved: Mapping[Symbol, Size]) -> list[str]:
+    """A line for each earlier demand that bears on the first of the graph's checks which `solved` breaks."""
+    checks = [node for node in graph.nodes if node.op is CHECK]
+    margins = [sizes.substitute(node.attrs["margin"], solved) for node in checks]
+    broken = [
+        isinstance(n, int) and (n < 0 or (n and check.attrs["zero"])) for n, check in zip(margins, checks, strict=True)
+    ]
+    if not any(broken):
+        return []
+    first = next(i for i, is_broken in enumerate(broken) if is_broken)
+    involved, lines = sizes.symbols_in([checks[first].attrs["margin"]]), []
+    for check, margin in zip(checks[::-1], margins[::-1], strict=True):
+        symbols = sizes.symbols_in([check.attrs["margin"]])
+        if check.attrs["zero"] and margin == 0 and (shared := symbols & involved & solved.keys()):
+            symbol, complaint = min(shared, key=str), check.attrs["complaint"]
+            lines.append(
+                f"  {symbol} is {solved[symbol]}, since {complaint.operation} {check.origin} needs {complaint.need}."
+            )
+            involved |= symbols
+    return lines[::-1][:_MOST_CAUSES]

@@ -29,8 +29,7 @@ import numpy as np
 import optree
 
 from plait import ops
-from plait.formats.source.bit_packing import Packed
-from plait.formats.source.element_types import STRING, bit_width, carrier, is_coded, spelt
+from plait.formats.source.element_types import STRING, Packed, bit_width, carrier, is_coded, spelt
 from plait.formats.source.handles import current_table
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType

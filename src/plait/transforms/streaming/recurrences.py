@@ -33,19 +33,19 @@ def scan(step: Step, node: Node, *operands: Signal) -> list[Signal]:
     if any(x.times or x.lag is not None or x.uses_length for x in (*firsts, *captured)) or any(
         step.total in all_symbols(inner) for inner in body.nodes
     ):
-        raise refusal("each turn of its loop needs the whole signal, or its length")
+        raise refusal("each iteration of its loop needs the whole signal, or its length")
     latest = max((plain_time(x, 0).delay for x in xs), default=None)
     clock = derived(operands, [step.time(0, node.attrs["length"], latest)], partial(_inside, step, node))
     time, frames, inside = step.advance(clock)
 
-    def turn(carry: Sequence[Tensor], row: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    def iteration(carry: Sequence[Tensor], row: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         results = replay(body, [*carry, *row[1:], *(x.read() for x in captured)])
         return [ops.where(row[0], new, old) for new, old in zip(results, carry, strict=False)], results[carried:]
 
     olds = [step.input(type) for type in node.types[:carried]]
     has_begun = ops.asarray(step.position(time, frames)) > 0
     carry = [ops.where(has_begun, old, first.read()) for old, first in zip(olds, firsts, strict=True)]
-    lasts, ys = ops.scan(turn, carry, [inside, *(x.read(frames) for x in xs)], frames.count)
+    lasts, ys = ops.scan(iteration, carry, [inside, *(x.read(frames) for x in xs)], frames.count)
     step.state += zip(olds, lasts, strict=True)
     return [*(_at_end(step, operands, time, last) for last in lasts), *(_given(operands, time, y) for y in ys)]
 

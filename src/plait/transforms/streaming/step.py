@@ -253,7 +253,7 @@ class Step:
         if history == History():
             return new, 0
         split, axis = time.apart(new, count)
-        # Convolutions take their channels last. History that lies so too needs no transposing.
+        # Convolutions are NHWC. History that lies so too needs no transposing.
         order = [0, *range(2, split.ndim), 1] if axis >= 2 else list(range(split.ndim))
         turned, axis = ops.permute_dims(split, order), order.index(axis)
         held = self.kept_before(time.rate) if history.grows else history.frames

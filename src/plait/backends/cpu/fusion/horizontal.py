@@ -12,7 +12,7 @@ from plait.lowering.planning import Step
 from plait.lowering.scalars import Load, Program, is_pointwise
 
 
-def sweeps(steps: Iterable[Step]) -> Iterator[list[Step]]:
+def fused_groups(steps: Iterable[Step]) -> Iterator[list[Step]]:
     """All the steps, in runs of one or more."""
     run: list[Step] = []
     for step in steps:

@@ -1,15 +1,66 @@
-"""Joins the kernels of attention, products with their packing, and concatenations with the makers of their pieces."""
+"""Joins the kernels that fusion has made, so that what passes between them stays in the cache, or is never copied.
+
+- Fused attention joins two products and the softmax between them. `attention` finds it.
+- A product whose second operand is packed in each run packs one panel in each task, and uses it at once. So the packed
+  whole, which for narrow weights is several times their size, never exists.
+- Concat elimination has the kernels that make the pieces write them straight into their places.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
 
+from plait.backends.cpu import tuning
 from plait.backends.cpu.fusion.attention import ATTENTION, attention_ending_in
-from plait.backends.cpu.fusion.concat_elimination import CONCAT_IN_PLACE, placeable
-from plait.backends.cpu.fusion.packing import PACKING, packer_of
-from plait.ir.graph import Graph, Node, Operator, Value, input_value, live_nodes, map_attr
-from plait.lowering.fusion import ALIASES, FUSED, owner
+from plait.ir import sizes
+from plait.ir.graph import INPUT, Graph, Node, Operator, Value, input_value, live_nodes, map_attr
+from plait.ir.sizes import Size, typical
+from plait.lowering.contraction import CONTRACT, dimensions
+from plait.lowering.fusion import ALIASES, FUSED, Fused, owner
+from plait.lowering.scalars import anchor_of, is_pointwise
 from plait.ops.nesting import HoldsGraphs
 from plait.ops.shapes import RESHAPE
+from plait.ops.slicing import CONCAT
+
+#: Its body holds the fused node that packs, and the one that multiplies.
+PACKING = Fused("packing", registered=False)
+PACKING.prepares_operand = True
+#: Its body holds the fused nodes that make some of the pieces, and then the one that joins them all.
+CONCAT_IN_PLACE = Fused("concat_in_place", registered=False)
+
+
+def panel_bytes(packed: Value, batch: int) -> Size:
+    return sizes.product(packed.type.shape[batch + 1 :]) * packed.type.dtype.itemsize
+
+
+def packer_of(node: Node, uses: Counter[Value], cache: int) -> Node | None:
+    """The kernel that packs for `node` alone, if one panel fits a cache of so many bytes and all do not."""
+    anchor = anchor_of(node.attrs["body"]) if node.op is FUSED else None
+    if anchor is None or anchor.op is not CONTRACT:
+        return None
+    body, shape = node.attrs["body"], dimensions(anchor)
+    packed = node.operands[body.inputs.index(anchor.operands[1])]
+    reads = sum(inner.operands.count(anchor.operands[1]) for inner in body.nodes)
+    if uses[packed] != 1 or reads != 1 or packed.node.op is not FUSED or not is_pointwise(packed.node.attrs["body"]):
+        return None
+    fits = isinstance(nbytes := panel_bytes(packed, anchor.attrs["batch"]), int) and nbytes <= cache // 2
+    repays = sizes.at_most(tuning.LEAST_PACKED_DEPTH, shape.depth) and typical(shape.rows) <= tuning.ROWS_A_PACKING
+    is_large = typical(packed.type.nbytes) > cache // 4
+    return packed.node if shape.batch == 1 and fits and repays and is_large else None
+
+
+def placeable(node: Node, uses: Counter[Value]) -> list[Node]:
+    """If `node` is a concatenation, the anchored kernels whose results it alone uses, once, and only copies."""
+    if node.op is not FUSED or (concat := (body := node.attrs["body"]).outputs[0].node).op is not CONCAT:
+        return []
+    reads = Counter(value for inner in body.nodes for value in inner.operands)
+    copied = (
+        node.operands[body.inputs.index(piece)]
+        for piece in concat.operands
+        if piece.node.op is INPUT and reads[piece] == 1
+    )
+    return [
+        v.node for v in copied if uses[v] == 1 and v.node.op is FUSED and anchor_of(v.node.attrs["body"]) is not None
+    ]
 
 
 def join_kernels(graph: Graph, cache: int) -> Graph:

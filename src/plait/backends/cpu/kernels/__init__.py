@@ -5,9 +5,8 @@ from functools import partial
 from types import ModuleType
 
 from plait.backends.cpu.fusion.attention import ATTENTION
-from plait.backends.cpu.fusion.concat_elimination import CONCAT_IN_PLACE
-from plait.backends.cpu.fusion.packing import PACKING
-from plait.backends.cpu.kernels import attention, ordered, packing, pointwise, serial
+from plait.backends.cpu.fusion.joining import CONCAT_IN_PLACE, PACKING
+from plait.backends.cpu.kernels import attention, ordered, packing, pointwise
 from plait.backends.cpu.kernels.amx_contraction import AmxContraction, suits_amx
 from plait.backends.cpu.kernels.bfloat16 import contraction_of
 from plait.backends.cpu.kernels.kernel import Kernel
@@ -38,8 +37,8 @@ def writers(node: Node) -> Sequence[Callable[[Kernel], None]]:
     if node.op is CONCAT_IN_PLACE:
         return [partial(_write_in_place, body=body, piece=i) for i in range(len(_concat_of(body).operands))]
     last = body.outputs[0].node
-    if last.op in serial.WRITERS:
-        return [partial(serial.WRITERS[last.op], node=last)]
+    if last.op in ordered.WRITERS:
+        return [partial(ordered.WRITERS[last.op], node=last)]
     program = Program(body)
     if last.op is CONCAT:
         return [partial(pointwise.write_piece, program=program, piece=i) for i in range(len(last.operands))]

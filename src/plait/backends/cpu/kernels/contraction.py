@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple
 
-from plait.backends.cpu.kernels.blocking import MOST_SUM_BYTES, Blocking
-from plait.backends.cpu.kernels.depth import Depth
+from plait.backends.cpu.kernels.blocking import MOST_SUM_BYTES, Blocking, Depth
 from plait.backends.cpu.kernels.grid import cycles_per_vector
 from plait.backends.cpu.kernels.interleaving import interleaved
 from plait.backends.cpu.kernels.kernel import Kernel, Range

@@ -126,7 +126,7 @@ class Microkernel(NamedTuple):
     def _turns(
         self, arithmetic: Arithmetic, lengths: Sequence[Size], strides: Sequence[Size], base: Size = 0
     ) -> Iterator[list[Size]]:
-        """Writes the loops. Each item is the offsets that one turn of an innermost loop reads."""
+        """Writes the loops. Each item is the offsets that one iteration of an innermost loop reads."""
         (length, *deeper), stride = lengths, strides[0]
         if deeper:
             with arithmetic.loop(0, length) as position:

@@ -1,12 +1,19 @@
-"""Kernels that go along one axis in order. Threads and vectors spread over the other axes."""
+"""Kernels that work in order: along one axis, with threads and vectors over the others, or as one short task."""
+
+from collections.abc import Callable
 
 from plait.backends.cpu.kernels.grid import Grid, cycles_per_vector, vector_width
 from plait.backends.cpu.kernels.kernel import Kernel
+from plait.ir.graph import Node, Operator
+from plait.kernel import memory
+from plait.kernel.values import I32, I64, select
 from plait.lowering.evaluation import Operands
 from plait.lowering.indexing import extent, loops_of
 from plait.lowering.nests import Nest
 from plait.lowering.scalars import Program
-from plait.lowering.scans_and_sorts import Lines, argsort, cumulative_sum, lines_of, scatter
+from plait.lowering.scans_and_sorts import Lines, argsort, compact, cumulative_sum, lines_of, scatter
+from plait.ops.entropy import ENTROPY
+from plait.ops.gathering import CHECK_INDEX, COMPACT, least_index
 
 
 def _grid(kernel: Kernel, lines: Lines, *, vectors: bool = True) -> Grid:
@@ -45,3 +52,24 @@ def write_argsort(kernel: Kernel, program: Program) -> None:
     grid = _grid(kernel, lines, vectors=False)
     with grid.patches(kernel, 1000, terms=lines.length) as patch, kernel.arithmetic.loop(*patch.rows) as row:
         argsort(operands, lines, grid.at(patch, row, 0))
+
+
+def _check_index(kernel: Kernel, node: Node) -> None:
+    function, (source, result) = kernel.function, kernel.buffers
+    least, length = map(kernel.arithmetic.value, (least_index(**node.attrs), node.attrs["length"]))
+    with function.loop(0, kernel.arithmetic.value(node.result.type.size)) as position:
+        index = memory.load(I64, source.offset(position, 8))
+        with function.when((index < least) | (index >= length)):
+            kernel.fail(index)
+        memory.store(select(index < 0, index + length, index), result.offset(position, 8))
+
+
+def _compact(kernel: Kernel, node: Node) -> None:
+    compact(kernel.arithmetic, node, *kernel.buffers)
+
+
+def _entropy(kernel: Kernel, node: Node) -> None:
+    kernel.function.call_external("getentropy", I32, kernel.buffers[0], kernel.function.index(8))
+
+
+WRITERS: dict[Operator, Callable[..., None]] = {CHECK_INDEX: _check_index, COMPACT: _compact, ENTROPY: _entropy}

@@ -1,6 +1,6 @@
 """The kernel of a contraction that packs each panel into its thread's scratch, just before using it."""
 
-from plait.backends.cpu.fusion.packing import panel_bytes
+from plait.backends.cpu.fusion.joining import panel_bytes
 from plait.backends.cpu.kernels import pointwise
 from plait.backends.cpu.kernels.bfloat16 import contraction_of
 from plait.backends.cpu.kernels.kernel import Kernel

@@ -137,7 +137,7 @@ class _Pointwise:
                 self._store(grid.at(patch, row, vector.position), vector, steady)
 
     def _write_squares(self, grid: Grid, crossing: list[Load]) -> None:
-        """Loads squares down the rows and turns them in registers, in place of a gather for each vector."""
+        """Loads squares down the rows and transposes them in registers, in place of a gather for each vector."""
         kernel, width, height = self._kernel, grid.width, extent(grid.row)
         arithmetic = kernel.arithmetic
         with (

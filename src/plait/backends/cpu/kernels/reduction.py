@@ -210,7 +210,7 @@ class Reductions:
         short = [loop for loop in others if isinstance(length := extent(loop), int) and length <= tuning.CHAINS][-1:]
         rolled, short_extents = [loop for loop in others if loop not in short], list(map(extent, short))
 
-        def turn(places: list[list[Size]], vectors: list[Vector]) -> Iterator[_Terms]:
+        def iteration(places: list[list[Size]], vectors: list[Vector]) -> Iterator[_Terms]:
             steps = ([*at, *step] for at in places for step in arithmetic.nested_steps(short_extents, tuning.CHAINS))
             for which, (step, vector) in enumerate((step, vector) for step in steps for vector in vectors):
                 where = dict(zip([*rolled, *short, along], [*step, vector.position], strict=True))
@@ -222,11 +222,11 @@ class Reductions:
             unroll = 2 if sizes.at_most(2 * count * sizes.product(short_extents), tuning.CHAINS) else 1
             with arithmetic.loops(outer) as positions, totals.blocks(inner) as span:
                 for steps in kernel.blocks(span, inner, unroll):
-                    yield list(turn([[*positions, step] for step in steps], vectors))
+                    yield list(iteration([[*positions, step] for step in steps], vectors))
             return
         with arithmetic.loops(list(map(extent, rolled))) as positions, totals.blocks(count, tuning.CHAINS) as span:
             for group in kernel.vectors(span, extent(along), width, tuning.CHAINS):
-                yield list(turn([positions], group))
+                yield list(iteration([positions], group))
 
     def write_row(self, row: Size) -> Value | None:
         """Only one of the rows, counted flat. If its last pass would only scale it, the factor is returned instead."""
@@ -260,9 +260,9 @@ class Reductions:
 
         for reduction in self._reductions:
             totals = self._totals(reduction, width)
-            for turn in self._turns(along, totals):
-                points = interleaved([point(terms.at, terms.vector) for terms in turn], reduction.term)
-                for terms, here in zip(turn, points, strict=True):
+            for iteration in self._turns(along, totals):
+                points = interleaved([point(terms.at, terms.vector) for terms in iteration], reduction.term)
+                for terms, here in zip(iteration, points, strict=True):
                     if parked and reduction is parked_by:
                         here.store(here.value(parked), kernel.buffers[-1], self._offset, parked.dtype)
                     totals.add(terms.chain, here, terms.vector.lanes.mask)

@@ -7,10 +7,9 @@ from plait.backends.cpu.building import plan_of
 from plait.backends.cpu.image import Options
 from plait.backends.cpu.library.context import Context
 from plait.backends.cpu.library.descriptions import write_descriptions
-from plait.backends.cpu.library.elf import Pieces
 from plait.backends.cpu.library.header import header
 from plait.backends.cpu.library.interface import Interface
-from plait.backends.cpu.library.weights import Weights
+from plait.backends.cpu.library.weights import Pieces, Weights
 from plait.errors import UnsupportedError
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, subgraphs

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from plait.backends.cpu.image import Options
-from plait.backends.cpu.library.elf import Pieces
+from plait.backends.cpu.library.weights import Pieces
 from plait.errors import ArgumentError, UnsupportedError
 from plait.ir.graph import quoted
 from plait.kernel.target import Target, host

@@ -1,12 +1,13 @@
 """Where a library's constants lie, in its own image or in a file beside it, and the code that finds them."""
 
 import hashlib
-from collections.abc import Mapping
+import struct
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import TypeAlias
 
 from plait.backends.cpu import frame
 from plait.backends.cpu.building import gathered
-from plait.backends.cpu.library import elf
 from plait.backends.cpu.library.entries import as_integer, number_at
 from plait.errors import UnsupportedError
 from plait.ir.dtypes import Array
@@ -14,11 +15,30 @@ from plait.kernel import memory
 from plait.kernel.function import Variable
 from plait.kernel.values import I32, I64, PTR, Value
 
+#: A file as the pieces that are written one after another, so that weights are not copied to join them.
+Pieces: TypeAlias = Sequence[bytes | memoryview]
+_SECTION_TABLE, _SECTION_COUNTS, _ENTRY_BYTES, _ENTRY_EXTENT = 0x28, 0x3C, 64, 24
+_ALIGNMENT = 64
 _SECTION = ".rodata.plait_weights"
 # Code reaches its data by 32-bit offsets.
 _MOST_EMBEDDED_BYTES = 1 << 30
 # The same on both kinds of processor.
 _READ_ONLY_AND_CLOSED_ON_EXEC, _SEEK_END, _PROT_READ, _MAP_PRIVATE = 0x80000, 2, 1, 2
+
+
+def with_section(code: bytes, name: str, content: memoryview) -> Pieces:
+    """A little-endian ELF64 object in which a section, with no relocations, holds `content`."""
+    (table,) = struct.unpack_from("<Q", code, _SECTION_TABLE)
+    count, of_names = struct.unpack_from("<HH", code, _SECTION_COUNTS)
+    (names,) = struct.unpack_from("<Q", code, table + of_names * _ENTRY_BYTES + _ENTRY_EXTENT)
+    (entry,) = (
+        entry
+        for entry in range(table, table + count * _ENTRY_BYTES, _ENTRY_BYTES)
+        if code.startswith(name.encode() + b"\0", names + struct.unpack_from("<I", code, entry)[0])
+    )
+    head = bytearray(code + bytes(-len(code) % _ALIGNMENT))
+    struct.pack_into("<QQ", head, entry + _ENTRY_EXTENT, len(head), content.nbytes)
+    return [bytes(head), content]
 
 
 class Weights:
@@ -35,11 +55,11 @@ class Weights:
         self._mark = b"" if embed else b"plait weights 1".ljust(32, b"\0") + hashlib.sha256(self._storage.data).digest()
         self._file_bytes = len(self._mark) + self._storage.nbytes
 
-    def files(self, code: bytes) -> tuple[elf.Pieces, elf.Pieces]:
+    def files(self, code: bytes) -> tuple[Pieces, Pieces]:
         """The finished object file, and the file of weights."""
         if not self.is_embedded:
             return [code], [self._mark, self._storage.data]
-        return elf.with_section(code, _SECTION, self._storage.data) if self._places else [code], []
+        return with_section(code, _SECTION, self._storage.data) if self._places else [code], []
 
     def map(self, path: Value, holder: Value) -> Value:
         """Maps the file, stores its address in `holder`, and returns whether it is the right one."""

@@ -10,10 +10,9 @@ from onnx import helper
 from plait.errors import ArgumentError
 from plait.formats.onnx.export import rules  # noqa: F401  (fills the table)
 from plait.formats.onnx.export.backdating import backdated
-from plait.formats.onnx.export.messages import Message
-from plait.formats.onnx.export.naming import Names, node_names
 from plait.formats.onnx.export.restating import Restater, opsets_of
-from plait.formats.onnx.export.steps import Body, Step, Wire
+from plait.formats.onnx.export.saving import Message
+from plait.formats.onnx.export.steps import Body, Names, Step, Wire, node_names
 from plait.formats.onnx.export.table import write_graph
 from plait.formats.onnx.export.writer import Writer
 from plait.formats.source.element_types import element_code

@@ -8,8 +8,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from plait.errors import UnsupportedError
-from plait.formats.onnx.export.messages import Message
-from plait.formats.onnx.export.naming import Names
+from plait.formats.onnx.export.saving import Message
+from plait.formats.onnx.export.steps import Names
 from plait.formats.onnx.schemas import attribute_kind, schema_of
 from plait.formats.source.element_types import element_code
 from plait.formats.source.graph import Declaration, Initializer, Metadata, SourceGraph, SourceNode

@@ -1,4 +1,4 @@
-"""Loop and Scan, on plain tensors. What they carry from turn to turn must keep its shape."""
+"""Loop and Scan, on plain tensors. What they carry from iteration to iteration must keep its shape."""
 
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -36,18 +36,18 @@ def loop(
     most = ops.asarray(dtypes.limits(dtypes.int64)[1]) if limit is None else ops.reshape(limit, ())
     going = ops.asarray(True) if condition is None else ops.reshape(condition, ())
 
-    def turn(number: Tensor, old: Tensors) -> tuple[Tensor, Tensors, Tensors]:
+    def iteration(number: Tensor, old: Tensors) -> tuple[Tensor, Tensors, Tensors]:
         results = body(number, ops.asarray(True), *old)
         if not results:
             raise ops.complain("Loop", "a body that returns a condition", "no outputs", kind=FormatError)
         return ops.reshape(results[0], ()), *_carried("Loop", results[1:], old)
 
     def while_step(_: Tensor, number: Tensor, *old: Tensor) -> Tensors:
-        again, new, _collected = turn(number, old)
+        again, new, _collected = iteration(number, old)
         return [again & (number + 1 < most), number + 1, *new]
 
     with Trace() as trial:
-        again, _, collected = turn(trial.input(most.type), [trial.input(x.type) for x in carry])
+        again, _, collected = iteration(trial.input(most.type), [trial.input(x.type) for x in carry])
         # Given a limit and no condition, the standard ignores the body's.
         counted = limit is not None and (condition is None or bool(ops.known(again)))
     if counted:
@@ -60,11 +60,11 @@ def loop(
     length = ops.as_size(trips, "trips")
     shapes = [x.shape for x in collected]
     if not sizes.symbols_in(chain(*shapes)) <= sizes.symbols_in(chain(*(x.shape for x in carry))):
-        # A size that the body computes must be the same in every turn, so the first turn can tell it.
-        shapes = [x.shape for x in turn(ops.asarray(0), carry)[2]]
+        # A size that the body computes must be the same in every iteration, so the first iteration can tell it.
+        shapes = [x.shape for x in iteration(ops.asarray(0), carry)[2]]
 
     def scan_step(old: Tensors, number: Tensors) -> tuple[Tensors, Tensors]:
-        _, new, row = turn(number[0], old)
+        _, new, row = iteration(number[0], old)
         complaint = Complaint("Loop", "collected values of one shape", tuple(x.type for x in row))
         return new, [ops.conform(x, shape, complaint) for x, shape in zip(row, shapes, strict=True)]
 
@@ -91,14 +91,14 @@ def batched_scan(
         settings = _with_settings(own[carried:], None, directions)
         rows = [ops.take(x, reversal) if backwards else x for x, _, backwards in settings]
 
-        def turn(old: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
+        def iteration(old: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
             with iterating(number, row[0]):
                 new, collected = _carried("Scan", flat(*old, *row[1:]), old)
             live = row[0] < length
             kept = [ops.where(live, a, b) for a, b in zip(new, old, strict=True)]
             return kept, [ops.where(live, y, ops.asarray(0, y.dtype)) for y in collected]
 
-        return [], list(chain(*ops.scan(turn, carry, [steps, *rows], most)))
+        return [], list(chain(*ops.scan(iteration, carry, [steps, *rows], most)))
 
     lengths = ops.full([batch], most) if lengths is None else checked_lengths("Scan", "sequence_lens", lengths, most)
     members = [ops.iota(batch), lengths, *map(codes_of, operands)]

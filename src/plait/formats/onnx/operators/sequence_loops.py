@@ -1,7 +1,7 @@
 """Loops that carry more than plain tensors.
 
 One that only appends items of one shape to its sequences stays a loop, which collects them. Any other is unrolled,
-for which its turns must be known.
+for which its iterations must be known.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,16 +38,16 @@ from plait.ops.tracing import Trace
 def any_loop(
     limit: Tensor | None = None, condition: Tensor | None = None, *carry: Value, body: Subgraph, outputs: int
 ) -> Sequence[Value]:
-    turn = _FlatTurn(body, carry)
-    if not turn.sequences or turn.only_appends():
+    iteration = _FlatBody(body, carry)
+    if not iteration.sequences or iteration.only_appends():
         with suppress(RaggedError):
             # The flat loop collects the sequences, so it must return more than it carries.
-            wanted = outputs + len(carry) * len(turn.sequences)
-            return turn.results(loop(limit, condition, *turn.tensors, body=turn, outputs=wanted))
+            wanted = outputs + len(carry) * len(iteration.sequences)
+            return iteration.results(loop(limit, condition, *iteration.tensors, body=iteration, outputs=wanted))
     return _unrolled(limit, condition, carry, body)
 
 
-class _FlatTurn:
+class _FlatBody:
     """A body as a function of Tensors. What it appends to each sequence comes first among what it collects."""
 
     def __init__(self, body: Subgraph, carry: Sequence[Value]) -> None:
@@ -97,7 +97,7 @@ def _parts(results: Sequence[Value], carried: int) -> tuple[Tensor, Sequence[Val
 
 
 def _added(old: Value, new: Value) -> Tensor:
-    """The items that one turn appends, stacked."""
+    """The items that one iteration appends, stacked."""
     if not (isinstance(old, Growing) and isinstance(new, Growing) and new.origin == old.origin and new.added):
         raise ops.complain("Loop", "a body that appends to its sequence", "another")
     if len({item.shape for item in new.added}) > 1:
@@ -119,24 +119,24 @@ def _extended(sequence: Listed | Sliced, added: Tensor) -> Sliced:
 
 
 def _unrolled(limit: Tensor | None, going: Tensor | None, carry: Sequence[Value], body: Subgraph) -> list[Value]:
-    most = None if limit is None else static_int(limit, "a number of turns")
+    most = None if limit is None else static_int(limit, "a number of iterations")
     # Given a limit and no condition, the standard ignores the body's.
     heeded = going is not None or limit is None
-    turns: list[Sequence[AnyTensor]] = []
-    while (most is None or len(turns) < most) and (going is None or not heeded or static(going, "a condition")):
-        if len(turns) == MOST_ITEMS:
-            raise ops.complain("Loop", f"at most {MOST_ITEMS} turns where it must be unrolled", "more")
-        number = ops.asarray(len(turns))
+    iterations: list[Sequence[AnyTensor]] = []
+    while (most is None or len(iterations) < most) and (going is None or not heeded or static(going, "a condition")):
+        if len(iterations) == MOST_ITEMS:
+            raise ops.complain("Loop", f"at most {MOST_ITEMS} iterations where it must be unrolled", "more")
+        number = ops.asarray(len(iterations))
         with iterating(number):
             going, carry, collected = _parts(body(number, ops.asarray(True), *carry), len(carry))
-        turns.append(collected)
-    if not turns:
+        iterations.append(collected)
+    if not iterations:
         return [*carry, *map(_no_rows, body.source.outputs[1 + len(carry) :])]
-    return [*carry, *(join(Listed(rows, rows[0].dtype), axis=0, new_axis=1) for rows in zip(*turns, strict=True))]
+    return [*carry, *(join(Listed(rows, rows[0].dtype), axis=0, new_axis=1) for rows in zip(*iterations, strict=True))]
 
 
 def _no_rows(declared: Declaration) -> AnyTensor:
-    """What a loop without turns collects. Its body may make no sense then, so only the file can tell the type."""
+    """What a loop without iterations collects. Its body may make no sense then, so only the file can tell the type."""
     dtype = declared.dtype or dtypes.float32
     shape = [0, *(size if isinstance(size, int) else 0 for size in declared.shape or ())]
     return typed(ops.full(shape, 0, carrier(dtype)), dtype)

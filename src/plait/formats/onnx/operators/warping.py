@@ -6,8 +6,7 @@ from plait.formats.onnx.operators.windows import Ints, given_windows
 from plait.formats.source.arguments import chosen, from_start, require_at_least, require_rank, rounding_once
 from plait.formats.source.converters import converts
 from plait.ir import dtypes, sizes
-from plait.layers.interpolation import real
-from plait.layers.sampling import sample_grid, taps_at, weighted
+from plait.layers.sampling import real, sample_grid, taps_at, weighted
 from plait.ops import Complaint, Tensor
 from plait.ops.windows import require_fit
 

@@ -1,3 +1,3 @@
 """How each primitive is written, one family a file. Importing a family registers it."""
 
-from plait.formats.onnx.export.rules import control, elementwise, indexing, quantization, reductions, shapes, windows
+from plait.formats.onnx.export.rules import control, elementwise, quantization, reductions, shapes, windows

@@ -85,13 +85,13 @@ def _as_loop(
     """For a length that may be 0, which onnxruntime's Scan refuses."""
     graph, length, reverse = node.attrs["body"], node.attrs["length"], node.attrs["reverse"]
     inner, inputs = Writer(w), _inputs([_COUNT, _FLAG, *node.types[: len(carry)]])
-    turn, going, *state = inputs
-    row = inner.plain("Sub", w.scalar(length - 1), turn) if reverse else turn
+    iteration, going, *state = inputs
+    row = inner.plain("Sub", w.scalar(length - 1), iteration) if reverse else iteration
     results = write_graph(inner, graph, [*state, *(inner.plain("Gather", x, row) for x in mapped), *captured])
     body = inner.finish(inputs, [going, *results], [_FLAG, *graph.output_types])
     results = w.step("Loop", [w.scalar(length), w.wire(True, dtypes.bool_), *carry], _dtypes(node.types), body=body)
     for position, type in enumerate(node.types[len(carry) :], len(carry)):
-        # Without a turn, the runtime cannot know the other sizes of what is collected.
+        # Without an iteration, the runtime cannot know the other sizes of what is collected.
         stacked = w.reshape(results[position], type.shape)
         results[position] = write_as(w, lambda y: ops.flip(y, 0), [type], stacked) if reverse else stacked
     return results

@@ -1,4 +1,4 @@
-"""Tensors from nothing, and operators that only move elements."""
+"""Operators that move elements about, to positions that are fixed or that come from data."""
 
 from plait import ops
 from plait.formats.onnx.export.steps import Wire
@@ -10,7 +10,7 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import Node
 from plait.ir.sizes import Shape, Size
 from plait.ops import Padding, Span, Tensor
-from plait.ops.axes import Axes, touched
+from plait.ops.axes import Axes, replaced, touched
 
 _FIRST, _LAST = -(1 << 63), (1 << 63) - 1
 
@@ -22,6 +22,7 @@ writes("check")(lambda w, node: ())
 writes("retype", "stop_gradient", "report_cotangent")(lambda w, node, x: x)
 writes("transpose")(lambda w, node, x: w.plain("Transpose", x, perm=node.attrs["order"]))
 writes("concat")(lambda w, node, *pieces: w.plain("Concat", *pieces, axis=touched(node.attrs["axes"])[0]))
+_REDUCTIONS = {"set": "none", "add": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
 
 
 @writes("entropy")
@@ -105,3 +106,32 @@ def _by_plain_pads(x: Tensor, axes: Axes, fill: Array) -> Tensor:
         x = ops.pad(x, {axis: Padding(sizes.maximum(low, 0), sizes.maximum(high, 0))}, fill)
         x = ops.strided_slice(x, {axis: Span(sizes.maximum(-low, 0), length)})
     return x
+
+
+@writes("check_index")
+def check_index(w: Writer, node: Node, indices: Wire) -> Wire:
+    """Gather counts negative indices from the end, and refuses those outside the axis, just as plait does."""
+    if node.attrs["labels"]:
+        indices = w.where(w.op("Less", indices, 0), w.scalar(node.attrs["length"]), indices)
+    return w.plain("Gather", iota(w, node.attrs["length"]), indices)
+
+
+@writes("take")
+def take(w: Writer, node: Node, x: Wire, indices: Wire) -> Wire:
+    (axis,), whole = touched(node.attrs["axes"]), node.types[0].shape
+    source, shape = w.repeats.get(indices, (indices, whole))
+    if shape == replaced([1] * len(whole), axis, whole[axis]):
+        return w.plain("Gather", x, w.reshape(source, [whole[axis]]), axis=axis)
+    return w.plain("GatherElements", x, indices, axis=axis)
+
+
+@writes("put")
+def put(w: Writer, node: Node, x: Wire, indices: Wire, updates: Wire) -> Wire:
+    op_type, (axis,) = "ScatterElements", touched(node.attrs["axes"])
+    inputs = (w.carried(op_type, x), indices, w.carried(op_type, updates))
+    return w.cast(w.plain(op_type, *inputs, axis=axis, reduction=_REDUCTIONS[node.attrs["combine"]]), x.dtype)
+
+
+@writes("compact")
+def compact(w: Writer, node: Node, mask: Wire) -> Wire:
+    return w.reshape(w.plain("NonZero", mask, dtype=dtypes.int64), node.types[0].shape)

@@ -141,9 +141,9 @@ class Walker:
 
     def _descend(self, columns: Tensor, slots: Tensor, levels: int) -> Tensor:
         if levels > 2 * _LEVELS_A_TURN:
-            turns, levels = divmod(levels, _LEVELS_A_TURN)
+            iterations, levels = divmod(levels, _LEVELS_A_TURN)
             (slots,), _ = ops.scan(
-                lambda at, _: ([self._descend(columns, at[0], _LEVELS_A_TURN)], []), [slots], [], turns
+                lambda at, _: ([self._descend(columns, at[0], _LEVELS_A_TURN)], []), [slots], [], iterations
             )
         for _level in range(levels):
             word = ops.lookup(self._words, slots, 0)

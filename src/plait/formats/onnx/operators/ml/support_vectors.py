@@ -97,8 +97,8 @@ def _coupled(wins: Tensor, classes: int) -> Tensor:
     def errors(slopes: Tensor, p: Tensor) -> Tensor:
         return ops.sum(p * slopes, 1, keepdims=True) - slopes
 
-    def improve(state: Sequence[Tensor], turn: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        (slopes, p), (unit, column) = state, turn
+    def improve(state: Sequence[Tensor], iteration: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        (slopes, p), (unit, column) = state, iteration
         step = ops.sum(errors(slopes, p) * unit, 1, keepdims=True) / ops.sum(column * unit, 1, keepdims=True)
         return [(slopes + step * column) / (1 + step), (p + step * unit) / (1 + step)], []
 
