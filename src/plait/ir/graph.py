@@ -97,6 +97,10 @@ class Operator:
         """The type rule: from the operands' types to the results'."""
         raise NotImplementedError(f"{self.name} has no type rule")
 
+    def new_symbols(self, attrs: Attrs) -> Iterable[Symbol]:
+        """Those that a node binds, for its results or for its body."""
+        return ()
+
     def result_types(self, operands: Iterable[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         types = self.infer(*operands, **attrs)
         types = types if isinstance(types, tuple) else (types,)

@@ -212,17 +212,20 @@ class Atom(Expr):
 
 
 class Symbol(Atom):
-    """An unknown integer, at least zero and less than `limit` if that is given. The name is only a label."""
+    """An unknown integer, at least zero and less than `limit` if that is given. The name is only a label.
 
-    __slots__ = ("limit", "name")
+    One that comes `from_data` is not known when a run starts, so no other graph can be chosen for its being 1.
+    """
 
-    def __init__(self, name: str, limit: Size | None = None) -> None:
+    __slots__ = ("from_data", "limit", "name")
+
+    def __init__(self, name: str, limit: Size | None = None, from_data: bool = False) -> None:
         super().__init__((), never_negative=True)
         self.symbols = frozenset([self])
-        self.name, self.limit = name, limit
+        self.name, self.limit, self.from_data = name, limit, from_data
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Symbol, (self.name, self.limit)
+        return Symbol, (self.name, self.limit, self.from_data)
 
     def __repr__(self) -> str:
         return self.name
@@ -321,6 +324,15 @@ def from_terms(terms: Terms) -> Size:
 
 def symbols_in(sizes: Iterable[Size]) -> frozenset[Symbol]:
     return frozenset().union(*[size.symbols for size in sizes if isinstance(size, Expr)])
+
+
+def comes_from_data(size: Size) -> bool:
+    return isinstance(size, Expr) and any(symbol.from_data for symbol in size.symbols)
+
+
+def is_older(size: Size, mark: Symbol) -> bool:
+    """Whether all its symbols were made before `mark`, and so not inside a body whose tracing began with that."""
+    return all(symbol.age < mark.age for symbol in symbols_in([size]))
 
 
 def total(sizes: Iterable[Size]) -> Size:

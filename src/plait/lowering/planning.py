@@ -19,6 +19,7 @@ from plait.lowering.fusion import ALIASES, owner
 from plait.lowering.updating import overwritable
 from plait.ops.checks import CHECK
 from plait.ops.control import COND
+from plait.ops.dynamic_loops import DYNAMIC_WHILE, resized_axes
 from plait.ops.nesting import HoldsGraphs
 from plait.ops.sources import CONSTANT
 
@@ -91,6 +92,9 @@ class Plan:
         self.constants: dict[int, Array] = {}
         self.stages = _Scope(self, graph, inputs, self.outputs, set(provided.values()), frozenset(self.given)).stages
 
+    def add_symbols(self, symbols: Iterable[Symbol]) -> None:
+        self.symbols.update({symbol: self.new_words() for symbol in symbols})
+
     def new_words(self, count: int = 1) -> int:
         """Adds words to the frame, and returns the first."""
         self.words += count
@@ -145,7 +149,7 @@ class _Scope:
             dead = (v for v in (*map(owner, node.operands), *node.results) if self._last_use.get(v, node) is node)
             self._free += [*spares, *(self._in_use.pop(value) for value in dead if value in self._in_use)]
         if node.op.binds_sizes and (fresh := bare_symbols(node.types).keys() - stage.bound):
-            self._plan.symbols.update({symbol: self._plan.new_words() for symbol in sizes.in_order(fresh)})
+            self._plan.add_symbols(sizes.in_order(fresh))
             self.stages.append(Stage(stage.bound | fresh))
 
     def _place(self, value: Value) -> bool:
@@ -176,10 +180,18 @@ class _Scope:
         captured, bodies = operands[node.op.own_operands(node.attrs) :], []
         for graph in subgraphs(node):
             inputs = [*(self._plan.new_words() for _ in graph.inputs[len(captured) :]), *captured]
-            outputs = results if node.op is COND else [self._plan.new_words() for _ in results]
-            scope = _Scope(
-                self._plan, graph, inputs, outputs, supplied if node.op is COND else set(outputs), self.stages[-1].bound
-            )
+            bound = self.stages[-1].bound
+            if node.op is COND:
+                outputs = results
+            else:
+                outputs = [self._plan.new_words() for _ in results]
+                # What has no fixed size is left where the body made it, and the loop copies it from there.
+                supplied = set(outputs[: node.attrs["carried"]] if node.op is DYNAMIC_WHILE else outputs)
+            if node.op is DYNAMIC_WHILE:
+                changing = [size.inner for size in resized_axes(node.attrs)]
+                self._plan.add_symbols(changing)
+                bound = bound.union(changing)
+            scope = _Scope(self._plan, graph, inputs, outputs, supplied, bound)
             bodies.append(Body(scope.stages, inputs, outputs))
         return bodies
 

@@ -91,7 +91,8 @@ def assembled(loaded: Loaded, variables: Mapping[Initializer, Variable] = Mappin
     ports = [*inputs.values(), *outputs.values()]
     # Strings that stay inside need their table only if Python reads them.
     reads_strings = may_make_strings(source) and (general is None or calls_python(general.graph))
-    if all(port.dtype is not None and is_plain(port) for port in ports) and not reads_strings:
+    may_vary_in_rank = general is None and any(node.subgraphs for node in source.nodes)
+    if all(port.dtype is not None and is_plain(port) for port in ports) and not (reads_strings or may_vary_in_rank):
         variants = Variants(loaded.inputs, general, partial(_build_plain, file, list(inputs)), file)
     else:
         variants = Boundary(loaded.inputs, general, partial(_build, file), file)

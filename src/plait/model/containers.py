@@ -1,5 +1,6 @@
 """Inputs and outputs that are not plain tensors, between Python's objects and the arrays that a graph takes."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,10 +8,25 @@ import numpy as np
 
 from plait.errors import DTypeError
 from plait.formats.source.element_types import STRING, is_coded, is_narrow
-from plait.formats.source.values import Coded, Form, Listed, Map, Nothing, Sliced, decoded, encoded, tensor_type, typed
+from plait.formats.source.values import (
+    Coded,
+    Either,
+    Form,
+    Listed,
+    Map,
+    Nothing,
+    Ragged,
+    Sliced,
+    chosen,
+    decoded,
+    encoded,
+    tensor_type,
+    typed,
+    with_leaves,
+)
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import TensorType, quoted
-from plait.model.inputs import Container, Port, Unranked, as_input, no_array, require_declared_shapes
+from plait.model.inputs import AnyRank, Container, Port, Unranked, as_input, no_array, require_declared_shapes
 
 
 def from_python(name: str, port: Port, value: Any) -> Form:
@@ -78,7 +94,7 @@ def _as_strings(name: str, port: Port, value: Any) -> Array:
 
 def to_python(value: Form) -> Any:
     """An output, from its structure of arrays."""
-    match value:
+    match value := chosen(value):
         case Coded():
             codes: Any = value.codes
             return decoded(codes, value.dtype)
@@ -89,6 +105,10 @@ def to_python(value: Form) -> Any:
             starts = range(0, whole.shape[value.axis], step)
             places = starts if value.step is None else (slice(start, start + step) for start in starts)
             return [whole[(*(slice(None),) * value.axis, place, ...)].copy() for place in places]
+        case Ragged():
+            elements = to_python(value.elements)
+            rows: Any = value.table
+            return [elements[start : start + math.prod(shape)].reshape(shape) for start, *shape in rows.tolist()]
         case Map():
             keys, values = to_python(value.keys).tolist(), to_python(value.values)
             maps = [dict(zip(keys, row, strict=True)) for row in np.atleast_2d(values).tolist()]
@@ -103,7 +123,10 @@ def port_of(value: Form) -> Port:
             return tensor_type(value.dtype, value.codes.type.shape)
         case Sliced() if value.item_shape is not None:
             return Container("sequence", tensor_type(value.dtype, value.item_shape))
-        case Listed() | Sliced():
+        case Either():
+            ports = [port_of(with_leaves(lambda x: TensorType(x.dtype, x.shape[1:]), x)) for x in value.options]
+            return next((port for port in ports if isinstance(port, Container)), AnyRank(ports[0].dtype))
+        case Listed() | Sliced() | Ragged():
             return Container("sequence", Unranked(value.dtype))
         case Map():
             one = Container("map", tensor_type(value.values.dtype, ()), value.keys.dtype)

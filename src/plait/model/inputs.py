@@ -31,6 +31,10 @@ class Unranked(NamedTuple):
         return f"{spelt(self.dtype)}[...]"
 
 
+class AnyRank(Unranked):
+    """The type of an output whose rank depends on data."""
+
+
 class Container(NamedTuple):
     """The type of an input or output that is a "sequence", an "optional" or a "map"."""
 
@@ -53,7 +57,7 @@ Port: TypeAlias = TensorType | Unranked | Container
 
 def is_plain(port: Port) -> bool:
     """Whether a Tensor can stand for it."""
-    return not isinstance(port, Container) and (port.dtype is None or not is_coded(port.dtype))
+    return not isinstance(port, Container | AnyRank) and (port.dtype is None or not is_coded(port.dtype))
 
 
 def require_plain(user: str, *sides: Mapping[str, Port]) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from plait import ops
 from plait.cache.entries import atoms_in
 from plait.errors import ArgumentError, DTypeError, UnsupportedError
+from plait.formats.source.values import Either, chosen, unflattened, with_leaves
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import quoted
@@ -194,7 +195,11 @@ class Model(Module):
             results = mode.settle(results)
         else:
             variant, results = self._call(setting(self, "_variants"), tensors)
-        require_plain(_AS_FUNCTION, dict(zip(self.outputs, map(port_of, variant.decoding.forms), strict=False)))
+        forms = variant.decoding.forms[: len(self.outputs)]
+        if any(isinstance(form, Either) for form in forms) and current_trace() is None:
+            results = list(map(chosen, unflattened(results, forms)))
+            forms = with_leaves(lambda x: x.type, tuple(results))
+        require_plain(_AS_FUNCTION, dict(zip(self.outputs, map(port_of, forms), strict=True)))
         return results[0] if len(results) == 1 else tuple(results)
 
     def _call(self, variants: Variants, tensors: Sequence[Tensor]) -> tuple[Variant, list[Tensor]]:

@@ -5,8 +5,9 @@ from plait.ops.axes import normalize_axes, normalize_axis
 from plait.ops.callbacks import callback, report
 from plait.ops.calls import checkpoint, with_jvp
 from plait.ops.checks import as_size, common_size, conform, require_at_most, require_equal
-from plait.ops.control import cond
+from plait.ops.control import as_predicate, cond
 from plait.ops.convolution import Slide, conv, conv_transpose
+from plait.ops.dynamic_loops import dynamic_while
 from plait.ops.einsum import einsum
 from plait.ops.elementwise import (
     abs,
@@ -75,6 +76,7 @@ from plait.ops.sources import all_batched, asarray, constant, dense, full, iota,
 from plait.ops.subscripts import At, getitem
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply, apply_all, known
+from plait.ops.walking import inline
 from plait.ops.windows import Window, average_pool, max_pool, max_pool_labels, sum_pool, unfold
 
 forward.bind(globals())

@@ -8,7 +8,7 @@ import numpy as np
 from plait.errors import Error
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
-from plait.ir.graph import TensorType
+from plait.ir.graph import Attrs, TensorType
 from plait.ir.sizes import Shape, Size, Symbol
 from plait.ops.axes import AlongAxes, Axes
 from plait.ops.origins import Complaint, complain
@@ -74,6 +74,9 @@ class BindSize(Primitive):
         assert count == TensorType(dtypes.int64, ())
         return TensorType(dtypes.bool_, (symbol, 0))
 
+    def new_symbols(self, attrs: Attrs) -> Iterable[Symbol]:
+        return [attrs["symbol"]]
+
     def reference(self, count: Array, *, symbol: Symbol) -> Array:
         return np.empty((_as_size(int(count)), 0), dtypes.bool_)
 
@@ -109,7 +112,7 @@ def as_size(count: Tensor, name: str = "n") -> Size:
         size: Size = element.item()
         require_at_most(0, size, bad_size(element.item()))
         return _as_size(size) if isinstance(size, int) else size
-    symbol = Symbol(name)
+    symbol = Symbol(name, from_data=True)
     apply(BIND_SIZE, count.astype(dtypes.int64)[(0,) * count.ndim], symbol=symbol)
     return symbol
 

@@ -1,6 +1,6 @@
 """Branches: a node that runs one of two graphs."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -41,6 +41,11 @@ class Cond(HoldsGraphs):
         assert predicate == TensorType(dtypes.bool_, ())
         assert all(branch.input_types == operands and len(branch.outputs) == len(types) for branch in branches)
         return types
+
+    def new_symbols(self, attrs: Attrs) -> Iterable[Symbol]:
+        outputs = zip(attrs["types"], *(branch.output_types for branch in attrs["branches"]), strict=True)
+        axes = (axis for types in outputs for axis in zip(*(type.shape for type in types), strict=True))
+        return [joined for joined, first, second in axes if not joined == first == second]
 
     def reference(self, predicate: Array, *operands: Array, branches: Sequence[Callable[..., Any]], types: Any) -> Any:
         return branches[0 if predicate else 1](*operands)
@@ -100,15 +105,19 @@ class Cond(HoldsGraphs):
 COND = Cond("cond")
 
 
+def as_predicate(x: Tensor) -> Tensor:
+    if x.dtype != dtypes.bool_:
+        raise complain("cond", "a boolean condition", x.type, kind=DTypeError)
+    if x.type.size != 1 and isinstance(x.type.size, int):
+        raise complain("cond", "one condition (`where` takes many)", x.type)
+    return reshape(x, ())
+
+
 def cond(
     predicate: Tensor, if_true: Callable[[], Sequence[Tensor]], if_false: Callable[[], Sequence[Tensor]]
 ) -> list[Tensor]:
     """The results of one of two functions. If the predicate is known already, only that one is traced."""
-    if predicate.dtype != dtypes.bool_:
-        raise complain("cond", "a boolean condition", predicate.type, kind=DTypeError)
-    if predicate.type.size != 1 and isinstance(predicate.type.size, int):
-        raise complain("cond", "one condition (`where` takes many)", predicate.type)
-    predicate = reshape(predicate, ())
+    predicate = as_predicate(predicate)
     if (answer := known(predicate)) is not None:
         return list(if_true() if answer else if_false())
     closures = [close_over(function, ()) for function in (if_true, if_false)]
@@ -135,7 +144,8 @@ def _joined_types(first: Graph, second: Graph) -> tuple[TensorType, ...]:
         TensorType(
             a.dtype,
             tuple(
-                m if m == n else joined.setdefault((m, n), Symbol("n")) for m, n in zip(a.shape, b.shape, strict=True)
+                m if m == n else joined.setdefault((m, n), Symbol("n", from_data=True))
+                for m, n in zip(a.shape, b.shape, strict=True)
             ),
         )
         for a, b in zip(first.output_types, second.output_types, strict=True)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from plait.ops.checks import require_at_most
     from plait.ops.elementwise import astype
+    from plait.ops.gathering import lookup
     from plait.ops.numbers import between_numbers, by_operator
     from plait.ops.numpy_functions import array_function, ufunc
     from plait.ops.ordered import cumulative_prod, scatter
@@ -20,11 +21,12 @@ if TYPE_CHECKING:
     from plait.ops.sources import all_batched, asarray, dense
     from plait.ops.subscripts import At, getitem
     from plait.ops.tracing import apply, apply_all
+    from plait.ops.walking import inline
 
 __all__ = [
     "At", "Padding", "all_batched", "apply", "apply_all", "array_function", "asarray", "astype", "between_numbers",
-    "broadcast_to", "by_operator", "concat", "cumulative_prod", "dense", "getitem", "moveaxis", "pad", "permute_dims",
-    "require_at_most", "reshape", "scatter", "stack", "sum", "ufunc",
+    "broadcast_to", "by_operator", "concat", "cumulative_prod", "dense", "getitem", "inline", "lookup", "moveaxis",
+    "pad", "permute_dims", "require_at_most", "reshape", "scatter", "stack", "sum", "ufunc",
 ]  # fmt: skip
 
 

@@ -51,6 +51,16 @@ class Complaint(NamedTuple):
         return repr(self.need)
 
 
+class Failure(NamedTuple):
+    """Stands for a `Complaint` where the error has been made already: that of a branch that cannot be built."""
+
+    message: str
+    kind: type[Error]
+
+    def error(self, origin: Origin | None = None) -> Error:
+        return self.kind(self.message)
+
+
 def _spell(item: object) -> str:
     """A tuple that starts with words is a phrase, whose sizes can be filled in; any other is a shape."""
     if not isinstance(item, tuple):

@@ -1,21 +1,22 @@
 """Operators that keep every element and change only the axes: reshape, transpose and broadcast."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from plait.ir import sizes
+from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType
-from plait.ir.sizes import Expr, Shape, Size
+from plait.ir.sizes import Expr, Shape, Size, Symbol
 from plait.ops import forward
 from plait.ops.axes import AlongAxes, Axes, as_integer, normalize_axes, one_or_many, replaced, touched
-from plait.ops.checks import common_size, conform, require_at_most, require_equal
+from plait.ops.checks import BIND_SIZE, common_size, conform, require_at_most, require_equal
 from plait.ops.origins import Complaint, complain
 from plait.ops.primitive import REGISTRY, Example, Primitive, Site, Tangents, example
+from plait.ops.sources import asarray, iota
 from plait.ops.tensor import Tensor
-from plait.ops.tracing import apply
+from plait.ops.tracing import apply, current_trace
 
 
 class Reshape(Primitive):
@@ -175,8 +176,19 @@ def _is_one_or_none(size: Size) -> bool:
     return isinstance(size, Expr) and sizes.at_most_by_cases(size, 1)
 
 
+def _may_turn_out_one(size: Size, other: Size) -> bool:
+    """Whether only the run can tell if `size` is to be repeated up to `other`."""
+    if other == 1 or not sizes.comes_from_data(size) or _is_one_or_none(size) or sizes.at_most(2, size):
+        return False
+    trace = current_trace()
+    return trace is not None and not trace.knows_equal(size, other)
+
+
 def broadcast_to(x: Tensor, shape: Size | Iterable[Size]) -> Tensor:
-    """Adds leading axes, and repeats those whose length is known to be at most 1. Other sizes must be equal."""
+    """Adds leading axes, and repeats those whose length is known to be at most 1, or comes from data and is 1.
+
+    Other sizes must be equal.
+    """
     shape = as_shape(shape)
     if x.type.shape == shape:
         return x
@@ -185,7 +197,10 @@ def broadcast_to(x: Tensor, shape: Size | Iterable[Size]) -> Tensor:
         raise complaint.error()
     x = reshape(x, (1,) * (len(shape) - x.ndim) + x.type.shape)
     for axis, (have, want) in enumerate(zip(x.type.shape, shape, strict=True)):
-        if want not in (1, have) and _is_one_or_none(have) and not _is_one_or_none(want):
+        if have != want and _may_turn_out_one(have, want):
+            require_equal((have - 1) * (have - want), 0, complaint)
+            x = forward.lookup(x, iota(want) * sizes.minimum(sizes.maximum(have - 1, 0), 1), axis)
+        elif want not in (1, have) and _is_one_or_none(have) and not _is_one_or_none(want):
             # An empty axis gets an element only if none is wanted, so that a file, which has no checks, invents none.
             spare = sizes.maximum(1 - have - want, 0)
             x = conform(forward.pad(x, {axis: forward.Padding(0, spare)}), replaced(x.type.shape, axis, 1), complaint)
@@ -198,14 +213,37 @@ def broadcast_shapes(shapes: Sequence[Shape], complaint: Complaint) -> Shape:
     """The shape to which all of `shapes` broadcast."""
     ndim = max(map(len, shapes), default=0)
     columns = zip(*((1,) * (ndim - len(shape)) + shape for shape in shapes), strict=True)
-    return tuple(common_size(_longer([n for n in column if n != 1]) or [1], complaint) for column in columns)
+    return tuple(_broadcast_size([n for n in dict.fromkeys(column) if n != 1], complaint) for column in columns)
 
 
-def _longer(lengths: list[Size]) -> list[Size]:
-    """Without those that will be repeated to match the rest."""
-    if len(set(lengths)) < 2:
-        return lengths
-    return [n for n in lengths if not _is_one_or_none(n)] or lengths
+def _broadcast_size(lengths: list[Size], complaint: Complaint) -> Size:
+    """What distinct lengths broadcast to."""
+    if len(lengths) < 2:
+        return lengths[0] if lengths else 1
+    lengths = [n for n in lengths if not _is_one_or_none(n)] or lengths
+    doubtful = [n for n in lengths if any(_may_turn_out_one(n, other) for other in lengths if other != n)]
+    firm = [n for n in lengths if n not in doubtful]
+    size = common_size(firm, complaint) if firm else _first_not_one(doubtful)
+    for n in doubtful:
+        require_equal((n - 1) * (n - size), 0, complaint)
+    return size
+
+
+def _first_not_one(lengths: list[Size]) -> Size:
+    """As a symbol of its own, or a chain of operators would nest the formula ever deeper."""
+    trace = current_trace()
+    assert trace is not None
+    earlier = {parts: symbol for each in trace.enclosing() for parts, symbol in each.broadcasts.items()}
+    parts_of = {cast(Size, symbol): parts for parts, symbol in earlier.items()}
+    parts = frozenset().union(*(parts_of.get(n, [n]) for n in lengths))
+    if parts in earlier:
+        return earlier[parts]
+    size = asarray(lengths[0])
+    for n in lengths[1:]:
+        size = size + (size == 1).astype(dtypes.int64) * (n - 1)
+    trace.broadcasts[parts] = symbol = Symbol("n", from_data=True)
+    apply(BIND_SIZE, size, symbol=symbol)
+    return symbol
 
 
 def broadcast_together(operation: str, *operands: Tensor) -> Sequence[Tensor]:

@@ -55,6 +55,8 @@ class Trace:
         #: Sizes that checks have shown to be zero, and to be at least zero. A branch's are its own.
         self.zeros: list[Size] = []
         self._margins: set[Size] = set()
+        #: The sizes from data that have been broadcast together, and the symbol for what that gave.
+        self.broadcasts: dict[frozenset[Size], Symbol] = {}
         self._nodes: list[Node] = []
         self._lifted: dict[Hashable, tuple[Value, Tensor]] = {}
         self._known: dict[Value, Array | None] = {}
@@ -165,6 +167,10 @@ class Trace:
         if zero:
             self.zeros.append(size)
         return True
+
+    def knows_equal(self, a: Size, b: Size) -> bool:
+        """Whether the sizes are spelt alike, or a check here or around has shown them to be equal."""
+        return a == b or any(a - b in trace._margins and b - a in trace._margins for trace in self.enclosing())
 
     def known(self, value: Value) -> Array | None:
         """The elements of `value` if they follow from constants and sizes alone."""
@@ -291,10 +297,9 @@ def instantiate(graph: Graph, types: Sequence[TensorType]) -> Graph:
     pending = [graph]
     while pending:
         for node in pending.pop().nodes:
-            pending.extend(subgraphs(node))
-            if node.op.binds_sizes:
-                for symbol in sizes.in_order(bare_symbols(node.types).keys() - values.keys()):
-                    values[symbol] = Symbol(symbol.name)
+            pending += subgraphs(node)
+            for symbol in node.op.new_symbols(node.attrs):
+                values.setdefault(symbol, Symbol(symbol.name, from_data=True))
     copy: Graph = with_sizes(graph, values)
     return copy
 

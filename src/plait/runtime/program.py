@@ -79,6 +79,6 @@ class Dispatcher:
     def run(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         return self.entry([x.shape for x in inputs])(inputs)
 
-    @answered_by(None)
     def _compile(self, program: Program) -> Executable:
-        return self.backend.compile(program.graph, program.weights, program.updates, self._options)
+        with answered_by(None):
+            return self.backend.compile(program.graph, program.weights, program.updates, self._options)

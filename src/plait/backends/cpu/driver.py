@@ -1,26 +1,27 @@
 """The code of a whole run: checks, the arena's layout, branches and launches."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 from itertools import islice
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from plait.backends.cpu import frame, pool, reentry, runtime, tuning
 from plait.backends.cpu.fusion.horizontal import fused_groups
 from plait.backends.cpu.image import CANCELLED, DO_STEP, PYTHON_RAISED, RUN, RUN_ARRAYS, RUN_HANDLERS, PythonStep
 from plait.backends.cpu.launches import Kernels
 from plait.ir import sizes
-from plait.ir.graph import Node, Operator, bare_symbols, detached
+from plait.ir.graph import Node, Operator, TensorType, bare_symbols, detached
 from plait.ir.sizes import Size, Symbol
 from plait.kernel import memory
-from plait.kernel.function import Function, Module
+from plait.kernel.function import Function, Module, Variable
 from plait.kernel.values import I32, I64, PTR, U8, Value, intrinsic, maximum, minimum, select
 from plait.lowering.arithmetic import Arithmetic
 from plait.lowering.fusion import Fused
 from plait.lowering.planning import Plan, Stage, Step
 from plait.ops.checks import BIND_SIZE, GREATEST_SIZE
 from plait.ops.control import COND
+from plait.ops.dynamic_loops import DYNAMIC_WHILE, resized_axes
 from plait.ops.loops import SCAN, WHILE
 
 # LLVM takes more than linear time over a long function.
@@ -68,6 +69,13 @@ class _Part:
         # A symbol's word is written once, before its first use.
         return memory.load(I64, frame.word(self.frame, self._plan.symbols[symbol]), constant=True)
 
+    def rereading(self) -> Arithmetic:
+        """For sizes of the iteration that has just ended, which no earlier read can stand for."""
+        return Arithmetic(self.function, lambda symbol: frame.read(I64, self.frame, self._plan.symbols[symbol]))
+
+    def copy(self, to: Value, source: Value, nbytes: Value) -> None:
+        self.function.call_external("memcpy", PTR, to, source, nbytes)
+
     def address(self, word: int) -> Value:
         return frame.read(PTR, self.frame, word)
 
@@ -91,6 +99,29 @@ class _Part:
         spent = frame.read(I64, self.frame, frame.CYCLES) + self.exact.value(cycles)
         frame.write(spent, self.frame, frame.CYCLES)
         return spent
+
+
+class _Vector:
+    """A result that a loop appends to. When it is full it moves to the other of two blocks, at twice the size."""
+
+    def __init__(self, function: Function, blocks: Sequence[int]) -> None:
+        self._function, self._both = function, sum(blocks)
+        self._block = Variable(function.index(blocks[0]))
+        self.data = Variable(function.constant(PTR, 0))
+        self.length, self._used, self._room = (Variable(function.index(0)) for _ in range(3))
+
+    def extend(self, length: Value, nbytes: Value, reserve: Callable[[Value, Value], Value]) -> Value:
+        """Makes room at the end, and returns its address."""
+        used = self._used.get()
+        with self._function.when(used + nbytes > self._room.get()):
+            self._room.set((used + nbytes) * 2)
+            self._block.set(self._function.index(self._both) - self._block.get())
+            moved = reserve(self._block.get(), self._room.get())
+            self._function.call_external("memcpy", PTR, moved, self.data.get(), used)
+            self.data.set(moved)
+        self._used.set(used + nbytes)
+        self.length.set(self.length.get() + length)
+        return self.data.get().offset(used)
 
 
 _Action: TypeAlias = Callable[[_Part], None]
@@ -181,6 +212,7 @@ class Driver:
             COND: self._cond,
             SCAN: self._scan,
             WHILE: self._while,
+            DYNAMIC_WHILE: self._dynamic_while,
         }
         return self._call_python if node.op.calls_python else writers[node.op]
 
@@ -195,16 +227,22 @@ class Driver:
         self._fail_if(part, margin.ne(0) if node.attrs["zero"] else margin < 0, node)
 
     def _lay_out(self, part: _Part, needs: dict[int, dict[Size, None]]) -> None:
-        self.blocks.append(self._plan.new_words(runtime.BLOCK_WORDS))
-        self.block_needs.append(list(needs.values()))
         offsets, total = laid_out(part.saturating, needs.values())
-        frame.write(total, part.frame, frame.CULPRIT)
-        block = part.function.call_external(
-            runtime.RESERVE, PTR, part.frame, frame.word(part.frame, self.blocks[-1]), total
-        )
-        self._fail_if(part, block.eq(0), None)
+        block = self._reserve(part, self._new_block(list(needs.values())), total)
         for word, offset in zip(needs, offsets, strict=True):
             frame.write(block.offset(offset), part.frame, word)
+
+    def _new_block(self, needs: list[dict[Size, None]]) -> int:
+        self.blocks.append(self._plan.new_words(runtime.BLOCK_WORDS))
+        self.block_needs.append(needs)
+        return self.blocks[-1]
+
+    def _reserve(self, part: _Part, block: Value | int, size: Value) -> Value:
+        """The address of a block with room for `size` bytes. What it held may be lost."""
+        frame.write(size, part.frame, frame.CULPRIT)
+        address = part.function.call_external(runtime.RESERVE, PTR, part.frame, frame.word(part.frame, block), size)
+        self._fail_if(part, address.eq(0), None)
+        return address
 
     def _bind_size(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
         count = memory.load(I64, part.address(step.operands[0]))
@@ -235,6 +273,50 @@ class Driver:
             leave_if(memory.load(U8, part.address(step.bodies[0].inputs[0])).eq(0))
             iterate()
 
+    def _dynamic_while(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
+        """Each resized value is kept in a block of its own, and each joined result grows in a `_Vector`."""
+        (body,), node, symbols = step.bodies, step.node, self._plan.symbols
+        graph, axes = node.attrs["body"], resized_axes(node.attrs)
+        count = DYNAMIC_WHILE.own_operands(node.attrs)
+        blocks = {i: self._new_block([{node.types[i].nbytes: None}]) for i in range(node.attrs["carried"], count)}
+        vectors = {
+            i: _Vector(part.function, [self._new_block([{node.types[i].nbytes: None}]) for _ in range(2)])
+            for i in range(count, len(node.types))
+        }
+
+        def keep(words: Sequence[int], types: Sequence[TensorType], arithmetic: Arithmetic) -> None:
+            nbytes = {i: arithmetic.value(types[i].nbytes) for i in blocks}
+            lengths = [arithmetic.value(types[size.position].shape[size.axis]) for size in axes]
+            for i, block in blocks.items():
+                frame.write(self._reserve(part, block, nbytes[i]), part.frame, body.inputs[i])
+                part.copy(part.address(body.inputs[i]), part.address(words[i]), nbytes[i])
+            for size, length in zip(axes, lengths, strict=True):
+                frame.write(length, part.frame, symbols[size.inner])
+
+        keep(step.operands, [value.type for value in node.operands], part.exact)
+        with self._carrying(part, step) as iterate, part.function.forever() as leave_if:
+            leave_if(memory.load(U8, part.address(body.inputs[0])).eq(0))
+            iterate()
+            now = part.rereading()
+            for i, vector in vectors.items():
+                piece = graph.output_types[i]
+                end = vector.extend(now.value(piece.shape[0]), now.value(piece.nbytes), partial(self._reserve, part))
+                part.copy(end, part.address(body.outputs[i]), now.value(piece.nbytes))
+            keep(body.outputs, graph.output_types, now)
+
+        lengths = {size.outer: frame.read(I64, part.frame, symbols[size.inner]) for size in axes}
+        lengths |= {cast(Symbol, node.types[i].shape[0]): vector.length.get() for i, vector in vectors.items()}
+        for symbol, length in lengths.items():
+            if symbol not in bound:
+                frame.write(length, part.frame, symbols[symbol])
+        places = {i: part.address(body.inputs[i]) for i in blocks} | {i: x.data.get() for i, x in vectors.items()}
+        for i, place in places.items():
+            # A loop that is computed a second time finds its sizes bound, and so has been given memory.
+            if sizes.symbols_in(node.types[i].shape) <= bound:
+                part.copy(part.address(step.results[i]), place, part.exact.value(node.types[i].nbytes))
+            else:
+                frame.write(place, part.frame, step.results[i])
+
     @contextmanager
     def _carrying(self, part: _Part, step: Step) -> Iterator[Callable[[], None]]:
         """Surrounds a loop. Each carried value goes to and fro between its result and its spare."""
@@ -260,9 +342,7 @@ class Driver:
         yield iterate
         for (old, _, result, _), type in zip(carried, step.node.types, strict=False):
             with part.function.when(part.address(old).ne(part.address(result))):
-                part.function.call_external(
-                    "memcpy", PTR, part.address(result), part.address(old), part.exact.value(type.nbytes)
-                )
+                part.copy(part.address(result), part.address(old), part.exact.value(type.nbytes))
 
     def _call_python(self, part: _Part, step: Step, bound: frozenset[Symbol]) -> None:
         frame.write(part.function.index(len(self.python_steps)), part.frame, frame.CULPRIT)

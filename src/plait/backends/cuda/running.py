@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
+from typing import cast
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from plait.lowering.planning import Slot, Stage, Step
 from plait.ops import Complaint
 from plait.ops.checks import BIND_SIZE, GREATEST_SIZE, bad_size
 from plait.ops.control import COND
+from plait.ops.dynamic_loops import DYNAMIC_WHILE, resized_axes
 from plait.ops.gathering import bad_index
 from plait.ops.interpreter import evaluate, resolved
 from plait.ops.loops import SCAN, WHILE
@@ -32,6 +35,8 @@ class Frame:
         self.words = [0] * image.plan.words
         self.symbols: dict[Symbol, Size] = {}
         self._arena: dict[Slot, DeviceArray] = {}
+        #: By word, the results of loops whose size the loop decides.
+        self._joined: dict[int, DeviceArray] = {}
         self._status = device.holding(np.array(ALL_WELL))
 
     def number(self, size: Size) -> int:
@@ -83,7 +88,9 @@ class Frame:
                 if symbol not in bound:
                     self.symbols[symbol] = self.number(node.attrs["branches"][taken].output_types[position].shape[axis])
         elif node.op in (SCAN, WHILE):
-            self._loop(step)
+            self._loop(step, self._scan_iterations(step) if node.op is SCAN else self._while_iterations(step))
+        elif node.op is DYNAMIC_WHILE:
+            self._loop(step, self._dynamic_iterations(step, bound))
         else:
             self._call_python(step)
 
@@ -108,13 +115,13 @@ class Frame:
             check = step.node.attrs["body"].outputs[0].node
             self._fail(check, bad_index(int(index), **check.attrs))
 
-    def _loop(self, step: Step) -> None:
+    def _loop(self, step: Step, iterations: Iterable[None]) -> None:
         """Each carried value goes to and fro between its result and its spare."""
         (body,), words = step.bodies, self.words
         carried = list(zip(body.inputs, body.outputs, step.results, step.spares, strict=False))
         for (old, *_), first in zip(carried, step.operands, strict=False):
             words[old] = words[first]
-        for _ in self._scan_iterations(step) if step.node.op is SCAN else self._while_iterations(step):
+        for _ in iterations:
             if cancel_flag.get()[0]:
                 raise CancelledError
             for old, new, result, spare in carried:
@@ -137,6 +144,40 @@ class Frame:
     def _while_iterations(self, step: Step) -> Iterable[None]:
         while self._read(step.bodies[0].inputs[0], step.node.types[0]):
             yield
+
+    def _dynamic_iterations(self, step: Step, bound: frozenset[Symbol]) -> Iterable[None]:
+        (body,), node, words = step.bodies, step.node, self.words
+        count, axes = DYNAMIC_WHILE.own_operands(node.attrs), resized_axes(node.attrs)
+        pieces: dict[int, list[DeviceArray]] = {i: [] for i in range(count, len(node.types))}
+        kept: dict[int, DeviceArray] = {}
+
+        def copied(word: int, type: TensorType) -> DeviceArray:
+            return DeviceArray(self._device, words[word], self.shape(type), type.dtype).copy()
+
+        def keep(sources: Sequence[int], types: Sequence[TensorType]) -> None:
+            self._device.wait()  # Kernels may still be reading what this lets go of.
+            kept.update({i: copied(sources[i], types[i]) for i in range(node.attrs["carried"], count)})
+            self.symbols |= {size.inner: kept[size.position].shape[size.axis] for size in axes}
+            for i, array in kept.items():
+                words[body.inputs[i]] = array.address
+
+        keep(step.operands, [value.type for value in node.operands])
+        for _ in self._while_iterations(step):
+            yield
+            for i, earlier in pieces.items():
+                earlier.append(copied(body.outputs[i], node.attrs["body"].output_types[i]))
+            keep(body.outputs, node.attrs["body"].output_types)
+        self.symbols |= {size.outer: self.symbols[size.inner] for size in axes}
+        self.symbols |= {cast(Symbol, node.types[i].shape[0]): sum(x.shape[0] for x in xs) for i, xs in pieces.items()}
+        for i, parts in ({i: [array] for i, array in kept.items()} | pieces).items():
+            result, type = step.results[i], node.types[i]
+            if not sizes.symbols_in(type.shape) <= bound:
+                self._joined[result] = self._device.empty(self.shape(type), type.dtype)
+                words[result] = self._joined[result].address
+            for part, start in zip(parts, accumulate((x.nbytes for x in parts), initial=words[result]), strict=False):
+                if part.nbytes:
+                    self._device.copy(start, part.address, part.nbytes)
+        self._device.wait()
 
     def _call_python(self, step: Step) -> None:
         node = step.node

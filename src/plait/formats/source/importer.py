@@ -11,6 +11,7 @@ from typing import Any
 from plait import ops
 from plait.errors import FormatError, ShapeError, UnsupportedError
 from plait.formats.source.arguments import NotYetKnownError
+from plait.formats.source.branching import on_each_side, prefer_separate_graphs
 from plait.formats.source.converters import Subgraph, convert, converter_for
 from plait.formats.source.draws import sharing_entropy
 from plait.formats.source.element_types import STRING, element_code, is_coded
@@ -94,7 +95,6 @@ def is_weight(initializer: Initializer) -> bool:
     return dtypes.is_float(dtype := initializer.data.dtype) and not is_coded(dtype) and initializer.array.ndim > 0
 
 
-@assumptions.answered_by(None)
 def import_graph(
     source: SourceGraph, forms: Sequence[Form], types: Sequence[TensorType], values: Mapping[str, Array]
 ) -> Imported:
@@ -106,10 +106,12 @@ def import_graph(
     names, _ = flattened(forms)
     reasons: list[str] = []
     while True:
-        with Importer(nested=False) as importer, StringTable() as table:
+        with assumptions.answered_by(None), Importer(nested=False) as importer, StringTable() as table:
             inputs = [importer.input(type, values.get(name)) for name, type in zip(names, types, strict=True)]
             try:
-                outputs, structures = flattened(importer.build(source, ChainMap(), *unflattened(inputs, forms)))
+                results = importer.build(source, ChainMap(), *unflattened(inputs, forms))
+                prefer_separate_graphs(results)
+                outputs, structures = flattened(results)
             except NotYetKnownError as error:
                 behind = ancestors(error.tensor)
                 needed = (name for name, x in zip(names, importer.inputs, strict=False) if x in behind)
@@ -145,7 +147,8 @@ class Importer(Trace):
                 name: Subgraph(attr, partial(self.build, attr, scope)) if isinstance(attr, SourceGraph) else attr
                 for name, attr in node.attrs.items()
             }
-            results = convert(node, [self._tensor(scope[n]) if n else None for n in node.inputs], attrs)
+            inputs = [self._tensor(scope[name]) if name else None for name in node.inputs]
+            results = on_each_side(lambda *plain: convert(node, plain, attrs)[: len(node.outputs)], inputs)
             if any(node.outputs[len(results) :]):
                 need = f"at most {len(results)} outputs"
                 raise ops.complain(node.op_type, need, len(node.outputs), kind=FormatError)

@@ -21,7 +21,7 @@ A converter gets such a value only through a parameter whose annotation admits i
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -34,7 +34,7 @@ from plait.formats.source.handles import current_table
 from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import TensorType
-from plait.ir.sizes import Shape
+from plait.ir.sizes import Shape, Size
 from plait.ops import Tensor
 
 _TREES = "plait.values"
@@ -97,6 +97,12 @@ class Sliced:
         return self.whole.dtype
 
     @property
+    def common(self) -> tuple[Size | None, ...]:
+        """As that of a `Ragged`."""
+        shape = self.whole.shape
+        return (*shape[: self.axis], *(() if self.step is None else (None,)), *shape[self.axis + 1 :])
+
+    @property
     def item_shape(self) -> Shape | None:
         """The shape of every item, if they are sure to have one."""
         return None if self.step is not None else self.whole.shape[: self.axis] + self.whole.shape[self.axis + 1 :]
@@ -108,8 +114,20 @@ class Growing:
 
     added: tuple[AnyTensor, ...]
     dtype: DType
-    #: Which sequence of which loop it is.
-    origin: Hashable
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """A sequence of any length, whose items have one rank and any shapes. See `ragged`."""
+
+    elements: AnyTensor
+    table: Tensor
+    #: For each axis, the size that all items have, if that is known.
+    common: tuple[Size | None, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.elements.dtype
 
 
 @dataclass(frozen=True)
@@ -125,14 +143,25 @@ class Nothing:
     """An optional without an element."""
 
 
-Value: TypeAlias = Tensor | Coded | Listed | Sliced | Growing | Map | Nothing
+@dataclass(frozen=True)
+class Either:
+    """One of two values that differ in rank or structure. See `branching`."""
+
+    condition: Tensor
+    #: Each of their Tensors has one more leading axis, of length 1 in the option that holds, and else of length 0.
+    options: tuple[Value, Value]
+    #: How many nodes in a row have been built for both.
+    duplicated: int = field(default=0, compare=False)
+
+
+Value: TypeAlias = Tensor | Coded | Listed | Sliced | Ragged | Growing | Map | Nothing | Either
 #: A Value with something else, such as a name, a type or an array, in the place of each Tensor.
 Form: TypeAlias = Any
 
 
 def _register(kind: type[Any], *children: str) -> None:
     """Makes it a tree, as the arguments of a transform are. Its other fields are part of the structure."""
-    static = [field.name for field in fields(kind) if field.name not in children]
+    static = [each.name for each in fields(kind) if each.name not in children]
     optree.register_pytree_node(
         kind,
         lambda value: ([getattr(value, name) for name in children], [getattr(value, name) for name in static]),
@@ -147,6 +176,8 @@ _register(Sliced, "whole", "step")
 _register(Growing, "added")
 _register(Map, "keys", "values")
 _register(Nothing)
+_register(Ragged, "elements", "table")
+_register(Either, "condition", "options")
 
 
 def with_leaves(function: Callable[[Any], Any], value: Form) -> Form:
@@ -165,10 +196,25 @@ def unflattened(leaves: Iterable[Any], forms: Iterable[Form]) -> list[Form]:
     return list(with_leaves(lambda _: next(each), tuple(forms)))
 
 
+def structure_of(value: Form) -> Hashable:
+    """All that a value of Tensors or of types must keep for one graph to serve: everything but its sizes."""
+    leaves, forms = flattened([value])
+    return forms, *((leaf.dtype, leaf.ndim) for leaf in leaves)
+
+
+def chosen(value: Form) -> Form:
+    """What an `Either` of arrays has turned out to be. Anything else stays as it is."""
+    while isinstance(value, Either):
+        value = with_leaves(lambda x: x[0, ...], value.options[0 if value.condition else 1])
+    return value
+
+
 def described(value: Value) -> str:
     match value:
         case Tensor() | Coded():
             return str(value.type)
+        case Either():
+            return "a value whose rank depends on a condition"
         case Map() if value.values.ndim == 1:
             return "a map"
     return "an empty optional" if isinstance(value, Nothing) else "a sequence"

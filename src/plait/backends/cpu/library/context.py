@@ -16,6 +16,7 @@ from plait.kernel.function import Function, Module
 from plait.kernel.values import I32, I64, PTR, Value, select
 from plait.lowering.planning import Plan
 from plait.ops.checks import BIND_SIZE, CHECK
+from plait.ops.origins import Failure
 
 # Byte offsets in a context. The mapping is that of the file of weights.
 _ARENA, _ARENA_BYTES, _ARENA_USED, _MAPPING, _MESSAGE, _HAS_RUN, _POOL = 0, 8, 16, 24, 32, 40, 128
@@ -185,6 +186,8 @@ def _explained(node: Node | None) -> tuple[Status, str]:
         return Status.NO_MEMORY, MEANINGS[Status.NO_MEMORY]
     if node.op is CHECK:
         complaint = node.attrs["complaint"]
+        if isinstance(complaint, Failure):
+            return Status.BAD_SIZE, complaint.message
         return Status.BAD_SIZE, f"{complaint.operation} {node.origin} needs {complaint.need}"
     status = Status.BAD_SIZE if node.op is BIND_SIZE else Status.BAD_INDEX
     return status, f"{MEANINGS[status]} {node.origin}"

@@ -29,7 +29,7 @@ from plait.formats.onnx.operators import (
     recurrent,
     reductions,
     resizing,
-    sequence_loops,
+    scans,
     sequences,
     sets,
     shapes,

@@ -3,11 +3,11 @@
 from plait import ops
 from plait.errors import ArgumentError, FormatError
 from plait.formats.onnx.operators.attention import by_head, grouped_product
-from plait.formats.onnx.operators.loops import Tensors
 from plait.formats.source.arguments import chosen, named_type, require_at_least, require_rank
 from plait.formats.source.converters import Subgraph, converts
 from plait.ir import dtypes
 from plait.ops import Complaint, Tensor
+from plait.ops.loops import Tensors
 
 
 @converts("LinearAttention")

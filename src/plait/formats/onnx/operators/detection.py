@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.operators.loops import Tensors
 from plait.formats.source.arguments import chosen, from_start, require_at_least, require_length, require_rank
 from plait.formats.source.converters import converts
 from plait.ir import dtypes
 from plait.ir.sizes import Size
 from plait.layers.suppression import non_max_suppression
 from plait.ops import Complaint, Tensor
+from plait.ops.loops import Tensors
 
 
 @converts("NonMaxSuppression")

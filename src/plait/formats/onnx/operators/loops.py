@@ -1,162 +1,281 @@
-"""Loop and Scan, on plain tensors. What they carry from iteration to iteration must keep its shape."""
+"""Loop. It is compiled once, whatever its number of iterations and however the shapes in it change.
 
-from collections.abc import Callable, Sequence
-from itertools import chain
+- With a known number of iterations and fixed shapes it is a `scan`, which has every derivative and streams.
+- Otherwise it is a `dynamic_while`.
+- What the body only appends to, a scan output or a sequence, is collected. Any other sequence is carried as a `Ragged`.
+- If a value changes rank or kind in the first iteration, that one is peeled off. The last resort is to unroll them all.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 from plait import ops
-from plait.errors import FormatError, UnsupportedError
-from plait.formats.onnx.operators.windows import Ints
-from plait.formats.source.arguments import checked_lengths, require_length, require_rank
+from plait.errors import DTypeError, FormatError, UnsupportedError
+from plait.formats.onnx.operators.sequences import MOST_ITEMS, AnySequence, as_ragged, extended, join
+from plait.formats.source import ragged
+from plait.formats.source.arguments import NotYetKnownError, static, static_int
+from plait.formats.source.branching import branch, on_each_side
 from plait.formats.source.converters import Subgraph, converts, tensors_from
-from plait.formats.source.draws import draws, iterating
-from plait.formats.source.values import AnyTensor, codes_of, typed
+from plait.formats.source.draws import iterating
+from plait.formats.source.element_types import carrier
+from plait.formats.source.graph import Declaration, SourceGraph
+from plait.formats.source.values import (
+    AnyTensor,
+    Either,
+    Growing,
+    Listed,
+    Ragged,
+    Sliced,
+    Value,
+    codes_of,
+    described,
+    flattened,
+    structure_of,
+    typed,
+    unflattened,
+    with_leaves,
+)
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import DType
-from plait.ops import Complaint, Tensor
+from plait.ir.graph import TensorType
+from plait.ir.sizes import Symbol
+from plait.ops import Tensor
+from plait.ops.loops import Tensors
 from plait.ops.tracing import Trace
 
-Body = Callable[..., Sequence[Tensor]]
-Tensors = Sequence[Tensor]
+
+class _StructureChangesError(UnsupportedError):
+    """An iteration hands on a value of another rank or kind than it was given."""
 
 
-def _carried(operation: str, results: Tensors, old: Tensors) -> tuple[Tensors, Tensors]:
-    """Splits a body's results into what is carried on and what is collected."""
-    if len(results) < len(old):
-        raise ops.complain(operation, f"a body that returns {len(old)} values", len(results), kind=FormatError)
-    for a, b in zip(old, results, strict=False):
-        if a.ndim != b.ndim or False in map(sizes.equal, a.shape, b.shape):
-            need = "each carried value to keep its shape"
-            raise ops.complain(operation, need, a.type, b.type, kind=UnsupportedError)
-    return results[: len(old)], results[len(old) :]
+class _Widen(Exception):
+    """The loop must be built again, with one of its sequences as a `Ragged` that has these sizes in common."""
+
+    def __init__(self, position: int, common: ragged.Common) -> None:
+        self.position, self.common = position, common
 
 
+@converts("Loop")
 def loop(
-    limit: Tensor | None = None, condition: Tensor | None = None, *carry: Tensor, body: Body, outputs: int
-) -> Tensors:
-    most = ops.asarray(dtypes.limits(dtypes.int64)[1]) if limit is None else ops.reshape(limit, ())
-    going = ops.asarray(True) if condition is None else ops.reshape(condition, ())
+    limit: Tensor | None = None, condition: Tensor | None = None, *carry: Value, body: Subgraph
+) -> Sequence[Value]:
+    if len(body.source.outputs) <= len(carry):
+        need = f"a body that returns a condition and {len(carry)} values"
+        raise ops.complain("Loop", need, f"{len(body.source.outputs)} outputs", kind=FormatError)
+    form = _Loop(body, limit, condition)
+    # Each scan output is a sequence that starts empty, and is stacked at the end.
+    empty = [Listed((), item.dtype or dtypes.float32) for item in body.source.outputs[1 + len(carry) :]]
+    state = [*carry, *empty]
+    last: Sequence[Value]
+    try:
+        try:
+            last = form.rolled(0, form.going, state)
+        except _StructureChangesError:
+            last = branch(form.going & (form.most > 0), partial(form.peeled, state), lambda: state)
+    except (NotYetKnownError, _StructureChangesError) as error:
+        last = form.unrolled(state, error)
+    collected = zip(last[len(carry) :], body.source.outputs[1 + len(carry) :], strict=True)
+    return [*last[: len(carry)], *(on_each_side(partial(_stacked, item), [x])[0] for x, item in collected)]
 
-    def iteration(number: Tensor, old: Tensors) -> tuple[Tensor, Tensors, Tensors]:
-        results = body(number, ops.asarray(True), *old)
-        if not results:
-            raise ops.complain("Loop", "a body that returns a condition", "no outputs", kind=FormatError)
-        return ops.reshape(results[0], ()), *_carried("Loop", results[1:], old)
 
-    def while_step(_: Tensor, number: Tensor, *old: Tensor) -> Tensors:
-        again, new, _collected = iteration(number, old)
-        return [again & (number + 1 < most), number + 1, *new]
+def _stacked(declared: Declaration, rows: AnySequence) -> list[AnyTensor]:
+    if isinstance(rows, Ragged):
+        return [ragged.joined(rows, 0, new_axis=True)]
+    if isinstance(rows, Sliced) or rows.items:
+        return [join(rows, axis=0, new_axis=1)]
+    # Without an iteration the body may make no sense, so only the file can tell the type.
+    shape = [0, *(size if isinstance(size, int) else 0 for size in declared.shape or ())]
+    return [typed(ops.full(shape, 0, carrier(rows.dtype)), rows.dtype)]
 
-    with Trace() as trial:
-        again, _, collected = iteration(trial.input(most.type), [trial.input(x.type) for x in carry])
+
+class _Loop:
+    """Its state is what the body carries, and then a sequence for each scan output."""
+
+    def __init__(self, body: Subgraph, limit: Tensor | None, condition: Tensor | None) -> None:
+        self._body, self._carried = body, len(body.source.inputs) - 2
+        self._limit, self._has_condition = limit, condition is not None
+        self.most = ops.asarray(dtypes.limits(dtypes.int64)[1]) if limit is None else ops.reshape(limit, ())
+        self.going = ops.asarray(True) if condition is None else ops.reshape(condition, ())
+
+    def iterate(self, number: Tensor, state: Sequence[Value]) -> tuple[Tensor, list[Value]]:
+        """Whether the body wants to go on, and the next state."""
+        # As in onnxruntime, the counter and the condition are vectors for a body that declares them so.
+        own = zip((number, ops.asarray(True)), self._body.source.inputs, strict=False)
+        counters = [x[None] if declared.shape else x for x, declared in own]
+        with iterating(number):
+            again, *results = self._body(*counters, *state[: self._carried])
+
+        def as_flag(x: Value) -> list[Tensor]:
+            if not isinstance(x, Tensor):
+                raise ops.complain("Loop", "a body that returns a condition first", described(x), kind=FormatError)
+            return [ops.as_predicate(x)]
+
+        def appended(rows: AnySequence | Growing, row: Value) -> list[Value]:
+            return [extended(rows, *tensors_from("Loop", [row]))]
+
+        pairs = zip(state[self._carried :], results[self._carried :], strict=True)
+        state = [*results[: self._carried], *(on_each_side(appended, pair)[0] for pair in pairs)]
         # Given a limit and no condition, the standard ignores the body's.
-        counted = limit is not None and (condition is None or bool(ops.known(again)))
-    if counted:
-        trips = ops.where(going, ops.maximum(most, 0), 0)
-    else:
-        # Collected values need their length beforehand, so a loop that has any runs twice.
-        _, trips, *last = ops.while_loop(while_step, [going & (most > 0), ops.asarray(0), *carry])
-        if not collected or outputs <= len(carry):
-            return last
-    length = ops.as_size(trips, "trips")
-    shapes = [x.shape for x in collected]
-    if not sizes.symbols_in(chain(*shapes)) <= sizes.symbols_in(chain(*(x.shape for x in carry))):
-        # A size that the body computes must be the same in every iteration, so the first iteration can tell it.
-        shapes = [x.shape for x in iteration(ops.asarray(0), carry)[2]]
+        if self._limit is not None and not self._has_condition:
+            return ops.asarray(True), state
+        flag: Any = on_each_side(as_flag, [again])[0]
+        return flag, state
 
-    def scan_step(old: Tensors, number: Tensors) -> tuple[Tensors, Tensors]:
-        _, new, row = iteration(number[0], old)
-        complaint = Complaint("Loop", "collected values of one shape", tuple(x.type for x in row))
-        return new, [ops.conform(x, shape, complaint) for x, shape in zip(row, shapes, strict=True)]
+    def peeled(self, state: Sequence[Value]) -> list[Value]:
+        again, state = self.iterate(ops.asarray(0), state)
+        return on_each_side(lambda *state: self.rolled(1, again, state), state)
 
-    last, stacked = ops.scan(scan_step, carry, [ops.iota(length)], length)
-    return [*last, *stacked]
+    def rolled(self, start: int, going: Tensor, first: Sequence[Value]) -> list[Value]:
+        """The last state, from that before the iteration numbered `start`."""
+        state: list[Any] = list(first)
+        while True:
+            try:
+                return self._rolled(start, going, _FlatBody(self, state, self._collects(state)))
+            except _Widen as wider:
+                state[wider.position] = as_ragged(state[wider.position], wider.common)
 
+    def _collects(self, state: Sequence[Value]) -> list[bool]:
+        graph = self._body.source
+        return [
+            i >= self._carried
+            or (isinstance(x, AnySequence) and _appends(graph, {graph.inputs[2 + i].name}) == {1 + i})
+            for i, x in enumerate(state)
+        ]
 
-@converts("Scan", since=8)
-def batched_scan(
-    lengths: Tensor | None, *operands: AnyTensor, body: Subgraph, num_scan_inputs: int, directions: Ints = None
-) -> list[AnyTensor]:
-    """Every operand has a leading batch axis. What is collected past a member's length is zeros."""
-    carried = len(operands) - num_scan_inputs
-    if not 0 <= carried < len(operands):
-        raise ops.complain("Scan", f"num_scan_inputs from 1 to {len(operands)}", num_scan_inputs, kind=FormatError)
-    require_rank("Scan", codes_of(operands[-1]), 2)
-    batch, most = operands[-1].shape[:2]
-    flat, steps = _OnCodes(body, operands), ops.iota(most)
+    def _rolled(self, start: int, going: Tensor, body: "_FlatBody") -> list[Value]:
+        if self._limit is not None and self._is_scan(body):
+            trips = ops.as_size(ops.where(going, ops.maximum(self.most, start) - start, 0), "trips")
+            numbers = ops.iota(trips) + start if start else ops.iota(trips)
+            last, stacked = ops.scan(lambda old, row: body(row[0], old)[1:], body.first, [numbers], trips)
+            return body.results(last, [ops.reshape(y, (trips * y.shape[1], *y.shape[2:])) for y in stacked])
 
-    def member(_: Tensors, own: Tensors) -> tuple[Tensors, Tensors]:
-        number, length, *own = own
-        carry = own[:carried]
-        reversal = ops.where(steps < length, length - 1 - steps, steps)
-        settings = _with_settings(own[carried:], None, directions)
-        rows = [ops.take(x, reversal) if backwards else x for x, _, backwards in settings]
+        def step(carry: Tensors) -> tuple[Tensors, Tensors]:
+            _, number, *old = carry
+            again, new, pieces = body(number, old)
+            return [again & (number + 1 < self.most), number + 1, *new], pieces
 
-        def iteration(old: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
-            with iterating(number, row[0]):
-                new, collected = _carried("Scan", flat(*old, *row[1:]), old)
-            live = row[0] < length
-            kept = [ops.where(live, a, b) for a, b in zip(new, old, strict=True)]
-            return kept, [ops.where(live, y, ops.asarray(0, y.dtype)) for y in collected]
+        last, joined = ops.dynamic_while(step, [going & (self.most > start), ops.asarray(start), *body.first])
+        return body.results(last[2:], joined)
 
-        return [], list(chain(*ops.scan(iteration, carry, [steps, *rows], most)))
+    def _is_scan(self, body: "_FlatBody") -> bool:
+        """Whether the body never ends the loop, and keeps every size."""
+        mark = Symbol("mark")
+        with Trace() as trial:
+            again, new, pieces = body(trial.input(self.most.type), [trial.input(x.type) for x in body.first])
+            kept = (all(map(trial.knows_equal, a.shape, b.shape)) for a, b in zip(body.first, new, strict=True))
+            return bool(ops.known(again)) and all(kept) and all(sizes.is_older(y.shape[0], mark) for y in pieces)
 
-    lengths = ops.full([batch], most) if lengths is None else checked_lengths("Scan", "sequence_lens", lengths, most)
-    members = [ops.iota(batch), lengths, *map(codes_of, operands)]
-    return flat.typed(ops.scan(member, [], members, batch)[1])
-
-
-class _OnCodes:
-    """The body of a Scan as a function of Tensors."""
-
-    def __init__(self, body: Subgraph, operands: Sequence[AnyTensor]) -> None:
-        self._body, self._inputs = body, [x.dtype for x in operands]
-        self._outputs: list[DType] = []
-
-    def __call__(self, *codes: Tensor) -> Tensors:
-        results = tensors_from("Scan", self._body(*map(typed, codes, self._inputs)))
-        self._outputs = [y.dtype for y in results]
-        return [codes_of(y) for y in results]
-
-    def typed(self, results: Tensors) -> list[AnyTensor]:
-        return list(map(typed, results, self._outputs))
+    def unrolled(self, state: Sequence[Value], reason: UnsupportedError) -> Sequence[Value]:
+        most = None if self._limit is None else static_int(self._limit, "a number of iterations")
+        going = self.going
+        for number in range(MOST_ITEMS + 1):
+            if (most is not None and number >= most) or not static(going, "a condition"):
+                return state
+            going, state = self.iterate(ops.asarray(number), state)
+        raise UnsupportedError(
+            f"{reason}\n  So the loop must be unrolled, which at most {MOST_ITEMS} iterations can be."
+        )
 
 
-@converts("Scan", since=9)
-def scan(
-    *operands: AnyTensor,
-    body: Subgraph,
-    num_scan_inputs: int,
-    scan_input_axes: Ints = None,
-    scan_input_directions: Ints = None,
-    scan_output_axes: Ints = None,
-    scan_output_directions: Ints = None,
-) -> list[AnyTensor]:
-    if not 1 <= num_scan_inputs <= len(operands):
-        raise ops.complain("Scan", f"num_scan_inputs from 1 to {len(operands)}", num_scan_inputs, kind=FormatError)
-    flat, codes = _OnCodes(body, operands), [codes_of(x) for x in operands]
-    carry, scanned = codes[:-num_scan_inputs], codes[-num_scan_inputs:]
-    rows = [
-        _directed(ops.moveaxis(x, axis, 0), backwards)
-        for x, axis, backwards in _with_settings(scanned, scan_input_axes, scan_input_directions)
+def _appends(graph: SourceGraph, names: set[str]) -> set[int] | None:
+    """The outputs that hold the sequence of one of `names`, if all that the graph does to it is to append."""
+    names = set(names)
+    for node in graph.nodes:
+        uses = [name in names for name in node.inputs]
+        inner = [_appends(subgraph, names) for subgraph in node.subgraphs.values()]
+        if (node.domain, node.op_type, uses) in (("", "Identity", [True]), ("", "SequenceInsert", [True, False])):
+            names.update(node.outputs)
+        elif node.op_type == "If" and len(inner) == 2 and inner[0] is not None and inner[0] == inner[1]:
+            names.update(name for position, name in enumerate(node.outputs) if position in inner[0])
+        elif any(uses) or any(reached != set() for reached in inner):
+            return None
+    return {position for position, item in enumerate(graph.outputs) if item.name in names}
+
+
+class _Collected(NamedTuple):
+    """How items leave the body: stacked, or as the two pieces of a `Ragged` with these `common` sizes."""
+
+    dtype: DType
+    common: ragged.Common | None
+
+
+class _FlatBody:
+    """The body as a function of Tensors: from the carried ones to a condition, the next ones, and pieces."""
+
+    def __init__(self, loop: _Loop, state: Sequence[Value], collects: Sequence[bool]) -> None:
+        self._loop, self._state, self._collects = loop, state, collects
+        self.first, self._forms = flattened(
+            x for x, is_collected in zip(state, collects, strict=True) if not is_collected
+        )
+        self._collected: dict[int, _Collected] = {}
+        self._mark = Symbol("mark")
+
+    def __call__(self, number: Tensor, tensors: Tensors) -> tuple[Tensor, Tensors, Tensors]:
+        carried = iter(unflattened(tensors, self._forms))
+        old: list[Any] = [
+            Growing((), x.dtype) if is_collected and isinstance(x, AnySequence) else next(carried)
+            for x, is_collected in zip(self._state, self._collects, strict=True)
+        ]
+        again, new = self._loop.iterate(number, old)
+        self._collected = {}
+        pieces = [y for i, x in enumerate(new) if self._collects[i] for y in self._pieces(i, x)]
+        kept = [self._like(i, old[i], x) for i, x in enumerate(new) if not self._collects[i]]
+        return again, flattened(kept)[0], pieces
+
+    def _like(self, position: int, old: Value, new: Value) -> Value:
+        """`new` with the structure of `old`."""
+        if structure_of(new) == structure_of(old):
+            return new
+        if not all(isinstance(x, AnySequence) for x in (old, *_options(new))):
+            need = "each carried value to keep its rank and type from its second iteration on"
+            raise _StructureChangesError(str(ops.complain("Loop", need, described(old), described(new))))
+        sequences: list[Any] = [old, *_options(new)]
+        common = ragged.common_sizes(shape for x in sequences for shape in _item_shapes(x))
+        if not isinstance(old, Ragged) or old.common != common:
+            raise _Widen(position, common)
+        return on_each_side(lambda x: [as_ragged(x, common)], [new])[0]
+
+    def _pieces(self, position: int, grown: Value) -> list[Any]:
+        options: list[Any] = _options(grown)
+        items = [item for x in options for item in x.added]
+        if not items:
+            return []
+        dtype, shapes = items[0].dtype, {item.shape for item in items}
+        if any(item.dtype != dtype for item in items):
+            raise ops.complain("Loop", "items of one element type", *(item.type for item in items), kind=DTypeError)
+        if len(shapes) == 1 and all(sizes.is_older(n, self._mark) for n in items[0].shape):
+            self._collected[position] = _Collected(dtype, None)
+            nothing = ops.full((0, *items[0].shape), 0, carrier(dtype))
+            return on_each_side(lambda x: [ops.stack(list(map(codes_of, x.added))) if x.added else nothing], [grown])
+        common = ragged.common_sizes(shapes)
+        self._collected[position] = _Collected(dtype, common)
+        return on_each_side(
+            lambda x: ragged.pieces_of(list(map(codes_of, x.added)), len(common), carrier(dtype)), [grown]
+        )
+
+    def results(self, last: Tensors, joined: Tensors) -> list[Value]:
+        carried, pieces = iter(unflattened(last, self._forms)), iter(joined)
+        state: list[Any] = [
+            x if is_collected else next(carried) for x, is_collected in zip(self._state, self._collects, strict=True)
+        ]
+        for position, (dtype, common) in self._collected.items():
+            elements = typed(next(pieces), dtype)
+            more = Sliced(elements) if common is None else ragged.from_pieces(elements, next(pieces), common)
+            state[position] = extended(state[position], more)
+        return state
+
+
+def _options(value: Value) -> list[Value]:
+    """What it may be, for a look at the types."""
+    if not isinstance(value, Either):
+        return [value]
+    return [
+        x
+        for option in value.options
+        for x in _options(with_leaves(lambda x: Tensor(TensorType(x.dtype, x.shape[1:])), option))
     ]
-    length = rows[0].shape[0]
-    counters = [ops.iota(length)] if draws(body.source) else []
-
-    def step(old: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
-        with iterating(*row[num_scan_inputs:]):
-            return _carried("Scan", flat(*old, *row[:num_scan_inputs]), old)
-
-    last, stacked = ops.scan(step, carry, [*rows, *counters], length)
-    settings = _with_settings(stacked, scan_output_axes, scan_output_directions)
-    return flat.typed([*last, *(ops.moveaxis(_directed(y, backwards), 0, axis) for y, axis, backwards in settings)])
 
 
-def _with_settings(tensors: Tensors, axes: Ints, directions: Ints) -> list[tuple[Tensor, int, int]]:
-    axes, directions = axes or [0] * len(tensors), directions or [0] * len(tensors)
-    require_length("Scan", "axes", axes, len(tensors))
-    require_length("Scan", "directions", directions, len(tensors))
-    return list(zip(tensors, axes, directions, strict=True))
-
-
-def _directed(x: Tensor, backwards: int) -> Tensor:
-    return ops.flip(x, 0) if backwards else x
+def _item_shapes(sequence: AnySequence) -> Iterable[ragged.Common]:
+    return [item.shape for item in sequence.items] if isinstance(sequence, Listed) else [sequence.common]

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from plait import ops
-from plait.formats.onnx.operators.loops import Tensors
 from plait.formats.source.arguments import checked_lengths, chosen, require_length, require_rank
 from plait.formats.source.converters import CONVERTERS, converts
 from plait.layers.recurrent import Activation, Activations, LstmGates, gru_cell, lstm_cell
 from plait.ops import Complaint, Tensor
+from plait.ops.loops import Tensors
 
 # Each activation with the parameters that it takes. All but two are operators too.
 _PARAMETERS = {

@@ -5,7 +5,6 @@ import numpy as np
 from plait import ops
 from plait.array.sets import unique_all
 from plait.formats.onnx.narrow import numbers
-from plait.formats.onnx.operators.loops import Tensors
 from plait.formats.source.converters import converts
 from plait.formats.source.element_types import STRING
 from plait.formats.source.values import AnyTensor, codes_of, in_python, moved
@@ -13,6 +12,7 @@ from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType
 from plait.ops import Tensor
+from plait.ops.loops import Tensors
 
 
 @converts("Unique")

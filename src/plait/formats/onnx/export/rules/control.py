@@ -1,6 +1,7 @@
 """Branches, loops and calls. What a graph has captured it simply uses by name."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from plait import ops
 from plait.formats.onnx.export.rules.shapes import iota
@@ -10,6 +11,7 @@ from plait.formats.onnx.export.writer import Writer
 from plait.formats.source.graph import FILE
 from plait.ir import dtypes, sizes
 from plait.ir.graph import Graph, Node, TensorType, bare_symbols
+from plait.ops.dynamic_loops import DYNAMIC_WHILE
 
 _COUNT, _FLAG = TensorType(dtypes.int64, ()), TensorType(dtypes.bool_, ())
 
@@ -49,11 +51,28 @@ def branch(w: Writer, node: Node, predicate: Wire, *operands: Wire) -> list[Wire
 
 
 @writes("while")
-def repeat(w: Writer, node: Node, *operands: Wire) -> list[Wire]:
+def while_loop(w: Writer, node: Node, *operands: Wire) -> list[Wire]:
     carried = node.attrs["carried"]
     inputs = _inputs([_COUNT, *node.types])
     body = _subgraph(w, node.attrs["body"], inputs, [*list(inputs)[1:], *operands[carried:]])
     last = w.step("Loop", [None, *operands[:carried]], _dtypes(node.types[1:]), body=body)
+    return [w.wire(False, dtypes.bool_), *last]
+
+
+@writes("dynamic_while")
+def dynamic_loop(w: Writer, node: Node, *operands: Wire) -> list[Wire]:
+    """The joined results are carried too, since what a Loop collects must keep its shape."""
+    graph, count = node.attrs["body"], DYNAMIC_WHILE.own_operands(node.attrs)
+    joined = node.types[count:]
+    inner, inputs = Writer(w), _inputs([_COUNT, *graph.input_types[:count], *joined])
+    state, earlier = list(inputs)[1 : 1 + count], list(inputs)[1 + count :]
+    inner.read_sizes(state, graph.input_types[:count])
+    results = write_graph(inner, graph, [*state, *operands[count:]])
+    longer = [inner.op("Concat", *pair, axis=0) for pair in zip(earlier, results[count:], strict=True)]
+    body = inner.finish(inputs, [*results[:count], *longer], node.types)
+    empty = [write_as(w, partial(ops.full, (0, *y.shape[1:]), 0, y.dtype), []) for y in joined]
+    last = w.step("Loop", [None, *operands[:count], *empty], _dtypes(node.types[1:]), body=body)
+    w.read_sizes(last, node.types[1:])
     return [w.wire(False, dtypes.bool_), *last]
 
 
