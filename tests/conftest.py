@@ -54,22 +54,9 @@ def _plait_itself_compares_spellings():
 
     def checked(method):
         def wrapper(*operands):
-            caller = sys._getframe(1)
-            module = caller.f_globals["__name__"]
-            if module.startswith("plait.") and not module.startswith(("plait.models", "plait.ir.sizes")):
-                with open("/tmp/r/leaks", "a") as f:
-                    print(
-                        method.__name__,
-                        module,
-                        caller.f_lineno,
-                        "<",
-                        caller.f_back.f_globals["__name__"],
-                        caller.f_back.f_lineno,
-                        "<",
-                        caller.f_back.f_back.f_globals["__name__"],
-                        caller.f_back.f_back.f_lineno,
-                        file=f,
-                    )
+            module = sys._getframe(1).f_globals["__name__"]
+            is_exempt = not module.startswith("plait.") or module.startswith(("plait.models", "plait.ir.sizes"))
+            assert is_exempt, f"{module} needs `x.type.shape` or `sizes.plain`"
             return method(*operands)
 
         return wrapper

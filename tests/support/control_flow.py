@@ -21,9 +21,15 @@ import plait
 from plait.model.model import definition_of
 
 # The kinds of values: a float vector, a matrix of three columns, scalars, and sequences of the first two.
-VECTOR, MATRIX, FLOAT, COUNT, FLAG, VECTORS, MATRICES = KINDS = (
-    ["vector", "matrix", "float", "count", "flag", "vectors", "matrices"]
-)
+VECTOR, MATRIX, FLOAT, COUNT, FLAG, VECTORS, MATRICES = KINDS = [
+    "vector",
+    "matrix",
+    "float",
+    "count",
+    "flag",
+    "vectors",
+    "matrices",
+]
 ITEM = {VECTORS: VECTOR, MATRICES: MATRIX}
 TYPES = {
     VECTOR: helper.make_tensor_type_proto(TensorProto.FLOAT, [None]),

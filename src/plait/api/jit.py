@@ -16,6 +16,7 @@ from plait.api.specialization import Specialization, specialize
 from plait.api.trees import with_tensors
 from plait.backends.interface import Entry
 from plait.ir.dtypes import Array
+from plait.ir.locks import fork_safe_lock
 from plait.ops.tracing import current_trace
 from plait.options import CompileOptions
 from plait.runtime.dispatch import BoundedCache, FastPath, run_or_specialize
@@ -77,6 +78,7 @@ class _Cache:
         self.fast_path: FastPath[_Found] = FastPath()
         self._calls: BoundedCache[Hashable, _Found] = BoundedCache()
         self._traces_in_a_row = 0
+        self._specializing = fork_safe_lock()
 
     def call(self, call: Call, arrays: list[Array] | None) -> Any:
         """`arrays` are the arguments, if the fast path can recognise them."""
@@ -85,10 +87,11 @@ class _Cache:
         if found and found[0].serves(call, same_sizes=True):
             special, entry, self._traces_in_a_row = found[0], found[1], 0
         else:
-            # Fixed sizes first, then the oldest, so that a later compilation never changes how a call rounds.
-            oldest_first = reversed(self._specializations.copy())
-            candidates = sorted(oldest_first, key=lambda special: special.is_symbolic)
-            special = next((s for s in candidates if s.serves(call)), None) or self._specialize(call)
+            if (serving := self._serving(call)) is None:
+                # Threads that need the same code wait for one of them to make it.
+                with self._specializing:
+                    serving = self._serving(call) or self._specialize(call)
+            special = serving
             entry = special.entry(call)
 
         def run(code: _Found) -> Any:
@@ -107,6 +110,12 @@ class _Cache:
             return fixed, fixed.entry(call), call.snapshot
 
         return run_or_specialize(run, (special, entry, call.snapshot), exact)
+
+    def _serving(self, call: Call) -> Specialization | None:
+        """Fixed sizes first, then the oldest, so that a later compilation never changes how a call rounds."""
+        oldest_first = reversed(self._specializations.copy())
+        candidates = sorted(oldest_first, key=lambda special: special.is_symbolic)
+        return next((special for special in candidates if special.serves(call)), None)
 
     def _specialize(self, call: Call, *, exact: bool = False) -> Specialization:
         earlier = self._specializations.copy()

@@ -6,18 +6,24 @@ import os
 import sys
 import threading
 import time
+import weakref
 from types import FrameType
 
 #: Held for every use of LLVM, which has a lock of its own that a child could not free.
 llvm_lock = threading.RLock()
+_locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def fork_safe_lock() -> "threading.RLock":
-    """A lock for the life of the process. It is free in a forked child, which lacks its holder."""
-    lock = threading.RLock()
-    os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+    """A lock that is free in a forked child, which lacks its holder."""
+    _locks.add(lock := threading.RLock())
     return lock
+
+
+def _free_locks() -> None:
+    for lock in _locks:
+        lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
 def _before_fork() -> None:
@@ -56,3 +62,4 @@ def _imports_for_plait(frame: FrameType | None) -> bool:
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_free_locks)

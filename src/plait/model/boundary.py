@@ -17,6 +17,7 @@ from plait.ir.graph import TensorType
 from plait.model.containers import from_python, to_python
 from plait.model.inputs import Container, Port, Unranked, describe, in_order
 from plait.model.variants import MOST_VARIANTS, Execute, File, Variant, Variants
+from plait.runtime.program import compiling
 
 #: The structure of each input, as `flattened` gives it.
 Layout: TypeAlias = tuple[Form, ...]
@@ -47,9 +48,15 @@ class Boundary(Variants):
             return list(map(to_python, unflattened(results, variant.decoding.forms)))
 
     def _variants_for(self, layout: Layout) -> Variants:
-        for known, variants in self._others.copy():
-            if known == layout:
-                return variants
+        if found := self._find_layout(layout):
+            return found
+        with compiling:
+            return self._find_layout(layout) or self._add_layout(layout)
+
+    def _find_layout(self, layout: Layout) -> Variants | None:
+        return next((variants for known, variants in self._others.copy() if known == layout), None)
+
+    def _add_layout(self, layout: Layout) -> Variants:
         flat = _flat_ports(self.declared, layout)
         variants = Variants(flat, None, partial(self._build_for, unflattened(flat, layout)))
         self._others.appendleft((layout, variants))

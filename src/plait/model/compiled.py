@@ -67,6 +67,10 @@ class CompiledModel:
                     self._dispatchers[variant] = Dispatcher(variant.program(self._weights), self._options)
         return self._dispatchers[variant]
 
+    def _compile_ahead(self) -> None:
+        for dispatcher in self._dispatchers.values():
+            dispatcher.compile_ahead()
+
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("native code does not pickle. Pickle the Model, and compile it where it arrives.")
 

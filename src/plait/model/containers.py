@@ -120,7 +120,7 @@ def port_of(value: Form) -> Port:
     """The type of an output, from its structure of types."""
     match value:
         case Coded():
-            return tensor_type(value.dtype, value.codes.type.shape)
+            return tensor_type(value.dtype, value.codes.shape)
         case Sliced() if value.item_shape is not None:
             return Container("sequence", tensor_type(value.dtype, value.item_shape))
         case Either():

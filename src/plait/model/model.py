@@ -134,7 +134,11 @@ class Model(Module):
         it is slow, and puts guard pages around every buffer. `device` may be "cuda". With `precision="bfloat16"`,
         matrix products and convolutions round their operands, on a processor where that is faster.
         """
-        options = CompileOptions(threads, precision, winograd, device, checked)
+        compiled = self._compile(CompileOptions(threads, precision, winograd, device, checked))
+        compiled._compile_ahead()
+        return compiled
+
+    def _compile(self, options: CompileOptions) -> CompiledModel:
         weights = {weight: weight.value for weight in self._weights.values()}
         return CompiledModel(self.inputs, self.outputs, self._variants, weights, options)
 
@@ -144,7 +148,8 @@ class Model(Module):
         if last is None or last[0] != now:
             with compiling:
                 last = self._compiled
-                last = self._compiled = (now, last[1] if last and last[1]._is_current() else self.compile())
+                compiled = last[1] if last and last[1]._is_current() else self._compile(CompileOptions())
+                last = self._compiled = now, compiled
         return last[1].run(inputs)
 
     def interpret(self, inputs: Mapping[str, Any]) -> dict[str, Array]:

@@ -24,7 +24,7 @@ from plait.model.adapters import Adapter, adapted
 from plait.model.inputs import Port, as_inputs, describe, require_declared_shapes
 from plait.ops import Tensor
 from plait.runtime.dispatch import run_or_specialize
-from plait.runtime.program import Program
+from plait.runtime.program import Program, compiling
 from plait.runtime.signature import Signature
 from plait.state.variable import Variable
 
@@ -93,11 +93,20 @@ class Variants:
     def find(self, types: Sequence[TensorType], elements: Sequence[Elements], *, exact: bool = False) -> Variant:
         """A graph that accepts the inputs. With `exact`, one whose input sizes are all as given."""
         require_declared_shapes(self.declared, types)
+        if variant := self._existing(types, elements, exact):
+            return variant
+        # Threads that need the same graph wait for one of them to build it, and then share its code too.
+        with compiling:
+            return self._existing(types, elements, exact) or self._new(types, elements, exact)
+
+    def _existing(self, types: Sequence[TensorType], elements: Sequence[Elements], exact: bool) -> Variant | None:
         for variant in [*([self.general] if self.general else []), *self._special.copy()]:
-            if (not exact or variant.graph.input_types[: len(types)] == tuple(types)) and variant.accepts(
-                types, elements
-            ):
+            has_these_sizes = variant.graph.input_types[: len(types)] == tuple(types)
+            if (has_these_sizes or not exact) and variant.accepts(types, elements):
                 return variant
+        return None
+
+    def _new(self, types: Sequence[TensorType], elements: Sequence[Elements], exact: bool) -> Variant:
         # If the inputs are simply wrong, this finds the first node that objects, with sizes as numbers.
         variant = self._built(types, elements)
         if not exact and not variant.pinned:

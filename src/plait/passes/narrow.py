@@ -1,15 +1,17 @@
 """Finds the weights that are stored in few bits. Folding would widen them, so kernels decode them instead."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Set
 
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
-from plait.ir.graph import Graph, Node, Value
+from plait.ir.graph import Graph, Node, Value, subgraphs
 from plait.ir.sizes import Symbol
 from plait.ops.composite import Composite
 from plait.ops.elementwise import Elementwise
 from plait.ops.gathering import TAKE
 from plait.ops.linear import MATMUL
+from plait.ops.nesting import HoldsGraphs
 from plait.ops.primitive import Primitive
 from plait.ops.sources import CONSTANT
 
@@ -31,10 +33,26 @@ def stored_values(graph: Graph, constants: Mapping[int, Array]) -> dict[Value, A
     return frozen | {node.result: node.attrs["payload"].array for node in graph.nodes if node.op is CONSTANT}
 
 
-def narrow_rows(graph: Graph, constants: Mapping[int, Array]) -> frozenset[Symbol]:
-    """The free sizes that count the rows of products with narrow weights."""
-    products = (node for node, _ in _narrow_uses(graph, stored_values(graph, constants)) if node.op is MATMUL)
-    return sizes.symbols_in(size for node in products for size in node.operands[0].type.shape[:-1])
+def narrow_rows(graph: Graph, constants: Mapping[int, Array], free: Set[Symbol]) -> frozenset[Symbol]:
+    """The `free` sizes that count the rows of most products with narrow weights, as a decoder's batch and tokens do."""
+    elements: Counter[frozenset[Symbol]] = Counter()
+    for node in _narrow_products(graph, constants):
+        rows, weight = (value.type for value in node.operands)
+        if (symbols := sizes.symbols_in(rows.shape[:-1])) and symbols <= free:
+            elements[symbols] += int(weight.size)
+    return max(elements, key=elements.__getitem__, default=frozenset())
+
+
+def _narrow_products(graph: Graph, constants: Mapping[int, Array]) -> Iterator[Node]:
+    stored = stored_values(graph, constants)
+    yield from (node for node, _ in _narrow_uses(graph, stored) if node.op is MATMUL)
+    for node in graph.nodes:
+        if isinstance(node.op, HoldsGraphs):
+            # What a body has captured are its last inputs, so they are counted from the end.
+            captured = node.operands[node.op.own_operands(node.attrs) :]
+            inner = {i: stored[value] for i, value in enumerate(captured, -len(captured)) if value in stored}
+            for body in subgraphs(node):
+                yield from _narrow_products(body, inner)
 
 
 def _narrow_uses(graph: Graph, stored: Mapping[Value, Array]) -> Iterator[tuple[Node, list[Value]]]:

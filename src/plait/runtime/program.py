@@ -41,7 +41,7 @@ class Program:
     def suited_to(self, shapes: Shapes) -> "Program":
         """Narrow weights are unpacked in each run, unless the code knows that there is only one row to multiply."""
         ones = {symbol for symbol, (position, axis) in self._free_sizes.items() if shapes[position][axis] == 1}
-        return self._for_one_row if ones and self._narrow_rows and self._narrow_rows <= ones else self
+        return self.for_one_row if ones and self._narrow_rows <= ones else self
 
     @cached_property
     def _free_sizes(self) -> Mapping[Symbol, tuple[int, int]]:
@@ -51,15 +51,17 @@ class Program:
     def _narrow_rows(self) -> frozenset[Symbol]:
         from plait.passes.narrow import narrow_rows  # A start that finds its code in the cache may need no pass.
 
-        return narrow_rows(self.graph, self.weights)
+        return narrow_rows(self.graph, self.weights, self._free_sizes.keys())
 
     @cached_property
-    def _for_one_row(self) -> "Program":
+    def for_one_row(self) -> "Program":
+        if not self._free_sizes or not self._narrow_rows:
+            return self
         return replace(self, graph=with_sizes(self.graph, dict.fromkeys(self._narrow_rows, 1)))
 
 
 class Dispatcher:
-    """It compiles the program at once, and any form of it that suits certain shapes when they first come."""
+    """It compiles the program at once, and a form of it that suits certain shapes when those come, or ahead of them."""
 
     def __init__(self, program: Program, options: CompileOptions) -> None:
         self.program, self._options = program, options
@@ -68,13 +70,19 @@ class Dispatcher:
 
     def entry(self, shapes: Shapes) -> Entry:
         """The function that runs inputs of these shapes. Keep it to make a repeated call quick."""
-        program = self.program.suited_to(shapes)
+        executable = self._executable(self.program.suited_to(shapes))
+        return partial(executable.run, executable.prepare(shapes))
+
+    def compile_ahead(self) -> None:
+        """Compiles every form now, so that no call has to."""
+        self._executable(self.program.for_one_row)
+
+    def _executable(self, program: Program) -> Executable:
         if program not in self.executables:
             with compiling:
                 if program not in self.executables:
                     self.executables[program] = self._compile(program)
-        executable = self.executables[program]
-        return partial(executable.run, executable.prepare(shapes))
+        return self.executables[program]
 
     def run(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         return self.entry([x.shape for x in inputs])(inputs)

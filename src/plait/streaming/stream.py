@@ -58,6 +58,7 @@ class Stream:
         weights = {i: weight.compute() for i, weight in enumerate(plan.weights, first + len(plan.state_types))}
         updates = tuple((len(plan.outputs) + i, first + i) for i in self._updates)
         self._dispatcher = Dispatcher(Program(graph, weights, updates), options)
+        self._dispatcher.compile_ahead()
         self._streamed = [(name, i) for i, (name, time) in enumerate(plan.outputs.items()) if time]
         #: Where each input that streams stands among the step's arguments.
         self._positions = {name: i for i, name in enumerate(plan.ports, 1) if name in plan.inputs}

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from plait.ir.graph import Graph, Node, Operator, Payload, TensorType, Value, input_value, live_nodes, type_of
+from plait.ir.graph import Graph, Node, Operator, Payload, TensorType, Value, input_value, live_nodes, map_attr, type_of
 from plait.lowering.fusion import FUSED, owner
 from plait.lowering.indexing import loops_of, stride
 from plait.lowering.scalars import Load, Program, anchor_of
 from plait.ops.axes import replaced
 from plait.ops.elementwise import Elementwise
+from plait.ops.nesting import HoldsGraphs
 from plait.ops.shapes import RESHAPE, TRANSPOSE
 from plait.ops.sources import CONSTANT
 
@@ -18,6 +19,8 @@ def repacked(graph: Graph) -> Graph:
     nodes: list[Node] = []
     for node in graph.nodes:
         operands, attrs = [moved[value] for value in node.operands], node.attrs
+        if isinstance(node.op, HoldsGraphs):
+            attrs = {name: map_attr(attr, lambda size: size, repacked) for name, attr in attrs.items()}
         for buffer, (step, width) in _strided(node).items():
             array = owner(node.operands[buffer]).node.attrs["payload"].array
             turned = np.ascontiguousarray(array.reshape(-1, width, step).mT)

@@ -12,7 +12,16 @@ from typing import Any, NamedTuple, TypeAlias
 from plait import ops
 from plait.errors import Error, TracingError
 from plait.formats.source.arguments import NotYetKnownError
-from plait.formats.source.values import AnyTensor, Either, Form, Value, flattened, structure_of, unflattened, with_leaves
+from plait.formats.source.values import (
+    AnyTensor,
+    Either,
+    Form,
+    Value,
+    flattened,
+    structure_of,
+    unflattened,
+    with_leaves,
+)
 from plait.ir import dtypes, sizes
 from plait.ir.graph import INPUT, TensorType
 from plait.ir.sizes import Symbol

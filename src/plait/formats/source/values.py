@@ -21,12 +21,12 @@ A converter gets such a value only through a parameter whose annotation admits i
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from functools import partial
-from typing import Any, TypeAlias, TypeVar, cast
+from functools import cache, partial
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-import optree
 
 from plait import ops
 from plait.formats.source.element_types import STRING, Packed, bit_width, carrier, is_coded, spelt
@@ -159,36 +159,49 @@ Value: TypeAlias = Tensor | Coded | Listed | Sliced | Ragged | Growing | Map | N
 Form: TypeAlias = Any
 
 
-def _register(kind: type[Any], *children: str) -> None:
-    """Makes it a tree, as the arguments of a transform are. Its other fields are part of the structure."""
-    static = [each.name for each in fields(kind) if each.name not in children]
-    optree.register_pytree_node(
-        kind,
-        lambda value: ([getattr(value, name) for name in children], [getattr(value, name) for name in static]),
-        lambda rest, parts: kind(**dict(zip([*static, *children], [*cast(Any, rest), *parts], strict=True))),
-        namespace=_TREES,
-    )
+# The fields of each that hold Tensors. The others are part of its structure.
+_CHILDREN: dict[type[Any], tuple[str, ...]] = {
+    Coded: ("codes",),
+    Listed: ("items",),
+    Sliced: ("whole", "step"),
+    Ragged: ("elements", "table"),
+    Growing: ("added",),
+    Map: ("keys", "values"),
+    Nothing: (),
+    Either: ("condition", "options"),
+}
 
 
-_register(Coded, "codes")
-_register(Listed, "items")
-_register(Sliced, "whole", "step")
-_register(Growing, "added")
-_register(Map, "keys", "values")
-_register(Nothing)
-_register(Ragged, "elements", "table")
-_register(Either, "condition", "options")
+@cache
+def _trees() -> Any:
+    """optree, to which these are trees like the arguments of a transform. A model of plain tensors starts without it."""
+    import optree
+
+    for kind, children in _CHILDREN.items():
+        static = tuple(each.name for each in fields(kind) if each.name not in children)
+        taken_apart, put_together = partial(_parts, children, static), partial(_whole, kind, static + children)
+        with suppress(ValueError):  # Another thread has just registered it.
+            optree.register_pytree_node(kind, taken_apart, put_together, namespace=_TREES)
+    return optree
+
+
+def _parts(children: Sequence[str], static: Sequence[str], value: Form) -> tuple[list[Form], list[Any]]:
+    return [getattr(value, name) for name in children], [getattr(value, name) for name in static]
+
+
+def _whole(kind: type[Any], names: Sequence[str], static: Any, children: Iterable[Form]) -> Form:
+    return kind(**dict(zip(names, [*static, *children], strict=True)))
 
 
 def with_leaves(function: Callable[[Any], Any], value: Form) -> Form:
     """The same structure, with `function` applied to whatever stands in the place of each Tensor."""
-    return optree.tree_map(function, value, namespace=_TREES)
+    return _trees().tree_map(function, value, namespace=_TREES)
 
 
 def flattened(values: Iterable[Form]) -> tuple[list[Any], tuple[Form, ...]]:
     """The leaves of the values, and their structures with `...` for each leaf."""
-    leaves, structure = optree.tree_flatten(cast(Any, tuple(values)), namespace=_TREES)
-    return leaves, cast(Form, structure.unflatten([...] * len(leaves)))
+    leaves, structure = _trees().tree_flatten(tuple(values), namespace=_TREES)
+    return leaves, structure.unflatten([...] * len(leaves))
 
 
 def unflattened(leaves: Iterable[Any], forms: Iterable[Form]) -> list[Form]:
