@@ -14,6 +14,7 @@ from plait.formats.onnx.operators import (
     gathering,
     gguf,
     images,
+    legacy,
     linear,
     loops,
     losses,

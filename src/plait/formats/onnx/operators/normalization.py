@@ -97,14 +97,17 @@ def batch_normalization(
 ) -> list[Tensor]:
     require_rank("BatchNormalization", x, 1)
     wide = ops.widened(x)
-    if x.ndim == 1 or not spatial:
+    is_training = not is_test if opset < 7 else outputs > 1 if opset < 14 else training_mode
+    # Until opset 7 the stored statistics go by channel even without `spatial`, and MXNet went on writing them so.
+    by_channel = x.ndim > 1 and (spatial or (not is_training and scale.shape == x.shape[1:2]))
+    if not by_channel:
         wide = ops.reshape(wide, (x.shape[0], sizes.product(x.shape[1:])))
     factor, shift, centre, spread = (
         _per_channel("BatchNormalization", ops.reshape(values, (values.size,)), wide)
         for values in (scale, bias, mean, variance)
     )
     statistics = []
-    if not is_test if opset < 7 else outputs > 1 if opset < 14 else training_mode:
+    if is_training:
         centre, spread = moments(wide, (0, *range(2, wide.ndim)))
         saved = [ops.reshape(centre, mean.shape), ops.reshape(spread, variance.shape)]
         running = [old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), saved, strict=True)]
