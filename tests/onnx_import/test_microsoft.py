@@ -3,44 +3,11 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from microsoft_nodes import F32, I8, I32, U8, case, codes, node, other, whole
 from onnx import helper
-from onnx_helpers import Free, Stored, assert_close, noise, one_node, run, run_onnxruntime
+from onnx_helpers import Free, Stored, assert_close, noise, run, run_onnxruntime
 
 import plait
-
-F32, I32, U8, I8 = np.float32, np.int32, np.uint8, np.int8
-
-
-def node(op_type, *operands, unused=(), **options):
-    proto, feeds = one_node(op_type, *operands, **options)
-    proto.graph.node[0].domain = "com.microsoft"
-    proto.opset_import.append(helper.make_opsetid("com.microsoft", 1))
-    if op_type == "MultiHeadAttention":
-        # onnxruntime cannot infer the type of the scores.
-        proto.graph.output[-1].type.tensor_type.elem_type = 1
-    for position in sorted(unused, reverse=True):
-        proto.graph.node[0].output[position] = ""
-        del proto.graph.output[position]
-    return proto, feeds
-
-
-def case(op_type, *operands, **options):
-    return pytest.param(*node(op_type, *operands, **options), id=op_type)
-
-
-def other(*shape, seed=1):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(F32)
-
-
-def codes(*shape, dtype=U8, seed=0):
-    """Signed ones stay small, since onnxruntime's products of them saturate on some processors."""
-    low, high = (0, 256) if dtype is U8 else (-60, 60)
-    return np.random.default_rng([seed, *shape]).integers(low, high, shape).astype(dtype)
-
-
-def whole(*values):
-    return np.array(values, I32)
-
 
 X, BIAS = Free(noise(2, 3, 16), 0, 1), noise(16)
 IMAGE, KERNEL = noise(2, 4, 5, 5), Stored(noise(6, 2, 3, 3))

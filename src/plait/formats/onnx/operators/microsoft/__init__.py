@@ -1,3 +1,14 @@
 """The operators of `com.microsoft`, which onnxruntime's optimisers and quantisers write into models."""
 
-from plait.formats.onnx.operators.microsoft import attention, fused, grouped, normalization, qlinear, quantized
+from plait.formats.onnx.operators.microsoft import (
+    attention,
+    experts,
+    fused,
+    general,
+    grouped,
+    normalization,
+    qlinear,
+    quantized,
+    recurrent,
+    text,
+)

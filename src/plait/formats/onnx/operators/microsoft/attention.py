@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait import ops
-from plait.formats.onnx.operators.attention import attention, by_head, heads_joined, rotary_embedding
+from plait.errors import ArgumentError
+from plait.formats.onnx.operators.attention import attention, by_head, heads_joined, rotary_embedding, update_cache
 from plait.formats.onnx.operators.microsoft.domain import converts, plus, refuse
 from plait.formats.onnx.operators.microsoft.quantized import integer_matmul_to_float
-from plait.formats.source.arguments import require_at_least, require_length, require_rank
+from plait.formats.source.arguments import checked_lengths, one_size, require_at_least, require_length, require_rank
 from plait.formats.source.signatures import with_attributes_of
 from plait.ir import sizes
 from plait.ir.sizes import Size
@@ -144,6 +145,19 @@ def _unpacked(operation: str, packed: Tensor, count: int) -> list[Tensor]:
     return [heads_joined(ops.moveaxis(ops.take(packed, i, 3), 2, 1)) for i in range(count)]
 
 
+def _biased_heads(operation: str, parts: Sequence[Tensor], bias: Tensor | None, num_heads: int) -> list[Tensor]:
+    """Queries, keys and values by head, each with its piece of the projection's bias."""
+    heads = [by_head(operation, x, num_heads) for x in parts]
+    if bias is None:
+        return heads
+    biases = ops.split(bias, [num_heads * x.shape[3] for x in heads])
+    # Keys and values that come by head are from an earlier step, and have their biases already.
+    return [
+        plus(x, ops.reshape(own, (num_heads, 1, x.shape[3]))) if given.ndim == 3 else x
+        for given, x, own in zip(parts, heads, biases, strict=True)
+    ]
+
+
 @converts("MultiHeadAttention")
 @with_attributes_of(_attended)
 def multi_head_attention(
@@ -168,12 +182,61 @@ def multi_head_attention(
         parts = _unpacked(name, queries, 3)
     else:
         parts = [queries, *(_unpacked(name, keys, 2) if values is None else (keys, values))]
-    heads = [by_head(name, x, num_heads) for x in parts]
-    if projection_bias is not None:
-        biases = ops.split(projection_bias, [num_heads * x.shape[3] for x in heads])
-        # Keys and values that come by head are from an earlier step, and have their biases already.
-        heads = [
-            plus(x, ops.reshape(own, (num_heads, 1, x.shape[3]))) if given.ndim == 3 else x
-            for given, x, own in zip(parts, heads, biases, strict=True)
-        ]
+    heads = _biased_heads(name, parts, projection_bias, num_heads)
     return _attended(name, heads, [past_keys, past_values], mask, bias, **attrs)
+
+
+def _through_beams(operation: str, cache: Tensor, indirection: Tensor) -> Tensor:
+    """Each beam's own history. `indirection` is [batch, beam, position], and names the beam that wrote each entry."""
+    require_rank(operation, indirection, 3, 3)
+    batch, beams, _ = indirection.shape
+    writers = checked_lengths(operation, "cache_indirection", indirection[:, :, : cache.shape[2]], beams - 1)
+    by_beam = ops.reshape(cache, (batch, beams, *cache.shape[1:]))
+    return ops.reshape(ops.take_along_axis(by_beam, writers[:, :, None, :, None], 1), cache.shape)
+
+
+@converts("DecoderMaskedMultiHeadAttention")
+@with_attributes_of(_attended, without=["unidirectional"])
+def decoder_masked_attention(
+    queries: Tensor,
+    keys: Tensor | None = None,
+    values: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    past_keys: Tensor | None = None,
+    past_values: Tensor | None = None,
+    past_length: Tensor | None = None,
+    beam_width: Tensor | None = None,
+    cache_indirection: Tensor | None = None,
+    projection_bias: Tensor | None = None,
+    *,
+    num_heads: int,
+    output_qk: int = 0,
+    past_present_share_buffer: int = 0,
+    **attrs: Any,
+) -> list[Tensor]:
+    """One step of decoding, over caches that keep their size. The shape of `cache_indirection` tells `beam_width`."""
+    name = "DecoderMaskedMultiHeadAttention"
+    require_at_least(name, "num_heads", num_heads, 1)
+    require_rank(name, queries, 3, 3)
+    ops.require_equal(queries.shape[1], 1, Complaint(name, "a single query", (queries.type,)))
+    if keys is None or values is None:
+        queries, keys, values = ops.split(queries, [queries.shape[2] // 3] * 3, 2)
+    heads = _biased_heads(name, [queries, keys, values], projection_bias, num_heads)
+    if past_keys is None:
+        return _attended(name, heads, [None, past_values], mask, bias, **attrs)[: 4 if output_qk else 3]
+    if past_values is None or past_length is None or not past_present_share_buffer:
+        need = "past_value, past_sequence_length and past_present_share_buffer with past_key"
+        raise ops.complain(name, need, "fewer", kind=ArgumentError)
+    caches = [by_head(name, x, num_heads) for x in (past_keys, past_values)]
+    start = ops.reshape(past_length, (1,))
+    present = [update_cache(cache, new, start, axis=2) for cache, new in zip(caches, heads[1:], strict=True)]
+    filled = one_size(past_length, "past_sequence_length")
+    pasts = [cache[:, :, :filled] for cache in caches]
+    if cache_indirection is not None:
+        pasts = [_through_beams(name, past, cache_indirection) for past in pasts]
+    elif beam_width is not None:
+        complaint = Complaint(name, "cache_indirection for several beams", ("none",), ArgumentError)
+        ops.require_at_most(one_size(beam_width, "beam_width"), 1, complaint)
+    y, _, _, scores = _attended(name, heads, pasts, mask, bias, **attrs)
+    return [y, *present, scores] if output_qk else [y, *present]

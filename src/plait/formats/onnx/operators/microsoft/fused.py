@@ -6,7 +6,7 @@ from typing import Any
 from plait import ops
 from plait.formats.onnx.operators.convolution import conv
 from plait.formats.onnx.operators.linear import gemm
-from plait.formats.onnx.operators.microsoft.domain import converts, plus
+from plait.formats.onnx.operators.microsoft.domain import converts, plus, refuse
 from plait.formats.source.arguments import chosen, require_length, require_rank, rounding_once
 from plait.formats.source.converters import CONVERTERS
 from plait.formats.source.signatures import with_attributes_of
@@ -54,6 +54,18 @@ def gemm_fast_gelu(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Te
 @rounding_once
 def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return x * ops.sigmoid(x * alpha)
+
+
+@converts("ScaledSiLU")
+def scaled_silu(x: Tensor, scale: Tensor | None = None, *, alpha: float = 1.0) -> Tensor:
+    scaled = (ops.widened(x) * (alpha if scale is None else ops.reshape(scale, ()))).astype(x.dtype)
+    return scaled * ops.sigmoid(scaled)
+
+
+@converts("GatedAdd")
+def gated_add(x: Tensor, y: Tensor, gate: Tensor, gate_weight: Tensor | None = None) -> Tensor:
+    refuse("GatedAdd", gate_weight=gate_weight)
+    return plus(x, y * gate)
 
 
 @converts("BiasSplitGelu")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait import ops
+from plait.array.joining import repeat
 from plait.errors import DTypeError
 from plait.formats.onnx.narrow import numbers
 from plait.formats.onnx.operators.microsoft.domain import converts, plus, refuse
@@ -16,8 +17,15 @@ from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size
 from plait.ops import Tensor
 
+# What bitsandbytes' codes stand for. FP4 is a sign and three bits, and NF4 is quantiles of the normal distribution.
+_FP4 = [sign * step / 12 for sign in (1, -1) for step in (0.0, 0.0625, 8, 12, 4, 6, 2, 3)]
+_NF4 = [
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+]
 
-def _codes(operation: str, packed: Tensor, bits: int, count: Size) -> Tensor:
+
+def unpacked_codes(operation: str, packed: Tensor, bits: int, count: Size) -> Tensor:
     """The first `count` codes along the last axis of bytes, each of which has its first code lowest."""
     chosen(operation, "bits", str(bits), ("2", "4", "8"))
     if packed.dtype != dtypes.uint8:
@@ -30,7 +38,7 @@ def _codes(operation: str, packed: Tensor, bits: int, count: Size) -> Tensor:
 def _blockwise_matmul(x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor, bits: int) -> Tensor:
     """`x` times the transpose of weights [column, block, byte], with `scales` and `zeros` as [column, block]."""
     columns, blocks, block_size = *scales.shape, packed.shape[2] * 8 // bits
-    codes = _codes("MatMulNBits", packed, bits, block_size)
+    codes = unpacked_codes("MatMulNBits", packed, bits, block_size)
     weights = (codes.astype(scales.dtype) - zeros[..., None]) * scales[..., None]
     return x @ ops.reshape(weights, (columns, blocks * block_size))[:, : x.shape[-1]].mT
 
@@ -64,13 +72,45 @@ def matmul_n_bits(
     if zeros is None:
         zeros = ops.full(scales.shape, 2 ** (bits - 1))
     elif zeros.dtype == dtypes.uint8:
-        zeros = _codes(name, ops.reshape(zeros, (N, sizes.ceil_divide(blocks * bits, 8))), bits, blocks)
+        zeros = unpacked_codes(name, ops.reshape(zeros, (N, sizes.ceil_divide(blocks * bits, 8))), bits, blocks)
     zeros = ops.reshape(zeros, scales.shape).astype(wide.dtype)
     if owners is not None:
         # Each weight names its block, so that each is as good as a block of its own.
-        packed = _codes(name, ops.reshape(packed, (N, blocks * packed.shape[2])), bits, K)[..., None]
+        packed = unpacked_codes(name, ops.reshape(packed, (N, blocks * packed.shape[2])), bits, K)[..., None]
         scales, zeros, bits = ops.take(scales, owners[:K], 1), ops.take(zeros, owners[:K], 1), 8
     return plus(_blockwise_matmul(wide, packed, scales, zeros, bits), bias).astype(x.dtype)
+
+
+@converts("MatMulBnb4")
+def matmul_bnb4(
+    x: Tensor,
+    packed: Tensor,
+    absmax: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Tensor:
+    """The blocks run on from one row of the weights to the next. `training_mode` changes no result."""
+    name = "MatMulBnb4"
+    chosen(name, "quant_type", str(quant_type), ("0", "1"))
+    require_at_least(name, "block_size", block_size, 16)
+    require_at_least(name, "K and N", min(K, N), 1)
+    blocks = sizes.ceil_divide(N * K, block_size)
+    complaint = ops.Complaint(name, f"codes and absmax for {N} by {K} weights", (packed.type, absmax.type))
+    ops.require_at_most((N * K + 1) // 2, packed.size, complaint)
+    ops.require_at_most(blocks, absmax.size, complaint)
+    wide = ops.widened(x)
+    # Here a byte has its first code highest.
+    pairs = ops.flip(unpacked_codes(name, ops.reshape(packed, (packed.size, 1)), 4, 2), 1)
+    codes = ops.reshape(pairs, (pairs.size,))[: N * K]
+    levels = ops.lookup(ops.asarray(_NF4 if quant_type else _FP4, wide.dtype), codes.astype(dtypes.int64), 0)
+    scales = repeat(ops.reshape(absmax, (absmax.size,)), block_size)[: N * K]
+    weights = ops.reshape(levels * scales.astype(wide.dtype), (N, K))
+    return (wide @ (weights.mT if transB else weights)).astype(x.dtype)
 
 
 @converts("GatherBlockQuantized")
@@ -97,7 +137,7 @@ def gather_block_quantized(
 
     def codes(stored: AnyTensor, count: Size) -> Tensor:
         picked = moved(lambda x: ops.take(x, rows), stored)
-        return _codes(name, picked, bits, count) if isinstance(picked, Tensor) else numbers(picked)
+        return unpacked_codes(name, picked, bits, count) if isinstance(picked, Tensor) else numbers(picked)
 
     is_packed, scales = isinstance(table, Tensor), ops.take(scales, rows)
     steps = codes(table, table.shape[-1] * (8 // bits if is_packed else 1)).astype(dtypes.float32)
