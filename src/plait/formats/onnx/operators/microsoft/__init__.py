@@ -6,9 +6,11 @@ from plait.formats.onnx.operators.microsoft import (
     fused,
     general,
     grouped,
+    logits,
     normalization,
     qlinear,
     quantized,
     recurrent,
+    search,
     text,
 )
