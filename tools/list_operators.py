@@ -42,11 +42,41 @@ attribute that is not listed, or that the model's opset lacks, is refused and ne
 
 A random operator with a `seed` is a function of its inputs: it gives the same numbers in every run and every process,
 whereas onnxruntime's go on through a sequence from run to run. Without a seed they are new in each run. Either way,
-each iteration of a loop draws afresh.
+each iteration of a loop draws afresh. `Sampling` draws from its `seed` input, but not onnxruntime's numbers.
+
+`BeamSearch` and `WhisperBeamSearch` give each member of a batch what onnxruntime gives it alone. In a batch,
+onnxruntime may stop one member by another's scores. Subgraphs that share one buffer for past and present are refused.
 
 Where PyTorch and onnxruntime agree on a `Resize`, so does plait: scales that keep the whole shape give a copy, except
 with the plain cubic filter, and a nearest neighbour is the one that both find in float32. Elsewhere it follows the
 standard.
+"""
+#: The version whose CPU kernels `LEFT_OUT` was checked against.
+ONNXRUNTIME = "1.32"
+#: The operators that it runs on a CPU and plait does not: their domain, what they are for, and their names.
+LEFT_OUT = [
+    ("ai.onnx", "copies between devices, which onnxruntime inserts itself", "MemcpyFromHost MemcpyToHost"),
+    (
+        "com.microsoft",
+        "fused layers of particular language models",
+        "BranchwiseRMSNorm EngramGate GatedDeltaNet GatherPacked HyperConnectionPostMix HyperConnectionPreMix "
+        "MoEGroupRouter NGramHashMapping VarlenCausalConvWithState VarlenNGramHashMapping",
+    ),
+    ("com.microsoft", "aligning tokens with a source text or with audio", "BifurcationDetector DynamicTimeWarping"),
+    ("com.microsoft", "older fused layers", "AttnLSTM MatMulFpQ4 MaxpoolWithMask WordConvEmbedding"),
+    ("com.microsoft", "sparse tensors", "SparseToDenseMatMul"),
+    ("com.microsoft", "an example of a kernel", "SampleOp"),
+    (
+        "com.microsoft.nchwc",
+        "one processor's layout, in a file that onnxruntime has optimised and saved. Load the original",
+        "AveragePool Conv GlobalAveragePool GlobalMaxPool MaxPool ReorderInput ReorderOutput Upsample",
+    ),
+]
+LEFT_OUT_INTRODUCTION = f"""\
+## Left out
+
+onnxruntime {ONNXRUNTIME} has CPU kernels for these too. A model that holds one is refused, unless
+`plait.register_operator` defines it.
 """
 _TYPES = {"f": "float", "u": "uint8", "n": "int32", "i": "int64", "b": "bool", "s": "string"}
 # By the kind of element: indices are 0, and conditions true.
@@ -191,7 +221,9 @@ def page() -> str:
             cells = (name, ", ".join(map(str, sorted(versions))), *found, ", ".join(attributes(versions.values())))
             lines.append(f"| {' | '.join(cells)} |")
         lines.append("")
-    return "\n".join(lines)
+    lines += [LEFT_OUT_INTRODUCTION, "| domain | operators | purpose |", "|---" * 3 + "|"]
+    lines += [f"| {domain} | {', '.join(names.split())} | {purpose} |" for domain, purpose, names in LEFT_OUT]
+    return "\n".join([*lines, ""])
 
 
 if __name__ == "__main__":

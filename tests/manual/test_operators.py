@@ -6,9 +6,12 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 from onnx.backend.test.case.node import collect_testcases
 from onnx_import.node_sweep import as_value, has_only_tensors, variant_for
+from onnxruntime.capi._pybind_state import get_all_opkernel_def
 
 import plait
 from plait.formats.source.converters import table
@@ -28,6 +31,16 @@ def test_the_page_is_current():
 
 def test_the_exceptions_are_operators():
     assert {*TOOL["IN_PYTHON"], *TOOL["WITHOUT_DERIVATIVE"]} <= {name for _, name in table()}
+
+
+def test_every_cpu_kernel_of_onnxruntime_is_converted_or_named():
+    if not onnxruntime.__version__.startswith(f"{TOOL['ONNXRUNTIME']}."):
+        pytest.skip("the page speaks of another version")
+    kernels = (kernel for kernel in get_all_opkernel_def() if kernel.provider == "CPUExecutionProvider")
+    missing = {(kernel.domain, kernel.op_name) for kernel in kernels} - table().keys()
+    functions = {(schema.domain, schema.name) for schema in onnx.defs.get_all_schemas() if schema.has_function}
+    named = {(domain.removeprefix("ai.onnx"), name) for domain, _, names in TOOL["LEFT_OUT"] for name in names.split()}
+    assert missing - functions == named
 
 
 @pytest.fixture(scope="module")
