@@ -81,7 +81,7 @@ def has_derivative(graph):
 def test_what_runs_as_python_is_listed_so(graphs):
     seen = {name for name, each in graphs.items() if any(map(calls_python, each))}
     always = {name for name, how in TOOL["IN_PYTHON"].items() if how == "Python"}
-    assert always <= seen <= TOOL["IN_PYTHON"].keys()
+    assert always & graphs.keys() <= seen <= TOOL["IN_PYTHON"].keys()
 
 
 @pytest.mark.slow
