@@ -113,6 +113,11 @@ def test_the_scores_of_every_step(proto, feeds):
     assert_close(run("run", proto, feeds), run_onnxruntime(proto, feeds))
 
 
+def test_steps_that_are_not_taken_score_nothing():
+    *_, scores = run("run", *beams(IDS, most=30, early_stopping=1, outputs=3, **GPT2))
+    assert scores.shape == (26, 3, 3, VOCABULARY) and scores[0].all() and not scores[-1].any()
+
+
 def test_the_probability_of_no_speech():
     """onnxruntime computes it only on a GPU."""
     *_, scores, no_speech = run("interpret", *whisper(no_speech_token_id=13, outputs=5, unused=[3]))

@@ -36,6 +36,8 @@ class _Choice(NamedTuple):
     #: The row that each token continues, or None for its own.
     parents: Tensor | None
     state: Tensors
+    #: What is joined over all steps, along its first axis.
+    records: Tensors = ()
 
 
 #: From the processed scores, the sequences so far, and the search's own state.
@@ -59,32 +61,48 @@ def _generate(
     max_length: Size,
     pad: int,
     vocab_size: int,
-) -> tuple[Sequences, Tensors]:
-    """The loop over tokens. Beam search scores by log-probability, and the others, without `beams`, by logit."""
+) -> tuple[Sequences, Tensors, Tensors]:
+    """The sequences, the last state and the records. With `beams` a score is a log-probability, and else a logit."""
     name, prompt, axis = processors.operation, decoding.prompt, decoding.batch_axis
     copies = 1 if beams is None else beams
     tokens = ops.pad(prompt.astype(dtypes.int32), {1: Padding(high=max_length - prompt.shape[1])}, pad)
     start = Sequences(repeat(tokens, copies, axis=0), ops.asarray(prompt.shape[1]))
 
-    def advance(logits: Tensor, cache: Tensors, sequences: Sequences, state: Tensors, is_first: bool) -> Tensors:
+    def advance(
+        logits: Tensor, cache: Tensors, sequences: Sequences, state: Tensors, *, is_first: bool
+    ) -> tuple[Tensors, Tensors]:
         complaint = Complaint(name, "logits for each sequence", (logits.type,))
         logits = ops.conform(logits, (sequences.tokens.shape[0], logits.shape[1]), complaint)
         scores = logits if beams is None else ops.log_softmax(logits)
         choice = choose(processors(scores, sequences, copies, is_first=is_first), sequences, state)
         if choice.parents is not None:
             sequences = sequences._replace(tokens=ops.take(sequences.tokens, choice.parents))
-            cache = [ops.take(x, choice.parents // copies if is_first else choice.parents, axis) for x in cache]
+            # The prompt's cache has one row for all the beams of a member.
+            rows = choice.parents // copies if is_first else choice.parents
+            cache = [ops.take(x, rows, axis) for x in cache]
         sequences = sequences.appended(choice.tokens.astype(dtypes.int32))
-        return [choice.goes_on & (sequences.length < max_length), *sequences, *choice.state, *cache]
+        goes_on = choice.goes_on & (sequences.length < max_length)
+        return [goes_on, *sequences, *choice.state, *cache], choice.records
 
-    def iteration(_: Tensor, tokens: Tensor, length: Tensor, *rest: Tensor) -> Tensors:
+    def iteration(carry: Tensors) -> tuple[Tensors, Tensors]:
+        _, tokens, length, *rest = carry
         sequences = Sequences(tokens, length)
-        logits, *cache = decoding.step(sequences, rest[len(state) :])
+        logits, *cache = decoding.step(sequences, _of_one_length(name, rest[len(state) :]))
         return advance(_last_logits(name, logits, vocab_size), cache, sequences, rest[: len(state)], is_first=False)
 
     logits = repeat(_last_logits(name, decoding.first[0], vocab_size), copies, axis=0)
-    _, tokens, length, *rest = ops.while_loop(iteration, advance(logits, decoding.first[1:], start, state, True))
-    return Sequences(tokens, length), rest[: len(state)]
+    carry, first_records = advance(logits, decoding.first[1:], start, state, is_first=True)
+    (_, tokens, length, *rest), later_records = ops.dynamic_while(iteration, carry)
+    records = [ops.concat(parts) for parts in zip(first_records, later_records, strict=True)]
+    return Sequences(tokens, length), rest[: len(state)], records
+
+
+def _of_one_length(operation: str, cache: Tensors) -> Tensors:
+    """The loop gives each tensor's length a symbol of its own, but one mask must fit all the layers."""
+    for x in cache:
+        require_rank(operation, x, 2)
+    complaint = Complaint(operation, "a KV cache of one length in all layers", tuple(x.type for x in cache))
+    return [ops.conform(x, (*x.shape[:-2], cache[0].shape[-2], x.shape[-1]), complaint) for x in cache]
 
 
 def _max_length(operation: str, given: Tensor, decoding: Decoding) -> Size:
@@ -128,7 +146,7 @@ def _single_sequences(
         return _Choice(ops.max(~has_ended), ops.where(has_ended, pad_token_id, tokens), None, [has_ended])
 
     most, state = _max_length(name, max_length, decoding), [ops.full(ids.shape[:1], False)]
-    sequences, _ = _generate(
+    sequences, _, _ = _generate(
         decoding, processors, choose, state, beams=None, max_length=most, pad=pad_token_id, vocab_size=vocab_size
     )
     return sequences.tokens
@@ -225,9 +243,10 @@ def _beam_step(
     pad: int,
     length_penalty: Tensor,
     early_stopping: int,
+    records_scores: bool,
 ) -> _Choice:
-    """`state` is each beam's sum of log-probabilities, who is done, the hypotheses, and perhaps a record of scores."""
-    sums, is_done, finished_tokens, finished_scores, *records = state
+    """`state` is each beam's sum of log-probabilities, which members are done, and their hypotheses."""
+    sums, is_done, finished_tokens, finished_scores = state
     (batch, beams), vocabulary = sums.shape, scores.shape[1]
     totals = ops.reshape(scores, (batch, beams, vocabulary)) + sums[..., None]
     flat = ops.reshape(totals, (batch, beams * vocabulary))
@@ -251,13 +270,8 @@ def _beam_step(
     if early_stopping != 1:
         is_settled = is_settled & (worst >= ops.max(normalized, 1, keepdims=True))
     is_done = is_done | is_settled
-    # A record has a place for each step, and the last step makes the last token.
-    records = [
-        ops.put_along_axis(x, ops.full((1,) * 4, 0) + sequences.length - sequences.tokens.shape[1], totals[None], 0)
-        for x in records
-    ]
     tokens, parents = (ops.reshape(x, (batch * beams,)) for x in (tokens, parents))
-    return _Choice(ops.max(~is_done), tokens, parents, [sums, is_done, *finished, *records])
+    return _Choice(ops.max(~is_done), tokens, parents, [sums, is_done, *finished], [totals[None]] * records_scores)
 
 
 def _beam_search(
@@ -307,27 +321,34 @@ def _beam_search(
         decoding = decoders.whisper(name, x, decoder_ids, beams, start, encoder, decoder)
 
     batch, most = x.shape[0], _max_length(name, max_length, decoding)
-    first_logits = _last_logits(name, decoding.first[0], vocab_size)
-    steps = most - decoding.prompt.shape[1]
     state = [
         ops.broadcast_to(ops.where(ops.iota(beams) == 0, 0.0, _HANDICAP), (batch, beams)),
         ops.full((batch, 1), False),
         *_Hypotheses(ops.full((batch, beams, most), pad, dtypes.int32), ops.full((batch, beams), -np.inf)),
-        *([ops.full((steps, batch, beams, first_logits.shape[1]), 0.0)] if outputs > 2 else []),
     ]
     limits = (min_length, repetition_penalty, vocab_mask, prefix_vocab_mask, temperature, timestamps)
     processors = Processors(name, eos_token_id, no_repeat_ngram_size, *limits)
     penalty = ops.asarray(1.0) if length_penalty is None else scalar(length_penalty)
-    choose = partial(_beam_step, eos=eos_token_id, pad=pad, length_penalty=penalty, early_stopping=early_stopping)
-    sequences, (sums, is_done, tokens, scores, *records) = _generate(
+    choose = partial(
+        _beam_step,
+        eos=eos_token_id,
+        pad=pad,
+        length_penalty=penalty,
+        early_stopping=early_stopping,
+        records_scores=outputs > 2,
+    )
+    sequences, (sums, is_done, tokens, scores), records = _generate(
         decoding, processors, choose, state, beams=beams, max_length=most, pad=pad, vocab_size=vocab_size
     )
     unfinished = ops.reshape(sequences.tokens, tokens.shape)
-    best = _Hypotheses(tokens, scores).joined(
-        unfinished, sums / sequences.length.astype(sums.dtype) ** penalty, ~is_done
-    )
+    normalized = sums / sequences.length.astype(sums.dtype) ** penalty
+    best = _Hypotheses(tokens, scores).joined(unfinished, normalized, ~is_done)
     tokens, scores = (ops.strided_slice(y, {1: ops.Span(0, returned)}) for y in best)
-    return [tokens, *(y.astype(decoding.first[0].dtype) for y in (scores, *records))], first_logits
+    # The steps that were not needed have scores of 0.
+    steps = most - decoding.prompt.shape[1]
+    records = [ops.pad(y, {0: Padding(high=steps - y.shape[0])}) for y in records]
+    logits = decoding.first[0]
+    return [tokens, *(y.astype(logits.dtype) for y in (scores, *records))], _last_logits(name, logits, vocab_size)
 
 
 @converts("BeamSearch")
