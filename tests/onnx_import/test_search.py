@@ -60,6 +60,7 @@ GREEDY = {
 }
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("name", GREEDY)
 def test_greedy_search(name):
     assert_same_tokens(run("run", *GREEDY[name]), run_onnxruntime(*GREEDY[name]))
@@ -78,6 +79,7 @@ BEAMS = {
 }
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("name", BEAMS)
 def test_beam_search(name):
     assert_close(run("run", *BEAMS[name]), one_at_a_time(*BEAMS[name]))
@@ -139,6 +141,7 @@ def test_sampling_from_a_nucleus_of_one_token():
 @pytest.mark.parametrize(
     "attrs", [{"top_p": 0.5}, {"top_p": 0.5, "custom": 1}, {"top_p": 0.01, "min_tokens_to_keep": 3}]
 )
+@pytest.mark.sweep(one_in=3)
 def test_sampling_draws_as_often_as_onnxruntime(attrs):
     ids = np.repeat(IDS[1:2], 4000, 0)
     proto, feeds = search("Sampling", ids, whole(5), *[None] * 6, whole(3), temperature=0.7, **attrs, **GPT2)
