@@ -330,6 +330,11 @@ def comes_from_data(size: Size) -> bool:
     return isinstance(size, Expr) and any(symbol.from_data for symbol in size.symbols)
 
 
+def written_length(size: Size) -> int:
+    """How many atoms it has when written out."""
+    return sum(atom.length for monomial in terms_of(size) for atom in monomial)
+
+
 def is_older(size: Size, mark: Symbol) -> bool:
     """Whether all its symbols were made before `mark`, and so not inside a body whose tracing began with that."""
     return all(symbol.age < mark.age for symbol in symbols_in([size]))
@@ -372,16 +377,24 @@ def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
     """Replaces symbols, all at once. The result is an `int` if none is left."""
     if not isinstance(size, Expr) or size.symbols.isdisjoint(values):
         return size
+    return values[size] if isinstance(size, Symbol) else _substituted(size, values, {})
+
+
+def _substituted(size: Size, values: Mapping[Symbol, Size], done: dict[Atom, Size]) -> Size:
+    """An atom may stand in a formula many times, and at many depths, so each is `done` once."""
+    if not isinstance(size, Expr) or size.symbols.isdisjoint(values):
+        return size
     if isinstance(size, Symbol):
         return values[size]
-    if isinstance(size, Quotient):
-        return _floor_divide(substitute(size.numerator, values), substitute(size.divisor, values))
-    if isinstance(size, Maximum):
-        return maximum(*(substitute(choice, values) for choice in size.choices))
-    return total(
-        product(substitute(atom, values) for atom in monomial) * coefficient
-        for monomial, coefficient in size.terms.items()
-    )
+    if not isinstance(size, Atom):
+        products = (product(_substituted(atom, values, done) for atom in m) * c for m, c in size.terms.items())
+        return total(products)
+    if size not in done:
+        if isinstance(size, Quotient):
+            done[size] = _floor_divide(*(_substituted(part, values, done) for part in (size.numerator, size.divisor)))
+        else:
+            done[size] = maximum(*(_substituted(choice, values, done) for choice in cast(Maximum, size).choices))
+    return done[size]
 
 
 def with_atoms(size: Size, change: Callable[[Atom], Size | None]) -> Size:

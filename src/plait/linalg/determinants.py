@@ -34,17 +34,19 @@ class SlogdetResult(NamedTuple):
 
 
 def determinant(a: Tensor) -> Tensor:
-    def rule(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
-        return [determinant(*arguments)], [ops.sum(_cofactors(*arguments) * tangents[0], _MATRIX)]
+    return ops.with_jvp(lambda a: [_product_of_pivots(lu(a))], _determinant_jvp, [a])[0]
 
-    return ops.with_jvp(lambda a: [_product_of_pivots(lu(a))], rule, [a])[0]
+
+def _determinant_jvp(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
+    return [determinant(*arguments)], [ops.sum(_cofactors(*arguments) * tangents[0], _MATRIX)]
 
 
 def log_determinant(a: Tensor) -> SlogdetResult:
-    def rule(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
-        return log_determinant(*arguments), [None, ops.sum(inverse(*arguments).mT * tangents[0], _MATRIX)]
+    return SlogdetResult(*ops.with_jvp(lambda a: _logarithm_of_pivots(lu(a), a.dtype), _log_determinant_jvp, [a]))
 
-    return SlogdetResult(*ops.with_jvp(lambda a: _logarithm_of_pivots(lu(a), a.dtype), rule, [a]))
+
+def _log_determinant_jvp(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
+    return log_determinant(*arguments), [None, ops.sum(inverse(*arguments).mT * tangents[0], _MATRIX)]
 
 
 def _logarithm_of_pivots(factors: LU, dtype: dtypes.DType) -> SlogdetResult:

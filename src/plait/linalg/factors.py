@@ -166,17 +166,18 @@ def _substituted(packed: Tensor, order: Tensor, b: Tensor) -> Tensor:
 
 def solved(a: Tensor, packed: Tensor, order: Tensor, b: Tensor) -> Tensor:
     """The derivative is another solution with the same factors, so it costs no second elimination."""
+    return ops.with_jvp(lambda _, *rest: [_substituted(*rest)], _solved_jvp, [a, packed, order, b])[0]
 
-    def rule(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
-        (a, packed, order, _), (da, _, _, db), x = arguments, tangents, solved(*arguments)
-        return [x], [solved(a, packed, order, db - ops.matmul(da, x))]
 
-    return ops.with_jvp(lambda _, *rest: [_substituted(*rest)], rule, [a, packed, order, b])[0]
+def _solved_jvp(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
+    (a, packed, order, _), (da, _, _, db), x = arguments, tangents, solved(*arguments)
+    return [x], [solved(a, packed, order, db - ops.matmul(da, x))]
 
 
 def inverse(a: Tensor) -> Tensor:
-    def rule(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
-        result = inverse(*arguments)
-        return [result], [-(result @ tangents[0] @ result)]
+    return ops.with_jvp(lambda a: [_substituted(*lu(a)[:2], identity_like(a))], _inverse_jvp, [a])[0]
 
-    return ops.with_jvp(lambda a: [_substituted(*lu(a)[:2], identity_like(a))], rule, [a])[0]
+
+def _inverse_jvp(arguments: Tensors, tangents: Tangents) -> tuple[Tensors, Tangents]:
+    result = inverse(*arguments)
+    return [result], [-(result @ tangents[0] @ result)]

@@ -207,6 +207,6 @@ def checkpoint(function: Callable[[], Tensors], *, again: bool = False) -> Tenso
 
 
 def with_jvp(function: Callable[..., Tensors], rule: JvpRule, arguments: Tensors) -> Tensors:
-    """`function(*arguments)`, with `rule` as its derivative."""
+    """`function(*arguments)`, with `rule` as its derivative. A graph pickles only if that is a module's function."""
     body, captured = close_over(function, [x.type for x in arguments])
     return apply_all(CUSTOM_JVP, [*arguments, *captured], {"body": body, "rule": rule, "arguments": len(arguments)})

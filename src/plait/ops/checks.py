@@ -13,12 +13,14 @@ from plait.ir.sizes import Shape, Size, Symbol
 from plait.ops.axes import AlongAxes, Axes
 from plait.ops.origins import Complaint, complain
 from plait.ops.primitive import Example, Primitive, Sample, Site, Tangents, example
-from plait.ops.sources import iota
+from plait.ops.sources import asarray, iota
 from plait.ops.tensor import Tensor
 from plait.ops.tracing import apply, apply_all, current_trace, known
 
 #: No size that comes from data may exceed this, so that products of a few sizes cannot wrap round unseen.
 GREATEST_SIZE = 1 << 48
+# Enough for the length of a slice, or of a convolution's result, whose relations to other sizes are worth keeping.
+_LONGEST_FORMULA = 4
 
 
 class Check(Primitive):
@@ -153,6 +155,23 @@ def retype(x: Tensor, shape: Shape) -> Tensor:
     return apply(
         RETYPE, x, axes=tuple(None if a == b else Assumed(b) for a, b in zip(x.type.shape, shape, strict=True))
     )
+
+
+def with_short_sizes(x: Tensor) -> Tensor:
+    """`x` with a symbol for each long formula of sizes from data. A detector's would grow to thousands of terms."""
+
+    def short(size: Size) -> Size:
+        if not sizes.comes_from_data(size) or sizes.written_length(size) <= _LONGEST_FORMULA:
+            return size
+        trace = current_trace()
+        assert trace is not None, "sizes are symbolic only while tracing"
+        if (symbol := next((each.named[size] for each in trace.enclosing() if size in each.named), None)) is not None:
+            return symbol
+        trace.named[size] = symbol = Symbol("n", from_data=True)
+        apply(BIND_SIZE, asarray(size), symbol=symbol)
+        return symbol
+
+    return retype(x, tuple(map(short, x.type.shape)))
 
 
 def conform(x: Tensor, shape: Sequence[Size], complaint: Complaint) -> Tensor:

@@ -233,7 +233,8 @@ def _first_not_one(lengths: list[Size]) -> Size:
     """As a symbol of its own, or a chain of operators would nest the formula ever deeper."""
     trace = current_trace()
     assert trace is not None
-    earlier = {parts: symbol for each in trace.enclosing() for parts, symbol in each.broadcasts.items()}
+    named = (item for each in trace.enclosing() for item in each.named.items())
+    earlier = {parts: symbol for parts, symbol in named if isinstance(parts, frozenset)}
     parts_of = {cast(Size, symbol): parts for parts, symbol in earlier.items()}
     parts = frozenset().union(*(parts_of.get(n, [n]) for n in lengths))
     if parts in earlier:
@@ -241,7 +242,7 @@ def _first_not_one(lengths: list[Size]) -> Size:
     size = asarray(lengths[0])
     for n in lengths[1:]:
         size = size + (size == 1).astype(dtypes.int64) * (n - 1)
-    trace.broadcasts[parts] = symbol = Symbol("n", from_data=True)
+    trace.named[parts] = symbol = Symbol("n", from_data=True)
     apply(BIND_SIZE, size, symbol=symbol)
     return symbol
 

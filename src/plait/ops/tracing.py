@@ -55,8 +55,8 @@ class Trace:
         #: Sizes that checks have shown to be zero, and to be at least zero. A branch's are its own.
         self.zeros: list[Size] = []
         self._margins: set[Size] = set()
-        #: The sizes from data that have been broadcast together, and the symbol for what that gave.
-        self.broadcasts: dict[frozenset[Size], Symbol] = {}
+        #: The symbols that stand for a long formula, or for what a set of sizes broadcasts to.
+        self.named: dict[Size | frozenset[Size], Symbol] = {}
         self._nodes: list[Node] = []
         self._lifted: dict[Hashable, tuple[Value, Tensor]] = {}
         self._known: dict[Value, Array | None] = {}

@@ -35,12 +35,12 @@ def gamma(key: TensorLike, a: TensorLike, shape: ShapeLike | None = None, dtype:
 
 def _log_gamma(key: Tensor, a: Tensor) -> Tensor:
     """The logarithm of a draw, which does not underflow for a small `a`."""
+    return ops.with_jvp(lambda key, a: [_marsaglia_tsang(key, a)], _log_gamma_jvp, [key, a])[0]
 
-    def rule(arguments: Sequence[Tensor], tangents: Tangents) -> tuple[Sequence[Tensor], Tangents]:
-        result = _log_gamma(*arguments)
-        return [result], [_slope(arguments[1], result) * tangents[1]]
 
-    return ops.with_jvp(lambda key, a: [_marsaglia_tsang(key, a)], rule, [key, a])[0]
+def _log_gamma_jvp(arguments: Sequence[Tensor], tangents: Tangents) -> tuple[Sequence[Tensor], Tangents]:
+    result = _log_gamma(*arguments)
+    return [result], [_slope(arguments[1], result) * tangents[1]]
 
 
 def _marsaglia_tsang(key: Tensor, a: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Origin, TensorType, quoted, type_of, with_sizes
 from plait.ir.sizes import Size, Symbol
 from plait.ops import Tensor
-from plait.ops.checks import CHECK
+from plait.ops.checks import CHECK, with_short_sizes
 from plait.ops.origins import originating
 from plait.ops.tracing import Trace, ancestors
 
@@ -152,6 +152,7 @@ class Importer(Trace):
             if any(node.outputs[len(results) :]):
                 need = f"at most {len(results)} outputs"
                 raise ops.complain(node.op_type, need, len(node.outputs), kind=FormatError)
+            results = [with_short_sizes(x) if isinstance(x, Tensor) else x for x in results]
         scope.update(zip(node.outputs, results, strict=False))
 
     def _tensor(self, item: Value | Initializer) -> Value:

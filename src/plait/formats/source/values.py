@@ -174,7 +174,7 @@ _CHILDREN: dict[type[Any], tuple[str, ...]] = {
 
 @cache
 def _trees() -> Any:
-    """optree, to which these are trees like the arguments of a transform. A model of plain tensors starts without it."""
+    """optree, to which these are trees as the arguments of a transform are. It is slow to import."""
     import optree
 
     for kind, children in _CHILDREN.items():

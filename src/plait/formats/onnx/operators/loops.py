@@ -74,7 +74,11 @@ def loop(
         except _StructureChangesError:
             last = branch(form.going & (form.most > 0), partial(form.peeled, state), lambda: state)
     except (NotYetKnownError, _StructureChangesError) as error:
-        last = form.unrolled(state, error)
+        try:
+            last = form.unrolled(state, error)
+        except NotYetKnownError as undecided:
+            undecided.args = (f"{undecided}\n  The loop must be unrolled: {error}",)
+            raise undecided from None
     collected = zip(last[len(carry) :], body.source.outputs[1 + len(carry) :], strict=True)
     return [*last[: len(carry)], *(on_each_side(partial(_stacked, item), [x])[0] for x, item in collected)]
 

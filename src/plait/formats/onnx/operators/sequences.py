@@ -41,6 +41,7 @@ from plait.ir.dtypes import DType
 from plait.ir.graph import TensorType
 from plait.ir.sizes import Shape, Size
 from plait.ops import Complaint, Span, Tensor
+from plait.passes.engine import uniform_value
 
 AnySequence: TypeAlias = Listed | Sliced | Ragged
 #: The most items that are built one by one.
@@ -144,19 +145,24 @@ def split(x: AnyTensor, lengths: Tensor | None = None, *, axis: int = 0, keepdim
         step = one_size(lengths, "split")
         ops.require_at_most(1, step, Complaint("SplitToSequence", "a split of at least 1", (step,)))
         return Sliced(x, axis, ops.asarray(step))
+    if (each := uniform_value(lengths)) is not None and each >= 1:
+        ops.require_equal(int(each) * lengths.size, x.shape[axis], _uneven(x, axis, int(each) * lengths.size))
+        return Sliced(x, axis, ops.asarray(int(each)))
     if not (isinstance(lengths.size, int) and (lengths.size <= _FEW_PIECES or _is_known(lengths))):
         return _split_at_run_time(x, ops.reshape(lengths, (lengths.size,)), axis)
     pieces = ops.split(codes_of(x), as_sizes(lengths, "split"), axis)
     return Listed(tuple(typed(piece, x.dtype) for piece in pieces), x.dtype)
 
 
+def _uneven(x: AnyTensor, axis: int, total: Size) -> Complaint:
+    return Complaint("SplitToSequence", f"lengths that add up to axis {axis}", (x.type, total))
+
+
 def _split_at_run_time(x: AnyTensor, lengths: Tensor, axis: int) -> Ragged:
     whole = x.shape[axis]
     lengths = checked_lengths("SplitToSequence", "split", lengths, whole)
     total = ops.as_size(ops.sum(lengths))
-    ops.require_equal(
-        total, whole, Complaint("SplitToSequence", f"lengths that add up to axis {axis}", (x.type, total))
-    )
+    ops.require_equal(total, whole, _uneven(x, axis, total))
     starts = ops.cumulative_sum(lengths, 0) - lengths
 
     def piece(position: Tensor) -> list[AnyTensor]:
