@@ -146,6 +146,11 @@ class Scope:
             *self.rows(kind),
             greatest,
             self.of_either_rank,
+            lambda: self.flat(
+                self.op(
+                    "Abs", self.op("Squeeze", self.op("Compress", x := self.any(MATRIX), self.mask(x, MATRIX), axis=0))
+                )
+            ),
             lambda: self.op("Expand", self.any(FLOAT), self.as_shape(self.any(COUNT))),
             lambda: self.op("Cast", self.op("Range", self.constant(0), self.any(COUNT), self.constant(1)), to=1),
             lambda: self.op("Unique", self.op("Add", self.any(VECTOR), self.constant(9, np.float32))),

@@ -1,6 +1,7 @@
 """From the nodes of a file to a Model: its general graph, its ports and its weights."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -47,16 +48,31 @@ class Loaded(NamedTuple):
 
 
 def with_general_graph(source: SourceGraph, metadata: Metadata, is_self_contained: bool = True) -> Loaded:
-    labels: dict[str, Symbol] = {}
-    inputs, outputs = (
-        {item.name: declared_port(item, labels) for item in side} for side in (source.inputs, source.outputs)
-    )
+    # An input that only one branch reads gets a placeholder when the other runs, whatever its labels say.
+    labels: defaultdict[Hashable, dict[str, Symbol]] = defaultdict(dict)
+    readers = _only_reader(source)
+    inputs = {item.name: declared_port(item, labels[readers.get(item.name)]) for item in source.inputs}
+    outputs = {item.name: declared_port(item, labels[None]) for item in source.outputs}
     try:
         general = _general_graph(source, inputs)
     except ShapeError:
         # A label may falsely say that two sizes are equal.
         general = _general_graph(source, {item.name: declared_port(item, None) for item in source.inputs})
     return Loaded(source, metadata, inputs, outputs, general, is_self_contained, weights_in(source))
+
+
+def _only_reader(source: SourceGraph) -> dict[str, SourceGraph]:
+    """For each name that is read in just one branch of the graph's If nodes, that branch."""
+    readers: defaultdict[str, set[SourceGraph]] = defaultdict(set)
+    for item in source.outputs:
+        readers[item.name].add(source)
+    for node in source.nodes:
+        for name in node.inputs:
+            readers[name].add(source)
+        for subgraph in node.subgraphs.values():
+            for name in (name for graph in every_graph(subgraph) for inner in graph.nodes for name in inner.inputs):
+                readers[name].add(subgraph if node.op_type == "If" else source)
+    return {name: graphs.pop() for name, graphs in readers.items() if len(graphs) == 1 and source not in graphs}
 
 
 def _general_graph(source: SourceGraph, inputs: Mapping[str, Port]) -> Imported | None:

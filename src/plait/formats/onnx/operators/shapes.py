@@ -11,10 +11,15 @@ from plait.formats.source.arguments import (
     require_rank,
     static_ints,
 )
+from plait.formats.source.branching import branch
 from plait.formats.source.converters import converts
+from plait.formats.source.values import Value
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size
 from plait.ops import Complaint, Tensor
+
+# Each axis that may turn out to be 1 doubles the nodes that follow a Squeeze without axes.
+_MOST_DOUBTFUL_AXES = 2
 
 
 @converts("Shape")
@@ -62,14 +67,27 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 
 @converts("Squeeze")
-def squeeze(x: Tensor, axes_input: Tensor | None = None, *, axes: Sequence[int] = ()) -> Tensor:
+def squeeze(x: Tensor, axes_input: Tensor | None = None, *, axes: Sequence[int] = ()) -> Value:
     if axes_input is not None:
         axes = static_ints(axes_input, "axes")
+    if axes:
+        return ops.squeeze(x, axes)
+    x = ops.squeeze(x, [axis for axis, size in enumerate(x.shape) if sizes.equal(size, 1)])
+    doubtful = [axis for axis, size in enumerate(x.shape) if sizes.equal(size, 1) is None]
+    if len(doubtful) > _MOST_DOUBTFUL_AXES:
+        raise NotYetKnownError(shape(x), "a rank")
+    return _squeezed_where_one(x, doubtful)
+
+
+def _squeezed_where_one(x: Tensor, axes: Sequence[int]) -> Value:
     if not axes:
-        if any(sizes.equal(size, 1) is None for size in x.shape):
-            raise NotYetKnownError(shape(x), "a rank")
-        axes = [axis for axis, size in enumerate(x.shape) if sizes.equal(size, 1)]
-    return ops.squeeze(x, axes)
+        return x
+    *others, last = axes
+    return branch(
+        ops.asarray(x.shape[last]) == 1,
+        lambda: [_squeezed_where_one(ops.squeeze(x, last), others)],
+        lambda: [_squeezed_where_one(x, others)],
+    )[0]
 
 
 @converts("Unsqueeze")
