@@ -1,13 +1,15 @@
 """The operators that only move elements about, and so serve for strings and narrow types as they are."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 from plait import ops
 from plait.errors import DTypeError
 from plait.formats.source.element_types import STRING
 from plait.formats.source.graph import SourceNode
-from plait.formats.source.values import Coded, Value, codes_of, described, typed
-from plait.ops import Tensor
+from plait.formats.source.values import Coded, Either, Value, codes_of, described, typed
+from plait.ir.dtypes import DType
 
 _FIRST, _FIRST_AND_THIRD = slice(1), slice(0, 3, 2)
 #: Which inputs hold the elements.
@@ -48,4 +50,10 @@ def on_codes(node: SourceNode, inputs: Inputs, convert: Callable[[Inputs], Seque
     results = convert([bare.get(i, x) for i, x in enumerate(inputs)])
     if node.op_type in _READERS:
         return results
-    return [typed(y, data[0].dtype) for y in results if isinstance(y, Tensor)]
+    return [_retyped(y, data[0].dtype) for y in results]
+
+
+def _retyped(codes: Any, dtype: DType) -> Value:
+    if isinstance(codes, Either):
+        return replace(codes, options=(_retyped(codes.options[0], dtype), _retyped(codes.options[1], dtype)))
+    return typed(codes, dtype)
