@@ -31,6 +31,9 @@ class Parsed(NamedTuple):
 @contextmanager
 def parsing(source: Any) -> Iterator[Parsed]:
     """External data is to be read within the block, at whose end all the files are known to belong together."""
+    if isinstance(source, Parsed):
+        yield source
+        return
     if isinstance(source, onnx.ModelProto):
         if not source.HasField("graph"):
             raise FormatError("the ModelProto is empty: it has no graph.")

@@ -52,7 +52,18 @@ def _metadata(model: onnx.ModelProto, graph: SourceGraph) -> Metadata:
         {text(entry.key): text(entry.value) for entry in model.metadata_props},
         {item.name: item.shape for item in (*graph.outputs, *graph.inputs)},
         {text(info.name): info.SerializeToString() for info in model.graph.value_info},
+        _overridable(model, graph),
     )
+
+
+def _overridable(model: onnx.ModelProto, graph: SourceGraph) -> tuple[Declaration, ...]:
+    # Before IR version 4, every initializer had to be listed as an input, so that says nothing.
+    listed = [info for info in model.graph.input if info.name in graph.initializers] if model.ir_version >= 4 else []
+    found = []
+    for info in listed:
+        with suppress(FormatError, UnsupportedError):  # It can still serve as a constant.
+            found.append(declaration(info, info.name, "input"))
+    return tuple(found)
 
 
 def _same(a: Array, b: Array) -> bool:

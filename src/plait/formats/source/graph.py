@@ -50,6 +50,8 @@ class Metadata:
     shapes: Mapping[str, tuple[int | str | None, ...] | None] = field(default_factory=dict)
     #: What it says of each inner tensor, still encoded. This is only written back, for runtimes that fuse by it.
     hints: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    #: The inputs that have an initializer as their default. The graph has them only as initializers.
+    overridable: tuple[Declaration, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
