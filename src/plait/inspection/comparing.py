@@ -168,6 +168,8 @@ def _from_onnxruntime(model: Model, probe: Probe) -> dict[str, Array]:
         import onnxruntime
     except ImportError:
         raise UnsupportedError("comparing with onnxruntime needs that package: pip install onnxruntime.") from None
+    if onnxruntime.InferenceSession.__module__.startswith("plait."):
+        raise UnsupportedError("plait stands in for onnxruntime in this process, so it would be compared with itself.")
     from plait.formats.onnx.export import restating, saving  # Importing onnx is slow, so only this pays for it.
 
     file = definition_of(model).file

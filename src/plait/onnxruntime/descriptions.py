@@ -47,12 +47,12 @@ def node_arg(name: str, port: Port, declared: Sequence[int | str | None] | None)
 
 def _type_name(port: Port) -> str:
     if not isinstance(port, Container):
-        return f"tensor({_element_name(port.dtype)})"
-    key = "" if port.key is None else f"{_element_name(port.key)},"
+        return f"tensor({element_name(port.dtype)})"
+    key = "" if port.key is None else f"{element_name(port.key)},"
     return f"{'seq' if port.kind == 'sequence' else port.kind}({key}{_type_name(port.element)})"
 
 
-def _element_name(dtype: DType | None) -> str:
+def element_name(dtype: DType | None) -> str:
     return "undefined" if dtype is None else _TYPE_NAMES.get(dtype.name, dtype.name.replace("_", ""))
 
 
@@ -66,3 +66,19 @@ def model_metadata(about: Metadata) -> ModelMetadata:
         version=about.version,
         custom_metadata_map=dict(about.properties),
     )
+
+
+@dataclass(frozen=True)
+class OrtEpAssignedNode:
+    name: str
+    domain: str
+    op_type: str
+
+
+@dataclass(frozen=True)
+class OrtEpAssignedSubgraph:
+    ep_name: str
+    _nodes: tuple[OrtEpAssignedNode, ...]
+
+    def get_nodes(self) -> list[OrtEpAssignedNode]:
+        return list(self._nodes)
