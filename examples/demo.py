@@ -4,12 +4,14 @@ With no network, a small model built here stands in for MiniLM.
 """
 
 import itertools
+import json
 import threading
 import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ import onnx
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
-from tokenizers import Padding, Tokenizer
+from tokenizers import Tokenizer
 
 import plait
 
@@ -99,9 +101,12 @@ def hub_answers(file: str) -> bool:
 
 
 def word_pieces(tokenizer_file: str, sentences: list[str]) -> Inputs:
-    tokenizer = Tokenizer.from_file(tokenizer_file)
-    tokenizer.padding = Padding()  # To the longest sentence, where the file asks for 128 tokens.
-    encodings = tokenizer.compile().encode_batch(sentences)
+    definition = json.loads(Path(tokenizer_file).read_bytes())
+    definition["padding"]["strategy"] = "BatchLongest"  # The file asks for 128 tokens.
+    tokenizer = Tokenizer.from_str(json.dumps(definition))
+    if hasattr(tokenizer, "compile"):  # From version 1.0.
+        tokenizer = tokenizer.compile()
+    encodings = tokenizer.encode_batch(sentences)
     return {
         "input_ids": np.array([encoding.ids for encoding in encodings]),
         "attention_mask": np.array([encoding.attention_mask for encoding in encodings]),

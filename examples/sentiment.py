@@ -6,6 +6,7 @@ with the source package of vaderSentiment, which pip fetches once, and does not 
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import tarfile
@@ -122,9 +123,11 @@ def read_examples(path: Path) -> list[Example]:
     """In random order, and without the neutral ones: ratings go from -4 to 4, and 1 means "slightly positive"."""
     rows = [line.split("\t", 2) for line in path.read_text("utf-8", "replace").splitlines()]
     rated = {sentence: float(rating) for _, rating, sentence in rows if abs(float(rating)) >= 1}
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.padding = None
-    encodings: Any = tokenizer.compile().encode_batch(list(rated))
+    definition = json.loads(Path(hf_hub_download(REPOSITORY, "tokenizer.json")).read_bytes())
+    tokenizer: Any = Tokenizer.from_str(json.dumps(definition | {"padding": None}))
+    if hasattr(tokenizer, "compile"):  # From version 1.0.
+        tokenizer = tokenizer.compile()
+    encodings = tokenizer.encode_batch(list(rated))
     examples = [(list(tokens.ids), int(rating > 0)) for tokens, rating in zip(encodings, rated.values(), strict=True)]
     return [examples[i] for i in np.random.default_rng(0).permutation(len(examples))]
 
