@@ -456,3 +456,39 @@ def test_help_is_plain_and_imports_no_heavy_library(arguments):
     done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.startswith("Usage: plait") and "\x1b" not in done.stdout
+
+
+def test_the_package_is_the_command_too():
+    done = subprocess.run([sys.executable, "-m", "plait", "run", "absent.onnx"], capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.startswith("MissingFileError")
+
+
+@pytest.mark.parametrize(
+    "shape, settings, want",
+    [
+        (["n", 3, None, None], [], [1, 3, 224, 224]),
+        (["n", "a", "b", 1], [], [1, 224, 224, 1]),
+        (["n", "channels", "height", "width"], ["--set", "height=32"], [1, 3, 32, 32]),
+        (["n", 4, "height", "width"], [], [1, 4, 64, 64]),
+        (["n", 3, 48, "w"], [], [1, 3, 48, 224]),
+        ([3, None, None], [], [3, 224, 224]),
+        (["n", 3, "past", 64], [], [1, 3, 1, 64]),
+        (["n", 1, "query_length", "key_length"], [], [1, 1, 1, 1]),
+        (["n", 1, "samples"], [], [1, 1, 1]),
+    ],
+)
+def test_only_an_image_gets_a_realistic_size(capsys, shape, settings, want):
+    save_identity(FLOAT, shape)
+    assert main(["run", "identity.onnx", "--random", *settings]) == 0
+    assert f"float32{want}" in capsys.readouterr().out
+
+
+def test_bench_and_inspect_say_which_image_size_they_chose(capsys, monkeypatch):
+    monkeypatch.setattr("plait.cli.bench.LEAST_SECONDS", 0)
+    save_identity(FLOAT, ["n", 3, "h", "w"])
+    for command in ("bench", "inspect"):
+        assert main([command, "identity.onnx"]) == 0
+        out, err = capsys.readouterr()
+        assert "3, 224, 224]" in out and '"h", "w" taken as 224' in out + err
+    assert main(["inspect", "identity.onnx", "--json"]) == 0
+    assert "224" not in capsys.readouterr().out

@@ -9,8 +9,9 @@ import typer
 import plait
 from plait.cli.files import require_destination, write_text
 from plait.cli.given_inputs import input_files, read_inputs
+from plait.cli.image_sizes import image_sizes
 from plait.cli.options import InputsOption, JsonOption, ModelArgument, SettingsOption, ThreadsOption
-from plait.cli.random_inputs import chosen_sizes, completed, parsed_settings
+from plait.cli.random_inputs import chosen_sizes, completed, parsed_settings, unset_note
 from plait.cli.terminal import complain, labelled, say_json, say_lines
 
 StageOption = Annotated[
@@ -43,12 +44,16 @@ def inspect(
     if threads is not None and html is None:
         raise plait.ArgumentError("--threads is for the timed run of --html.")
     sizes, profile = parsed_settings(settings or ()), None
-    model = _loaded(source) if inputs or html else None
-    if model is not None:
+    model = _loaded(source)
+    if model is not None and (inputs or html):
         given = read_inputs(inputs or (), model.inputs)
         sizes = chosen_sizes(model, settings or (), given)
         if html is not None:
             sizes, profile = _profiled(model, given, sizes, threads)
+    # Strides make formulas in an image's size that only a program can read.
+    if model is not None and not (as_json or html) and (realistic := image_sizes(model.inputs, sizes)):
+        sizes |= realistic
+        complain(labelled(*unset_note(realistic)))
     found = plait.debug.inspect(source if model is None else model, sizes=sizes, stage=stage)
     if dot is not None:
         write_text(dot, found.to_dot())

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import plait
+from plait.cli.image_sizes import image_sizes
 from plait.cli.terminal import type_text
 from plait.ir.graph import quoted
 
@@ -20,17 +21,23 @@ class Inputs(NamedTuple):
 
     def notes(self) -> list[tuple[str, str]]:
         notes = [("random", f"{quoted(name)} {type_text(array)}") for name, array in self.made.items()]
-        unset = f"{', '.join(map(quoted, self.unset))} taken as 1; choose with --set LABEL=SIZE"
-        return [*notes, ("unset", unset)] if self.unset else notes
+        return [*notes, unset_note({label: self.sizes[label] for label in self.unset})] if self.unset else notes
 
     def to_dict(self) -> dict[str, Any]:
         return {"random": list(self.made), "sizes": self.sizes, "unset": self.unset}
 
 
+def unset_note(sizes: Mapping[str, int]) -> tuple[str, str]:
+    groups = {size: [quoted(label) for label in sizes if sizes[label] == size] for size in sizes.values()}
+    taken = "; ".join(f"{', '.join(labels)} taken as {size}" for size, labels in groups.items())
+    return "unset", f"{taken}; choose with --set LABEL=SIZE"
+
+
 def completed(model: plait.Model, given: Mapping[str, Any], sizes: dict[str, int], seed: int = 0) -> Inputs:
     missing = [name for name in model.inputs if name not in given]
     unset = [label for label in free_labels(model, missing) if label not in sizes]
-    sizes = sizes | dict.fromkeys(unset, 1)
+    realistic = image_sizes(model.inputs, sizes)
+    sizes = sizes | {label: realistic.get(label, 1) for label in unset}
     made = random_inputs(model, missing, sizes, seed)
     return Inputs({**given, **made}, made, sizes, unset)
 
