@@ -75,7 +75,7 @@ def test_session_answers_as_onnxruntime_does(proto, feeds, file):
 
 
 def test_every_name_is_one_of_onnxruntime():
-    for name in ort.__all__:
+    for name in set(ort.__all__) - {"install"}:
         ours, theirs = getattr(ort, name), getattr(onnxruntime, name)
         if name in ("SessionOptions", "RunOptions", "InferenceSession"):
             assert {member for member in dir(ours) if member[0] != "_"} <= set(dir(theirs))

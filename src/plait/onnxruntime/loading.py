@@ -57,9 +57,7 @@ def with_inputs(model: Model, names: Collection[str]) -> Model:
 def _overridden(source: Any, options: SessionOptions) -> Iterator[Any]:
     """A file that the options do not change stays a path, by which the cache knows it."""
     folder = options._entries.get(_DATA_FOLDER)
-    if not (
-        folder or options._initializers or options._external_initializers or options._files or options._denoted_sizes
-    ):
+    if not any([folder, options._initializers, options._external_initializers, options._files, options._denoted_sizes]):
         yield source
         return
     from plait.formats.onnx import overriding, parsing  # Importing onnx is slow, so only this pays for it.
