@@ -6,8 +6,10 @@ DEVICE ?= cuda
 VENV := .venv
 # The peers and PyTorch are large, so they stay out of the environment for everyday work.
 BENCH_VENV := .venv-bench
+# The packages that depend on onnxruntime ask for older versions of what the benchmarks use.
+PACKAGES_VENV := .venv-packages
 
-.PHONY: demo test lint bench agreement zoo gpu
+.PHONY: demo test lint bench agreement zoo packages gpu
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -35,6 +37,9 @@ zoo: $(BENCH_VENV)/bench.stamp
 	@$(BENCH_VENV)/bin/python -m pip install --quiet --editable ".[zoo]"
 	@$(BENCH_VENV)/bin/python -m benchmarks.zoo $(ARGS)
 
+packages: $(PACKAGES_VENV)/packages.stamp
+	@$(PACKAGES_VENV)/bin/python -m benchmarks.packages $(ARGS)
+
 gpu: $(BENCH_VENV)/bench.stamp
 	$(BENCH_VENV)/bin/python -m pip install --quiet --editable ".[cuda,dev]"
 	PLAIT_TEST_DEVICE=$(DEVICE) PLAIT_TEST_ALL=1 $(BENCH_VENV)/bin/python -m pytest tests/cuda $(ARGS)
@@ -54,8 +59,12 @@ $(BENCH_VENV)/bench.stamp: pyproject.toml | $(BENCH_VENV)/bin/pip
 	$(BENCH_VENV)/bin/python -m pip install --quiet --no-deps openvino
 	@touch $@
 
+$(PACKAGES_VENV)/packages.stamp: pyproject.toml benchmarks/packages/requirements.txt | $(PACKAGES_VENV)/bin/pip
+	$(PACKAGES_VENV)/bin/python -m pip install --quiet --editable . --requirement benchmarks/packages/requirements.txt
+	@touch $@
+
 # pip is the last thing that venv writes, so an attempt that failed halfway is made again.
-$(VENV)/bin/pip $(BENCH_VENV)/bin/pip:
+$(VENV)/bin/pip $(BENCH_VENV)/bin/pip $(PACKAGES_VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
 	"plait needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(@:/bin/pip=)

@@ -1,0 +1,1 @@
+"""Packages that depend on onnxruntime, run unmodified on it and on the stand-in."""
