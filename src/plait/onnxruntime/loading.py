@@ -50,7 +50,7 @@ def with_inputs(model: Model, names: Collection[str]) -> Model:
     graph, added = source_graph(model), [item for item in model._metadata.overridable if item.name in names]
     kept = {name: item for name, item in graph.initializers.items() if name not in names}
     graph = replace(graph, inputs=(*graph.inputs, *added), initializers=kept)
-    return assembled(with_general_graph(graph, model._metadata))
+    return Model(assembled(with_general_graph(graph, model._metadata)))
 
 
 @contextmanager

@@ -40,7 +40,7 @@ from plait.onnxruntime.providers import (
 )
 from plait.onnxruntime.values import OrtValue, OrtValueVector, plain
 from plait.options import MOST_THREADS
-from plait.runtime.bounded import BoundedCache
+from plait.runtime.dispatch import BoundedCache
 
 # Each holds native code, and a packed copy of the weights.
 _MOST_OVERRIDINGS = 4
