@@ -9,7 +9,7 @@ BENCH_VENV := .venv-bench
 # The packages that depend on onnxruntime ask for older versions of what the benchmarks use.
 PACKAGES_VENV := .venv-packages
 
-.PHONY: demo test lint bench agreement zoo packages gpu
+.PHONY: demo test conformance lint bench agreement zoo packages gpu
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -20,6 +20,10 @@ demo: $(VENV)/demo.stamp
 test: $(VENV)/dev.stamp
 	$(VENV)/bin/python -m compileall -q src
 	$(VENV)/bin/python -m pytest -n auto --dist worksteal $(ARGS)
+
+# ONNX's own node tests, in two halves at once.
+conformance: $(VENV)/dev.stamp
+	printf '1/2 2/2' | xargs -n 1 -P 2 $(VENV)/bin/python tests/onnx_import/node_sweep.py --part
 
 lint: $(VENV)/dev.stamp
 	$(VENV)/bin/ruff check .
@@ -51,6 +55,11 @@ $(VENV)/demo.stamp: pyproject.toml | $(VENV)/bin/pip
 
 $(VENV)/dev.stamp: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/python -m pip install --quiet --editable ".[demo,dev]"
+	@touch $@
+
+# With it, `make test` also compares layers, training and resizing with PyTorch.
+$(VENV)/torch.stamp: $(VENV)/dev.stamp
+	$(VENV)/bin/python -m pip install --quiet torch==2.13.0
 	@touch $@
 
 # OpenVINO comes without its dependencies, which are NumPy and a telemetry client.

@@ -221,3 +221,13 @@ def test_a_query_that_sees_no_key_has_a_derivative_of_zero():
     blind, seeing = np.asarray(plait.grad(lambda q: plait.sum(model(q / 9, *others)))(q))[0, 0]
     assert not blind.any()
     assert (seeing > 0).all()
+
+
+def test_the_exported_phase_of_a_negative_first_bin_is_pi_as_in_pytorch(path):
+    text = """g (float[1,4,1] x) => (y) <int64 re = {0}, int64 im = {1}, float zero = {0}, float pi = {3.14159265}> {
+        spectrum = DFT(x) real = Gather<axis=-1>(spectrum, re) imaginary = Gather<axis=-1>(spectrum, im)
+        ratio = Div(imaginary, real) a = Atan(ratio) up = Greater(imaginary, zero) above = Add(a, pi) below = Sub(a, pi)
+        turned = Where(up, above, below) left = Less(real, zero) y = Where(left, turned, a) }"""
+    x = floats(-1, -2, 0.5, -4)
+    (y,) = run(path, from_text(text), {"x": x.reshape(1, 4, 1)})
+    np.testing.assert_allclose(y[0, :2], np.angle(np.fft.fft(x))[:2], rtol=1e-5)

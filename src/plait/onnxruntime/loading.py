@@ -13,7 +13,7 @@ from plait.formats.source.importer import every_graph
 from plait.ir.graph import quoted
 from plait.model.assembling import assembled, with_general_graph
 from plait.model.loading import load
-from plait.model.model import Model
+from plait.model.model import Model, definition_of
 from plait.onnxruntime.environment import process
 from plait.onnxruntime.errors import InvalidArgument, InvalidProtobuf, also, refusal
 from plait.onnxruntime.options import SessionOptions
@@ -27,7 +27,12 @@ def loaded(source: Any, options: SessionOptions) -> Model:
         with _overridden(source, options) as given:
             model = load(given)
             # onnxruntime passes over a label that the model does not have.
-            labels = {n for name in model.inputs for n in model._metadata.shapes[name] or () if isinstance(n, str)}
+            labels = {
+                n
+                for name in model.inputs
+                for n in definition_of(model).metadata.shapes[name] or ()
+                if isinstance(n, str)
+            }
             if sizes := {quoted(label)[1:-1]: size for label, size in options._sizes.items() if label in labels}:
                 del model  # Or its weights would be held twice.
                 model = load(given, sizes=sizes)
@@ -41,16 +46,19 @@ def loaded(source: Any, options: SessionOptions) -> Model:
 
 
 def source_graph(model: Model) -> SourceGraph:
-    assert model._variants.file is not None
-    return model._variants.file.graph
+    assert definition_of(model).variants.file is not None
+    return definition_of(model).variants.file.graph
 
 
 def with_inputs(model: Model, names: Collection[str]) -> Model:
     """The model with those of its overridable initializers as inputs."""
-    graph, added = source_graph(model), [item for item in model._metadata.overridable if item.name in names]
+    graph, added = (
+        source_graph(model),
+        [item for item in definition_of(model).metadata.overridable if item.name in names],
+    )
     kept = {name: item for name, item in graph.initializers.items() if name not in names}
     graph = replace(graph, inputs=(*graph.inputs, *added), initializers=kept)
-    return Model(assembled(with_general_graph(graph, model._metadata)))
+    return Model(assembled(with_general_graph(graph, definition_of(model).metadata)))
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from plait.ir.graph import quoted
 from plait.model.assembling import declared_port
 from plait.model.compiled import CompiledModel
 from plait.model.inputs import Port
+from plait.model.model import definition_of
 from plait.onnxruntime.binding import IOBinding
 from plait.onnxruntime.descriptions import (
     ModelMetadata,
@@ -83,7 +84,7 @@ class InferenceSession:
             self._stop_if_cancelled()
         except Error as error:
             raise translated(error, WHILE_LOADING) from error.__cause__
-        self._overridable = {item.name: item for item in self._model._metadata.overridable}
+        self._overridable = {item.name: item for item in definition_of(self._model).metadata.overridable}
         #: For each set of initializers that a run has overridden, the code that takes them as inputs.
         self._overriding: BoundedCache[frozenset[str], CompiledModel] = BoundedCache(_MOST_OVERRIDINGS)
         self._overriding_lock = threading.Lock()
@@ -202,20 +203,20 @@ class InferenceSession:
         return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type)
 
     def get_inputs(self) -> list[NodeArg]:
-        return self._described(self._model._variants.declared)
+        return self._described(definition_of(self._model).variants.declared)
 
     def get_outputs(self) -> list[NodeArg]:
         return self._described(self._model.outputs)
 
     def _described(self, ports: Mapping[str, Port]) -> list[NodeArg]:
-        return [node_arg(name, port, self._model._metadata.shapes[name]) for name, port in ports.items()]
+        return [node_arg(name, port, definition_of(self._model).metadata.shapes[name]) for name, port in ports.items()]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """They are compiled in as constants. The first run that feeds some of them compiles again."""
         return [node_arg(name, declared_port(item, None), item.shape) for name, item in self._overridable.items()]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return model_metadata(self._model._metadata)
+        return model_metadata(definition_of(self._model).metadata)
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options

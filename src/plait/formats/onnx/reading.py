@@ -16,6 +16,7 @@ from plait.errors import FormatError, UnsupportedError
 from plait.formats.onnx.functions import Functions
 from plait.formats.onnx.ordering import defined_twice, ordered
 from plait.formats.onnx.parsing import MOST_NESTING, Parsed, parsing, text, too_deep
+from plait.formats.onnx.phases import with_true_phases
 from plait.formats.onnx.schemas import require_well_formed, standard_body
 from plait.formats.onnx.scopes import Attributes, Scope, attributes_of, bare_node, opsets_of
 from plait.formats.onnx.tensors import TensorReader, declaration, is_packed, read_only
@@ -124,7 +125,7 @@ class _Reader:
         for name in inputs.keys() & body.stored.keys():
             raise defined_twice(name)
         nodes, outer_names = ordered(body.needs, {*inputs, *body.stored}, [item.name for item in outputs])
-        graph = SourceGraph(tuple(inputs.values()), outputs, body.stored, nodes)
+        graph = SourceGraph(tuple(inputs.values()), outputs, body.stored, with_true_phases(nodes))
         self._outer_names[graph] = outer_names
         return graph
 
