@@ -66,11 +66,11 @@ def test_sums_of_many_rows(shape, symbolic):
 def test_a_model_with_free_rows_gets_code_for_a_single_one():
     codes = plait.Variable(FLOATS.astype(np.float16))
     model = plait.trace(lambda x: x @ codes.astype("float32").mT, x=plait.spec("float32", "batch", "length", K))
-    fast = model.compile()
     for length, count in ((3, 1), (1, 2), (5, 2), (1, 2)):
         inputs = {"x": FLOATS[None, :length]}
-        np.testing.assert_allclose(fast.run(inputs)["output"], model.interpret(inputs)["output"], atol=1e-4)
-        assert len(executables_of(fast)) == count
+        np.testing.assert_allclose(model.run(inputs)["output"], model.interpret(inputs)["output"], atol=1e-4)
+        assert len(executables_of(model._compiled[1])) == count
+    assert len(executables_of(model.compile())) == 2
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -80,7 +80,7 @@ def test_a_model_keeps_its_narrow_weights_in_the_order_of_the_panels(format):
     model = plait.trace(lambda x: x @ decode(*(v.value for v in variables)).mT, x=plait.spec("float32", "rows", K))
     fast = model.compile(checked=True)
     assert_same(list(fast.run({"x": rows}).values()), list(model.interpret({"x": rows}).values()))
-    (executable,) = executables_of(fast)
+    executable, _for_one_row = executables_of(fast)
     stored, packed = np.asarray(variables[0]), executable._image.storage.tobytes()
     assert not executable._image.borrowed and stored.tobytes() not in packed and len(packed) < 2.1 * stored.nbytes
 

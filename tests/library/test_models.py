@@ -8,7 +8,7 @@ import pytest
 from c_programs import ARM, NATIVE, SOURCES, on_each_machine, succeed, tool
 from compiling import assert_same
 from emulating import ARM_TARGETS
-from onnx_helpers import noise
+from onnx_helpers import from_text, noise
 
 import plait
 from benchmarks import BenchmarkError
@@ -62,6 +62,16 @@ def test_each_target_that_this_machine_runs(tmp_path, target):
 def test_gradient_and_hessian(tmp_path, machine):
     model = plait.trace(lambda x: (*plait.value_and_grad(energy)(x), plait.hessian(energy)(x)), x=noise(48))
     assert_matches(machine.runner(tmp_path, model, file="libmodel.a"), model, {"x": noise(48)})
+
+
+@on_each_machine
+def test_a_loop_that_grows_and_collects(tmp_path, machine):
+    text = """g (float[n] x, int64 most) => (y, sums) <bool go = {1}> {
+        y, sums = Loop("", go, x) <body = b (int64 i, bool c, float[?] v) => (bool d, float[?] w, float[1] s) {
+            s = ReduceMax(v) w = Concat<axis=0>(v, s) n = Size(w) d = Less(n, most) }> }"""
+    model = plait.load(from_text(text))
+    feeds = ({"x": noise(3), "most": np.array(most)} for most in (5, 900, 0))
+    assert_matches(machine.runner(tmp_path, model), model, *feeds)
 
 
 @on_each_machine

@@ -1,5 +1,7 @@
 """Small cases whose answers follow from the standard's text, and that engines are known to get wrong."""
 
+import pickle
+
 import numpy as np
 import pytest
 from numpy import inf, nan
@@ -231,3 +233,8 @@ def test_the_exported_phase_of_a_negative_first_bin_is_pi_as_in_pytorch(path):
     x = floats(-1, -2, 0.5, -4)
     (y,) = run(path, from_text(text), {"x": x.reshape(1, 4, 1)})
     np.testing.assert_allclose(y[0, :2], np.angle(np.fft.fft(x))[:2], rtol=1e-5)
+
+
+def test_a_model_with_a_determinant_pickles_as_the_cache_needs():
+    model = pickle.loads(pickle.dumps(plait.load(from_text("g (float[2,2] x) => (y) { y = Det(x) }"))))
+    assert model.run({"x": floats(1, 2, 3, 4).reshape(2, 2)})["y"] == pytest.approx(-2)

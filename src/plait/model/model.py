@@ -204,7 +204,7 @@ class Model(Module):
         if any(isinstance(form, Either) for form in forms) and current_trace() is None:
             results = list(map(chosen, unflattened(results, forms)))
             forms = with_leaves(lambda x: x.type, tuple(results))
-        require_plain(_AS_FUNCTION, dict(zip(self.outputs, map(port_of, forms), strict=True)))
+        require_plain(_AS_FUNCTION, dict(zip(self.outputs, map(port_of, forms), strict=False)))
         return results[0] if len(results) == 1 else tuple(results)
 
     def _call(self, variants: Variants, tensors: Sequence[Tensor]) -> tuple[Variant, list[Tensor]]:

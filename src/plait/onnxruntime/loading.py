@@ -46,8 +46,9 @@ def loaded(source: Any, options: SessionOptions) -> Model:
 
 
 def source_graph(model: Model) -> SourceGraph:
-    assert definition_of(model).variants.file is not None
-    return definition_of(model).variants.file.graph
+    file = definition_of(model).file
+    assert file is not None
+    return file.graph
 
 
 def with_inputs(model: Model, names: Collection[str]) -> Model:

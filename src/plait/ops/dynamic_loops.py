@@ -24,7 +24,7 @@ from plait.ops.shapes import reshape
 from plait.ops.slicing import concat
 from plait.ops.sources import asarray, full
 from plait.ops.tensor import Tensor
-from plait.ops.tracing import Closure, Trace, apply_all, instantiate, known
+from plait.ops.tracing import Closure, Trace, apply_all, current_trace, instantiate, known
 
 #: From the carried values to the next ones, and to what the iteration yields.
 Step: TypeAlias = Callable[[Tensors], tuple[Tensors, Tensors]]
@@ -146,7 +146,12 @@ def dynamic_while(step: Step, carry: Tensors) -> tuple[list[Tensor], list[Tensor
     joined = (TensorType(y.dtype, (Symbol("n", from_data=True), *y.shape)) for y in rests)
     types = (*with_sizes(body.input_types[:count], outer), *joined)
     attrs = {"body": body, "carried": carried, "resized": count - carried, "types": types}
-    results = apply_all(DYNAMIC_WHILE, operands, attrs)
+    trace = current_trace()
+    if (trace is None or trace.eager) and all(x._has_elements for x in operands):
+        # Python may look at the results, so their sizes have to be numbers.
+        results: Tensors = forward.inline(static_form(operands, attrs), operands)
+    else:
+        results = apply_all(DYNAMIC_WHILE, operands, attrs)
     return [results[order.index(i)] for i in range(count)], list(results[count:])
 
 

@@ -62,13 +62,11 @@ def sensitivities(
     types, off = [*[_SWITCH] * count, *graph.input_types], np.zeros(count)
     keys = np.random.default_rng(0).integers(2**64, size=(_PROBES, len(graph.outputs), 2), dtype=np.uint64)
     try:
-        derivatives = record(slopes, [type_of(keys[0]), *types])
-    except UnsupportedError:
-        errors = np.zeros(count)
-    else:
-        run = runner(derivatives, weights, threads)
+        run = runner(record(slopes, [type_of(keys[0]), *types]), weights, threads)
         found = [run([own, *_scalars(off), *sample]) for own, sample in zip(keys, cycle(samples))]
         errors = np.sqrt(np.mean(np.square(found, dtype=np.float64), 0))
+    except UnsupportedError:  # Of a loop, only the run may tell that it has no derivative.
+        errors = np.zeros(count)
     if not (errors.any() and np.isfinite(errors).all()):
         run, few = runner(record(outputs, types), weights, threads), samples[:_MOST_SAMPLES_FOR_EACH]
         exact = [run([*_scalars(off), *sample]) for sample in few]

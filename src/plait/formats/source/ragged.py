@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from plait import ops
 from plait.errors import OutOfRangeError
+from plait.formats.source.arguments import NotYetKnownError
 from plait.formats.source.values import AnyTensor, Ragged, codes_of, typed
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import DType
@@ -23,7 +24,10 @@ def common_sizes(shapes: Iterable[Shape | Common]) -> Common:
     """A size from data is left out, since it may belong to one iteration of a loop."""
     given = list(shapes)
     if len(ranks := sorted({len(shape) for shape in given})) > 1:
-        raise ops.complain("a sequence that is built or indexed at run time", "items of one rank", *ranks)
+        # A loop may still be unrolled, or a graph be built for each position.
+        undecided = NotYetKnownError(ops.asarray(0), "a rank")
+        undecided.args = (str(ops.complain("a sequence that is built at run time", "items of one rank", *ranks)),)
+        raise undecided
     columns = (set(column) for column in zip(*given, strict=True))
     agreed = (column.pop() if len(column) == 1 else None for column in columns)
     return tuple(None if size is None or sizes.comes_from_data(size) else size for size in agreed)

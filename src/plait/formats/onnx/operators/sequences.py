@@ -112,6 +112,11 @@ def _item_shape(sequence: AnySequence) -> Shape | None:
     return sequence.item_shape if isinstance(sequence, Sliced) else None
 
 
+def _require_one_rank(sequence: Value, position: Tensor) -> None:
+    if isinstance(sequence, Listed) and len({item.ndim for item in sequence.items}) > 1:
+        raise NotYetKnownError(position, "a position among items of several ranks")
+
+
 def _require_type(operation: str, dtype: DType, *items: AnyTensor) -> None:
     if any(item.dtype != dtype for item in items):
         raise ops.complain(operation, f"items of {spelt(dtype)}", *(item.type for item in items), kind=DTypeError)
@@ -187,8 +192,7 @@ def item_at(sequence: AnySequence, position: Tensor) -> AnyTensor:
     if _is_known(position) or not sequence.items:
         known = position if sequence.items else ops.asarray(0)
         return sequence.items[_place("SequenceAt", known, len(sequence.items))]
-    if len({item.ndim for item in sequence.items}) > 1:
-        raise NotYetKnownError(position, "a position among items of several ranks")
+    _require_one_rank(sequence, position)
     if _item_shape(sequence) is None:
         return ragged.item_at(as_ragged(sequence), position)
     return typed(ops.take(ops.stack([codes_of(item) for item in sequence.items]), position), sequence.dtype)
@@ -219,6 +223,7 @@ def insert(sequence: AnySequence | Growing, item: AnyTensor, position: Tensor | 
     if _is_known(position) and (listed := _listed(sequence)):
         place = _place("SequenceInsert", position, len(listed.items), past_end=True)
         return Listed((*listed.items[:place], item, *listed.items[place:]), sequence.dtype)
+    _require_one_rank(extended(sequence, item) if isinstance(sequence, Listed) else sequence, position)
     one = as_ragged(Listed((item,), item.dtype))
     return ragged.inserted(as_ragged(sequence, one.common), one, position)
 
@@ -229,6 +234,7 @@ def erase(sequence: AnySequence, position: Tensor | None = None) -> AnySequence:
     if _is_known(position) and (listed := _listed(sequence)):
         place = _place("SequenceErase", position, len(listed.items))
         return Listed(listed.items[:place] + listed.items[place + 1 :], sequence.dtype)
+    _require_one_rank(sequence, position)
     return ragged.erased(as_ragged(sequence), position)
 
 
