@@ -61,7 +61,9 @@ def branch(condition: Tensor, if_true: Branch, if_false: Branch) -> list[Value]:
     differ = [len({structure_of(type) for type in types}) > 1 for types in zip(*(x.types for x in built), strict=True)]
 
     def stand_in(type: TensorType, *leading: int) -> Tensor:
-        return ops.full((*leading, *(n if sizes.is_older(n, mark) else 0 for n in type.shape)), 0, type.dtype)
+        # A size that only the other branch checks may be negative here.
+        shape = (sizes.maximum(n, 0) if sizes.is_older(n, mark) else 0 for n in type.shape)
+        return ops.full((*leading, *shape), 0, type.dtype)
 
     def results(own: _Side | Error) -> list[Tensor]:
         if isinstance(own, Error):
