@@ -40,11 +40,20 @@ class CompiledModel:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """From a dict of arrays by input name to one by output name, in the model's order."""
-        return dict(zip(self.outputs, self._variants.serve(inputs, self._execute), strict=True))
+        variants = self._variants
+        if type(variants) is Variants and type(inputs) is dict and len(inputs) == len(variants.declared):
+            # Arrays like those of an earlier call need no conversion, and no check.
+            known, arrays = self._fast_path.find(map(inputs.get, variants.declared), variants)
+            if known and arrays is not None:
+                return dict(zip(self.outputs, self._run(variants, arrays, known)[1], strict=True))
+        return dict(zip(self.outputs, variants.serve(inputs, self._execute), strict=True))
 
     def _execute(self, variants: Variants, arrays: Sequence[Array]) -> tuple[Variant, Sequence[Array]]:
-        known, _ = self._fast_path.find(arrays, variants)
+        return self._run(variants, arrays, self._fast_path.find(arrays, variants)[0])
 
+    def _run(
+        self, variants: Variants, arrays: Sequence[Array], known: tuple[Variant, Entry] | None
+    ) -> tuple[Variant, Sequence[Array]]:
         def attempt(variant: Variant) -> tuple[Variant, Sequence[Array]]:
             enter(variant)
             if known and known[0] is variant:

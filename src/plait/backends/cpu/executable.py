@@ -80,7 +80,12 @@ class Executable:
         provided = (image.outputs[position][1] for position in image.provided)
         self._provided = [(type, type.static_shape) for type in provided]
         self._all_provided = len(image.provided) == len(image.outputs)
-        self._idle: list[_Frame] = []
+        self._idle = [self._new_frame()]
+
+    def _new_frame(self) -> _Frame:
+        state = _Frame(self._image.words, self._constants)
+        weakref.finalize(state, _free_blocks, state.words, self._image.blocks).atexit = False
+        return state
 
     def _find_image(self, graph: Graph, constants: Mapping[int, Array], options: Options) -> Image:
         if calls_python(graph) or is_watched() or store.folder() is None:
@@ -119,8 +124,7 @@ class Executable:
         try:
             state = self._idle.pop()
         except IndexError:
-            state = _Frame(self._image.words, self._constants)
-            weakref.finalize(state, _free_blocks, state.words, self._image.blocks).atexit = False
+            state = self._new_frame()
         try:
             if state.flag is not (flag := cancel_flag.get()):
                 state.watch(flag)

@@ -11,13 +11,13 @@ from plait.ir.locks import llvm_lock
 from plait.kernel import jit, linking, memory
 from plait.kernel.function import Module
 from plait.kernel.target import host
-from plait.kernel.values import I32, I64, PTR, Value, select
+from plait.kernel.values import I32, I64, PTR, Value, minimum, select
 from plait.options import MOST_THREADS
 
 RESERVE, _RESET = "plait_reserve", "plait_pool_reset"
 #: A block of the arena is described by two words of the frame: its address and its size.
 BLOCK_WORDS = 2
-_HUGE_PAGE = 2 << 20
+_HUGE_PAGE, _GENEROUS_MARGIN = 2 << 20, 16 << 20
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.free.argtypes, libc.free.restype = [ctypes.c_void_p], None
@@ -40,7 +40,8 @@ def from_heap(block: Value, size: Value) -> Value:
         memory.store(null, block)
         memory.store(function.index(0), block.offset(8))
         # The margin saves a sequence that grows a little at a time from allocating in every run.
-        capacity, huge = size + (size >> 3) + 64, size >= _HUGE_PAGE
+        # Pages that are never touched cost nothing, so a small block gets room to double.
+        capacity, huge = size + (size >> 3) + minimum(size, _GENEROUS_MARGIN) + 64, size >= _HUGE_PAGE
         alignment = select(huge, function.index(_HUGE_PAGE), 64)
         with function.when(function.call_external("posix_memalign", I32, block, alignment, capacity).ne(0)):
             memory.store(null, block)
