@@ -67,6 +67,14 @@ def test_a_carried_value_changes_rank_in_the_first_iteration(path):
     assert not definition_of(model).variants._special
 
 
+def test_a_loop_whose_rank_keeps_growing_is_unrolled(path):
+    text = """g (int64 trips, float[2] x) => (y) <bool go = {1}, int64[1] front = {0}> {
+        y = Loop(trips, go, x) <body = b (int64 i, bool c, v) => (bool d, w) {
+            d = Identity(c) w = Unsqueeze(v, front) }> }"""
+    run = PATHS[path](plait.load(from_text(text)))
+    assert [run({"trips": trips, "x": floats(1, 2)})["y"].shape for trips in (0, 3)] == [(2,), (1, 1, 1, 2)]
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_pieces_of_lengths_that_the_run_gives(path, axis):
     text = f"""g (float[a,b] x, int64[n] lengths) => (y) <bool go = {{1}}> {{

@@ -37,6 +37,8 @@ def _strided(node: Node) -> dict[int, tuple[int, int]]:
     """By operand, the distance between the elements that make up a row of the result, and the length of that row."""
     if node.op is not FUSED or any(owner(value).node.op is not CONSTANT for value in node.operands):
         return {}
+    if all(value.type.dtype.itemsize > 2 for value in node.operands):
+        return {}  # Wide weights that are still to be packed are those of a branch that seldom runs.
     body, last = node.attrs["body"], node.attrs["body"].outputs[0].node.op
     if anchor_of(body) or not (last is TRANSPOSE or isinstance(last, Elementwise)) or not node.result.type.ndim:
         return {}

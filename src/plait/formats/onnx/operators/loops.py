@@ -45,8 +45,8 @@ from plait.ops.loops import Tensors
 from plait.ops.tracing import Trace
 
 
-class _StructureChangesError(UnsupportedError):
-    """An iteration hands on a value of another rank or kind than it was given."""
+class _StructureChangesError(Exception):
+    """A carried value changes its rank or kind. It is no `Error`, which a branch would leave to the run."""
 
 
 class _Widen(Exception):
@@ -170,7 +170,7 @@ class _Loop:
             kept = (all(map(trial.knows_equal, a.shape, b.shape)) for a, b in zip(body.first, new, strict=True))
             return bool(ops.known(again)) and all(kept) and all(sizes.is_older(y.shape[0], mark) for y in pieces)
 
-    def unrolled(self, state: Sequence[Value], reason: UnsupportedError) -> Sequence[Value]:
+    def unrolled(self, state: Sequence[Value], reason: Exception) -> Sequence[Value]:
         most = None if self._limit is None else static_int(self._limit, "a number of iterations")
         going = self.going
         for number in range(MOST_ITEMS + 1):
