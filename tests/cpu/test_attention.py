@@ -6,7 +6,7 @@ from compiling import check, run_compiled, traced
 
 from plait import ops
 from plait.backends.cpu.building import lower
-from plait.backends.cpu.fusion.attention import ATTENTION
+from plait.backends.cpu.fusion.joining import ATTENTION
 from plait.kernel.target import host, runnable
 
 

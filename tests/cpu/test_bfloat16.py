@@ -11,8 +11,7 @@ import plait
 from plait import nn, ops
 from plait.backends.cpu.building import build, lower
 from plait.backends.cpu.executable import CheckedExecutable
-from plait.backends.cpu.fusion.attention import ATTENTION
-from plait.backends.cpu.fusion.joining import PACKING
+from plait.backends.cpu.fusion.joining import ATTENTION, PACKING
 from plait.backends.cpu.image import Options
 from plait.diagnostics import ASSEMBLY
 from plait.kernel.target import STANDARD, host

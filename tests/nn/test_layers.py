@@ -12,7 +12,7 @@ from scipy.special import expit, softmax
 import plait
 from plait import nn
 from plait.backends.cpu.building import lower
-from plait.backends.cpu.fusion.attention import ATTENTION
+from plait.backends.cpu.fusion.joining import ATTENTION
 from plait.kernel.target import host
 
 ROW, SIGNS = np.float32([[[1, 2, 4, 8, 16]]]), np.float32([-4, -1, 1, 7])

@@ -10,7 +10,7 @@ from onnx_helpers import noise
 import plait
 from plait import nn
 from plait.quantization.decisions import Kind, Rule, forecast, wilson_limit
-from plait.quantization.guarding import Guard
+from plait.quantization.judging import Guard
 from plait.quantization.outputs import find_rules
 from plait.transforms.quantization.layers import Survey
 

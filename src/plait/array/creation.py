@@ -6,7 +6,7 @@ from typing import Any
 
 from plait import ops
 from plait.array.arguments import ShapeLike, dtype_or, flattened, new_shape, one_size, require_choice, require_matrices
-from plait.array.scaling import lerp
+from plait.array.floats import lerp
 from plait.errors import ArgumentError, DTypeError
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import DType

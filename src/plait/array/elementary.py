@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 from plait import ops
 from plait.array.arithmetic import Binary, Unary, binary, unary
-from plait.array.floats import as_floats, isfinite, isinf
-from plait.array.scaling import root
+from plait.array.floats import as_floats, isfinite, isinf, root
 from plait.ir import dtypes
 from plait.ops import Tensor, elementwise, trigonometry
 from plait.ops.sources import TensorLike

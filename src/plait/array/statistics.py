@@ -6,8 +6,7 @@ from typing import Any
 
 from plait import ops
 from plait.array.arguments import dtype_or, flattened, one_size
-from plait.array.floats import as_floats
-from plait.array.scaling import root, scale_for_power
+from plait.array.floats import as_floats, root, scale_for_power
 from plait.errors import ArgumentError
 from plait.ir import dtypes, sizes
 from plait.ops import Padding, Tensor

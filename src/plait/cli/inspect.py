@@ -9,9 +9,8 @@ import typer
 import plait
 from plait.cli.files import require_destination, write_text
 from plait.cli.given_inputs import input_files, read_inputs
-from plait.cli.image_sizes import image_sizes
 from plait.cli.options import InputsOption, JsonOption, ModelArgument, SettingsOption, ThreadsOption
-from plait.cli.random_inputs import chosen_sizes, completed, parsed_settings, unset_note
+from plait.cli.random_inputs import chosen_sizes, completed, image_sizes, parsed_settings, unset_note
 from plait.cli.terminal import complain, labelled, say_json, say_lines
 
 StageOption = Annotated[

@@ -16,7 +16,7 @@ from plait.inspection.costs import Cost, tally
 from plait.inspection.rows import Row, source_of
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType
-from plait.model.containers import port_of
+from plait.model.boundary import port_of
 from plait.model.inputs import Port
 from plait.ops import Tensor
 

@@ -5,9 +5,25 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from plait.errors import UnsupportedError
-from plait.kernel.platform import CUDA, LINUX, MACOS, Platform
+
+
+class Platform(NamedTuple):
+    #: The vendor and system of an LLVM triple, which fix the object format and the calling convention.
+    system: str
+    #: Whether code may call the C library's maths.
+    has_libm: bool = True
+    #: The number of CLOCK_MONOTONIC.
+    monotonic_clock: int = 1
+    #: What `madvise` takes to back memory with huge pages, if it can.
+    huge_page_advice: int | None = None
+
+
+LINUX = Platform("unknown-linux-gnu", huge_page_advice=14)
+MACOS = Platform("apple-darwin", monotonic_clock=6)
+CUDA = Platform("nvidia-cuda", has_libm=False)
 
 
 @dataclass(frozen=True)

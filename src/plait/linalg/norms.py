@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from numbers import Real
 
 from plait import ops
-from plait.array.scaling import root, scale_for_power
+from plait.array.floats import root, scale_for_power
 from plait.errors import ArgumentError, UnsupportedError
 from plait.ir import dtypes
 from plait.ops import Tensor

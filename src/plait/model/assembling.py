@@ -26,8 +26,7 @@ from plait.formats.source.values import Form, tensor_type
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType, calls_python, quoted
 from plait.ir.sizes import Size, Symbol
-from plait.model.boundary import Boundary, usual_forms
-from plait.model.containers import port_of
+from plait.model.boundary import Boundary, port_of, usual_forms
 from plait.model.inputs import Container, Port, Unranked, is_plain
 from plait.model.train_mode import TrainMode
 from plait.model.variants import Definition, File, Variant, Variants

@@ -17,9 +17,8 @@ from plait.ir.dtypes import Array, DType
 from plait.ir.graph import quoted
 from plait.model.adapters import Adapter, multiplied
 from plait.model.assembling import in_both_modes
-from plait.model.boundary import enter
+from plait.model.boundary import enter, port_of
 from plait.model.compiled import CompiledModel
-from plait.model.containers import port_of
 from plait.model.inputs import (
     Container,
     Port,

@@ -12,7 +12,7 @@ from plait.formats.onnx.export.restating import OpsetError, restate
 from plait.formats.onnx.export.saving import Message
 from plait.formats.source.graph import FILE, Declaration, Metadata, SourceGraph
 from plait.ir.graph import Graph, TensorType
-from plait.model.containers import port_of
+from plait.model.boundary import port_of
 from plait.model.inputs import is_plain
 from plait.model.variants import Variant, Variants
 from plait.state.variable import Variable

@@ -1,9 +1,15 @@
-"""Attention over tensors of [batch, heads, tokens, head size]."""
+"""Attention over tensors of [batch, heads, tokens, head size], and the KV cache of a decoder."""
 
 import math
+from typing import Any
+
+import numpy as np
 
 import plait
 from plait import Tensor, nn
+
+#: A cache is read in whole pages of so many tokens, so that most steps have the sizes of the one before.
+PAGE = 32
 
 
 def split_heads(x: Tensor, size: int) -> Tensor:
@@ -22,3 +28,40 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | N
         # Minus infinity would make NaN of a row that is all padding.
         scores = plait.where(visible, scores, plait.finfo(scores.dtype).min)
     return dropout(nn.softmax(scores)) @ values
+
+
+class Cache:
+    """Each layer's keys and values for one text. Their room is fixed, so compiled code updates them in place."""
+
+    def __init__(self, layers: int, heads: int, head_size: int, capacity: int) -> None:
+        # One real array serves them all until their first update. `plait.zeros` would be written out for each.
+        empty = plait.asarray(np.zeros((1, heads, capacity, head_size), np.float32), copy=False)
+        self.layers = [(plait.Variable(empty), plait.Variable(empty)) for _ in range(layers)]
+
+
+class Span:
+    """The tokens of one pass, at consecutive `positions` that end within a page of `length`."""
+
+    def __init__(self, positions: Tensor, length: Any, cache: Cache | None = None, extent: Any = None) -> None:
+        self.positions, self._length, self._cache = positions, length, cache
+        #: The length of the text, of which the pass may be only a piece.
+        self.extent = length if extent is None else extent
+
+    def attend(
+        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, window: int | None, dropout: nn.Dropout
+    ) -> Tensor:
+        """Each token sees the `window` of tokens that ends with itself, or else all up to itself."""
+        if self._cache is not None:
+            all_keys, all_values = self._cache.layers[layer]
+            keys = all_keys.value = all_keys.at[:, :, self.positions].set(keys)
+            values = all_values.value = all_values.at[:, :, self.positions].set(values)
+        batch, heads, count, size = queries.shape
+        recent = slice(None if window is None else -(window + count + PAGE), None)
+        keys, values = (x[:, :, : self._length][:, :, recent] for x in (keys, values))
+        # Heads of queries that share a head of keys become its rows, so the keys are never repeated.
+        group = heads // keys.shape[1]
+        rows = queries.reshape(batch, keys.shape[1], group * count, size)
+        places = plait.arange(self._length - keys.shape[2], self._length)
+        distance = plait.tile(self.positions, (group,))[:, None] - places
+        visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
+        return attention(rows, keys, values, visible, dropout).reshape(queries.shape)

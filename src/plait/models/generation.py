@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import plait
 from plait import Tensor, settings
-from plait.models.causal import PAGE, Cache, Span
+from plait.models.attention import PAGE, Cache, Span
 from plait.models.language import LanguageModel
 from plait.models.sampling import Sampler
 

@@ -4,9 +4,8 @@ import re
 from typing import ClassVar
 
 from plait import Tensor, nn
-from plait.models.attention import join_heads, split_heads
+from plait.models.attention import Span, join_heads, split_heads
 from plait.models.base import Weights, activation, widened
-from plait.models.causal import Span
 from plait.models.config import Config
 from plait.models.language import LanguageModel
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import plait
 from plait import Tensor, nn
+from plait.models.attention import Span
 from plait.models.base import Pretrained, Weights
-from plait.models.causal import Span
 from plait.models.config import Config, is_list
 
 

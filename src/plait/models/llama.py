@@ -6,9 +6,8 @@ from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
 
 from plait import Tensor, nn
-from plait.models.attention import join_heads, split_heads
+from plait.models.attention import Span, join_heads, split_heads
 from plait.models.base import Weights, activation, widened
-from plait.models.causal import Span
 from plait.models.config import Config, is_list
 from plait.models.language import LanguageModel
 from plait.models.rotary import Rotary, Rotation

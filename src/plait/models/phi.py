@@ -3,8 +3,8 @@
 from typing import ClassVar
 
 from plait import Tensor, nn
+from plait.models.attention import Span
 from plait.models.base import activation, widened
-from plait.models.causal import Span
 from plait.models.config import Config
 from plait.models.language import LanguageModel
 from plait.models.llama import Attention

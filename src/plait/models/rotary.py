@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 import plait
 from plait import Tensor
-from plait.models.causal import Span
+from plait.models.attention import Span
 from plait.models.config import Config
 
 Rotation: TypeAlias = Callable[[Tensor], Tensor]

@@ -49,8 +49,20 @@ from plait.nn.batch_norms import (
     instance_norm,
 )
 from plait.nn.containers import Flatten, Identity, Residual, Sequential
-from plait.nn.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
-from plait.nn.convolution_layers import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from plait.nn.convolution import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
 from plait.nn.dense import Embedding, Linear, embedding, linear
 from plait.nn.dropping import Dropout, dropout
 from plait.nn.losses import (

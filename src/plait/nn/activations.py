@@ -4,8 +4,8 @@ from typing import Any
 
 from plait import ops
 from plait.array.arguments import require_choice
-from plait.nn.applied import Applied
 from plait.nn.arguments import per_channel, strict
+from plait.nn.containers import Applied
 from plait.nn.init import constant
 from plait.ops import Tensor
 from plait.ops.elementwise import promoted

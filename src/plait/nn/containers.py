@@ -1,19 +1,44 @@
-"""Layers that join other layers, and those that only rearrange."""
+"""Layers without weights of their own: those that join other layers, or only remember the settings of a function."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from plait import ops
 from plait.errors import ArgumentError, DTypeError, OutOfRangeError
 from plait.ir import sizes
-from plait.nn.applied import Applied
+from plait.nn.arguments import bind
 from plait.ops import Tensor
 from plait.ops.axes import as_integer
 from plait.ops.sources import TensorLike
 from plait.state.module import Module
 
 Layer = Callable[[Any], Any]
+
+
+class Applied(Module):
+    """`class ReLU(Applied, function=relu)` is made with the function's settings, and called with its input."""
+
+    _function: ClassVar[Callable[..., Any]]
+    __signature__: ClassVar[inspect.Signature]
+
+    def __init_subclass__(cls, function: Callable[..., Any] | None = None, last: str | None = None) -> None:
+        """`last` names a setting that the layer takes after all the others, though the function does not."""
+        if function is not None:
+            _, *settings = inspect.signature(function).parameters.values()
+            settings.sort(key=lambda setting: setting.name == last)
+            cls._function, cls.__signature__ = function, inspect.Signature(settings)
+            cls.__doc__ = f"`{function.__name__}` as a layer."
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        settings = bind(type(self).__name__, self.__signature__, args, kwargs)
+        settings.apply_defaults()
+        for name, value in settings.arguments.items():
+            setattr(self, name, value)
+
+    def forward(self, input: Any) -> Any:
+        return type(self)._function(input, **{name: getattr(self, name) for name in self.__signature__.parameters})
 
 
 class Sequential(Module):

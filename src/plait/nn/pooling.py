@@ -5,8 +5,8 @@ from typing import Any
 from plait import ops
 from plait.errors import ArgumentError
 from plait.ir import dtypes, sizes
-from plait.nn.applied import Applied
 from plait.nn.arguments import PerAxis, Space, of_rank
+from plait.nn.containers import Applied
 from plait.ops import Padding, Tensor, Window
 from plait.ops.sources import TensorLike, floating
 from plait.settings import count

@@ -11,8 +11,8 @@ from plait.errors import ArgumentError
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Expr, Size, plain
 from plait.layers.resampling import Method, Stretch, resample
-from plait.nn.applied import Applied
 from plait.nn.arguments import Space, of_rank, strict
+from plait.nn.containers import Applied
 from plait.ops import Tensor
 from plait.ops.sources import TensorLike, floating
 

@@ -18,13 +18,11 @@ from plait.model.model import Model, definition_of
 from plait.ops import Tensor
 from plait.ops.folding import stored_bytes
 from plait.ops.sources import CONSTANT
-from plait.quantization.calibration import CALIBRATIONS, calibrate
-from plait.quantization.guarding import Guard
-from plait.quantization.judging import Metric, Results, mean_of, relative_error, seconds_each
+from plait.quantization.calibration import CALIBRATIONS, Sample, calibrate, split_samples
+from plait.quantization.judging import Guard, Metric, Results, mean_of, relative_error, seconds_each
 from plait.quantization.models import TrainableModel, quantized_model, widened_model
 from plait.quantization.outputs import find_rules, require_classes
 from plait.quantization.report import DecisionReport, LayerReport, Report
-from plait.quantization.samples import Sample, split_samples
 from plait.quantization.search import METHODS, Plans, choices_for, first_within
 from plait.quantization.sensitivity import Option, runner, sensitivities
 from plait.transforms.quantization.inserting import Grid, Plan, Quantizer, formats_of

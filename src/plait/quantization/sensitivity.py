@@ -20,7 +20,7 @@ from plait.ir.graph import Graph, TensorType, type_of
 from plait.ops import Tensor
 from plait.ops.tracing import record
 from plait.options import CompileOptions
-from plait.quantization.samples import Sample
+from plait.quantization.calibration import Sample
 from plait.runtime.program import Dispatcher, Program
 from plait.transforms.quantization.inserting import Choice, Quantizer
 from plait.transforms.quantization.layers import Layer

@@ -5,7 +5,7 @@ from typing import Any
 
 from plait import ops
 from plait.array.arguments import ShapeLike, float_type
-from plait.array.scaling import lerp
+from plait.array.floats import lerp
 from plait.ir import dtypes
 from plait.ir.dtypes import DType
 from plait.ir.sizes import Shape

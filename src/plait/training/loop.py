@@ -13,8 +13,7 @@ from plait.settings import count
 from plait.state.module import Module
 from plait.training.feeding import require_batches
 from plait.training.folder import Folder
-from plait.training.history import History, Measures, copied
-from plait.training.progress import Progress
+from plait.training.history import History, Measures, Progress, copied
 from plait.training.ranks import Ranks
 from plait.training.recognition import Job
 from plait.training.run import Run

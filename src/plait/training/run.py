@@ -14,8 +14,7 @@ from plait.training.feeding import Batch, batches_of, is_one_shot
 from plait.training.fingerprints import Reading, order_of
 from plait.training.folder import Folder
 from plait.training.generators import get_states, set_states
-from plait.training.history import History, Measures, Table, append, joined, last_rows, length
-from plait.training.progress import Progress
+from plait.training.history import History, Measures, Progress, Table, append, joined, last_rows, length
 from plait.training.ranks import Ranks
 from plait.training.recognition import Job, fingerprint, listed, repeated_stage
 from plait.training.stages import Fingerprint, Stage

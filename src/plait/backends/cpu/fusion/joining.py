@@ -1,6 +1,7 @@
 """Joins the kernels that fusion has made, so that what passes between them stays in the cache, or is never copied.
 
-- Fused attention joins two products and the softmax between them. `attention` finds it.
+- Fused attention is a contraction, a kernel that works on its rows, and a contraction of those rows, however its masks,
+  scales and softmax are spelt. It takes a few rows at a time through all three, so the scores never exist as a whole.
 - A product whose second operand is packed in each run packs one panel in each task, and uses it at once. So the packed
   whole, which for narrow weights is several times their size, never exists.
 - Concat elimination has the kernels that make the pieces write them straight into their places.
@@ -10,22 +11,93 @@ from collections import Counter
 from collections.abc import Sequence
 
 from plait.backends.cpu import tuning
-from plait.backends.cpu.fusion.attention import ATTENTION, attention_ending_in
 from plait.ir import sizes
 from plait.ir.graph import INPUT, Graph, Node, Operator, Value, input_value, live_nodes, map_attr
 from plait.ir.sizes import Size, typical
-from plait.lowering.contraction import CONTRACT, dimensions
+from plait.lowering.contraction import CONTRACT, Dot, dimensions
 from plait.lowering.fusion import ALIASES, FUSED, Fused, owner
-from plait.lowering.scalars import anchor_of, is_pointwise
+from plait.lowering.indexing import Index, any_index, extent, flatten, loops_of
+from plait.lowering.scalars import Load, Program, Scalar, anchor_of, is_pointwise
+from plait.ops.axes import touched
 from plait.ops.nesting import HoldsGraphs
 from plait.ops.shapes import RESHAPE
 from plait.ops.slicing import CONCAT
+from plait.ops.sources import CONSTANT
 
+#: Its body holds the three fused nodes, and the reshapes between them.
+ATTENTION = Fused("attention", registered=False)
 #: Its body holds the fused node that packs, and the one that multiplies.
 PACKING = Fused("packing", registered=False)
 PACKING.prepares_operand = True
 #: Its body holds the fused nodes that make some of the pieces, and then the one that joins them all.
 CONCAT_IN_PLACE = Fused("concat_in_place", registered=False)
+
+
+def _anchor(node: Node) -> Node | None:
+    return anchor_of(node.attrs["body"]) if node.op is FUSED else None
+
+
+def _multiplies_activations(node: Node) -> bool:
+    """Constant weights are better streamed once past all the rows than again for every few."""
+    anchor = _anchor(node)
+    if anchor is None or anchor.op is not CONTRACT or anchor.attrs["dot"] is Dot.INT8:
+        return False
+    return owner(node.operands[node.attrs["body"].inputs.index(anchor.operands[1])]).node.op is not CONSTANT
+
+
+def attention_ending_in(last: Node, uses: Counter[Value]) -> tuple[Node, Node, Node] | None:
+    if not _multiplies_activations(last):
+        return None
+    program = Program(last.attrs["body"])
+    assert program.anchor is not None
+    a, free = program.anchor.operands[0], program.space[:-1]
+    index = (*free, *any_index(a.type.shape[len(free) :]))
+    load = program.at(a, index)
+    assert isinstance(load, Load)
+    middle = owner(last.operands[load.buffer]).node
+    if uses[owner(last.operands[load.buffer])] > 1 or not _in_order(load.offset, index) or load.guards:
+        return None
+    if _loads_from(program, program.result()[0], load.buffer):
+        return None
+    batch, rows, length, _ = dimensions(program.anchor)
+    for first in _row_sources(middle, length, uses):
+        if _multiplies_activations(first):
+            program = Program(first.attrs["body"])
+            assert program.anchor is not None
+            shape = dimensions(program.anchor)
+            if (shape.batch, shape.rows, shape.columns) == (batch, rows, length) and _in_order(
+                program.result()[1], program.space
+            ):
+                return first, middle, last
+    return None
+
+
+def _row_sources(node: Node, length: Size, uses: Counter[Value]) -> list[Node]:
+    """If `node` makes each row of `length` from the same row of some operands, the nodes that only it reads so."""
+    anchor = _anchor(node)
+    if anchor is None or anchor.op is CONTRACT:
+        return []
+    program, shape = Program(node.attrs["body"]), anchor.operands[0].type.shape
+    result, offset = program.result()
+    if sizes.product(shape[touched(anchor.attrs["axes"])[0] :]) != length or not _in_order(offset, program.space):
+        return []
+    return [
+        owner(value).node
+        for buffer, value in enumerate(node.operands)
+        if uses[owner(value)] == 1 and value.type.size == node.result.type.size
+        if all(
+            _in_order(load.offset, program.space) and not load.guards for load in _loads_from(program, result, buffer)
+        )
+    ]
+
+
+def _loads_from(program: Program, root: Scalar, buffer: int) -> list[Load]:
+    return [scalar for scalar in program.walk([root]) if isinstance(scalar, Load) and scalar.buffer == buffer]
+
+
+def _in_order(offset: Size, index: Index) -> bool:
+    loops = loops_of(index)
+    return offset == flatten(loops, [extent(loop) for loop in loops])
 
 
 def panel_bytes(packed: Value, batch: int) -> Size:

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
 
-from plait.backends.cpu.fusion.attention import ATTENTION
-from plait.backends.cpu.fusion.joining import CONCAT_IN_PLACE, PACKING
+from plait.backends.cpu.fusion.joining import ATTENTION, CONCAT_IN_PLACE, PACKING
 from plait.backends.cpu.kernels import attention, ordered, packing, pointwise
 from plait.backends.cpu.kernels.amx_contraction import AmxContraction, suits_amx
 from plait.backends.cpu.kernels.bfloat16 import contraction_of

@@ -1,4 +1,8 @@
-"""Collects the steps of one ONNX graph. Equal steps are written once, and sizes become arithmetic on shapes."""
+"""Collects the steps of one ONNX graph. Equal steps are written once, and sizes become arithmetic on shapes.
+
+The standard leaves some element types out of each operator, and runtimes leave out more. So an operator is written in
+its `carrier`, a type that onnxruntime has too, between two casts if need be.
+"""
 
 from __future__ import annotations
 
@@ -11,15 +15,42 @@ from typing import Any
 import numpy as np
 
 from plait.formats.onnx.export.biases import with_biases
-from plait.formats.onnx.export.carriers import carrier
 from plait.formats.onnx.export.steps import Body, Step, Wire, pruned
 from plait.formats.source.element_types import element_code
 from plait.ir import dtypes, sizes
-from plait.ir.dtypes import Array, DType
+from plait.ir.dtypes import Array, DType, bool_, float16, float32, float64, int8, int32, int64, uint8, uint32, uint64
 from plait.ir.graph import Origin, Payload, TensorType, bare_symbols
 from plait.ir.sizes import Expr, Maximum, Quotient, Shape, Size, Symbol
 
+_FLOATS = frozenset({float16, float32, float64})
+_INTEGERS = frozenset(filter(dtypes.is_integer, dtypes.NATIVE))
+_COMMON = _FLOATS | {int32, int64}
+_GROUPS = {
+    "Atan Ceil Conv ConvTranspose Cos Erf Exp Floor Log Mod Round Sin Sqrt Tanh": _FLOATS,
+    "AveragePool Gelu LayerNormalization LogSoftmax MaxPool Relu Sigmoid Softmax Softplus": _FLOATS,
+    "ReduceLogSumExp ReduceMean": _FLOATS,
+    "CumSum MatMul Pow ReduceMax ReduceMin ReduceProd ReduceSum TopK": _COMMON,
+    "Neg": _COMMON | {int8},
+    "Where": _COMMON | {uint8},
+    "Max Min": _COMMON | {uint32, uint64},
+    "Pad": _COMMON | {int8, uint8, uint32, uint64},
+    "Abs Add Div Less LessOrEqual Mul Sub": _FLOATS | _INTEGERS,
+    "Equal Expand": _FLOATS | _INTEGERS | {bool_},
+    "ScatterElements": _INTEGERS | {float32, float64},
+    "BitShift": frozenset({uint8, uint32, uint64}),
+}
+_TYPES = {op_type: types for group, types in _GROUPS.items() for op_type in group.split()}
 _PREDICATES = frozenset({"Equal", "Less", "LessOrEqual"})
+
+
+def carrier(op_type: str, dtype: DType) -> DType:
+    """The type in which to write an operator on `dtype`. It holds every value, but for uint64 only the bits."""
+    types = _TYPES.get(op_type)
+    if types is None or dtype in types:
+        return dtype
+    if dtypes.is_float(dtype):
+        return float32
+    return next((wide for wide in (uint8, int32, uint32) if wide in types and np.can_cast(dtype, wide)), int64)
 
 
 class Writer:

@@ -4,7 +4,6 @@ from plait.formats.onnx.operators import (
     activations,
     arithmetic,
     attention,
-    attention_variants,
     blocks,
     casts,
     control,
@@ -19,7 +18,6 @@ from plait.formats.onnx.operators import (
     loops,
     losses,
     narrow_quantization,
-    ngrams,
     normalization,
     optimizers,
     ordered,
@@ -30,14 +28,11 @@ from plait.formats.onnx.operators import (
     recurrent,
     reductions,
     resizing,
-    scans,
     sequences,
-    sets,
     shapes,
     slicing,
     sources,
     strings,
-    warping,
 )
 
 # The other domains build on the standard's converters.

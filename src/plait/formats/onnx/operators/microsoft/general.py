@@ -7,9 +7,9 @@ from plait.errors import DTypeError
 from plait.formats.onnx.operators.convolution import conv_transpose
 from plait.formats.onnx.operators.gathering import gather_nd
 from plait.formats.onnx.operators.microsoft.domain import converts
+from plait.formats.onnx.operators.ordered import unique
 from plait.formats.onnx.operators.pooling import max_pool
 from plait.formats.onnx.operators.reductions import root
-from plait.formats.onnx.operators.sets import unique
 from plait.formats.onnx.operators.slicing import pad
 from plait.formats.onnx.operators.sources import arange
 from plait.formats.source.arguments import (

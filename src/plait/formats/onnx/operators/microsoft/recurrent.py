@@ -3,8 +3,7 @@
 from plait import ops
 from plait.array.joining import repeat
 from plait.errors import ArgumentError
-from plait.formats.onnx.operators.attention import by_head, heads_joined
-from plait.formats.onnx.operators.attention_variants import linear_attention
+from plait.formats.onnx.operators.attention import by_head, heads_joined, linear_attention
 from plait.formats.onnx.operators.convolution import causal_conv
 from plait.formats.onnx.operators.microsoft.domain import converts, plus, refuse
 from plait.formats.onnx.operators.normalization import rms_normalization

@@ -1,3 +1,3 @@
 """The operators of `ai.onnx.ml`: classical models, as scikit-learn, XGBoost and LightGBM are exported."""
 
-from plait.formats.onnx.operators.ml import encoders, features, linear, maps, support_vectors, trees
+from plait.formats.onnx.operators.ml import encoders, features, linear, support_vectors, trees
