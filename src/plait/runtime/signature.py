@@ -22,9 +22,9 @@ class Signature:
             *more,
             *((check["margin"], (0).__eq__ if check["zero"] else (0).__le__) for check in checks),
         ]
-        unforeseen = (node for node in graph.nodes if node.op.binds_sizes or (subgraphs(node) and must_run(node)))
+        in_bodies = any(must_run(inner) for node in graph.nodes for body in subgraphs(node) for inner in body.nodes)
         #: Whether the graph may also make checks that only a run can tell: in bodies, or of sizes from data.
-        self.is_partial = any(unforeseen)
+        self.is_partial = in_bodies or any(sizes.comes_from_data(size) for size, _ in self._conditions)
 
     def accepts(self, types: Sequence[TensorType]) -> bool:
         """A condition that also depends on data, or on symbols in `types`, is left for the run to check."""
