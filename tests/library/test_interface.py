@@ -82,7 +82,7 @@ def test_only_the_right_file_of_weights_is_taken(tmp_path, machine):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_an_arena_of_the_exact_size_serves_without_allocating(tmp_path, machine, threads):
     runner = machine.runner(tmp_path, model := attention(), threads=threads, more=[SOURCES / "counting.c"])
-    feeds = [X, {"x": noise(3, 64)}, {"x": noise(90, 64)}]
+    feeds = [X, {"x": noise(3, 64)}, {"x": noise(300, 64)}]
     for run, given in zip(runner.runs(*feeds, flags=["-g", "-e", 0]), feeds, strict=True):
         assert (run.allocations, run.arena_used) == (0, run.arena_bytes)
         assert_same(run.outputs, list(model.interpret(given).values()), roundings=256)
