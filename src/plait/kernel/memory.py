@@ -25,21 +25,30 @@ def store(value: Value, pointer: Value, mask: Value | None = None) -> None:
     """Writes consecutive elements, or scatters through a vector of pointers."""
     if mask is None and pointer.lanes == 1:
         pointer.function.do(f"store {value}, {pointer}, align {_alignment(value.type)}")
-    else:
-        pointer.function.do(f"call void {_masked('store', 'scatter', value.type, pointer, mask, value)}")
+        return
+    if mask is not None and value.type.kind != "f" and pointer.function.target.vector_bytes == 64:
+        # For AVX-512, LLVM folds a truncation into the store. If it can also see that the mask has one lane, it
+        # stores that lane at its width before the truncation, and so writes over the next elements.
+        mask = _opaque(mask.splat(value.lanes))
+    pointer.function.do(f"call void {_masked('store', 'scatter', value.type, pointer, mask, value)}")
 
 
 def narrowed(mask: Value, condition: Value, element_bytes: int) -> Value:
     """The mask of a load, for only those of its lanes where `condition` holds too.
 
     If LLVM can see that such a mask leaves out a whole register of a wider vector, its code for AVX2 may load
-    that register with no mask at all. So the mask passes through an empty piece of assembly.
+    that register with no mask at all.
     """
-    function, lanes = mask.function, mask.lanes
-    if function.target.is_x86 and lanes * element_bytes > 4 * function.target.lanes:
-        zero = function.stable(I32, 'call i32 asm "", "=r,0"(i32 0) nounwind memory(none)')
-        mask = mask | (function.lane_numbers(lanes, I32) < zero)
-    return condition & mask
+    target = mask.function.target
+    is_wide = target.is_x86 and mask.lanes * element_bytes > 4 * target.lanes
+    return condition & (_opaque(mask) if is_wide else mask)
+
+
+def _opaque(mask: Value) -> Value:
+    """The same mask, of which LLVM knows nothing, since it has passed through an empty piece of assembly."""
+    function = mask.function
+    zero = function.stable(I32, 'call i32 asm "", "=r,0"(i32 0) nounwind memory(none)')
+    return mask | (function.lane_numbers(mask.lanes, I32) < zero)
 
 
 def _masked(plain: str, spread: str, type: Type, pointer: Value, mask: Value | None, stored: Value | None) -> str:
