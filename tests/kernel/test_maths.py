@@ -9,7 +9,7 @@ from compiling import run_compiled, traced
 
 from plait import ops
 from plait.backends.cpu.building import lower
-from plait.backends.cpu.softmax_exp import SOFTMAX_EXP
+from plait.backends.cpu.exponentials import SOFTMAX_EXP
 from plait.ir import dtypes
 from plait.kernel import maths
 from plait.kernel.target import runnable

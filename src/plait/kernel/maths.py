@@ -109,6 +109,14 @@ def softmax_exp(x: Value) -> Value:
     return _polynomial(r, [term / 2**lift for term in (1, 1, *form.expm1)]) * _with_exponent(bits)
 
 
+def one_plus_exp(x: Value) -> Value:
+    """2 ulp."""
+    form = _FORMATS[x.type.bits]
+    # The power is halved, and the polynomial doubled, so that only the result can overflow.
+    r, _, bits = _reduced(_clamp(x, -40, (form.bias + 1.25) * math.log(2)), form.bias - 1)
+    return multiply_add(_polynomial(r, [2 * term for term in (1, 1, *form.expm1)]), _with_exponent(bits), 1)
+
+
 def expm1(x: Value) -> Value:
     """3 ulp."""
     form = _FORMATS[x.type.bits]

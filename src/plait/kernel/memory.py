@@ -1,5 +1,7 @@
 """Loads and stores. A vector needs only its element's alignment, and masked-out lanes touch no memory."""
 
+from collections.abc import Sequence
+
 from plait.kernel.values import BOOL, I32, PTR, Type, Value
 
 CACHE_LINE = 64
@@ -42,6 +44,12 @@ def narrowed(mask: Value, condition: Value, element_bytes: int) -> Value:
     target = mask.function.target
     is_wide = target.is_x86 and mask.lanes * element_bytes > 4 * target.lanes
     return condition & (_opaque(mask) if is_wide else mask)
+
+
+def spread(mask: Value, places: Sequence[int], lanes: int) -> Value:
+    """The mask of a wider load, in which each lane has moved to its place and the rest are left out."""
+    sources = [places.index(lane) if lane in places else mask.lanes for lane in range(lanes)]
+    return _opaque(mask).shuffle(sources, mask.like(0))
 
 
 def _opaque(mask: Value) -> Value:

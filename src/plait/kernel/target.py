@@ -71,6 +71,10 @@ class Target:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
 
     @property
+    def has_mask_registers(self) -> bool:
+        return self.vector_bytes == 64
+
+    @property
     def has_multiply_add(self) -> bool:
         return not self.is_x86 or "fma" in self.features
 

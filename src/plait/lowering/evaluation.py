@@ -8,7 +8,7 @@ from plait.ir import sizes
 from plait.ir.dtypes import DType
 from plait.ir.sizes import Size, Symbol
 from plait.kernel import memory
-from plait.kernel.values import Value, multiply_add, select
+from plait.kernel.values import I32, Value, maximum, minimum, multiply_add, select
 from plait.lowering.arithmetic import Arithmetic
 from plait.lowering.nibbles import Tables, may_look_up
 from plait.lowering.scalar_code import CODE, cast, from_memory, memory_type, register_type, rounded, to_memory
@@ -17,6 +17,7 @@ from plait.ops.elementwise import BITCAST, CAST
 
 #: Up to this stride, loading the whole stretch and shuffling it beats a gather.
 WIDEST_SHUFFLED_STRIDE = 4
+_FAR = 1 << 30
 
 
 class Lanes(NamedTuple):
@@ -25,6 +26,8 @@ class Lanes(NamedTuple):
     symbol: Symbol
     width: int
     mask: Value | None = None
+    #: Where the mask leaves out the end of an axis of fixed length: whether it does here, and the lanes that stay then.
+    tail: tuple[Value, int] | None = None
 
 
 class Operands(NamedTuple):
@@ -107,8 +110,16 @@ class Point:
 
     def holds(self, guards: Iterable[Size]) -> Value | None:
         """Whether no resolved guard is negative, or None if that is certain."""
-        tests = [self._arithmetic.value(guard) >= 0 for guard in guards if not sizes.never_negative(guard)]
+        tests = [self._test(guard) for guard in guards if not sizes.never_negative(guard)]
         return reduce(Value.__and__, sorted(tests, key=lambda test: test.depth)) if tests else None
+
+    def _test(self, guard: Size) -> Value:
+        """Where it runs along the vector, the lanes are compared in 32 bits, which takes one register and not two."""
+        step, first = self._lane_stride(guard) or (0, 0)
+        if not self.lanes or self.lanes.width == 1 or not 0 < abs(step) < _FAR // (2 * self.lanes.width):
+            return self._arithmetic.value(guard) >= 0
+        bound = minimum(maximum(self._arithmetic.value(first), -_FAR), _FAR).to(I32)
+        return self._function.lane_numbers(self.lanes.width, I32) * -step <= bound
 
     def _lane_stride(self, offset: Size) -> tuple[int, Size] | None:
         """The fixed distance between lanes, and the offset of the first."""
@@ -123,20 +134,26 @@ class Point:
         offset, holds = self.resolve(offset), self.holds(map(self.resolve, guards))
         stride, first = self._lane_stride(offset) or (None, 0)
         element, size = memory_type(dtype), dtype.itemsize
-        width, mask = self.lanes[1:] if self.lanes else (1, None)
+        width, mask = self.lanes[1:3] if self.lanes else (1, None)
         if stride == 0 and (holds is None or holds.lanes == 1):
             width, mask = 1, None
         elif holds is not None and (holds.lanes > 1 or mask is not None):
             mask, holds = holds if mask is None else memory.narrowed(mask, holds, size), None
 
         if width == 1 or stride == 1:
-            pointer = self._or_zeros(self._arithmetic.address(buffer, first, size), holds)
+            # The vectors of one cache line share the choice of their pointer.
+            within = 0 if holds is None else sizes.terms_of(first).get((), 0) % (memory.CACHE_LINE // size)
+            pointer = self._or_zeros(self._arithmetic.address(buffer, first - within, size), holds).offset(within, size)
             return from_memory(memory.load(element.times(width), pointer, mask, constant=constant), dtype)
-        if stride and abs(stride) <= WIDEST_SHUFFLED_STRIDE and mask is None:
+        can_mask = self._function.target.vector_bytes >= 32 and size >= 4
+        if stride and abs(stride) <= WIDEST_SHUFFLED_STRIDE and (mask is None or can_mask):
             lowest = min(0, (width - 1) * stride)
+            places = [lane * stride - lowest for lane in range(width)]
             pointer = self._or_zeros(self._arithmetic.address(buffer, first + lowest, size), holds)
-            stretch = memory.load(element.times((width - 1) * abs(stride) + 1), pointer, constant=constant)
-            return from_memory(stretch.shuffle([lane * stride - lowest for lane in range(width)]), dtype)
+            wide_mask = None if mask is None else memory.spread(mask.splat(width), places, width * abs(stride))
+            length = max(places) + 1 if wide_mask is None else wide_mask.lanes
+            stretch = memory.load(element.times(length), pointer, wide_mask, constant=constant)
+            return from_memory(stretch.shuffle(places), dtype)
         pointers = self._arithmetic.address(buffer, offset, size).splat(width)
         return from_memory(
             memory.load(element.times(width), pointers, holds if mask is None else mask, constant=constant), dtype
@@ -156,8 +173,16 @@ class Point:
 
     def store(self, value: Value, buffer: Value, offset: Size, dtype: DType) -> None:
         offset = self.resolve(offset)
-        width, mask = self.lanes[1:] if self.lanes else (1, None)
+        width, mask, tail = self.lanes[1:] if self.lanes else (1, None, None)
         stride, first = self._lane_stride(offset) or (None, 0)
         pointer = self._arithmetic.address(buffer, first if stride == 1 else offset, dtype.itemsize)
         pointer = pointer if stride == 1 else pointer.splat(width)
-        memory.store(to_memory(value, dtype).splat(width), pointer, mask)
+        vector = to_memory(value, dtype).splat(width)
+        if tail is None or stride != 1 or self._function.target.has_mask_registers:
+            return memory.store(vector, pointer, mask)
+        # Without those, a masked store costs as much as ten plain ones.
+        is_last, count = tail
+        with self._function.when(is_last):
+            memory.store(vector.shuffle(range(count)), pointer)
+        with self._function.when(~is_last):
+            return memory.store(vector, pointer)

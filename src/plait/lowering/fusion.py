@@ -17,6 +17,7 @@ from plait.ir.sizes import Size, typical
 from plait.lowering.contraction import CONTRACT, WORDS
 from plait.lowering.epilogues import MOST_NODES, find_epilogues, has_room
 from plait.lowering.indexing import VIEWS, Index, Source, any_index, fills_with_zeros, flatten, keeps_order
+from plait.lowering.materializing import MATERIALIZE
 from plait.lowering.winograd_transform import MIX
 from plait.ops.checks import BIND_SIZE, CHECK
 from plait.ops.composite import cost_of
@@ -51,12 +52,13 @@ class Fused(Primitive):
 
 FUSED = Fused("fused", registered=False)
 #: In a fused graph, these share their operand's bytes.
-ALIASES = (RESHAPE, WORDS)
+ALIASES = (RESHAPE, WORDS, MATERIALIZE)
 
 
 def _is_control(node: Node) -> bool:
     """Whether the plan carries the node out itself, with no kernel."""
-    return node.op in (CHECK, BIND_SIZE, WORDS) or node.op.calls_python or isinstance(node.op, HoldsGraphs)
+    op = node.op
+    return op in (CHECK, BIND_SIZE, WORDS, MATERIALIZE) or op.calls_python or isinstance(op, HoldsGraphs)
 
 
 class Device(NamedTuple):

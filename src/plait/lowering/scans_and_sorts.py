@@ -8,7 +8,7 @@ from plait.ir.graph import Node
 from plait.ir.sizes import Size, Symbol
 from plait.kernel import memory
 from plait.kernel.function import Variable
-from plait.kernel.values import F64, I64, U8, Value, select
+from plait.kernel.values import F64, I64, U8, Value
 from plait.lowering.arithmetic import Arithmetic
 from plait.lowering.evaluation import Lanes, Operands, Point
 from plait.lowering.indexing import Index, any_index, flatten, loops_of
@@ -76,43 +76,6 @@ def cumulative_sum(operands: Operands, lines: Lines, at: dict[Symbol, Size], lan
         point = Point(operands, at | lines.along(step), lanes)
         total.set(total.get() + point.value(lines.element).to(wide))
         point.store(total.get().to(register_type(dtype)), operands.buffers[-1], lines.offset, dtype)
-
-
-def argsort(operands: Operands, lines: Lines, at: dict[Symbol, Size]) -> None:
-    """A heap sort of the line's positions, in the result itself. Ties go by position, which makes it stable."""
-    arithmetic, key, offset = operands.arithmetic, lines.element, lines.offset
-    function, length = arithmetic.function, arithmetic.value(lines.length)
-
-    def point(position: Value) -> Point:
-        return Point(operands, at | lines.along(arithmetic.name(position)))
-
-    def slot(position: Value) -> Value:
-        return arithmetic.address(operands.buffers[-1], point(position).resolve(offset), 8)
-
-    def precedes(first: Value, second: Value) -> Value:
-        a, b = point(first).value(key), point(second).value(key)
-        return select(a.eq(b) | (a.ne(a) & b.ne(b)), first < second, (a < b) | b.ne(b))
-
-    with function.loop(0, length) as position:
-        memory.store(position, slot(position))
-    # The first half of the iterations builds the heap; each later one moves its top behind it.
-    with function.loop(0, (length >> 1) + length - 1) as iteration:
-        building = iteration < (length >> 1)
-        end = select(building, length, length - 1 - (iteration - (length >> 1)))
-        hole = Variable(select(building, (length >> 1) - 1 - iteration, 0))
-        sinking = memory.load(I64, slot(select(building, hole.get(), end)))
-        with function.when(~building):
-            memory.store(memory.load(I64, slot(function.index(0))), slot(end))
-        with function.forever() as leave_if:
-            left = hole.get() * 2 + 1
-            leave_if(left >= end)
-            right = select(left + 1 < end, left + 1, left)
-            child = select(precedes(memory.load(I64, slot(left)), memory.load(I64, slot(right))), right, left)
-            rising = memory.load(I64, slot(child))
-            leave_if(precedes(rising, sinking))
-            memory.store(rising, slot(hole.get()))
-            hole.set(child)
-        memory.store(sinking, slot(hole.get()))
 
 
 def compact(arithmetic: Arithmetic, node: Node, mask: Value, result: Value) -> None:

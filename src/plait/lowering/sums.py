@@ -14,7 +14,7 @@ from plait.passes.engine import Call, Rules, producer
 
 # A reduction with fewer results than this cannot be shared well among threads.
 _FEW_RESULTS = 1024
-_LONG_REDUCTION = 1024
+_LONG_REDUCTION, _SHORT_ROW = 1024, 40
 
 RULES = Rules()
 
@@ -63,7 +63,10 @@ def reduce_in_two_steps(call: Call) -> Tensor | None:
     first, *rest = axes
     if not rest or typical(sizes.product(x.shape[axis] for axis in axes)) < _LONG_REDUCTION:
         return None
-    before = sizes.product(x.shape[:first])
+    before, outer = sizes.product(x.shape[:first]), [axis for axis in axes if axis < x.ndim - 2]
+    if axes[-1] == x.ndim - 1 and axes[-2] < x.ndim - 2 and x.shape[-2] != 1 and sizes.at_most(x.shape[-1], _SHORT_ROW):
+        # Left for last, a short axis fills vectors together with the one before it.
+        return call.op(call.op(ops.widened(x), outer, keepdims=True), -1, keepdims=True).astype(x.dtype)
     across_rows = axes[-1] < x.ndim - 1 and x.shape[-1] != 1
     if not (across_rows or before == 1) or typical(before) >= _FEW_RESULTS:
         return None

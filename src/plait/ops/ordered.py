@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from plait.ir import dtypes
+from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType
 from plait.ops.axes import AlongAxes, Axes, Whole, axis_map, normalize_axis, replaced, touched
@@ -117,16 +117,25 @@ class CumulativeSum(AlongAxes):
 
 
 class Argsort(AlongAxes):
-    """The positions that put an axis in rising order. Equal elements keep their order, and NaN comes last."""
+    """The positions that put an axis in order, or the first few. Equal elements keep their order. NaN is greatest."""
 
-    def infer(self, x: TensorType, *, axes: Axes) -> TensorType:  # type: ignore[override]
-        return TensorType(dtypes.int64, x.shape)
+    def infer(self, x: TensorType, *, axes: Axes, descending: bool) -> TensorType:  # type: ignore[override]
+        return TensorType(dtypes.int64, super().infer(x, axes=axes).shape)
 
-    def reference(self, x: Array, *, axes: Axes) -> Array:
-        return np.argsort(x.astype(dtypes.working(x.dtype)), touched(axes)[0], kind="stable").astype(dtypes.int64)
+    def reference(self, x: Array, *, axes: Axes, descending: bool) -> Array:
+        (axis,), keys = touched(axes), x.astype(dtypes.working(x.dtype))
+        if descending:
+            order = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(keys, axis), axis, kind="stable"), axis)
+        else:
+            order = np.argsort(keys, axis, kind="stable")
+        return order.take(np.arange(axes[axis].size), axis).astype(dtypes.int64)
 
     def examples(self) -> Sequence[Example]:
-        return [example(lambda x: (sort(x, 1), argsort(x, 0, descending=True)), (5, 37))]
+        def first_few(x: Tensor) -> list[Tensor]:
+            axes = axis_map(2, {1: Whole(sizes.minimum(x.type.shape[1], 3))})
+            return [apply(self, x, axes=axes, descending=way) for way in (False, True)]
+
+        return [example(lambda x: (sort(x, 1), argsort(x, 0, descending=True)), (5, 53)), example(first_few, (3, 37))]
 
 
 SCATTER, CUMULATIVE_SUM, ARGSORT = Scatter("put"), CumulativeSum("cumulative_sum"), Argsort("argsort")
@@ -184,10 +193,7 @@ def cumulative_prod(x: Tensor, axis: int) -> Tensor:
 
 def argsort(x: Tensor, axis: int = -1, *, descending: bool = False) -> Tensor:
     """The positions that sort an axis. Equal elements keep their order, and NaN counts as greatest."""
-    axis = normalize_axis("sort", axis, x)
-    if descending:
-        return x.type.shape[axis] - 1 - flip(argsort(flip(x, axis), axis), axis)
-    return apply(ARGSORT, x, axes=_whole(x, axis))
+    return apply(ARGSORT, x, axes=_whole(x, normalize_axis("sort", axis, x)), descending=bool(descending))
 
 
 def sort(x: Tensor, axis: int = -1, *, descending: bool = False) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph
 from plait.ops.excess import with_excess
-from plait.passes import algebra, inlining, layout
+from plait.passes import algebra, inlining, layout, pooling
 from plait.passes.engine import Rule, rewrite
 
 
@@ -14,4 +14,5 @@ def simplify(graph: Graph, constants: Mapping[int, Array] | None = None, extra: 
 
     The inputs at the positions in `constants` are replaced by those arrays. A back end adds `extra` rules.
     """
-    return rewrite(with_excess(graph), [*inlining.RULES, *algebra.RULES, *layout.RULES, *extra], constants or {})
+    rules = [*pooling.RULES, *inlining.RULES, *algebra.RULES, *layout.RULES, *extra]
+    return rewrite(with_excess(graph), rules, constants or {})

@@ -5,9 +5,13 @@ import math
 from plait import ops
 from plait.ir import dtypes
 from plait.ops import Tensor
+from plait.ops.axes import Whole, axis_map, touched
 from plait.ops.elementwise import Elementwise
+from plait.ops.gathering import TAKE
 from plait.ops.nesting import HoldsGraphs
+from plait.ops.ordered import ARGSORT
 from plait.ops.shapes import BROADCAST
+from plait.ops.slicing import SLICE
 from plait.ops.sources import CONSTANT
 from plait.ops.tracing import apply
 from plait.passes.engine import Call, Rules, producer, uniform_value
@@ -76,6 +80,22 @@ def small_power(call: Call) -> Tensor | None:
     if exponent == 0.5:
         return ops.where(x == -math.inf, math.inf, abs(ops.sqrt(x)))
     return 1 / x if exponent == -1 else None
+
+
+@RULES.on(SLICE)
+def select_without_sorting(call: Call) -> Tensor | None:
+    """The start of a sorted order, or of the elements in it, needs only a selection."""
+    (x,), spans = call.operands, call.attrs["axes"]
+    gathered = producer(x, TAKE)
+    ordered = producer(gathered.operands[1] if gathered else x, ARGSORT)
+    if ordered is None or touched(spans) != (along := touched(ordered.attrs["axes"])):
+        return None
+    (axis,) = along
+    if (spans[axis].start, spans[axis].step) != (0, 1) or (gathered and touched(gathered.attrs["axes"]) != along):
+        return None
+    axes = axis_map(x.ndim, {axis: Whole(spans[axis].size)})
+    first = apply(ARGSORT, *ordered.operands, axes=axes, descending=ordered.attrs["descending"])
+    return ops.gather(gathered.operands[0], first, axis) if gathered else first
 
 
 @RULES.on(ops.erf)

@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 
 from plait import ops
+from plait.ir import sizes
 from plait.ir.graph import Operator
+from plait.ir.sizes import Shape
 from plait.ops import Tensor
 from plait.ops.axes import touched
+from plait.ops.elementwise import Elementwise
 from plait.ops.primitive import Primitive
+from plait.ops.reductions import Reduce
 from plait.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE, inverse, reshape_groups
 from plait.ops.sources import CONSTANT
 from plait.ops.tracing import apply
@@ -95,6 +99,54 @@ def sink_transpose(call: Call) -> Tensor | None:
         (split,) = touched(attrs["axes"])
         order = [new for old in order for new in ((old, old + 1) if old == split else (old + (old > split),))]
     return ops.permute_dims(result, order)
+
+
+@RULES.on(where=lambda op: isinstance(op, Elementwise | Reduce))
+def sink_merged_transpose(call: Call) -> Tensor | None:
+    """Works on the axes that a reshape would merge while they are still apart, so that a transpose can sink on.
+
+    A group norm merges channels with space, which in NHWC would take a copy there and another back.
+    """
+    found = [_unmerged(x) for x in call.operands if not _is_layout_free(x)]
+    if not found or found[0] is None or any(parts != found[0] for parts in found):
+        return None
+    parts = found[0]
+    shape, attrs = [size for pieces in parts for size in pieces], dict(call.attrs)
+    if "axes" in attrs:
+        attrs["axes"] = tuple(entry for entry, pieces in zip(attrs["axes"], parts, strict=True) for _ in pieces)
+    operands = [ops.reshape(x, shape) for x in call.operands]
+    if not any(producer(x, TRANSPOSE) for x in operands):
+        return None
+    (type,) = call.op.result_types((x.type for x in call.operands), call.attrs)
+    return ops.reshape(apply(call.op, *operands, **attrs), type.shape)
+
+
+def _unmerged(x: Tensor) -> list[Shape] | None:
+    """If `x` is a reshape of a transpose of the last axis: for each of its axes, the pieces of older ones in it."""
+    merged = producer(x, RESHAPE)
+    turned = merged and producer(merged.operands[0], TRANSPOSE)
+    if not merged or not turned or 0 in x.shape:
+        return None
+    old = merged.operands[0].shape
+    moved = [axis for axis, size in zip(turned.attrs["order"], old, strict=True) if size != 1]
+    if not moved or moved[-1] == max(moved):
+        return None
+    waiting, parts = [size for size in reversed(old) if size != 1], []
+    for size in x.shape:
+        pieces = []
+        while size != 1 and waiting:
+            if (rest := sizes.exact_quotient(size, waiting[-1])) is not None:
+                pieces.append(waiting.pop())
+                size = rest
+            elif (rest := sizes.exact_quotient(waiting[-1], size)) is not None:
+                pieces.append(size)
+                waiting[-1], size = rest, 1
+            else:
+                return None
+        if size != 1:
+            return None
+        parts.append(tuple(pieces) or (1,))
+    return parts if not waiting and any(len(pieces) > 1 for pieces in parts) else None
 
 
 @RULES.on(FOLD)

@@ -70,7 +70,7 @@ def plan_of(graph: Graph, constants: Mapping[int, Array], options: Options, *, c
         verify(graph)
         verify(lowered)
     with timed_pass("planning"):
-        return Plan(lowered, frame.RESERVED, lambda n: options.threads * kernels.scratch_bytes(n), share=not checked)
+        return Plan(lowered, frame.RESERVED, lambda n: kernels.scratch_bytes(n, options.threads), share=not checked)
 
 
 @collecting_rarely()

@@ -1,7 +1,7 @@
 """The rewrites that bring a graph to the forms for which the CPU has kernels."""
 
 from plait import ops
-from plait.backends.cpu import softmax_exp
+from plait.backends.cpu import copies, exponentials
 from plait.backends.cpu.products import Products
 from plait.backends.cpu.subnormals import Subnormals
 from plait.kernel.target import Target
@@ -18,5 +18,6 @@ def layout_rules(target: Target, *, use_winograd: bool = True, precision: str = 
     rules.on(MATMUL)(products.lower_matmul)
     rules.on(CONV)(products.lower_conv)
     rules.extend(sums.RULES)
-    rules.extend(softmax_exp.RULES)
+    rules.extend(exponentials.RULES)
+    rules.extend(copies.RULES)
     return rules

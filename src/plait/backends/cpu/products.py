@@ -6,6 +6,7 @@ from functools import partial
 from plait import ops
 from plait.backends.cpu import tuning
 from plait.backends.cpu.bytes import as_bytes
+from plait.backends.cpu.copies import as_nhwc, padded_ahead
 from plait.backends.cpu.tiles import choose_tile
 from plait.backends.cpu.winograd import square_side, winograd
 from plait.ir import dtypes, sizes
@@ -67,18 +68,19 @@ class Products:
         x, kernel = map(ops.widened, call.operands)
         slides, groups = call.attrs["slides"], call.attrs["groups"]
         if is_depthwise(kernel, groups):
+            x, slides = padded_ahead(x, kernel, slides)
             result = depthwise(ops.moveaxis(x, 1, -1), kernel, slides, groups)
         elif (exact := self._int8_conv(x, kernel, slides, groups)) is not None:
             return exact
         elif side := self._winograd_side(x, kernel, slides, groups):
-            result = winograd(x, kernel, slides, side, partial(self._contract, dot=Dot.PLAIN))
+            result = winograd(as_nhwc(x), kernel, slides, side, partial(self._contract, dot=Dot.PLAIN))
         elif self._rounds_ahead(x, kernel.shape[1]) and kernel.shape[0] // groups != 1:
             data, weights = bfloat16_pairs(ops.moveaxis(x, 1, -1), -1), bfloat16_pairs(kernel, 1 - kernel.ndim)
             result = dense(data, weights, slides, groups, partial(self._contract, dot=Dot.BFLOAT16))
         else:
             # So few channels are those of an image, which lie apart, and would be gathered to be rounded.
             dot = Dot.PLAIN if sizes.at_most(kernel.shape[1], tuning.SHALLOW_DEPTH - 1) else None
-            result = dense(ops.moveaxis(x, 1, -1), kernel, slides, groups, partial(self._contract, dot=dot))
+            result = dense(ops.moveaxis(as_nhwc(x), 1, -1), kernel, slides, groups, partial(self._contract, dot=dot))
         return ops.moveaxis(result, -1, 1).astype(call.operands[0].dtype)
 
     def _winograd_side(self, x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int) -> int | None:

@@ -36,11 +36,19 @@ SHALLOW_DEPTH = 16
 SHORTEST_RUN = 16
 #: Beyond this many strided steps, a row touches too many cache lines.
 LONGEST_STRIDED_RUN = 8
+#: Steps up to this far apart still fall in few cache lines and pages.
+WIDEST_DILATION = 32
+#: Up to this many taps, a depthwise convolution tests each for the edge, rather than reading a padded copy.
+MOST_GUARDED_TAPS = 24
 #: Where the image's size is not known, this many channels suggest a late layer, and so small Winograd tiles.
 MANY_CHANNELS = 256
 
 # Reductions.
 #: Enough independent chains to hide the latency of an addition.
 CHAINS = 4
-#: Neighbouring pooling windows computed together, which share their loads.
+#: Vectors of neighbouring windows that are computed together, and share their loads. Half of AVX2's registers.
 WINDOWS_AT_ONCE = 8
+#: A sum down a matrix streams this many rows at once, which is about as many as a processor's prefetcher follows.
+ROWS_AT_ONCE = 8
+#: A last axis no longer than this fills its vectors too badly to be looped over by itself.
+SHORT_ROW = 40

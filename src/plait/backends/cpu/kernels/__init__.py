@@ -5,15 +5,17 @@ from functools import partial
 from types import ModuleType
 
 from plait.backends.cpu.fusion.joining import ATTENTION, CONCAT_IN_PLACE, PACKING
-from plait.backends.cpu.kernels import attention, ordered, packing, pointwise
+from plait.backends.cpu.kernels import attention, ordered, packing, pointwise, sorting
 from plait.backends.cpu.kernels.amx_contraction import AmxContraction, suits_amx
 from plait.backends.cpu.kernels.bfloat16 import contraction_of
+from plait.backends.cpu.kernels.columns import Columns
 from plait.backends.cpu.kernels.kernel import Kernel
-from plait.backends.cpu.kernels.reduction import Reductions
+from plait.backends.cpu.kernels.reduction import Reducing
+from plait.backends.cpu.kernels.rows import Rows
 from plait.ir.graph import Graph, Node, Operator
 from plait.ir.sizes import Size
 from plait.lowering.contraction import CONTRACT
-from plait.lowering.fusion import owner
+from plait.lowering.fusion import FUSED, owner
 from plait.lowering.indexing import place_in
 from plait.lowering.scalars import Program
 from plait.ops.ordered import ARGSORT, CUMULATIVE_SUM, SCATTER
@@ -24,7 +26,7 @@ _STAGED: dict[Operator, ModuleType] = {ATTENTION: attention, PACKING: packing}
 _ORDERED: dict[Operator, Sequence[Callable[..., None]]] = {
     SCATTER: (pointwise.write_operand, ordered.write_scatter),
     CUMULATIVE_SUM: (ordered.write_cumulative_sum,),
-    ARGSORT: (ordered.write_argsort,),
+    ARGSORT: (sorting.write,),
 }
 
 
@@ -51,7 +53,8 @@ def writers(node: Node) -> Sequence[Callable[[Kernel], None]]:
 def _write_anchored(kernel: Kernel, program: Program) -> None:
     assert program.anchor is not None
     if program.anchor.op is not CONTRACT:
-        return Reductions(kernel, program).write()
+        _, runs_along = Reducing(kernel, program).vector_loop()
+        return (Rows if runs_along else Columns)(kernel, program).write()
     if suits_amx(program, kernel.target):
         return AmxContraction(kernel, program).write()
     return contraction_of(kernel, program).write()
@@ -78,7 +81,11 @@ def _write_in_place(kernel: Kernel, body: Graph, piece: int) -> None:
         _write_anchored(kernel, Program(stage.attrs["body"], partial(place_in, concat, piece)))
 
 
-def scratch_bytes(node: Node) -> Size:
-    """The working memory that each thread needs for a node's kernel."""
-    needed: Size = _STAGED[node.op].scratch_bytes(node.attrs["body"]) if node.op in _STAGED else 0
-    return needed
+def scratch_bytes(node: Node, threads: int) -> Size:
+    """The working memory that a node's kernel needs."""
+    if node.op in _STAGED:
+        each: Size = _STAGED[node.op].scratch_bytes(node.attrs["body"])
+        return threads * each
+    if node.op is FUSED and (last := node.attrs["body"].outputs[0].node).op is ARGSORT:
+        return sorting.scratch_bytes(last, threads)
+    return 0

@@ -3,7 +3,7 @@
 from plait.backends.cpu.kernels.bfloat16 import contraction_of
 from plait.backends.cpu.kernels.contraction import Handover
 from plait.backends.cpu.kernels.kernel import Kernel
-from plait.backends.cpu.kernels.reduction import Reductions
+from plait.backends.cpu.kernels.rows import Rows
 from plait.backends.cpu.tiles import COMMON_HEIGHT
 from plait.ir.graph import Graph, Node
 from plait.ir.sizes import Size, ceil_divide
@@ -62,7 +62,7 @@ def write(kernel: Kernel, body: Graph) -> None:
         with arithmetic.loop(0, stop - start) as i:
             row = arithmetic.opaque(first_row + i, shape.batch * shape.rows)
             program = enter(middle, {stage: (row - i) * shape.columns - i * gap for stage, gap in gaps.items()})
-            if (factor := Reductions(kernel, program).write_row(row)) is not None:
+            if (factor := Rows(kernel, program).write_row(row)) is not None:
                 factors = arithmetic.address(
                     kernel.function.stack(_ROWS * _itemsize(middle)), -start, _itemsize(middle)
                 )

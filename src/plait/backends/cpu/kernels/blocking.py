@@ -62,7 +62,16 @@ def reads_in_place(index: Index, offset: Size, guards: Sequence[Size]) -> bool:
         return False
     if guards and not (depth.strides == (1,) and isinstance(depth.run_length, int)):
         return False
-    return depth.strides[-1] == 1 or bool(sizes.at_most(depth.runs[-1], tuning.LONGEST_STRIDED_RUN))
+    # Windows whose taps lie apart are still better read where they lie, since the next row's lie beside them.
+    rows = sizes.symbols_in([offset]).difference(loops_of(index))
+    slides = any(row.limit is not None and _overlaps(stride(offset, row), depth) for row in rows)
+    return depth.strides[-1] == 1 or slides or bool(sizes.at_most(depth.runs[-1], tuning.LONGEST_STRIDED_RUN))
+
+
+def _overlaps(row_stride: Size | None, depth: Depth) -> bool:
+    step = depth.strides[-1]
+    is_near = isinstance(step, int) and 0 < step <= tuning.WIDEST_DILATION
+    return is_near and row_stride is not None and bool(sizes.at_most(row_stride, step))
 
 
 class Blocking:

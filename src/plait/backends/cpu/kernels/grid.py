@@ -9,7 +9,7 @@ from plait.backends.cpu.kernels.kernel import Kernel, Range
 from plait.ir import sizes
 from plait.ir.sizes import Size, Symbol, typical
 from plait.lowering.evaluation import WIDEST_SHUFFLED_STRIDE
-from plait.lowering.indexing import extent, stride
+from plait.lowering.indexing import extent, flatten, stride
 from plait.lowering.nests import Nest
 from plait.lowering.scalars import Apply, Load, Program, Scalar
 from plait.ops.primitive import Accuracy, Primitive
@@ -63,6 +63,21 @@ class Grid:
     def at(self, patch: Patch, row: Size, column: Size) -> dict[Symbol, Size]:
         positions = {**patch.outer, self.row: row, self.column: column}
         return self._nest.at([positions[loop] for loop in self._nest.loops])
+
+    def number(self, patch: Patch, row: Size) -> Size:
+        """Of a row, among those of all patches."""
+        loops = [*self._outer, self.row]
+        return flatten([*patch.outer.values(), row], list(map(extent, loops)))
+
+    @contextmanager
+    def strips(self, kernel: Kernel, cycles: Size, vectors: Size) -> Iterator[Patch]:
+        """Loops over tasks that each hold so many `vectors` of one row. `cycles` is for them all."""
+        across = sizes.ceil_divide(extent(self.column), self.width)
+        counts = [*map(extent, self._outer), extent(self.row), sizes.ceil_divide(across, sizes.maximum(vectors, 1))]
+        with kernel.tasks(counts, cycles) as (*outer, row, right):
+            yield Patch(
+                dict(zip(self._outer, outer, strict=True)), (row, row + 1), kernel.chunk(right, vectors, across)
+            )
 
     @contextmanager
     def patches(

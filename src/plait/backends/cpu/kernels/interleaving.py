@@ -7,13 +7,13 @@ itself. Joined into one long vector, the points take each step in turn, and shar
 from collections.abc import Sequence
 
 from plait import ops
-from plait.backends.cpu.softmax_exp import SOFTMAX_EXP
+from plait.backends.cpu.exponentials import ONE_PLUS_EXP, SOFTMAX_EXP
 from plait.kernel.values import F32, joined
 from plait.lowering.evaluation import Point
 from plait.lowering.scalar_code import CODE, register_type, rounded
 from plait.lowering.scalars import Apply, Scalar
 
-_LONG_CHAINS = (ops.exp, SOFTMAX_EXP, ops.log, ops.tanh, ops.erf)
+_LONG_CHAINS = (ops.exp, SOFTMAX_EXP, ONE_PLUS_EXP, ops.log, ops.tanh, ops.erf)
 
 
 def interleaved(points: Sequence[Point], root: Scalar) -> Sequence[Point]:

@@ -78,7 +78,7 @@ class Kernel:
         return self.arithmetic.name(minimum(self.arithmetic.value(a), self.arithmetic.value(b)), b + 1)
 
     def blocks(self, span: Range, extent: Size, unroll: int) -> Iterator[list[Size]]:
-        """Writes a loop over blocks of `unroll` steps, and one over single steps for what is left of `span`.
+        """Writes a loop over blocks of `unroll` steps, and then what is left of `span`: one block, or single steps.
 
         The span starts at a multiple of `unroll`, and ends at one or at `extent`.
         """
@@ -88,7 +88,12 @@ class Kernel:
         if not sizes.at_most(extent, unroll - 1):
             with self.arithmetic.loop(start, split, unroll) as first:
                 yield [first + step for step in range(unroll)]
-        if not even:
+        if even:
+            return
+        if isinstance(left := extent % unroll, int):
+            with self.function.when(self.arithmetic.value(stop - split) > 0):
+                yield [extent - left + step for step in range(left)]
+        else:
             with self.arithmetic.loop(split, stop) as single:
                 yield [single]
 
@@ -113,11 +118,12 @@ class Kernel:
         if width == 1:
             return Vector(number, Lanes(self.arithmetic.name(self.function.index(0), 1), 1))
         lane = self.arithmetic.name(self.function.lane_numbers(width), width)
-        mask = None
+        mask = tail = None
         if extent is not None and sizes.exact_quotient(extent, width) is None:
             left = minimum(self.arithmetic.value(extent - number * width), width)
             mask = self.function.lane_numbers(width, I32) < left.to(I32)
-        return Vector(number * width + lane, Lanes(lane, width, mask))
+            tail = (left < width, extent % width) if isinstance(extent, int) else None
+        return Vector(number * width + lane, Lanes(lane, width, mask, tail))
 
     def fail(self, culprit: Value) -> None:
         """Ends the kernel, and with it the run."""

@@ -11,15 +11,15 @@ from plait.lowering.evaluation import Operands
 from plait.lowering.indexing import extent, loops_of
 from plait.lowering.nests import Nest
 from plait.lowering.scalars import Program
-from plait.lowering.scans_and_sorts import Lines, argsort, compact, cumulative_sum, lines_of, scatter
+from plait.lowering.scans_and_sorts import Lines, compact, cumulative_sum, lines_of, scatter
 from plait.ops.entropy import ENTROPY
 from plait.ops.gathering import CHECK_INDEX, COMPACT, least_index
 
 
-def _grid(kernel: Kernel, lines: Lines, *, vectors: bool = True) -> Grid:
+def _grid(kernel: Kernel, lines: Lines) -> Grid:
     """Vectors run across the lines if those lie side by side."""
     nest = Nest(lines.across, lines.expressions, kernel.target.lanes)
-    if vectors and loops_of(lines.index[lines.axis + 1 :]):
+    if loops_of(lines.index[lines.axis + 1 :]):
         return Grid(nest, vector_width(nest.loops[-1], kernel.target.lanes), nest.loops[-1])
     return Grid(nest, 1, None)
 
@@ -45,13 +45,6 @@ def write_cumulative_sum(kernel: Kernel, program: Program) -> None:
     ):
         for (vector,) in kernel.vectors(patch.vectors, extent(grid.column), grid.width):
             cumulative_sum(operands, lines, grid.at(patch, row, vector.position), vector.lanes)
-
-
-def write_argsort(kernel: Kernel, program: Program) -> None:
-    lines, operands = lines_of(program), Operands(program, kernel.arithmetic, kernel.buffers)
-    grid = _grid(kernel, lines, vectors=False)
-    with grid.patches(kernel, 1000, terms=lines.length) as patch, kernel.arithmetic.loop(*patch.rows) as row:
-        argsort(operands, lines, grid.at(patch, row, 0))
 
 
 def _check_index(kernel: Kernel, node: Node) -> None:

@@ -51,6 +51,10 @@ class _Pointwise:
         self._cycles = cycles_per_vector(program, result)
         loads = (scalar for scalar in program.walk([result]) if isinstance(scalar, Load))
         self._loads = {load: self._nest.restated(load.offset) for load in loads}
+        self._has_only_bytes = all(
+            scalar.dtype.itemsize == 1 and len(scalar.expressions) <= isinstance(scalar, Load)
+            for scalar in program.walk([result])
+        )
         self._mixes = [scalar for scalar in program.walk([result]) if isinstance(scalar, Mixed)]
         self._mixed_loads = [scalar for scalar in program.walk(self._mixes) if isinstance(scalar, Load)]
 
@@ -66,6 +70,8 @@ class _Pointwise:
         # A scatter costs about twice what a gather does.
         offsets = [*self._loads.values(), *[nest.restated(self._offset)] * 2]
         column = min(reversed(nest.loops), key=lambda loop: vector_cost(loop, offsets, self._cycles, lanes))
+        if self._has_only_bytes and all(stride(offset, column) in (0, 1) for offset in offsets):
+            lanes = self._kernel.target.vector_bytes
         return self._write_rows(Grid(nest, vector_width(column, lanes), column))
 
     def _unrolled(self) -> dict[Symbol, int]:

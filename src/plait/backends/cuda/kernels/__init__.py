@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from plait.backends.cuda.kernels import contraction, reduction, simple
+from plait.backends.cuda.kernels import contraction, reduction, simple, sorting
 from plait.backends.cuda.kernels.kernel import Kernel
 from plait.ir.graph import Graph
 from plait.lowering.contraction import CONTRACT
 from plait.lowering.scalars import Program
-from plait.lowering.scans_and_sorts import argsort, cumulative_sum
+from plait.lowering.scans_and_sorts import cumulative_sum
 from plait.ops.gathering import CHECK_INDEX, COMPACT
 from plait.ops.ordered import ARGSORT, CUMULATIVE_SUM, SCATTER
 from plait.ops.slicing import CONCAT
@@ -25,7 +25,8 @@ def writers(body: Graph) -> Sequence[Callable[[Kernel], None]]:
     if last.op is SCATTER:
         return [partial(write, program=program) for write in (simple.operand, simple.scatter)]
     if last.op in (CUMULATIVE_SUM, ARGSORT):
-        return [partial(simple.by_line, program=program, write=argsort if last.op is ARGSORT else cumulative_sum)]
+        write = sorting.heap_sort if last.op is ARGSORT else cumulative_sum
+        return [partial(simple.by_line, program=program, write=write)]
     if program.anchor is None:
         return [partial(simple.pointwise, program=program)]
     return [partial(contraction.write if program.anchor.op is CONTRACT else reduction.write, program=program)]

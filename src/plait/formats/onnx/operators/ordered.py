@@ -122,7 +122,7 @@ def top_k(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int
     count: Size = one_size(k, "k")
     ops.require_at_most(count, x.shape[axis], Complaint("TopK", f"a k within axis {axis}", (count, x.type)))
     indices = ops.strided_slice(ops.argsort(x, axis, descending=bool(largest)), {axis: Span(0, count)})
-    return [ops.take_along_axis(x, indices, axis), indices]
+    return [ops.gather(x, indices, axis), indices]
 
 
 @converts("Unique")

@@ -58,17 +58,17 @@ def standardize(w: Writer, node: Node, x: Wire) -> Wire | None:
 
 @writes("argsort")
 def argsort(w: Writer, node: Node, x: Wire) -> Wire:
-    (axis,) = touched(node.attrs["axes"])
-    length = node.types[0].shape[axis]
+    (axis,), descending = touched(node.attrs["axes"]), node.attrs["descending"]
+
+    def first(keys: Wire, count: Size) -> Wire:
+        keys = w.carried("TopK", keys)
+        types = [keys.dtype, dtypes.int64]
+        return w.step("TopK", [keys, w.vector([count])], types, axis=axis, largest=int(descending))[1]
+
     if not dtypes.is_float(x.dtype):
-        return _rising(w, _order_kept(w, x), axis, length)
-    # TopK gives NaN no place. So it is sorted as infinity, and a second pass moves it behind the real ones.
+        return first(_order_kept(w, x), node.types[0].shape[axis])
+    # TopK gives NaN no place. So it is sorted as infinity, and a second pass moves it past the real ones.
     real = w.op("Equal", x, x)
-    order = _rising(w, w.where(real, x, math.inf), axis, length)
-    last = w.plain("GatherElements", w.op("Not", real), order, axis=axis)
-    return w.plain("GatherElements", order, _rising(w, last, axis, length), axis=axis)
-
-
-def _rising(w: Writer, x: Wire, axis: int, length: Size) -> Wire:
-    x = w.carried("TopK", x)
-    return w.step("TopK", [x, w.vector([length])], [x.dtype, dtypes.int64], axis=axis, largest=0)[1]
+    order = first(w.where(real, x, math.inf), node.operands[0].type.shape[axis])
+    is_nan = w.plain("GatherElements", w.op("Not", real), order, axis=axis)
+    return w.plain("GatherElements", order, first(is_nan, node.types[0].shape[axis]), axis=axis)

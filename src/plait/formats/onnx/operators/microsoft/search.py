@@ -17,15 +17,13 @@ from plait.formats.onnx.operators.microsoft.logits import LOWEST, Processors, Se
 from plait.formats.source.arguments import chosen, one_size, require_at_least, require_rank
 from plait.formats.source.converters import Subgraph
 from plait.formats.source.signatures import with_attributes_of
-from plait.ir import dtypes, sizes
+from plait.ir import dtypes
 from plait.ir.sizes import Size
 from plait.ops import Complaint, Padding, Tensor
 
 _GPT2, _T5, _WHISPER = range(3)
 # All beams start alike, so all but the first start far behind, or they would choose the same token.
 _HANDICAP = -1e9
-# Top-k sorts the maxima of blocks, and then k whole blocks. This balances the two for 4 beams and 50,000 tokens.
-_BLOCK = 128
 
 
 class _Choice(NamedTuple):
@@ -207,18 +205,6 @@ def sampling(
     return _single_sequences("Sampling", draw, ops.asarray(temperature), *inputs, **attrs)
 
 
-def _best_places(scores: Tensor, count: Size) -> Tensor:
-    """Top-k of each row, best first and of equals the earliest. It lies in the k blocks with the greatest maxima."""
-    rows, width = scores.shape
-    blocks = sizes.ceil_divide(width, _BLOCK)
-    padded = ops.pad(scores, {1: Padding(high=blocks * _BLOCK - width)}, -np.inf)
-    maxima = ops.max(ops.reshape(padded, (rows, blocks, _BLOCK)), 2)
-    best_blocks = ops.sort(ops.argsort(maxima, 1, descending=True)[:, :count], 1)
-    places = ops.reshape(best_blocks[:, :, None] * _BLOCK + ops.iota(_BLOCK), (rows, best_blocks.shape[1] * _BLOCK))
-    order = ops.argsort(ops.take_along_axis(padded, places, 1), 1, descending=True)
-    return ops.take_along_axis(places, ops.take(order, ops.iota(count), 1), 1)
-
-
 class _Hypotheses(NamedTuple):
     """The best finished sequences of each member of the batch, best first. An empty place scores minus infinity."""
 
@@ -251,7 +237,7 @@ def _beam_step(
     totals = ops.reshape(scores, (batch, beams, vocabulary)) + sums[..., None]
     flat = ops.reshape(totals, (batch, beams * vocabulary))
     # Each beam has one way to end, so twice as many candidates leave enough that go on.
-    places = _best_places(flat, 2 * beams)
+    places = ops.take(ops.argsort(flat, 1, descending=True)[:, : 2 * beams], ops.iota(2 * beams), 1)
     candidates = ops.take_along_axis(flat, places, 1)
     tokens, parents = places % vocabulary, places // vocabulary + beams * ops.iota(batch)[:, None]
     ends = tokens == eos
