@@ -7,6 +7,7 @@ from plait import ops
 from plait.backends.cpu.building import lower
 from plait.backends.cpu.executable import CheckedExecutable
 from plait.backends.cpu.image import Options
+from plait.inspection.rows import primitives_in
 from plait.ir.graph import TensorType
 from plait.ir.sizes import Symbol
 from plait.kernel.target import STANDARD, host, runnable
@@ -24,8 +25,8 @@ def layer(x, kernel=KERNEL):
 
 
 def mixes(graph, target="x86-64-v4"):
-    bodies = [node.attrs["body"] for node in lower(graph, {}, STANDARD[target]).nodes if "body" in node.attrs]
-    return sorted({len(node.attrs["matrix"]) for body in bodies for node in body.nodes if node.op.name == "mix"})
+    nodes = [inner for node in lower(graph, {}, STANDARD[target]).nodes for inner in primitives_in(node)]
+    return sorted({len(node.attrs["matrix"]) for node in nodes if node.op.name == "mix"})
 
 
 def assert_close(graph, x, exact, target=None):

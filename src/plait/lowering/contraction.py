@@ -38,13 +38,14 @@ class Contract(Primitive):
 
     `batch` and `depth` count axes. A batch axis of the packed operand may have length 1, and is then shared.
     Under `ROUNDING` that operand has one axis of depth, which pairs the steps of all of the first's in order.
+    With `skips_padding` it is finite, so a kernel may leave out its products with the first operand's padding.
     """
 
     kinds = NUMBER
     accuracy = Accuracy.ROUNDING
 
     def infer(
-        self, a: TensorType, packed: TensorType, *, batch: int, depth: int, columns: Size, dot: Dot
+        self, a: TensorType, packed: TensorType, *, batch: int, depth: int, columns: Size, dot: Dot, **_: bool
     ) -> TensorType:
         self.check_kind(*([a, packed] if dot is Dot.PLAIN else [packed]))
         summed = a.shape[a.ndim - depth :]
@@ -54,7 +55,7 @@ class Contract(Primitive):
         dtype = packed.dtype if dot in (Dot.PLAIN, Dot.INT8) else dtypes.float32
         return TensorType(dtype, (*a.shape[: a.ndim - depth], columns))
 
-    def reference(self, a: Array, packed: Array, *, batch: int, depth: int, columns: int, dot: Dot) -> Array:
+    def reference(self, a: Array, packed: Array, *, batch: int, depth: int, columns: int, dot: Dot, **_: bool) -> Array:
         b = np.moveaxis(packed, batch, -2)
         b = b.reshape(*b.shape[:-2], b.shape[-2] * b.shape[-1])[..., :columns]
         if dot is Dot.INT8:
@@ -160,7 +161,9 @@ def dimensions(node: Node) -> Dimensions:
     )
 
 
-def contract(a: Tensor, b: Tensor, batch: int, panel_width: Size, dot: Dot = Dot.PLAIN) -> Tensor:
+def contract(
+    a: Tensor, b: Tensor, batch: int, panel_width: Size, dot: Dot = Dot.PLAIN, *, skips_padding: bool = False
+) -> Tensor:
     """[*batch, *rows, *depth] by [*batch, *depth, columns].
 
     Packing `b` is ordinary graph: it folds away if `b` is constant, and is one kernel otherwise.
@@ -171,4 +174,4 @@ def contract(a: Tensor, b: Tensor, batch: int, panel_width: Size, dot: Dot = Dot
     panels = 1 if panel_width == columns else sizes.ceil_divide(columns, panel_width)
     padded = ops.pad(b, {b.ndim - 1: ops.Padding(0, panels * panel_width - columns)})
     packed = ops.moveaxis(ops.reshape(padded, (*b.shape[:-1], panels, panel_width)), -2, batch)
-    return apply(CONTRACT, a, packed, batch=batch, depth=depth, columns=columns, dot=dot)
+    return apply(CONTRACT, a, packed, batch=batch, depth=depth, columns=columns, dot=dot, skips_padding=skips_padding)

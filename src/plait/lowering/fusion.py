@@ -10,14 +10,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from plait.ir import dtypes
+from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import INPUT, Attrs, Graph, Node, TensorType, Value, input_value, live_nodes, map_attr
 from plait.ir.sizes import Size, typical
 from plait.lowering.contraction import CONTRACT, WORDS
 from plait.lowering.epilogues import MOST_NODES, find_epilogues, has_room
-from plait.lowering.indexing import VIEWS, Index, Source, any_index, fills_with_zeros, flatten, keeps_order
+from plait.lowering.indexing import ONE_TO_ONE, VIEWS, Index, Source, any_index, fills_with_zeros, flatten, keeps_order
 from plait.lowering.materializing import MATERIALIZE
+from plait.lowering.scalars import SUMS
 from plait.lowering.winograd_transform import MIX
 from plait.ops.checks import BIND_SIZE, CHECK
 from plait.ops.composite import cost_of
@@ -25,12 +26,17 @@ from plait.ops.elementwise import CAST, Elementwise
 from plait.ops.gathering import TAKE
 from plait.ops.nesting import HoldsGraphs
 from plait.ops.ordered import SCATTER, CumulativeSum
-from plait.ops.primitive import Primitive
+from plait.ops.primitive import Accuracy, Primitive
 from plait.ops.reductions import Reduce
 from plait.ops.shapes import BROADCAST, RESHAPE
 from plait.ops.slicing import CONCAT
 from plait.ops.sources import CONSTANT, IOTA, SIZES
 from plait.ops.windows import UNFOLD
+
+# A mask is computed anew if it has this many times the elements that it comes from, and takes at most so many steps.
+_MASK_GROWTH, _MOST_MASK_STEPS = 32, 16
+# One of up to this size stays in the cache, where reading it is quicker.
+_SMALL_MASK = 1 << 16
 
 
 class Fused(Primitive):
@@ -96,6 +102,55 @@ class _Read(NamedTuple):
     repeats: bool = False
 
 
+def _from_constants(graph: Graph) -> set[Node]:
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if node.op is CONSTANT or (node.operands and found.issuperset(value.node for value in node.operands)):
+            found.add(node)
+    return found
+
+
+def _after_mixes(graph: Graph) -> set[Node]:
+    """Winograd's transforms, the views that lay their results out, and the epilogues after those."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        sources = [value.node for value in node.operands if value.node in found]
+        is_own_view = node.op in VIEWS and not any(isinstance(source.op, Elementwise) for source in sources)
+        if node.op is MIX or (sources and (is_own_view or isinstance(node.op, Elementwise))):
+            found.add(node)
+    return found
+
+
+def _masks(graph: Graph) -> set[Node]:
+    """Large values that a few cheap steps make from small ones, as a causal mask is from two rows of positions.
+
+    Each reader computes them again, so they are never stored.
+    """
+    steps: dict[Node, int] = {}
+    for node in graph.nodes:
+        if node.op is BROADCAST and typical(node.result.type.size) >= _MASK_GROWTH * typical(
+            node.operands[0].type.size
+        ):
+            steps[node] = steps.get(node.operands[0].node, 0)
+        elif node.operands and all(value.node in steps for value in node.operands):
+            is_cheap = isinstance(node.op, Elementwise) and node.op.accuracy is Accuracy.EXACT
+            count = is_cheap + sum(steps[source] for source in {value.node for value in node.operands})
+            if (is_cheap or (node.op in VIEWS and node.op is not UNFOLD)) and count <= _MOST_MASK_STEPS:
+                steps[node] = count
+    return {node for node in steps if not sizes.at_most(node.result.type.size, _SMALL_MASK)} | _positions(graph)
+
+
+def _positions(graph: Graph) -> set[Node]:
+    """Sums of indices, sizes and numbers, which cost a kernel no more than its own addresses do."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        is_number = node.op is CONSTANT and node.result.type.size == 1 and node.result.type.dtype == dtypes.int64
+        is_sum = node.op in (*SUMS, BROADCAST, *ONE_TO_ONE) and found.issuperset(value.node for value in node.operands)
+        if node.op in (IOTA, SIZES) or is_number or is_sum:
+            found.add(node)
+    return found
+
+
 class _Fusion:
     def __init__(self, graph: Graph, device: Device) -> None:
         self._graph, self._device = graph, device
@@ -103,12 +158,7 @@ class _Fusion:
         for chain in find_epilogues(graph, device.lanes):
             self._kernels.update(dict.fromkeys(chain, _Kernel(chain[-1], set(chain), weight=len(chain), anchored=True)))
         self._stored = set(graph.outputs)
-        self._from_constants: set[Node] = set()
-        for node in graph.nodes:
-            if node.op is CONSTANT or (
-                node.operands and self._from_constants.issuperset(v.node for v in node.operands)
-            ):
-                self._from_constants.add(node)
+        self._from_constants, self._mixed, self._masks = _from_constants(graph), _after_mixes(graph), _masks(graph)
         self._reads: dict[Value, set[_Read]] = {}
         for node in reversed(graph.nodes):
             self._place(node)
@@ -144,11 +194,14 @@ class _Fusion:
         if node.op is MIX:
             # Only a kernel without an anchor unrolls it.
             return len(reads) == 1 and all(not read.repeats and not read.kernel.anchored for read in reads)
+        if node in self._mixed and any(read.route for read in reads):
+            return False  # Through another view, the results of a square could not share their sums.
         if isinstance(node.op, Elementwise) or node.op is TAKE:
             # A gather or the widening of a constant is as cheap to repeat as any load.
             source = owner(node.operands[0]).node
             is_load = not self._decodes(source) if node.op is TAKE else node.op is CAST and source.op is CONSTANT
-            return (len(reads) == 1 or self._decodes(node)) and all(
+            is_load = is_load or node in self._masks
+            return (len(reads) == 1 or self._decodes(node) or node in self._masks) and all(
                 (is_load or not read.repeats) and max(read.kernel.weight, len(read.route)) < MOST_NODES
                 for read in reads
             )

@@ -1,5 +1,7 @@
 """Copies that fusion must keep, because they put a tensor into the layout that its many reads need."""
 
+import numpy as np
+
 from plait import ops
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType
@@ -15,7 +17,7 @@ class Materialize(Primitive):
         return x
 
     def reference(self, x: Array) -> Array:
-        return x
+        return np.array(x, order="C", copy=None)
 
 
 MATERIALIZE = Materialize("materialize", registered=False)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from plait.ir import sizes
+from plait import ops
+from plait.ir import dtypes, sizes
 from plait.ir.dtypes import DType
 from plait.ir.graph import INPUT, Graph, Node, Operator, Value
 from plait.ir.sizes import Size, Symbol
@@ -18,6 +20,12 @@ from plait.ops.gathering import TAKE
 from plait.ops.reductions import Reduce
 from plait.ops.shapes import BROADCAST
 from plait.ops.sources import CONSTANT, IOTA, SIZES
+
+SUMS: dict[Operator, Callable[..., Size]] = {
+    ops.add: operator.add,
+    ops.subtract: operator.sub,
+    ops.negative: operator.neg,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -224,7 +232,8 @@ class Program:
             return Mixed(dtype, matrix, index[axis], tuple(terms))
         if node.op in VIEWS:
             return self._through_view(node, index, guards)
-        return Apply(dtype, node.op, tuple(self.at(value, index, guards) for value in node.operands))
+        operands = tuple(self.at(value, index, guards) for value in node.operands)
+        return _of_positions(dtype, node.op, operands) or Apply(dtype, node.op, operands)
 
     def _through_view(self, node: Node, index: Index, guards: Guards) -> Scalar:
         source = VIEWS[node.op](node, index)
@@ -253,6 +262,22 @@ class Program:
     def expressions(self, root: Scalar) -> list[Size]:
         """Every offset, guard and position under `root`."""
         return [size for scalar in self.walk([root]) for size in scalar.expressions]
+
+
+def _of_positions(dtype: DType, op: Operator, operands: Sequence[Scalar]) -> Scalar | None:
+    """Arithmetic on positions stays in the size algebra, and comparing them is a guard, which kernels can read."""
+    found: list[Size] = []
+    for x in operands:
+        if x.dtype != dtypes.int64 or not (
+            isinstance(x, Position) or (isinstance(x, Literal) and abs(x.number) < 2**31)
+        ):
+            return None
+        found.append(x.size if isinstance(x, Position) else int(x.number))
+    if op in SUMS:
+        return Position(dtype, SUMS[op](*found))
+    if op in (ops.less, ops.less_equal):
+        return Guarded(dtype, (found[1] - found[0] - int(op is ops.less),), Literal(dtype, True), Literal(dtype, False))
+    return None
 
 
 def _element(elements: Sequence[Scalar], position: Size) -> Scalar:

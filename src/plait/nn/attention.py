@@ -57,7 +57,9 @@ def _attend(
     if not biases:
         weights = weigh(reduce(ops.add, causal, scores))
         return weights @ v, weights
-    weights, sees = biased_softmax(scores, reduce(ops.add, [*biases, *causal]).astype(scores.dtype), weigh)
+    bias = reduce(ops.add, [*biases, *causal]).astype(scores.dtype)
+    # Added by itself too, the causal mask lets the compiler skip the keys that it hides.
+    weights, sees = biased_softmax(reduce(ops.add, causal, scores), bias, weigh)
     # Zeroing the result leaves the softmax between the products plain, so that they fuse.
     return ops.where(sees, weights @ v, 0), ops.where(sees, weights, 0)
 

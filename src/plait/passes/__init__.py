@@ -7,6 +7,7 @@ from plait.ir.graph import Graph
 from plait.ops.excess import with_excess
 from plait.passes import algebra, inlining, layout, pooling
 from plait.passes.engine import Rule, rewrite
+from plait.passes.strip_mining import strip_mined
 
 
 def simplify(graph: Graph, constants: Mapping[int, Array] | None = None, extra: Sequence[Rule] = ()) -> Graph:
@@ -15,4 +16,4 @@ def simplify(graph: Graph, constants: Mapping[int, Array] | None = None, extra: 
     The inputs at the positions in `constants` are replaced by those arrays. A back end adds `extra` rules.
     """
     rules = [*pooling.RULES, *inlining.RULES, *algebra.RULES, *layout.RULES, *extra]
-    return rewrite(with_excess(graph), rules, constants or {})
+    return rewrite(strip_mined(with_excess(graph)), rules, constants or {})

@@ -2,10 +2,13 @@
 
 import math
 
+import numpy as np
+
 from plait import ops
-from plait.ir import dtypes
+from plait.ir import dtypes, sizes
 from plait.ops import Tensor
 from plait.ops.axes import Whole, axis_map, touched
+from plait.ops.calls import BARRIER
 from plait.ops.elementwise import Elementwise
 from plait.ops.gathering import TAKE
 from plait.ops.nesting import HoldsGraphs
@@ -15,6 +18,9 @@ from plait.ops.slicing import SLICE
 from plait.ops.sources import CONSTANT
 from plait.ops.tracing import apply
 from plait.passes.engine import Call, Rules, producer, uniform_value
+
+# A smaller mask is folded into a constant.
+_LARGE_MASK = 1 << 17
 
 RULES = Rules(optional=True)
 
@@ -44,6 +50,19 @@ def compute_before_broadcasting(call: Call) -> Tensor | None:
     if smaller == shape:
         return None
     return ops.broadcast_to(apply(call.op, *(ops.broadcast_to(x, smaller) for x in sources), **call.attrs), shape)
+
+
+@RULES.on(BROADCAST)
+def count_rather_than_load(call: Call) -> Tensor | None:
+    """Consecutive integers that are repeated into a large mask become positions again, which kernels can read."""
+    (x,), stored = call.operands, producer(call.operands[0], CONSTANT)
+    if not stored or x.dtype != dtypes.int64 or x.size not in x.shape or x.size < 2:
+        return None
+    (type,), numbers = BROADCAST.result_types([x.type], call.attrs), stored.attrs["payload"].array.ravel()
+    if sizes.at_most(type.size, _LARGE_MASK) or abs(first := int(numbers[0])) >= 2**31 or (np.diff(numbers) != 1).any():
+        return None
+    unfolded = apply(BARRIER, ops.iota(x.size), token=None)
+    return ops.broadcast_to(ops.reshape(unfolded + first, x.shape), type.shape)
 
 
 @RULES.on(ops.multiply)

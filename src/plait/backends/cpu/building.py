@@ -41,6 +41,7 @@ def lower(
     constants: Mapping[int, Array],
     target: Target,
     *,
+    threads: int = 1,
     winograd: bool = True,
     repacks: bool = False,
     precision: str = "float32",
@@ -51,7 +52,7 @@ def lower(
         simple = passes.simplify(graph, constants, layout_rules(target, use_winograd=winograd, precision=precision))
     with timed_pass("fusing"):
         fused = fuse(simple, Device(target.lanes, reads_in_place))
-        return join_kernels(repacked(fused) if repacks else fused, target.level2)
+        return join_kernels(repacked(fused) if repacks else fused, target.level2, threads)
 
 
 def plan_of(graph: Graph, constants: Mapping[int, Array], options: Options, *, checked: bool = False) -> Plan:
@@ -60,6 +61,7 @@ def plan_of(graph: Graph, constants: Mapping[int, Array], options: Options, *, c
         graph,
         constants,
         options.target,
+        threads=options.threads,
         winograd=options.winograd,
         repacks=options.repacks,
         precision=options.precision,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from plait import ops
 from plait.backends.cpu import tuning
-from plait.ir import sizes
+from plait.ir import dtypes, sizes
 from plait.ir.sizes import typical
 from plait.lowering.materializing import MATERIALIZE, materialized
 from plait.ops import Slide, Tensor
@@ -55,8 +55,10 @@ def pad_rows_before_unfolding(call: Call) -> Tensor | None:
 @RULES.on(where=lambda op: isinstance(op, Elementwise))
 def spread_over_short_rows(call: Call) -> Tensor | None:
     """What repeats along a short last axis, as a group's mean does in NHWC, is spread once, so that the axes merge."""
+    if all(producer(x, BROADCAST) for x in call.operands):
+        return None
     for position, x in enumerate(call.operands):
-        if (spread := _spread(x)) is not None:
+        if dtypes.is_float(x.dtype) and (spread := _spread(x)) is not None:
             return apply(call.op, *replaced(call.operands, position, spread), **call.attrs)
     return None
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from plait import ops
 from plait.backends.cpu import tuning
 from plait.backends.cpu.bytes import as_bytes
@@ -10,7 +12,7 @@ from plait.backends.cpu.copies import as_nhwc, padded_ahead
 from plait.backends.cpu.tiles import choose_tile
 from plait.backends.cpu.winograd import square_side, winograd
 from plait.ir import dtypes, sizes
-from plait.ir.sizes import Size
+from plait.ir.sizes import Size, typical
 from plait.kernel.dots import must_widen
 from plait.kernel.target import Target
 from plait.lowering.contraction import Dot, bfloat16_pairs, contract, words
@@ -67,34 +69,36 @@ class Products:
         """The transposes around it cancel with those of the next convolution."""
         x, kernel = map(ops.widened, call.operands)
         slides, groups = call.attrs["slides"], call.attrs["groups"]
+        contractor = partial(self._contract, skips=_has_taps_to_skip(x, kernel, slides))
         if is_depthwise(kernel, groups):
             x, slides = padded_ahead(x, kernel, slides)
             result = depthwise(ops.moveaxis(x, 1, -1), kernel, slides, groups)
         elif (exact := self._int8_conv(x, kernel, slides, groups)) is not None:
             return exact
         elif side := self._winograd_side(x, kernel, slides, groups):
-            result = winograd(as_nhwc(x), kernel, slides, side, partial(self._contract, dot=Dot.PLAIN))
+            result = winograd(as_nhwc(x), kernel, slides, groups, side, partial(self._contract, dot=Dot.PLAIN))
         elif self._rounds_ahead(x, kernel.shape[1]) and kernel.shape[0] // groups != 1:
             data, weights = bfloat16_pairs(ops.moveaxis(x, 1, -1), -1), bfloat16_pairs(kernel, 1 - kernel.ndim)
-            result = dense(data, weights, slides, groups, partial(self._contract, dot=Dot.BFLOAT16))
+            result = dense(data, weights, slides, groups, partial(contractor, dot=Dot.BFLOAT16))
         else:
             # So few channels are those of an image, which lie apart, and would be gathered to be rounded.
             dot = Dot.PLAIN if sizes.at_most(kernel.shape[1], tuning.SHALLOW_DEPTH - 1) else None
-            result = dense(ops.moveaxis(as_nhwc(x), 1, -1), kernel, slides, groups, partial(self._contract, dot=dot))
+            result = dense(ops.moveaxis(as_nhwc(x), 1, -1), kernel, slides, groups, partial(contractor, dot=dot))
         return ops.moveaxis(result, -1, 1).astype(call.operands[0].dtype)
 
     def _winograd_side(self, x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int) -> int | None:
         """Its transforms magnify errors, so it stays float32. Small squares then save no more than rounding does."""
-        side = square_side(x, kernel, slides, self._target.lanes) if groups == 1 and self._use_winograd else None
+        side = square_side(x, kernel, slides, groups, self._target.lanes) if self._use_winograd else None
         return None if self._rounds and side == 2 else side
 
-    def _contract(self, a: Tensor, b: Tensor, batch: int, dot: Dot | None = None) -> Tensor:
+    def _contract(self, a: Tensor, b: Tensor, batch: int, dot: Dot | None = None, *, skips: bool = False) -> Tensor:
         if dot in (None, Dot.PLAIN) and _is_thin(a, b, batch):
             return as_sums(a, b, batch)
         if dot is None:
             is_shallow = sizes.at_most(sizes.product(b.shape[batch:-1]), tuning.SHALLOW_DEPTH)
             dot = Dot.ROUNDING if self._rounds and a.dtype == dtypes.float32 and not is_shallow else Dot.PLAIN
-        return contract(a, b, batch, choose_tile(b.shape[-1], a.dtype, self._target, dot).columns, dot)
+        width = choose_tile(b.shape[-1], a.dtype, self._target, dot).columns
+        return contract(a, b, batch, width, dot, skips_padding=skips and dot is not Dot.ROUNDING)
 
     def _row_words(self, codes: Tensor, weights: Tensor) -> Tensor:
         return words(codes.astype(dtypes.uint16) if must_widen(self._target, ops.known(weights)) else codes, -1)
@@ -129,6 +133,14 @@ class Products:
                 pooled = ops.reshape(ops.broadcast_to(ops.expand_dims(pooled, 2), shape), result.shape)
             result = result + pooled * ops.reshape(right.offset, (-1, *(1,) * len(slides)))
         return result
+
+
+def _has_taps_to_skip(x: Tensor, kernel: Tensor, slides: Sequence[Slide]) -> bool:
+    """Whether whole rows of windows hang over the edge, as with a wide dilation."""
+    if not slides or (weights := ops.known(kernel)) is None:
+        return False
+    padded, every = typical(slides[0].low + slides[0].high), typical(kernel.shape[2] * x.shape[2])
+    return padded >= tuning.PADDING_WORTH_SKIPPING * every and bool(np.isfinite(weights).all())
 
 
 def _is_thin(a: Tensor, b: Tensor, batch: int) -> bool:

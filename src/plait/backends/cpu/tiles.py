@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from plait.backends.cpu import tuning
 from plait.ir.dtypes import DType
-from plait.ir.sizes import Size, ceil_divide
+from plait.ir.sizes import Size
 from plait.kernel.dots import has_byte_dots
 from plait.kernel.target import Target
 from plait.lowering.contraction import Dot
@@ -72,11 +72,14 @@ def choose_tile(columns: Size, dtype: DType, target: Target, dot: Dot = Dot.PLAI
         # Two vectors, where that is possible, pad little and still share their loads.
         return tiles[min(1, len(tiles) - 1)]
 
+    def panel_cost(rows: int, vectors: int) -> float:
+        loads_per_product = 1 / rows + 1 / vectors
+        return max(vectors, tuning.PRODUCTS_IN_FLIGHT / rows) * (1 + loads_per_product / 4)
+
     def cost(tile: Tile) -> float:
-        padded = ceil_divide(columns, tile.columns) * tile.columns
-        assert isinstance(padded, int)
-        loads_per_product = 1 / tile.rows + 1 / tile.vectors
-        return padded * (1 + loads_per_product / 4)
+        """The last panel leaves out the vectors that it does not need, but its tile is no taller for that."""
+        whole, rest = divmod(-(-columns // tile.lanes), tile.vectors)
+        return whole * panel_cost(tile.rows, tile.vectors) + (panel_cost(tile.rows, rest) if rest else 0)
 
     return min(tiles, key=cost)
 

@@ -20,6 +20,8 @@ ELEMENTS_PER_TASK = 4096
 MOST_GEMV_ROWS = 4
 #: With this many multiply-adds in an iteration of the microkernel, its counting and branching cost nothing.
 PRODUCTS_PER_ITERATION = 48
+#: Two units that each take four cycles need this many independent sums to be kept busy.
+PRODUCTS_IN_FLIGHT = 8
 #: A group of panels need be no deeper in all than this to repay a tile's pointers and write long stretches.
 GROUP_DEPTH = 256
 #: A block of fewer tiles would not repay fetching a panel.
@@ -42,6 +44,12 @@ WIDEST_DILATION = 32
 MOST_GUARDED_TAPS = 24
 #: Where the image's size is not known, this many channels suggest a late layer, and so small Winograd tiles.
 MANY_CHANNELS = 256
+#: Winograd's three steps are fused where what they hand on would fill this many second-level caches.
+CACHES_BEFORE_FUSING = 4
+#: With fewer squares for each thread, the blocks of a fused Winograd convolution are too few to even out.
+SQUARES_PER_THREAD = 48
+#: Taps that fall wholly in the padding are looked for, and skipped, where they are at least this share of all.
+PADDING_WORTH_SKIPPING = 0.15
 
 # Reductions.
 #: Enough independent chains to hide the latency of an addition.

@@ -2,10 +2,11 @@
 
 A square of m x m outputs takes (m + 2)**2 products in place of 9 * m**2: a quarter as many for m = 4. The price
 is weights that many times larger, and a few more roundings. A NaN or an infinity would spread over its square, so a
-run that meets one does the convolution again directly.
+run that meets one, or a number that would overflow, does the convolution directly.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +17,14 @@ from plait.backends.cpu import tuning
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.sizes import Shape
+from plait.lowering.products import Contractor
 from plait.lowering.winograd_transform import MIX
 from plait.ops import Slide, Tensor, Window
 from plait.ops.calls import BARRIER
 
 # Where the polynomials are evaluated, besides at infinity. These round less than 0, 1, -1, 2, -2 do.
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}
+_LARGEST = float(np.finfo(np.float32).max) / 2
 
 
 class _Transforms(NamedTuple):
@@ -40,15 +43,15 @@ def _transforms(side: int) -> _Transforms:
     return _Transforms(data, np.array([*kernel, (0, 0, 1)]), result)
 
 
-def square_side(x: Tensor, kernel: Tensor, slides: Sequence[Slide], lanes: int) -> int | None:
-    """The side of the squares for which a convolution in one group is fastest, or None for doing it directly."""
+def square_side(x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int, lanes: int) -> int | None:
+    """The side of the squares for which a convolution is fastest, or None for doing it directly."""
     if x.dtype != dtypes.float32 or kernel.shape[2:] != (3, 3) or any(slide[:2] != (1, 1) for slide in slides):
         return None
     if (weights := ops.known(kernel)) is None or not np.isfinite(weights).all():
         return None
     # The transforms must be repaid by the products of each channel, and reading the weights by those of each square.
     # Both wait for memory, so the faster the arithmetic, the more it takes.
-    (outputs, inputs), fewest = weights.shape[:2], 2 * max(lanes, 8)
+    outputs, inputs, fewest = weights.shape[0] // groups, weights.shape[1], 2 * max(lanes, 8)
     if outputs * inputs < fewest * (outputs + inputs):
         return None
     for side in (4, 2):
@@ -62,30 +65,37 @@ def square_side(x: Tensor, kernel: Tensor, slides: Sequence[Slide], lanes: int) 
     return None
 
 
-def winograd(
-    x: Tensor, kernel: Tensor, slides: Sequence[Slide], side: int, product: Callable[[Tensor, Tensor, int], Tensor]
-) -> Tensor:
+def winograd(x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int, side: int, product: Contractor) -> Tensor:
     """The convolution, as NHWC. `product` contracts with a given number of batch axes."""
     transforms, weights = _transforms(side), ops.known(kernel)
     assert weights is not None
-    spectra = np.einsum("ai,oxij,bj->abxo", transforms.kernel, weights, transforms.kernel, optimize=True)
+    grouped = weights.reshape(groups, -1, *weights.shape[1:])
+    spectra = np.einsum("ai,goxij,bj->abgxo", transforms.kernel, grouped, transforms.kernel, optimize=True)
     lengths = [Window(3, *slide).length(n) for slide, n in zip(slides, x.shape[2:], strict=True)]
     counts = [sizes.ceil_divide(n, side) for n in lengths]
     windows = {
         axis: Window(side + 2, side, 1, slide.low, slide.high + count * side - n)
         for axis, slide, count, n in zip((1, 2), slides, counts, lengths, strict=True)
     }
-    squares = _mixed(ops.moveaxis(ops.unfold(ops.moveaxis(x, 1, -1), windows), 3, -1), transforms.data, 3)
-    products = product(ops.moveaxis(squares, (3, 4), (0, 1)), ops.constant(spectra.astype(np.float32)), 2)
-    results = ops.permute_dims(_mixed(products, transforms.result, 0), (2, 3, 0, 4, 1, 5))
+    channels_last = ops.moveaxis(x, 1, -1)
+    # In no step does a result exceed the greatest input by more than this.
+    gain = math.prod(max(float(abs(m).sum(-1).max()), 1) ** 2 for m in (transforms.data, transforms.result))
+    gain *= max(float(abs(spectra).sum(3).max()), 1)
+    is_spoilt = ~(ops.sum(channels_last * channels_last) < min((_LARGEST / gain) ** 2, _LARGEST))
+    direct = _redone(is_spoilt, x, kernel, slides, groups, (x.shape[0], *lengths, kernel.shape[0]))
+
+    squares = _mixed(ops.moveaxis(ops.unfold(channels_last, windows), 3, -1), transforms.data, 3)
+    by_group = ops.reshape(squares, (*squares.shape[:-1], groups, weights.shape[1]))
+    products = product(ops.moveaxis(by_group, (3, 4, 5), (0, 1, 2)), ops.constant(spectra.astype(np.float32)), 3)
+    products = ops.reshape(ops.moveaxis(products, (0, 1, 2), (3, 4, 5)), (*squares.shape[:-1], kernel.shape[0]))
+    results = _mixed(products, transforms.result, 3)
+    results = ops.permute_dims(results, (0, 1, 3, 2, 4, 5))
     whole = ops.reshape(results, (x.shape[0], *(count * side for count in counts), kernel.shape[0]))
     fast = ops.strided_slice(whole, {axis: ops.Span(0, n) for axis, n in enumerate(lengths, 1)})
-    # Each product sums over all the input's channels, so one of its own channels is enough to look at.
-    is_spoilt = ops.isnan(ops.sum(products[..., 0] * 0))
-    return ops.where(is_spoilt, _redone(is_spoilt, x, kernel, slides, fast.shape), fast)
+    return ops.where(is_spoilt, direct, fast)
 
 
-def _redone(is_needed: Tensor, x: Tensor, kernel: Tensor, slides: Sequence[Slide], shape: Shape) -> Tensor:
+def _redone(is_needed: Tensor, x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int, shape: Shape) -> Tensor:
     """The direct convolution if it is needed, and otherwise padding, which costs neither time nor memory.
 
     A branch around the fast result itself would part that from its epilogue.
@@ -95,7 +105,7 @@ def _redone(is_needed: Tensor, x: Tensor, kernel: Tensor, slides: Sequence[Slide
     def direct() -> list[Tensor]:
         # Behind a barrier the weights are packed only when this runs, and are not taken for Winograd's method again.
         weights = ops.apply(BARRIER, kernel, token=None)
-        return [ops.moveaxis(ops.conv(ops.moveaxis(channels_last, -1, 1), weights, slides), 1, -1)]
+        return [ops.moveaxis(ops.conv(ops.moveaxis(channels_last, -1, 1), weights, slides, groups), 1, -1)]
 
     (found,) = ops.cond(is_needed, direct, lambda: [ops.full((0, *shape[1:]), 0, x.dtype)])
     return ops.pad(found, {0: ops.Padding(high=shape[0] - found.shape[0])})

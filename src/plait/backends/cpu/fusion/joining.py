@@ -2,6 +2,8 @@
 
 - Fused attention is a contraction, a kernel that works on its rows, and a contraction of those rows, however its masks,
   scales and softmax are spelt. It takes a few rows at a time through all three, so the scores never exist as a whole.
+- Fused Winograd takes a few squares at a time through its two transforms and their products. Stored whole, what passes
+  between those would be several times the size of the image.
 - A product whose second operand is packed in each run packs one panel in each task, and uses it at once. So the packed
   whole, which for narrow weights is several times their size, never exists.
 - Concat elimination has the kernels that make the pieces write them straight into their places.
@@ -18,6 +20,7 @@ from plait.lowering.contraction import CONTRACT, Dot, dimensions
 from plait.lowering.fusion import ALIASES, FUSED, Fused, owner
 from plait.lowering.indexing import Index, any_index, extent, flatten, loops_of
 from plait.lowering.scalars import Load, Program, Scalar, anchor_of, is_pointwise
+from plait.lowering.winograd_transform import MIX
 from plait.ops.axes import touched
 from plait.ops.nesting import HoldsGraphs
 from plait.ops.shapes import RESHAPE
@@ -26,6 +29,8 @@ from plait.ops.sources import CONSTANT
 
 #: Its body holds the three fused nodes, and the reshapes between them.
 ATTENTION = Fused("attention", registered=False)
+#: Its body holds the transform of the input, the products, and the transform of those with its epilogue.
+WINOGRAD = Fused("winograd", registered=False)
 #: Its body holds the fused node that packs, and the one that multiplies.
 PACKING = Fused("packing", registered=False)
 PACKING.prepares_operand = True
@@ -100,6 +105,45 @@ def _in_order(offset: Size, index: Index) -> bool:
     return offset == flatten(loops, [extent(loop) for loop in loops])
 
 
+def square_at(place: Sequence[Size], side: Size, channels: Size) -> tuple[Index, Index]:
+    """The index in an image of the results of one Winograd square, and the loops in that index."""
+    (image, down, across), (i, j, channel) = place, any_index((side, side, channels))
+    return (image, down * side + i, across * side + j, channel), (i, j, channel)
+
+
+def winograd_ending_in(last: Node, uses: Counter[Value], cache: int, threads: int) -> tuple[Node, Node, Node] | None:
+    """Only where it hands on more than the threads' caches hold. Small images are shared out better in three steps."""
+    if not _mixes(last) or last.result.type.ndim != 4:
+        return None
+    for buffer, products in enumerate(last.operands):
+        anchor = _anchor(middle := owner(products).node)
+        if anchor is None or anchor.op is not CONTRACT or uses[middle.result] != 1 or products.type.ndim != 6:
+            continue
+        first, (*counts, side, _, channels) = owner(middle.operands[0]).node, products.type.shape
+        if not _mixes(first) or uses[first.result] != 1 or first.result.type.shape[:-1] != products.type.shape[:-1]:
+            continue
+        squares, handed_on = sizes.product(counts), first.result.type.nbytes + products.type.nbytes
+        is_large = typical(handed_on) >= tuning.CACHES_BEFORE_FUSING * cache
+        # Where the size is free, small squares were chosen for an image that is likely to be small.
+        if (
+            not is_large
+            or typical(squares) < tuning.SQUARES_PER_THREAD * threads
+            or (side == 4 and not isinstance(squares, int))
+        ):
+            continue
+        place = any_index(tuple(counts))
+        program = Program(last.attrs["body"], space=square_at(place, side - 2, last.result.type.shape[-1])[0])
+        start = flatten(place, counts) * side * side * channels
+        within = (load.offset - start for load in _loads_from(program, program.result()[0], buffer))
+        if sizes.symbols_in(within).isdisjoint(loops_of(place)):
+            return first, middle, last
+    return None
+
+
+def _mixes(node: Node) -> bool:
+    return node.op is FUSED and not _anchor(node) and any(inner.op is MIX for inner in node.attrs["body"].nodes)
+
+
 def panel_bytes(packed: Value, batch: int) -> Size:
     return sizes.product(packed.type.shape[batch + 1 :]) * packed.type.dtype.itemsize
 
@@ -135,7 +179,7 @@ def placeable(node: Node, uses: Counter[Value]) -> list[Node]:
     ]
 
 
-def join_kernels(graph: Graph, cache: int) -> Graph:
+def join_kernels(graph: Graph, cache: int, threads: int) -> Graph:
     """The fused graph, with each set of kernels that work together as one node, at the place of the last."""
     uses = Counter(owner(value) for node in graph.nodes if node.op not in ALIASES for value in node.operands)
     uses.update(map(owner, graph.outputs))
@@ -146,13 +190,17 @@ def join_kernels(graph: Graph, cache: int) -> Graph:
         if (stages := attention_ending_in(node, uses)) and joined.isdisjoint(stages):
             joined.update(stages)
             new = _joined(ATTENTION, stages, moved)
+        elif stages := winograd_ending_in(node, uses, cache, threads):
+            new = _joined(WINOGRAD, stages, moved)
         elif makers := [maker for maker in placeable(node, uses) if maker not in joined]:
             new = _joined(CONCAT_IN_PLACE, [*makers, node], moved)
         elif packer := packer_of(node, uses, cache):
             new = _joined(PACKING, [packer, node], moved)
         else:
             inner = (
-                (lambda graph: join_kernels(graph, cache)) if isinstance(node.op, HoldsGraphs) else lambda graph: graph
+                (lambda graph: join_kernels(graph, cache, threads))
+                if isinstance(node.op, HoldsGraphs)
+                else lambda graph: graph
             )
             attrs = {name: map_attr(attr, lambda size: size, inner) for name, attr in node.attrs.items()}
             new = Node(node.op, tuple(moved[value] for value in node.operands), attrs, node.types, node.origin)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
 
-from plait.backends.cpu.fusion.joining import ATTENTION, CONCAT_IN_PLACE, PACKING
-from plait.backends.cpu.kernels import attention, ordered, packing, pointwise, sorting
+from plait.backends.cpu.fusion.joining import ATTENTION, CONCAT_IN_PLACE, PACKING, WINOGRAD
+from plait.backends.cpu.kernels import attention, ordered, packing, pointwise, sorting, winograd
 from plait.backends.cpu.kernels.amx_contraction import AmxContraction, suits_amx
 from plait.backends.cpu.kernels.bfloat16 import contraction_of
 from plait.backends.cpu.kernels.columns import Columns
@@ -22,7 +22,7 @@ from plait.ops.ordered import ARGSORT, CUMULATIVE_SUM, SCATTER
 from plait.ops.slicing import CONCAT
 
 #: The kernels whose stages hand their values on in scratch.
-_STAGED: dict[Operator, ModuleType] = {ATTENTION: attention, PACKING: packing}
+_STAGED: dict[Operator, ModuleType] = {ATTENTION: attention, PACKING: packing, WINOGRAD: winograd}
 _ORDERED: dict[Operator, Sequence[Callable[..., None]]] = {
     SCATTER: (pointwise.write_operand, ordered.write_scatter),
     CUMULATIVE_SUM: (ordered.write_cumulative_sum,),

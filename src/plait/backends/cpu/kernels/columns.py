@@ -28,6 +28,11 @@ _NEAR_BYTES, _STRIP_VECTORS = 256, 256
 _MOST_INTERLEAVED = 4
 
 
+def _is_far_down(load: Load, offset: Size, column: Symbol, inner: Symbol) -> bool:
+    step = stride(offset, inner)
+    return stride(offset, column) == 1 and step is not None and typical(step) * load.dtype.itemsize > _NEAR_BYTES
+
+
 class Columns(Reducing):
     def write(self) -> None:
         column, _ = self.vector_loop()
@@ -36,10 +41,7 @@ class Columns(Reducing):
             if not sizes.at_most(extent(grid.row), 3):
                 vectors = self._vectors_a_window(grid)
                 return self._write_tiles(grid, tuning.WINDOWS_AT_ONCE // vectors, vectors)
-        elif any(
-            stride(offset, column) == 1 and typical(stride(offset, inner) or 0) * load.dtype.itemsize > _NEAR_BYTES
-            for load, offset in self._offsets().items()
-        ):
+        elif any(_is_far_down(load, offset, column, inner) for load, offset in self._offsets().items()):
             return self._write_strips(grid)
         return self._write_tiles(grid, 1, tuning.CHAINS)
 

@@ -1,5 +1,6 @@
 """Kernels anchored on a contraction: row pointers, calls of the microkernel, and the epilogue."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -12,16 +13,17 @@ from plait.backends.cpu.kernels.kernel import Kernel, Range
 from plait.backends.cpu.kernels.microkernel import Microkernel
 from plait.backends.cpu.tiles import tile_of_width
 from plait.ir import sizes
-from plait.ir.sizes import Size, Symbol, ceil_divide
+from plait.ir.sizes import Size, Symbol, ceil_divide, typical
 from plait.kernel import memory
-from plait.kernel.values import Value, minimum, select
+from plait.kernel.values import Value, fold_lanes, maximum, minimum, select
 from plait.lowering.evaluation import Operands, Point
-from plait.lowering.indexing import any_index, flatten, loops_of
+from plait.lowering.indexing import any_index, flatten, loops_of, stride
 from plait.lowering.nests import Nest
 from plait.lowering.scalar_code import register_type
 from plait.lowering.scalars import Load, Program
 
 _LONGEST_UNROLLED_TAPS = 3
+_NEAR_BYTES = 2 * memory.CACHE_LINE
 
 
 class Handover(NamedTuple):
@@ -32,6 +34,9 @@ class Handover(NamedTuple):
     #: For each of those rows, a number by which it has yet to be multiplied.
     factors: Value | None = None
     result_gap: Size = 0
+    #: The only columns that are needed, and the only steps of the depth at which the rows are not zero.
+    columns: Range | None = None
+    depth: Range | None = None
 
 
 def first_operand(program: Program) -> tuple[Load, Depth]:
@@ -77,6 +82,7 @@ class Contraction:
         self._panels, width = packed.type.shape[batch], packed.type.shape[-1]
         assert isinstance(width, int)
         self._dot = anchor.attrs["dot"]
+        self._skips = anchor.attrs["skips_padding"] and bool(load.guards and self._depth.taps)
         self._tile = tile_of_width(width, load.dtype, kernel.target, self._dot)
 
     @cached_property
@@ -86,16 +92,46 @@ class Contraction:
 
     def write(self) -> None:
         kernel, blocking, opaque = self._kernel, self._blocking, self._arithmetic.opaque
-        blocks = blocking.row_blocks(sizes.product(self._batch_shape), kernel.threads)
-        with kernel.tasks([*self._batch_shape, blocks, blocking.groups], self._cycles()) as (*batch, block, group):
+        members, interleaves = sizes.product(self._batch_shape), self._members_interleave()
+        blocks = blocking.row_blocks(members, kernel.threads, shared_by=members if interleaves else 1)
+        counts = [blocks, *self._batch_shape] if interleaves else [*self._batch_shape, blocks]
+        with kernel.tasks([*counts, blocking.groups], self._cycles()) as (*task, group):
+            block = task.pop(0 if interleaves else -1)
             first, last = (opaque((block + end) * opaque(blocking.tiles) // opaque(blocks)) for end in (0, 1))
-            self._write_block(batch, (first, last), group, fetches=True)
+            self._write_block(task, (first, last), group, fetches=True)
+
+    def _members_interleave(self) -> bool:
+        """Whether the members of the batch share cache lines or pages, as the groups of a convolution do."""
+        steps = [stride(self._load.offset, loop) for loop in loops_of(self._batch)[-1:]]
+        rows = [stride(self._rows_read.restated(self._load.offset), loop) for loop in self._rows_read.loops[-1:]]
+        nearness = [typical(step) if step is not None else 0 for step in (*steps, *rows)]
+        return len(nearness) == 2 and 0 < nearness[0] < nearness[1] and nearness[0] * self._size <= _NEAR_BYTES
 
     def write_rows(self, member: Size, rows: Range) -> None:
         """Only a few rows of one member of the batch, from the start of a tile."""
         batch, height = self._arithmetic.unflatten(member, self._batch_shape), self._tile.rows
-        with self._arithmetic.loop(0, self._blocking.groups) as group:
+        with self._arithmetic.loop(*self._needed((0, self._blocking.groups), self._blocking.panels_each)) as group:
             self._write_block(batch, (rows[0] // height, ceil_divide(rows[1], height)), group, fetches=False)
+
+    def _needed(self, span: Range, panels_each: Size) -> Range:
+        """Those of a span of groups of panels that hold a needed column."""
+        if self._handover.columns is None:
+            return span
+        (start, stop), width, arithmetic = self._handover.columns, panels_each * self._tile.columns, self._arithmetic
+        first = arithmetic.name(maximum(arithmetic.value(span[0]), arithmetic.value(start // width)))
+        return first, self._kernel.least(arithmetic.opaque(ceil_divide(stop, width)), span[1])
+
+    def _depth_blocks(self) -> tuple[Size, Callable[[Size], Range]]:
+        """Their number, and the slices of each."""
+        kernel, blocking, opaque = self._kernel, self._blocking, self._arithmetic.opaque
+        if self._handover.depth is None:
+            return blocking.depth_blocks, lambda block: kernel.chunk(block, blocking.slices_each, blocking.slices)
+        (start, stop), each = self._handover.depth, opaque(sizes.maximum(blocking.slices_each, 1))
+        count = opaque(sizes.maximum(ceil_divide(opaque(stop - start), each), 1))
+        return count, lambda block: (
+            opaque(start + block * each),
+            kernel.least(opaque(start + (block + 1) * each), stop),
+        )
 
     def _write_block(self, batch: Sequence[Size], tiles: Range, group: Size, *, fetches: bool) -> None:
         kernel, arithmetic, tile, blocking = self._kernel, self._arithmetic, self._tile, self._blocking
@@ -105,23 +141,36 @@ class Contraction:
         beyond_cache = self._program.output.type.nbytes - kernel.target.level2 // 4
         if self._pack:
             self._pack(group)
+        depth_blocks, slices_of = self._depth_blocks()
         with (
-            arithmetic.loop(0, blocking.depth_blocks) as depth_block,
+            arithmetic.loop(0, depth_blocks) as depth_block,
             arithmetic.loop(0, arithmetic.opaque(tiles[1] - tiles[0])) as number,
         ):
-            slices = kernel.chunk(depth_block, blocking.slices_each, blocking.slices)
+            slices, resumes = slices_of(depth_block), arithmetic.value(depth_block) > 0
             rows = kernel.chunk(tiles[0] + number, tile.rows, self._rows)
             self._prepare_rows(table, at, rows, slices)
             here = sums if in_one_go else arithmetic.address(sums, number, tile_bytes)
-            with arithmetic.loop(*kernel.chunk(group, blocking.panels_each, self._panels)) as panel:
-                is_last = arithmetic.value(depth_block + 1 - blocking.depth_blocks) >= 0
+            with arithmetic.loop(*self._needed(kernel.chunk(group, blocking.panels_each, self._panels), 1)) as panel:
+                is_last = arithmetic.value(depth_block + 1 - depth_blocks) >= 0
                 if fetches and not sizes.at_most(beyond_cache, 0):
                     with kernel.function.when(is_last & (arithmetic.value(beyond_cache) > 0)):
                         self._fetch_for_epilogue(at, rows, panel)
                 start = self._panel(batch, panel, slices[0])
-                self._multiply(table, start, here, rows, slices, number)
+                for idle in self._idle_vectors(panel):
+                    self._multiply(table, start, here, rows, slices, number, idle, resumes)
                 with kernel.function.when(is_last):
                     self._finish(here, at, rows, panel)
+
+    def _idle_vectors(self, panel: Size) -> Iterator[int]:
+        """Writes a branch for the last panel, if whole vectors of it are padding."""
+        idle = self._panels * self._tile.vectors - ceil_divide(self._columns, self._tile.lanes)
+        if not isinstance(idle, int) or idle == 0 or self._panels == 1:
+            yield idle if isinstance(idle, int) else 0
+            return
+        is_last = self._arithmetic.value(panel + 1 - self._panels).eq(0)
+        for condition, count in ((~is_last, 0), (is_last, idle)):
+            with self._kernel.function.when(condition):
+                yield count
 
     @property
     def _table_rows(self) -> int:
@@ -163,12 +212,24 @@ class Contraction:
             if (inside := point.holds(map(point.resolve, load.guards))) is not None:
                 zeros = function.module.zeros(int(depth.run_length) * load.dtype.itemsize)
                 pointers = select(inside, pointers, function.address_of(zeros))
+                if self._skips:
+                    pointers = select(fold_lanes(inside, operator.or_), pointers, 0)
             memory.store(
                 pointers.splat(self._table_rows),
                 arithmetic.address(table, flatten(taps, depth.taps), 8 * self._table_rows),
             )
 
-    def _multiply(self, table: Value, panel: Value, sums: Value, rows: Range, slices: Range, number: Size) -> None:
+    def _multiply(
+        self,
+        table: Value,
+        panel: Value,
+        sums: Value,
+        rows: Range,
+        slices: Range,
+        number: Size,
+        idle: int,
+        resumes: Value,
+    ) -> None:
         arithmetic, depth, tile = self._arithmetic, self._depth, self._tile
         count, height = slices[1] - slices[0], arithmetic.value(rows[1] - rows[0])
         taps, length = (count, depth.runs[0]) if depth.taps else (1, count)
@@ -179,13 +240,14 @@ class Contraction:
         distance = 0 if self._pack else shares * count * self._blocking.slice_length
         ahead, heights = arithmetic.address(panel, distance, tile.lanes * self._size), self._heights()
         for shorter, taller in zip([0, *heights], heights, strict=False):
-            micro = self._microkernel(taller)
+            micro = self._microkernel(taller)._replace(idle_vectors=idle)
             with self._kernel.function.when((height > shorter) & (height <= taller)):
-                micro.call(arithmetic, table, taps, length, panel, sums, arithmetic.value(slices[0]) > 0, ahead)
+                micro.call(arithmetic, table, taps, length, panel, sums, resumes, ahead)
 
     def _microkernel(self, rows: int) -> Microkernel:
         element, tile, depth = register_type(self._load.dtype), self._tile._replace(rows=rows), self._depth
-        return Microkernel(element, self._dot, tile, self._table_rows, depth.strides, tuple(depth.runs[1:]))
+        lengths = tuple(depth.runs[1:])
+        return Microkernel(element, self._dot, tile, self._table_rows, depth.strides, lengths, skips_taps=self._skips)
 
     def _heights(self) -> list[int]:
         """The tile heights for which there is code."""

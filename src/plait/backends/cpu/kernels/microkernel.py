@@ -1,6 +1,7 @@
 """The inner loop of every product and convolution. One copy serves all kernels with the same tile and walk."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from plait.backends.cpu.tiles import Tile
@@ -41,6 +42,10 @@ class Microkernel(NamedTuple):
     lengths: tuple[Size, ...]
     #: False where the rows are a copy, which no others follow.
     fetches_rows: bool = True
+    #: The vectors at the end of each row of the panel, and of the sums, that hold only padding.
+    idle_vectors: int = 0
+    #: Whether the table may hold null pointers for a tap, which is then skipped.
+    skips_taps: bool = False
 
     @property
     def symbols(self) -> list[Symbol]:
@@ -76,32 +81,37 @@ class Microkernel(NamedTuple):
             arithmetic.bind(symbol, number)
         rows, vectors, lanes, _ = self.tile
         vector, size, is_widened = self._vector, self.element.bits // 8, self.dot is Dot.INT8 and self.element == I64
-        places = [sums.offset(i, self._vector_bytes) for i in range(rows * vectors)]
+        used = vectors - self.idle_vectors
+        places = [sums.offset(row * vectors + v, self._vector_bytes) for row in range(rows) for v in range(used)]
         summed = F32.times(lanes) if self.dot is Dot.BFLOAT16 else vector
         totals = [Variable(function.constant(summed.times(2 * lanes if is_widened else lanes), 0)) for _ in places]
 
         accumulate = add_half_products if is_widened else _ACCUMULATE[self.dot]
         panel, ahead = Variable(first_row), Variable(first_ahead)
-        with function.loop(0, taps) as tap:
+        with function.loop(0, taps) as tap, ExitStack() as scopes:
             starts = [memory.load(PTR, table.offset(tap * self.table_rows + row, 8)) for row in range(rows)]
+            if self.skips_taps:
+                with function.when(starts[0].eq(0)):
+                    panel.set(panel.get().offset(length, vectors * self._vector_bytes))
+                scopes.enter_context(function.when(starts[0].ne(0)))
             # Where rows lie end to end, the next tile's follow. They are too short for the processor to foresee.
             next_rows = Variable(starts[-1].offset(length, size))
-            for offsets in self._turns(arithmetic, [arithmetic.name(length), *self.lengths], self.strides):
+            for offsets in self._iterations(arithmetic, [arithmetic.name(length), *self.lengths], self.strides):
                 here, fetched = panel.get(), ahead.get()
                 if self.strides == (1,) and rows <= _MOST_ROWS_FETCHED and self.fetches_rows:
-                    for line in range(0, turn_bytes := len(offsets) * rows * size, CACHE_LINE):
+                    for line in range(0, nbytes := len(offsets) * rows * size, CACHE_LINE):
                         memory.prefetch(next_rows.get().offset(line))
-                    next_rows.set(next_rows.get().offset(turn_bytes))
+                    next_rows.set(next_rows.get().offset(nbytes))
                 for step, offset in enumerate(offsets):
                     # It fetches one vector ahead for each row of them that it reads.
                     if step * self._vector_bytes % CACHE_LINE == 0:
                         memory.prefetch(fetched.offset(step, self._vector_bytes))
                     columns = [
-                        memory.load(vector, here.offset(step * vectors + v, self._vector_bytes)) for v in range(vectors)
+                        memory.load(vector, here.offset(step * vectors + v, self._vector_bytes)) for v in range(used)
                     ]
                     for row, start in enumerate(starts):
                         element = memory.load(self.element, arithmetic.address(start, offset, size))
-                        for column, total in zip(columns, totals[row * vectors :], strict=False):
+                        for column, total in zip(columns, totals[row * used :], strict=False):
                             total.set(accumulate(element, column, total.get()))
                 panel.set(here.offset(len(offsets) * vectors, self._vector_bytes))
                 ahead.set(fetched.offset(len(offsets), self._vector_bytes))
@@ -123,14 +133,14 @@ class Microkernel(NamedTuple):
     def _vector_bytes(self) -> int:
         return self._vector.lanes * self._vector.bits // 8
 
-    def _turns(
+    def _iterations(
         self, arithmetic: Arithmetic, lengths: Sequence[Size], strides: Sequence[Size], base: Size = 0
     ) -> Iterator[list[Size]]:
         """Writes the loops. Each item is the offsets that one iteration of an innermost loop reads."""
         (length, *deeper), stride = lengths, strides[0]
         if deeper:
             with arithmetic.loop(0, length) as position:
-                yield from self._turns(arithmetic, deeper, strides[1:], base + position * stride)
+                yield from self._iterations(arithmetic, deeper, strides[1:], base + position * stride)
         elif isinstance(length, int) and length <= _LONGEST_UNROLLED:
             yield [base + step * stride for step in range(length)]
         else:

@@ -1,6 +1,7 @@
 """Kernels without an anchor: element-wise chains, copies through views, gathers and concatenation."""
 
 import itertools
+from collections.abc import Sequence
 from contextlib import nullcontext
 
 from plait.backends.cpu.kernels.grid import Grid, Patch, cycles_per_vector, vector_cost, vector_width
@@ -20,9 +21,12 @@ def write(kernel: Kernel, program: Program) -> None:
     _Pointwise(kernel, program, program.space, *program.result()).write()
 
 
-def write_part(kernel: Kernel, program: Program, index: Index, offset: Size) -> None:
-    """Goes only through those loops of the program's space that are in `index`."""
-    _Pointwise(kernel, program, index, program.result()[0], offset).write()
+def write_part(kernel: Kernel, program: Program, index: Index, offset: Size, guards: Sequence[Size] = ()) -> None:
+    """Goes only through those loops of the program's space that are in `index`.
+
+    In a Winograd transform, nothing is stored where a guard is negative.
+    """
+    _Pointwise(kernel, program, index, program.result()[0], offset, guards).write()
 
 
 def write_operand(kernel: Kernel, program: Program) -> None:
@@ -44,10 +48,12 @@ def write_piece(kernel: Kernel, program: Program, piece: int) -> None:
 
 
 class _Pointwise:
-    def __init__(self, kernel: Kernel, program: Program, index: Index, result: Scalar, offset: Size) -> None:
-        self._kernel, self._result, self._offset = kernel, result, offset
+    def __init__(
+        self, kernel: Kernel, program: Program, index: Index, result: Scalar, offset: Size, guards: Sequence[Size] = ()
+    ) -> None:
+        self._kernel, self._result, self._offset, self._guards = kernel, result, offset, guards
         self._operands = Operands(program, kernel.arithmetic, kernel.buffers)
-        self._nest = Nest(loops_of(index), [offset, *program.expressions(result)], kernel.target.lanes)
+        self._nest = Nest(loops_of(index), [offset, *guards, *program.expressions(result)], kernel.target.lanes)
         self._cycles = cycles_per_vector(program, result)
         loads = (scalar for scalar in program.walk([result]) if isinstance(scalar, Load))
         self._loads = {load: self._nest.restated(load.offset) for load in loads}
@@ -62,6 +68,7 @@ class _Pointwise:
         nest, lanes = self._nest, self._kernel.target.lanes
         if unrolled := self._unrolled():
             return self._write_blocks(unrolled)
+        assert not self._guards
         for row in reversed(nest.loops[:-1]):
             if crossing := self._crossing(row, nest.loops[-1]):
                 return self._write_squares(
@@ -104,9 +111,8 @@ class _Pointwise:
                     point = Point(self._operands, at, vector.lanes, loaded)
                     loaded = loaded or {load: point.value(load) for load in self._mixed_loads}
                     point.value(self._mixes[-1])
-                    inside = point.holds(
-                        extent(loop) - 1 - position for loop, position in zip(outer, positions, strict=True)
-                    )
+                    edges = (extent(loop) - 1 - position for loop, position in zip(outer, positions, strict=True))
+                    inside = point.holds([*edges, *map(point.resolve, self._guards)])
                     with nullcontext() if inside is None else kernel.function.when(inside):
                         self._store(at, vector, point.values)
 

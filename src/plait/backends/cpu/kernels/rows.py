@@ -9,17 +9,19 @@ from plait.backends.cpu import tuning
 from plait.backends.cpu.exponentials import SOFTMAX_EXP
 from plait.backends.cpu.kernels.grid import Grid, is_costly, vector_width
 from plait.backends.cpu.kernels.interleaving import interleaved
-from plait.backends.cpu.kernels.kernel import Vector
+from plait.backends.cpu.kernels.kernel import Range, Vector
 from plait.backends.cpu.kernels.reduction import TERMS_PER_BLOCK, Reducing, Totals
 from plait.ir import sizes
 from plait.ir.sizes import Size, Symbol, typical
 from plait.kernel import memory
+from plait.kernel.function import Variable
 from plait.kernel.memory import CACHE_LINE
 from plait.kernel.values import Value, fold_each, fold_lanes
 from plait.lowering.evaluation import Point
 from plait.lowering.indexing import extent, stride
 from plait.lowering.scalar_code import register_type, rounded
-from plait.lowering.scalars import Apply, Reduction, Scalar
+from plait.lowering.scalars import Apply, Literal, Load, Program, Reduction, Scalar
+from plait.ops import elementwise
 
 # By level of cache, what the next one delivers in the time that it takes to answer. Processors look less far.
 _BYTES_AHEAD = {2: 8192, 1: 1024}
@@ -37,7 +39,47 @@ class _Terms(NamedTuple):
     vector: Vector
 
 
+class Softmax(NamedTuple):
+    """The parts of a program that makes `exp(scores - max(scores)) * factor`, where that follows from their sum."""
+
+    scores: Scalar
+    factor: Scalar
+    #: What it then puts in the place of NaN, as PyTorch's export of attention does.
+    replacement: float | None
+
+    @property
+    def may_skip(self) -> bool:
+        """Whether a score that is stored as minus infinity has no weight."""
+        return isinstance(self.scores, Load) and self.replacement in (None, 0)
+
+
+def softmax_in(program: Program) -> Softmax | None:
+    """Being at most 1, the powers of a softmax can go through a product without their factor."""
+    weight, replacement = program.result()[0], None
+    match weight:
+        case Apply(op=elementwise.WHERE, operands=(Apply(op=ops.not_equal, operands=tested), Literal() as fill, kept)):
+            weight, replacement = kept if tested == (kept, kept) else weight, fill.number
+    reductions = [scalar for scalar in program.walk([weight]) if isinstance(scalar, Reduction)]
+    match weight, reductions:
+        case Apply(op=ops.multiply, operands=(powers, factor)), [peak, Reduction(op=ops.sum) as total]:
+            is_power = isinstance(powers, Apply) and powers.op is SOFTMAX_EXP and total.term is powers
+            is_power = is_power and peak in powers.parts[0].parts
+            varies = any(scalar.expressions for scalar in program.walk([factor], into_reductions=False))
+            if is_power and not varies and (replacement is None or _is_inverse(factor, total)):
+                return Softmax(peak.term, factor, replacement)
+    return None
+
+
+def _is_inverse(factor: Scalar, total: Scalar) -> bool:
+    match factor:
+        case Apply(op=ops.divide, operands=(Literal(number=1), divisor)):
+            return divisor is total
+    return False
+
+
 class Rows(Reducing):
+    _span: Range | None = None
+
     def write(self) -> None:
         along, _ = self.vector_loop()
         kernel, grid = self._kernel, Grid(self._kept, 1, None)
@@ -90,47 +132,48 @@ class Rows(Reducing):
     def _iterations(self, along: Symbol, totals: Totals) -> Iterator[list[_Terms]]:
         """Writes the reduced loops. Each item is the body of an innermost one."""
         kernel, arithmetic, loops = self._kernel, self._kernel.arithmetic, self._reduced.loops
-        width = vector_width(along, kernel.target.lanes)
-        count = sizes.ceil_divide(extent(along), width)
+        width, (start, length) = vector_width(along, kernel.target.lanes), self._part(along)
+        count = sizes.ceil_divide(length, width)
         others = [loop for loop in loops if loop is not along]
-        short = [loop for loop in others if isinstance(length := extent(loop), int) and length <= tuning.CHAINS][-1:]
+        short = [loop for loop in others if isinstance(n := extent(loop), int) and n <= tuning.CHAINS][-1:]
         rolled, short_extents = [loop for loop in others if loop not in short], list(map(extent, short))
 
         def iteration(places: list[list[Size]], vectors: list[Vector]) -> Iterator[_Terms]:
             steps = ([*at, *step] for at in places for step in arithmetic.nested_steps(short_extents, tuning.CHAINS))
             for which, (step, vector) in enumerate((step, vector) for step in steps for vector in vectors):
-                where = dict(zip([*rolled, *short, along], [*step, vector.position], strict=True))
+                where = dict(zip([*rolled, *short, along], [*step, start + vector.position], strict=True))
                 yield _Terms(which % tuning.CHAINS, self._reduced.at([where[loop] for loop in loops]), vector)
 
         if rolled and isinstance(count, int) and count <= tuning.CHAINS:
             *outer, inner = map(extent, rolled)
-            vectors = [kernel.vector(i, width, extent(along)) for i in range(count)]
+            vectors = [kernel.vector(i, width, length) for i in range(count)]
             unroll = 2 if sizes.at_most(2 * count * sizes.product(short_extents), tuning.CHAINS) else 1
             with arithmetic.loops(outer) as positions, totals.blocks(inner) as span:
                 for steps in kernel.blocks(span, inner, unroll):
                     yield list(iteration([[*positions, step] for step in steps], vectors))
             return
         with arithmetic.loops(list(map(extent, rolled))) as positions, totals.blocks(count, tuning.CHAINS) as span:
-            for group in kernel.vectors(span, extent(along), width, tuning.CHAINS):
+            for group in kernel.vectors(span, length, width, tuning.CHAINS):
                 yield list(iteration([positions], group))
 
-    def write_row(self, row: Size) -> Value | None:
-        """Only one of the rows, counted flat. If its last pass would only scale it, the factor is returned instead."""
-        at = self._kept.at(self._kernel.arithmetic.unflatten(row, self._kept.extents))
-        if (factor := self._last_factor()) is None:
-            self._write_row(at, self._reduced.loops[-1])
-            return None
-        given, _ = self._reduce_row(at, self._reduced.loops[-1])
-        return Point(self._operands, at, None, given).value(factor)
+    def write_row(self, row: Size, span: Range | None = None) -> Value | None:
+        """Only one of the rows, counted flat. A softmax leaves its powers, and returns the factor that they lack.
 
-    def _last_factor(self) -> Scalar | None:
-        """What the powers of a softmax are multiplied by. Being at most 1, they can go through a product without it."""
-        result, (parked, _) = self._result, self._worth_parking()
-        if not (isinstance(result, Apply) and result.op is ops.multiply and result.operands[0] is parked):
+        It may also be kept to a `span` of its last loop, if its scores are minus infinity elsewhere.
+        """
+        kernel, along, self._span = self._kernel, self._reduced.loops[-1], span
+        at = self._kept.at(kernel.arithmetic.unflatten(row, self._kept.extents))
+        if (softmax := softmax_in(self._program)) is None:
+            self._write_row(at, along)
             return None
-        powers, factor = result.operands
-        varies = any(x.expressions for x in self._program.walk([factor], into_reductions=False))
-        return factor if isinstance(powers, Apply) and powers.op is SOFTMAX_EXP and not varies else None
+        given, point = self._reduce_row(at, along)
+        factor = Variable(Point(self._operands, at, None, given).value(softmax.factor))
+        if softmax.replacement is not None:
+            # One NaN makes the whole row so, by its factor.
+            with kernel.function.when(factor.get().ne(factor.get())):
+                self._fill_row(along, point)
+                factor.set(factor.get().like(1))
+        return factor.get()
 
     def _reduce_row(self, at: dict[Symbol, Size], along: Symbol) -> tuple[dict[Scalar, Value], _Points]:
         """Writes a pass for each reduction. Returns their values, and what makes the points of a later pass."""
@@ -156,15 +199,24 @@ class Rows(Reducing):
         return given, point
 
     def _write_row(self, at: dict[Symbol, Size], along: Symbol) -> None:
-        kernel, width = self._kernel, vector_width(along, self._kernel.target.lanes)
         given, point = self._reduce_row(at, along)
         if not self._fills_rows:
             self._store(Point(self._operands, at | self._reduced.at_step(0), None, given))
             return
-        # A kernel that makes several passes runs along its last loop.
+        self._fill_row(along, point)
+
+    def _fill_row(self, along: Symbol, point: _Points) -> None:
+        """A kernel that makes several passes runs along its last loop."""
+        kernel, width, (start, length) = self._kernel, vector_width(along, self._kernel.target.lanes), self._part(along)
         with kernel.arithmetic.loops(self._reduced.extents[:-1]) as positions:
-            for (vector,) in kernel.vectors((0, sizes.ceil_divide(extent(along), width)), extent(along), width):
-                self._store(point(self._reduced.at([*positions, vector.position]), vector))
+            for (vector,) in kernel.vectors((0, sizes.ceil_divide(length, width)), length, width):
+                self._store(point(self._reduced.at([*positions, start + vector.position]), vector))
+
+    def _part(self, along: Symbol) -> tuple[Size, Size]:
+        """The start and the length of what is gone through."""
+        if self._span is None:
+            return 0, extent(along)
+        return self._span[0], self._kernel.arithmetic.opaque(self._span[1] - self._span[0])
 
     def _worth_parking(self) -> tuple[Scalar, Reduction] | tuple[None, None]:
         """A costly value that both a reduction and the result need, such as the powers of a softmax.

@@ -16,7 +16,7 @@ from plait.formats.source.arguments import (
 )
 from plait.formats.source.converters import Subgraph, converts
 from plait.ir import dtypes, sizes
-from plait.ir.sizes import Shape
+from plait.ir.sizes import Shape, Size
 from plait.layers.attention import biased_softmax
 from plait.ops import Complaint, Padding, Tensor
 from plait.ops.loops import Tensors
@@ -95,10 +95,10 @@ def attention(
     require_at_least(name, "window sizes", min(left_window_size, right_window_size), -1)
     q = ops.widened(by_head(name, queries, q_num_heads))
     keys, values = (by_head(name, x, kv_num_heads) for x in (keys, values))
-    offset = ops.asarray(0)
+    past: Size = 0
     if past_keys is not None and past_values is not None and key_counts is None:
         keys, values = ops.concat([past_keys, keys], 2), ops.concat([past_values, values], 2)
-        offset = ops.asarray(past_keys.shape[2])
+        past = past_keys.shape[2]
     elif past_keys is not None or past_values is not None:
         need = "past_key and past_value together, and without nonpad_kv_seqlen"
         raise ops.complain(name, need, "another combination", kind=ArgumentError)
@@ -106,7 +106,7 @@ def attention(
     factor = 1 / ops.sqrt(ops.asarray(q.shape[3], q.dtype)) if scale is None else scale
     raw = grouped_product(q, keys.astype(q.dtype).mT) * factor
     capped = softcap * ops.tanh(raw / softcap) if softcap else raw
-    allowed = []
+    allowed, offset = [], ops.asarray(past)
     if key_counts is not None:
         key_counts = checked_lengths(name, "nonpad_kv_seqlen", key_counts, keys.shape[2])
         offset = along(key_counts, 0, q) - q.shape[2]
@@ -120,12 +120,20 @@ def attention(
     def weigh(scores: Tensor) -> Tensor:
         return ops.softmax(scores.astype(precision)).astype(q.dtype)
 
-    if bias is None:
-        weights = weigh(scores)
+    # Where positions alone leave each query a key, their mask stands by itself, and the keys that it hides are skipped.
+    leaves_a_key = key_counts is None and (left_window_size < 0 or sizes.at_most(q.shape[2] + past, keys.shape[2]))
+    if leaves_a_key and allowed:
+        banded = capped + ops.where(reduce(ops.bitwise_and, allowed), 0.0, -np.inf).astype(capped.dtype)
     else:
-        weights, sees = biased_softmax(capped, bias, weigh)
-        weights = ops.where(sees, weights, 0)
+        banded = capped
+    if bias is None or (leaves_a_key and mask is None):
+        weights, sees = weigh(banded), None
+    else:
+        weights, sees = biased_softmax(banded, bias, weigh)
     y = grouped_product(weights, values.astype(q.dtype)).astype(queries.dtype)
+    if sees is not None:
+        # Zeroing the result leaves the softmax between the products plain.
+        y, weights = ops.where(sees, y, 0), ops.where(sees, weights, 0)
     stage = (raw, capped, scores, weights)[qk_matmul_output_mode].astype(queries.dtype)
     return [y if queries.ndim == 4 else heads_joined(y), keys, values, stage]
 
