@@ -6,6 +6,7 @@ import plait
 from plait import ops
 from plait.backends.cpu.building import lower
 from plait.backends.cpu.executable import CheckedExecutable
+from plait.backends.cpu.fusion.joining import WINOGRAD
 from plait.backends.cpu.image import Options
 from plait.inspection.rows import primitives_in
 from plait.ir.graph import TensorType
@@ -66,6 +67,27 @@ def test_symbolic_sizes(target):
 def test_a_reader_that_cuts_across_the_squares():
     x = RANDOM.standard_normal((1, 66, 24, 24), np.float32)
     graph = traced(lambda x: layer(x)[:, :, 1:, ::-1], [x])
+    assert_close(graph, x, *interpret(graph, x))
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("sizes", [(2, 64, 57, 62), ("n", 64, "h", "w")])
+def test_a_large_image_hands_nothing_on_through_memory(sizes, groups):
+    kernel, x = KERNEL[:64, : 64 // groups], RANDOM.standard_normal((2, 64, 57, 62), np.float32)
+
+    def residual(x):
+        return ops.relu(ops.conv(x, ops.asarray(kernel), [ops.Slide(low=1, high=1)] * 2, groups)) + x
+
+    graph = record(residual, [TensorType(x.dtype, tuple(Symbol(n) if isinstance(n, str) else n for n in sizes))])
+    assert any(node.op is WINOGRAD for node in lower(graph, {}, STANDARD["x86-64-v3"]).nodes)
+    for target in runnable().values():
+        assert_close(graph, x, *interpret(graph, x), target)
+
+
+def test_numbers_that_would_overflow_in_the_transform_are_convolved_directly():
+    x = np.full((1, 66, 24, 24), 2e37, np.float32) * RANDOM.choice(np.float32([-1, 1]), (24, 24))
+    graph = traced(lambda x: layer(x, KERNEL / 1000), [x])
+    assert mixes(graph)
     assert_close(graph, x, *interpret(graph, x))
 
 

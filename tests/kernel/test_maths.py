@@ -99,6 +99,15 @@ def test_powers_of_a_softmax_are_within_the_documented_bound(dtype, target):
     assert np.isnan(got[1]).all()
 
 
+@every_target
+@both_widths
+def test_one_plus_a_power_is_within_the_documented_bound(dtype, target):
+    overflow = np.log(np.finfo(dtype).max)
+    x = np.concatenate([arguments(dtype, 10_000), np.linspace(overflow - 2, overflow + 2, 999)]).astype(dtype)
+    (got,) = run(lambda x: 1 + ops.exp(x), x, target=target)
+    assert greatest_error(got, 1 + reference("exp", x)) <= documented_bound("one_plus_exp")
+
+
 def test_a_peak_of_something_else_does_not_bound_a_power():
     x, y = np.float32([[100, 3, 60]]), np.float32([[0, 1, -1]])
     (got,) = run(lambda x, y: ops.exp(x - ops.max(y, -1, keepdims=True)), x, y)

@@ -27,6 +27,28 @@ def test_non_max_suppression(path, most, least_score, centred):
     agrees(path, "NonMaxSuppression", boxes, scores, ints(most), floats(0.3), least, center_point_box=centred)
 
 
+@pytest.mark.parametrize("most", [1, 70, 2**63 - 1])
+def test_non_max_suppression_of_a_chain_in_which_each_box_covers_the_next(path, most):
+    starts = np.arange(300, dtype=np.float32) * 0.3
+    boxes = np.stack([starts, starts * 0, starts + 1, starts * 0 + 1], -1)[None]
+    agrees(path, "NonMaxSuppression", Free(boxes, 1), Free(-starts[None, None], 2), ints(most), floats(0.4))
+
+
+@pytest.mark.parametrize("mode", ["avg", "max"])
+@pytest.mark.parametrize("sampling_ratio", [0, 2])
+def test_roi_align_of_boxes_of_all_sizes(path, mode, sampling_ratio):
+    boxes = Free(floats([0, 0, 19, 17], [3, 5, 3.5, 6], [12, -4, 40, 30], [50, 50, 60, 60], [4, 4, 4, 4]), 0)
+    options = {"output_height": 2, "output_width": 3, "mode": mode, "sampling_ratio": sampling_ratio, "opset": 21}
+    agrees(path, "RoiAlign", Free(noise(2, 19, 18, 20)), boxes, Free(ints(0, 1, 1, 0, 1), 0), **options)
+
+
+@pytest.mark.parametrize("align_corners", [0, 1])
+@pytest.mark.parametrize("size", [(1, 3, 5, 7), (2, 3, 5, 7), (1, 1, 2, 3, 4)])
+def test_affine_grid(path, size, align_corners):
+    matrices = noise(size[0], len(size) - 2, len(size) - 1)
+    agrees(path, "AffineGrid", matrices, ints(*size), align_corners=align_corners)
+
+
 def test_non_max_suppression_of_no_boxes(path):
     assert run_node(path, "NonMaxSuppression", Free(noise(1, 0, 4), 1), Free(noise(1, 2, 0)), ints(3)).shape == (0, 3)
 

@@ -72,6 +72,24 @@ REWRITES = [
     ("inline_call", lambda x: ops.checkpoint(lambda: [-x], again=True), [(3,)], "barrier negative"),
     ("drop_identity", ops.stop_gradient, [(3,)], ""),
     ("reduce_in_two_steps", ops.sum, [(40, 50)], "sum sum reshape"),
+    ("add_one_to_power", lambda x: ops.exp(x) + 1, [(3,)], "one_plus_exp"),
+    ("select_without_sorting", lambda x: ops.sort(x, descending=True)[:, :2], [(3, 9)], "argsort take"),
+    ("pool_in_passes", lambda x: ops.max_pool(x, dict.fromkeys((0, 1), ops.Window(5))), [(9, 9)], None),
+    (
+        "count_rather_than_load",
+        lambda x: spread(x, 400, 400) * (ops.iota(400) < ops.iota(400)[:, None]),
+        [(1, 1)],
+        None,
+    ),
+    ("sink_merged_transpose", lambda x: ops.sum(ops.reshape(x.mT, (2, 15)), 1), [(5, 6)], "reshape sum reshape"),
+    ("pad_rows_before_unfolding", lambda x: ops.sum_pool(x, {0: ops.Window(3, low=1)}), [(9,)], None),
+    ("spread_over_short_rows", lambda x, y: x - y, [(50, 4, 3), (1, 4, 1)], "broadcast materialize broadcast subtract"),
+    (
+        "gather_rows",
+        lambda x, i: ops.take_along_axis(x, abs(i).astype("int64"), 1),
+        [(16, 9), (1, 30)],
+        None,
+    ),
 ]
 
 
@@ -80,7 +98,8 @@ TESTED_ELSEWHERE = {"take_known_branch", "drop_proved_check", "refuse_forward_mo
 
 
 def test_every_rule_has_an_example():
-    rules = [*passes.inlining.RULES, *passes.algebra.RULES, *passes.layout.RULES, *layout_rules(host())]
+    general = (passes.pooling, passes.inlining, passes.algebra, passes.layout)
+    rules = [*(rule for module in general for rule in module.RULES), *layout_rules(host())]
     assert {rule.rewrite.__name__ for rule in rules} == {row[0] for row in REWRITES} | TESTED_ELSEWHERE
 
 

@@ -2,14 +2,17 @@
 
 import numpy as np
 
+from plait.backends.cpu.building import lower
 from plait.backends.cpu.executable import CheckedExecutable
 from plait.backends.cpu.image import Options
 from plait.ir import dtypes
-from plait.ir.graph import TensorType, type_of
-from plait.ir.sizes import Symbol
+from plait.ir.graph import TensorType, subgraphs, type_of
+from plait.ir.sizes import Symbol, typical
 from plait.ir.verifier import verify
 from plait.kernel.target import host
+from plait.lowering.fusion import Fused
 from plait.ops.interpreter import interpret
+from plait.ops.nesting import HoldsGraphs
 from plait.ops.tracing import record
 
 #: The types with which an operator of each kind is tried.
@@ -73,6 +76,17 @@ def check(function, *arrays, symbolic=False, exact=False, roundings=16, **option
     got = run_compiled(graph, arrays, **options)
     assert_same(got, interpret(graph, *arrays), exact=exact, roundings=roundings)
     return got
+
+
+def largest_stored(graph, frozen=None):
+    """The elements of the largest value that any kernel stores, inside a loop too. The sizes must be fixed."""
+
+    def largest(graph):
+        inner = (largest(body) for node in graph.nodes if isinstance(node.op, HoldsGraphs) for body in subgraphs(node))
+        own = (typical(type.size) for node in graph.nodes if isinstance(node.op, Fused) for type in node.types)
+        return max([*inner, *own], default=0)
+
+    return largest(lower(graph, frozen or {}, host()))
 
 
 def executables_of(compiled):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from plait import ops
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import INPUT, Attrs, Graph, Node, TensorType, Value, input_value, live_nodes, map_attr
@@ -201,11 +202,19 @@ class _Fusion:
             source = owner(node.operands[0]).node
             is_load = not self._decodes(source) if node.op is TAKE else node.op is CAST and source.op is CONSTANT
             is_load = is_load or node in self._masks
-            return (len(reads) == 1 or self._decodes(node) or node in self._masks) and all(
+            is_free = self._decodes(node) or node in self._masks or (len(reads) == 2 and self._shifts_stored(node))
+            return (len(reads) == 1 or is_free) and all(
                 (is_load or not read.repeats) and max(read.kernel.weight, len(read.route)) < MOST_NODES
                 for read in reads
             )
         return False
+
+    def _shifts_stored(self, node: Node) -> bool:
+        """Whether it takes a mean, or the like, from what is stored anyway. Doing so twice beats storing it."""
+        if node.op is not ops.subtract or node.operands[1].node.op is not BROADCAST:
+            return False
+        source = owner(node.operands[0]).node
+        return source.op is INPUT or source in self._kernels
 
     def _decodes(self, node: Node) -> bool:
         """Whether a node widens a weight, which each reader had better do for itself than read the wide result."""

@@ -1,5 +1,6 @@
 """Scatters, scans and sorts along one line of an axis, in order. A back end only shares the lines out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from plait import ops
@@ -67,15 +68,23 @@ def scatter(operands: Operands, lines: Lines, at: dict[Symbol, Size], lanes: Lan
     point.store(value, operands.buffers[-1], lines.offset, dtype)
 
 
-def cumulative_sum(operands: Operands, lines: Lines, at: dict[Symbol, Size], lanes: Lanes | None = None) -> None:
+def cumulative_sum(operands: Operands, lines: Lines, at: dict[Symbol, Size]) -> None:
+    cumulative_sums(operands, lines, [(at, None)])
+
+
+def cumulative_sums(
+    operands: Operands, lines: Lines, places: Sequence[tuple[dict[Symbol, Size], Lanes | None]]
+) -> None:
+    """Goes along several lines, or vectors of lines, in step."""
     arithmetic, dtype = operands.arithmetic, lines.element.dtype
     # In float32, a long sum would stop growing once its terms fell below its last place.
     wide = F64 if dtypes.is_float(dtype) else register_type(dtype)
-    total = Variable(arithmetic.function.constant(wide.times(lanes.width if lanes else 1), 0))
+    totals = [Variable(arithmetic.function.constant(wide.times(lanes.width if lanes else 1), 0)) for _, lanes in places]
     with arithmetic.loop(0, lines.length) as step:
-        point = Point(operands, at | lines.along(step), lanes)
-        total.set(total.get() + point.value(lines.element).to(wide))
-        point.store(total.get().to(register_type(dtype)), operands.buffers[-1], lines.offset, dtype)
+        for (at, lanes), total in zip(places, totals, strict=True):
+            point = Point(operands, at | lines.along(step), lanes)
+            total.set(total.get() + point.value(lines.element).to(wide))
+            point.store(total.get().to(register_type(dtype)), operands.buffers[-1], lines.offset, dtype)
 
 
 def compact(arithmetic: Arithmetic, node: Node, mask: Value, result: Value) -> None:

@@ -26,6 +26,7 @@ from plait.kernel import amx, jit
 from plait.kernel.function import Module
 from plait.kernel.target import Target
 from plait.lowering.fusion import Device, fuse
+from plait.lowering.hoisting import hoisted
 from plait.lowering.planning import Plan
 from plait.lowering.updating import in_place
 from plait.passes.integers import keep_integers
@@ -51,7 +52,7 @@ def lower(
         graph, constants = keep_integers(graph, constants)
         simple = passes.simplify(graph, constants, layout_rules(target, use_winograd=winograd, precision=precision))
     with timed_pass("fusing"):
-        fused = fuse(simple, Device(target.lanes, reads_in_place))
+        fused = fuse(hoisted(simple), Device(target.lanes, reads_in_place))
         return join_kernels(repacked(fused) if repacks else fused, target.level2, threads)
 
 

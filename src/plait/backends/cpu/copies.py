@@ -10,6 +10,7 @@ from plait.lowering.materializing import MATERIALIZE, materialized
 from plait.ops import Slide, Tensor
 from plait.ops.axes import replaced, touched
 from plait.ops.elementwise import Elementwise
+from plait.ops.gathering import CHECK_INDEX, TAKE
 from plait.ops.shapes import BROADCAST, TRANSPOSE
 from plait.ops.slicing import PAD
 from plait.ops.tracing import apply
@@ -50,6 +51,22 @@ def pad_rows_before_unfolding(call: Call) -> Tensor | None:
     if not (window and padded and padded.attrs["axes"][-1]) or sizes.at_most(window.size, 2 * window.stride):
         return None
     return None if ops.known(x) is not None else apply(UNFOLD, materialized(x), **call.attrs)
+
+
+@RULES.on(TAKE)
+def gather_rows(call: Call) -> Tensor | None:
+    """Where all channels are read at the same places, as in sampling a grid, they are first brought side by side."""
+    (x, indices), last = call.operands, call.operands[0].ndim - 1
+    repeated = producer(indices, BROADCAST)
+    if not repeated or touched(call.attrs["axes"]) != (last,) or not producer(repeated.operands[0], CHECK_INDEX):
+        return None
+    channels = [
+        axis for axis in touched(repeated.attrs["axes"]) if sizes.at_most(tuning.FEWEST_GATHERED, x.shape[axis])
+    ]
+    if not channels or channels[-1] == last or typical(indices.size) < 2 * typical(x.size):
+        return None
+    rows, places = (ops.moveaxis(tensor, channels[-1], last) for tensor in (x, indices))
+    return ops.moveaxis(ops.gather(materialized(rows), places, last - 1), last, channels[-1])
 
 
 @RULES.on(where=lambda op: isinstance(op, Elementwise))

@@ -50,6 +50,8 @@ CACHES_BEFORE_FUSING = 4
 SQUARES_PER_THREAD = 48
 #: Taps that fall wholly in the padding are looked for, and skipped, where they are at least this share of all.
 PADDING_WORTH_SKIPPING = 0.15
+#: With this many channels, a gather reads whole vectors of a transposed copy, rather than single elements.
+FEWEST_GATHERED = 16
 
 # Reductions.
 #: Enough independent chains to hide the latency of an addition.

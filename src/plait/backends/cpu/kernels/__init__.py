@@ -41,6 +41,8 @@ def writers(node: Node) -> Sequence[Callable[[Kernel], None]]:
     if last.op in ordered.WRITERS:
         return [partial(ordered.WRITERS[last.op], node=last)]
     program = Program(body)
+    if last.op is CONCAT and pointwise.is_short_stack(last):
+        return [partial(pointwise.write_stack, program=program)]
     if last.op is CONCAT:
         return [partial(pointwise.write_piece, program=program, piece=i) for i in range(len(last.operands))]
     if last.op in _ORDERED:

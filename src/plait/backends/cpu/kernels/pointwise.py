@@ -7,14 +7,15 @@ from contextlib import nullcontext
 from plait.backends.cpu.kernels.grid import Grid, Patch, cycles_per_vector, vector_cost, vector_width
 from plait.backends.cpu.kernels.kernel import Kernel, Vector
 from plait.ir import sizes
+from plait.ir.graph import Node
 from plait.ir.sizes import Size, Symbol, typical
 from plait.kernel import memory
-from plait.kernel.values import Value, transposed
+from plait.kernel.values import Value, joined, transposed
 from plait.lowering.evaluation import Operands, Point
 from plait.lowering.indexing import Index, any_index, extent, loops_of, place_in, stride
 from plait.lowering.nests import Nest
 from plait.lowering.scalar_code import from_memory, memory_type, to_memory
-from plait.lowering.scalars import Load, Mixed, Program, Scalar
+from plait.lowering.scalars import Apply, Load, Mixed, Program, Scalar
 
 
 def write(kernel: Kernel, program: Program) -> None:
@@ -47,6 +48,21 @@ def write_piece(kernel: Kernel, program: Program, piece: int) -> None:
     ).write()
 
 
+def is_short_stack(concat: Node) -> bool:
+    """Whether it joins a few columns, each of which by itself would have to be scattered."""
+    shape = concat.result.type.shape
+    are_columns = all(piece.type.shape == (*shape[:-1], 1) for piece in concat.operands)
+    return are_columns and 1 < len(concat.operands) <= 4 and typical(sizes.product(shape[-2:-1])) >= 8
+
+
+def write_stack(kernel: Kernel, program: Program) -> None:
+    concat = program.output.node
+    index = any_index(concat.operands[0].type.shape)
+    pieces = tuple(program.at(piece, index) for piece in concat.operands)
+    together = Apply(pieces[0].dtype, concat.op, pieces)
+    _Pointwise(kernel, program, index, together, place_in(concat, 0, index)).write_stack(pieces)
+
+
 class _Pointwise:
     def __init__(
         self, kernel: Kernel, program: Program, index: Index, result: Scalar, offset: Size, guards: Sequence[Size] = ()
@@ -69,6 +85,10 @@ class _Pointwise:
         if unrolled := self._unrolled():
             return self._write_blocks(unrolled)
         assert not self._guards
+        if self._has_short_rows():
+            *_, column, short = nest.loops
+            grid = Grid(nest, lanes, column, short)
+            return self._write_interleaved(grid, [(self._result, step) for step in range(int(extent(short)))])
         for row in reversed(nest.loops[:-1]):
             if crossing := self._crossing(row, nest.loops[-1]):
                 return self._write_squares(
@@ -80,6 +100,42 @@ class _Pointwise:
         if self._has_only_bytes and all(stride(offset, column) in (0, 1) for offset in offsets):
             lanes = self._kernel.target.vector_bytes
         return self._write_rows(Grid(nest, vector_width(column, lanes), column))
+
+    def _has_short_rows(self) -> bool:
+        """Whether the result's rows, such as pairs or the sides of boxes, are too short for vectors of their own."""
+        nest, lanes = self._nest, self._kernel.target.lanes
+        if (
+            len(nest.loops) < 2
+            or not isinstance(length := nest.extents[-1], int)
+            or not 1 < length <= min(4, lanes // 2)
+        ):
+            return False
+        (*_, column, short), offset = nest.loops, nest.restated(self._offset)
+        if (stride(offset, short), stride(offset, column)) != (1, length) or typical(extent(column)) < lanes:
+            return False
+        loads = list(self._loads.values())
+        return vector_cost(column, loads, self._cycles + 4, lanes) < vector_cost(short, loads, self._cycles + 1, lanes)
+
+    def write_stack(self, pieces: Sequence[Scalar]) -> None:
+        grid = Grid(self._nest, vector_width(self._nest.loops[-1], self._kernel.target.lanes), self._nest.loops[-1])
+        self._write_interleaved(grid, [(piece, None) for piece in pieces])
+
+    def _write_interleaved(self, grid: Grid, parts: Sequence[tuple[Scalar, int | None]]) -> None:
+        """Makes a vector of each part, at its own row if it has one, and shuffles them into the order of the result."""
+        kernel, count, dtype = self._kernel, len(parts), self._result.dtype
+        rows = 1 if parts[0][1] is None else count
+        order = [part * grid.width + lane for lane in range(grid.width) for part in range(count)]
+        with grid.patches(kernel, self._cycles, rows=rows) as patch, kernel.arithmetic.loop(*patch.rows, rows) as row:
+            for ((position, lanes),) in kernel.vectors(patch.vectors, extent(grid.column), grid.width):
+                points = {
+                    step: Point(self._operands, grid.at(patch, row if step is None else step, position), lanes)
+                    for _, step in parts
+                }
+                vectors = [to_memory(points[step].value(scalar), dtype).splat(grid.width) for scalar, step in parts]
+                start = sizes.substitute(points[parts[0][1]].resolve(self._offset), {lanes.symbol: 0})
+                mask = None if lanes.mask is None else lanes.mask.shuffle([place % grid.width for place in order])
+                place = kernel.arithmetic.address(kernel.buffers[-1], start, dtype.itemsize)
+                memory.store(joined(vectors).shuffle(order), place, mask)
 
     def _unrolled(self) -> dict[Symbol, int]:
         """For each loop that chooses the row of a mix, the length of the blocks within which only that changes."""

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from plait import ops
 from plait.formats.onnx.operators.convolution import biased, conformed
 from plait.formats.onnx.operators.windows import Ints, given_windows
 from plait.formats.source.arguments import (
+    as_sizes,
     chosen,
     from_start,
     require_at_least,
@@ -17,11 +16,11 @@ from plait.formats.source.arguments import (
 )
 from plait.formats.source.converters import converts
 from plait.ir import dtypes, sizes
-from plait.ir.sizes import Size
+from plait.layers import regions
 from plait.layers.sampling import real, sample_grid, taps_at, weighted
 from plait.layers.suppression import non_max_suppression
 from plait.ops import Complaint, Tensor
-from plait.ops.loops import Tensors
+from plait.ops.shapes import along
 from plait.ops.windows import require_fit
 
 
@@ -38,6 +37,25 @@ def grid_sample(
     complaint = Complaint(name, f"a grid of {rank} coordinates for each image", (grid.type, x.type))
     grid = ops.reshape(ops.conform(real(grid), (batch, *space, rank), complaint), (batch, sizes.product(space), rank))
     return ops.reshape(sample_grid(x, grid, mode, padding_mode, align_corners), (*x.shape[:2], *space))
+
+
+@converts("AffineGrid")
+@rounding_once
+def affine_grid(matrices: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
+    """The standard's own definition fails for a batch of one. As in PyTorch, an axis of one pixel is at 0."""
+    name, shape = "AffineGrid", as_sizes(size, "size")
+    if len(shape) not in (4, 5):
+        raise ops.complain(name, "the size of a batch of 2-D or 3-D images", shape)
+    batch, _, *space = shape
+    rank = len(space)
+    complaint = Complaint(name, f"a {rank} by {rank + 1} matrix for each image", (matrices.type, shape))
+    columns = ops.expand_dims(ops.conform(matrices, (batch, rank, rank + 1), complaint), range(1, rank + 1))
+    grid = columns[..., rank]
+    for axis, length in enumerate(space):
+        centred = (2 * ops.iota(length) + 1 - length).astype(grid.dtype)
+        places = centred / (sizes.maximum(length - 1, 1) if align_corners else length)
+        grid = grid + columns[..., rank - 1 - axis] * along(places, 1 + axis, grid)
+    return grid
 
 
 @converts("DeformConv")
@@ -75,8 +93,9 @@ def deform_conv(
         taps.append(taps_at(ops.reshape(moved + regular, (images, count * points))))
     read = ops.sum(weighted(ops.reshape(x, (images, channels // offset_group, *x.shape[2:])), taps), 3)
     read = read if mask is None else read * ops.reshape(mask, (images, 1, count * points))
-    columns = ops.reshape(read, (batch, group, channels // group * count, points))
-    y = ops.reshape(kernel, (group, kernel.shape[0] // group, kernel.shape[1] * count)) @ columns
+    # What is left is a convolution over the taps alone.
+    columns = ops.reshape(read, (batch, channels, count, points))
+    y = ops.conv(columns, ops.reshape(kernel, (*kernel.shape[:2], count, 1)), [ops.Slide()] * 2, group)
     return biased(name, ops.reshape(y, (batch, kernel.shape[0], *space)), bias)
 
 
@@ -105,34 +124,17 @@ def roi_align(
     boxes = ops.conform(boxes, (count, 4), Complaint(name, "four numbers for each box", (boxes.type, images.type)))
     boxes = boxes.astype(x.dtype) * spatial_scale - (0.5 if transform == "half_pixel" else 0)
 
-    def samples(axis: int, bins: int) -> tuple[Tensor, Tensor]:
-        """Places [box, bin, sample], and which of them count, since each box may need another number."""
-        start, extent = boxes[:, 3 - axis], boxes[:, 5 - axis] - boxes[:, 3 - axis]
-        step = (extent if transform == "half_pixel" else ops.maximum(extent, 1)) / bins
-        each = ops.full([count], sampling_ratio) if sampling_ratio else ops.ceil(step).astype(dtypes.int64)
-        within = ops.iota(sampling_ratio or ops.as_size(ops.maximum(ops.max(each), 1), "samples"))
-        start, step, each = (t[:, None, None] for t in (start, step, each))
-        places = start + ops.iota(bins)[:, None] * step + (within.astype(x.dtype) + 0.5) * step / each
-        return places, within < each
+    starts, extents = boxes[:, 1::-1], boxes[:, :1:-1] - boxes[:, 1::-1]
+    bins = output_height, output_width
+    steps = (extents if transform == "half_pixel" else ops.maximum(extents, 1)) / ops.asarray(bins, x.dtype)
+    images = _image_numbers(ops.reshape(images, (count,)), x)
+    mode = chosen(name, "mode", mode, ("avg", "max"))
+    pooled = regions.roi_align(ops.moveaxis(x, 1, -1), images, starts, steps, bins, sampling_ratio, mode)
+    return ops.moveaxis(pooled, -1, 1)
 
-    (down, down_counts), (across, across_counts) = samples(2, output_height), samples(3, output_width)
-    counted = down_counts[:, :, :, None, None] & across_counts[:, None, None]
-    shape = (count, *down.shape[1:], *across.shape[1:])
-    # The images are stacked as one more axis, so that none is copied for each box.
-    images = ops.checked(from_start(images, x.shape[0]), x.shape[0])
-    which = ops.reshape(images, (count, 1, 1, 1, 1)).astype(x.dtype)
-    taps = [taps_at(ops.reshape(ops.broadcast_to(which, shape), (1, sizes.product(shape))), "nearest")]
-    for places, length in ((down[:, :, :, None, None], x.shape[2]), (across[:, None, None], x.shape[3])):
-        # Up to one pixel outside, the edge is repeated; further out, the image is zero.
-        places = ops.where((places < -1) | (places > length), -2, ops.clip(places, 0, length - 1))
-        taps.append(taps_at(ops.reshape(ops.broadcast_to(places, shape), (1, sizes.product(shape)))))
-    read = ops.reshape(weighted(ops.moveaxis(x, 0, 1)[None], taps), (x.shape[1], *shape, 4))
-    total = ops.sum(counted, range(1, 5))[:, None, None]
-    if chosen(name, "mode", mode, ("avg", "max")) == "avg":
-        y = ops.sum(ops.where(counted[..., None], read, 0), (3, 5, 6)) / ops.maximum(total, 1)
-    else:
-        y = ops.where(total > 0, ops.max(ops.where(counted[..., None], read, -float("inf")), (3, 5, 6)), 0)
-    return ops.moveaxis(y, 0, 1)
+
+def _image_numbers(images: Tensor, x: Tensor) -> Tensor:
+    return ops.checked(from_start(images, x.shape[0]), x.shape[0])
 
 
 @converts("NonMaxSuppression")
@@ -159,29 +161,15 @@ def suppress(
 
 
 @converts("MaxRoiPool")
-def max_roi_pool(x: Tensor, regions: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Tensor:
+def max_roi_pool(x: Tensor, boxes: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Tensor:
     name = "MaxRoiPool"
     require_rank(name, x, 4, 4)
     require_length(name, "pooled_shape", pooled_shape, 2)
     require_at_least(name, "pooled_shape", min(pooled_shape), 1)
-    require_rank(name, regions, 2, 2)
-    regions = ops.conform(regions, (regions.shape[0], 5), Complaint(name, "five numbers a region", (regions.type,)))
-
-    def pool(_: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
-        scaled = ops.widened(ops.stop_gradient(row[0][1:])) * spatial_scale
-        left, top, right, bottom = ops.trunc(scaled + ops.sign(scaled) / 2)
-        down = _bins(top, bottom, pooled_shape[0], x.shape[2])
-        across = _bins(left, right, pooled_shape[1], x.shape[3])
-        image = ops.take(x, from_start(row[0][0].astype(dtypes.int64), x.shape[0]))
-        bands = ops.max(ops.where(down[:, :, None], image[:, None], -np.inf), 2)
-        cells = ops.max(ops.where(across, bands[:, :, None], -np.inf), 3)
-        return [], [ops.where(ops.max(down, 1)[:, None] & ops.max(across, 1), cells, 0)]
-
-    return ops.scan(pool, [], [regions], regions.shape[0])[1][0]
-
-
-def _bins(first: Tensor, last: Tensor, count: int, length: Size) -> Tensor:
-    """For each of `count` bins from `first` to `last`, which places of an axis lie in it."""
-    edges = ops.iota(count + 1)[:, None] * (ops.maximum(last - first + 1, 1) / count)
-    places = ops.iota(length) - first
-    return (ops.floor(edges[:-1]) <= places) & (places < ops.ceil(edges[1:]))
+    require_rank(name, boxes, 2, 2)
+    boxes = ops.conform(boxes, (boxes.shape[0], 5), Complaint(name, "five numbers a region", (boxes.type,)))
+    scaled = ops.widened(ops.stop_gradient(boxes[:, 1:])) * spatial_scale
+    corners = ops.trunc(scaled + ops.sign(scaled) / 2)
+    images = _image_numbers(boxes[:, 0].astype(dtypes.int64), x)
+    pooled = regions.roi_pool(ops.moveaxis(x, 1, -1), images, corners[:, 1::-1], corners[:, :1:-1], pooled_shape)
+    return ops.moveaxis(pooled, -1, 1)
