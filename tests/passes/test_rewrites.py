@@ -16,6 +16,7 @@ from plait.kernel.target import host
 from plait.lowering.fusion import FUSED
 from plait.lowering.planning import Plan
 from plait.ops.interpreter import interpret
+from plait.ops.padding import continued
 from plait.ops.tracing import instantiate, record
 from plait.ops.windows import fold
 
@@ -72,6 +73,7 @@ REWRITES = [
     ("inline_call", lambda x: ops.checkpoint(lambda: [-x], again=True), [(3,)], "barrier negative"),
     ("drop_identity", ops.stop_gradient, [(3,)], ""),
     ("reduce_in_two_steps", ops.sum, [(40, 50)], "sum sum reshape"),
+    ("gather_only_the_ends", lambda x: continued(x, 0, ops.Padding(2, 1), "reflect"), [(9,)], "take take concat"),
     ("add_one_to_power", lambda x: ops.exp(x) + 1, [(3,)], "one_plus_exp"),
     ("select_without_sorting", lambda x: ops.sort(x, descending=True)[:, :2], [(3, 9)], "argsort take"),
     ("pool_in_passes", lambda x: ops.max_pool(x, dict.fromkeys((0, 1), ops.Window(5))), [(9, 9)], None),
@@ -84,12 +86,7 @@ REWRITES = [
     ("sink_merged_transpose", lambda x: ops.sum(ops.reshape(x.mT, (2, 15)), 1), [(5, 6)], "reshape sum reshape"),
     ("pad_rows_before_unfolding", lambda x: ops.sum_pool(x, {0: ops.Window(3, low=1)}), [(9,)], None),
     ("spread_over_short_rows", lambda x, y: x - y, [(50, 4, 3), (1, 4, 1)], "broadcast materialize broadcast subtract"),
-    (
-        "gather_rows",
-        lambda x, i: ops.take_along_axis(x, abs(i).astype("int64"), 1),
-        [(16, 9), (1, 30)],
-        None,
-    ),
+    ("gather_rows", lambda x, i: ops.take_along_axis(x, abs(i).astype("int64"), 1), [(16, 9), (1, 30)], None),
 ]
 
 
@@ -98,7 +95,7 @@ TESTED_ELSEWHERE = {"take_known_branch", "drop_proved_check", "refuse_forward_mo
 
 
 def test_every_rule_has_an_example():
-    general = (passes.pooling, passes.inlining, passes.algebra, passes.layout)
+    general = (passes.composites, passes.inlining, passes.algebra, passes.layout)
     rules = [*(rule for module in general for rule in module.RULES), *layout_rules(host())]
     assert {rule.rewrite.__name__ for rule in rules} == {row[0] for row in REWRITES} | TESTED_ELSEWHERE
 

@@ -20,6 +20,10 @@ def load(type: Type, pointer: Value, mask: Value | None = None, *, constant: boo
     emit = function.stable if constant else function.effect
     if mask is None and pointer.lanes == 1:
         return emit(type, f"load {type}, {pointer}, align {_alignment(type)}")
+    if mask is not None and function.target.is_x86 and type.lanes * type.bits > 32 * function.target.lanes:
+        # If LLVM can see that a mask leaves out a whole register of a wider vector, its code for AVX2 may load that
+        # register with no mask at all.
+        mask = _opaque(mask.splat(type.lanes))
     return emit(type, f"call {type} {_masked('load', 'gather', type, pointer, mask, None)}")
 
 
@@ -35,28 +39,17 @@ def store(value: Value, pointer: Value, mask: Value | None = None) -> None:
     pointer.function.do(f"call void {_masked('store', 'scatter', value.type, pointer, mask, value)}")
 
 
-def narrowed(mask: Value, condition: Value, element_bytes: int) -> Value:
-    """The mask of a load, for only those of its lanes where `condition` holds too.
-
-    If LLVM can see that such a mask leaves out a whole register of a wider vector, its code for AVX2 may load
-    that register with no mask at all.
-    """
-    target = mask.function.target
-    is_wide = target.is_x86 and mask.lanes * element_bytes > 4 * target.lanes
-    return condition & (_opaque(mask) if is_wide else mask)
-
-
 def spread(mask: Value, places: Sequence[int], lanes: int) -> Value:
     """The mask of a wider load, in which each lane has moved to its place and the rest are left out."""
     sources = [places.index(lane) if lane in places else mask.lanes for lane in range(lanes)]
-    return _opaque(mask).shuffle(sources, mask.like(0))
+    return mask.shuffle(sources, mask.like(0))
 
 
 def _opaque(mask: Value) -> Value:
     """The same mask, of which LLVM knows nothing, since it has passed through an empty piece of assembly."""
     function = mask.function
-    zero = function.stable(I32, 'call i32 asm "", "=r,0"(i32 0) nounwind memory(none)')
-    return mask | (function.lane_numbers(mask.lanes, I32) < zero)
+    zero = function.pure(I32, 'call i32 asm "", "=r,0"(i32 0) nounwind memory(none)', function.index(0))
+    return mask ^ (function.lane_numbers(mask.lanes, I32) < zero)
 
 
 def _masked(plain: str, spread: str, type: Type, pointer: Value, mask: Value | None, stored: Value | None) -> str:

@@ -138,7 +138,7 @@ class Point:
         if stride == 0 and (holds is None or holds.lanes == 1):
             width, mask = 1, None
         elif holds is not None and (holds.lanes > 1 or mask is not None):
-            mask, holds = holds if mask is None else memory.narrowed(mask, holds, size), None
+            mask, holds = holds if mask is None else mask & holds, None
 
         if width == 1 or stride == 1:
             # The vectors of one cache line share the choice of their pointer.

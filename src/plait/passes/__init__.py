@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph
 from plait.ops.excess import with_excess
-from plait.passes import algebra, inlining, layout, pooling
+from plait.passes import algebra, composites, inlining, layout
 from plait.passes.engine import Rule, rewrite
 from plait.passes.strip_mining import strip_mined
 
@@ -15,5 +15,5 @@ def simplify(graph: Graph, constants: Mapping[int, Array] | None = None, extra: 
 
     The inputs at the positions in `constants` are replaced by those arrays. A back end adds `extra` rules.
     """
-    rules = [*pooling.RULES, *inlining.RULES, *algebra.RULES, *layout.RULES, *extra]
+    rules = [*composites.RULES, *inlining.RULES, *algebra.RULES, *layout.RULES, *extra]
     return rewrite(strip_mined(with_excess(graph)), rules, constants or {})

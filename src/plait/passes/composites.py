@@ -1,4 +1,4 @@
-"""Pooling in several short passes, so that its cost does not grow with the area of its window."""
+"""Quicker forms of composites than their definitions, which are written for the transforms."""
 
 import math
 from functools import reduce
@@ -7,6 +7,7 @@ from plait import ops
 from plait.ir import sizes
 from plait.ops import Padding, Span, Tensor, Window
 from plait.ops.axes import axis_map, touched
+from plait.ops.padding import CONTINUE_ROWS, continuation
 from plait.ops.tracing import apply
 from plait.ops.windows import MAX_POOL, SUM_POOL
 from plait.passes.engine import Call, Rules
@@ -17,8 +18,18 @@ _TAPS_PER_PASS = 6
 RULES = Rules(optional=True)
 
 
+@RULES.on(CONTINUE_ROWS)
+def gather_only_the_ends(call: Call) -> Tensor:
+    (x,), low, high = call.operands, call.attrs["low"], call.attrs["high"]
+    ends = (
+        continuation(x, x.ndim - 1, span, call.attrs["mode"]) for span in (Span(-low, low), Span(x.shape[-1], high))
+    )
+    return ops.concat([next(ends), x, next(ends)], -1)
+
+
 @RULES.on(MAX_POOL, SUM_POOL)
 def pool_in_passes(call: Call) -> Tensor | None:
+    """So that the cost does not grow with the area of the window."""
     (x,), axes = call.operands, call.attrs["axes"]
     windows: dict[int, Window] = {axis: axes[axis] for axis in touched(axes)}
     if not windows or not isinstance(taps := sizes.product(window.size for window in windows.values()), int):
