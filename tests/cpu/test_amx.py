@@ -1,24 +1,30 @@
-"""Products of bytes in AMX's registers. The same cases run in vectors too."""
+"""Products in AMX's registers. The same cases run in a simulation of those, and in vectors."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from compiling import check, traced
+import simulated_amx
+from compiling import assert_same, check, traced
 
 from plait import ops
 from plait.backends.cpu import executable
 from plait.backends.cpu.building import build
 from plait.backends.cpu.image import Options
 from plait.diagnostics import ASSEMBLY
+from plait.ir import dtypes
 from plait.kernel.target import STANDARD, host
+from plait.ops.interpreter import interpret
 
 VNNI = STANDARD["x86-64-v4+vnni"]
 AMX = replace(VNNI, features=VNNI.features | {"amx-tile", "amx-int8"})
+AMX_BFLOAT16 = replace(AMX, features=AMX.features | {"amx-bf16", "avx512bf16"})
 
 
-@pytest.fixture(params=["amx", "vectors"])
-def target(request):
+@pytest.fixture(params=["amx", "simulated", "vectors"])
+def target(request, monkeypatch):
+    if request.param == "simulated":
+        return simulated_amx.install(monkeypatch, AMX_BFLOAT16)
     if request.param == "amx" and not host().has_amx:
         pytest.skip("this processor has no AMX")
     return host() if request.param == "amx" else host().without_amx()
@@ -70,6 +76,34 @@ def test_convolution(slide, groups, target):
         return ops.conv(x.astype("int32"), w.astype("int32"), [slide, slide], groups)
 
     check(convolved, *operands((2, 128, 9, 11), (40, 128 // groups, 3, 3)), frozen=[1], target=target)
+
+
+@pytest.mark.parametrize(
+    ("function", "left", "right"),
+    [
+        (ops.matmul, (5, 64), (64, 7)),
+        (ops.matmul, (81, 1600), (1600, 100)),
+        (lambda x, w: ops.conv(x, w, [ops.Slide(1, 4, 4, 4)] * 2, 2), (2, 64, 9, 11), (40, 32, 3, 3)),
+    ],
+)
+def test_bfloat16(function, left, right, target):
+    if not target.has_bfloat16_amx:
+        pytest.skip("this target has no AMX for bfloat16")
+    a, b = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in (left, right))
+    graph = traced(function, [a, b])
+    code = executable.CheckedExecutable(graph, {1: b}, Options(target, 2, precision="bfloat16"))
+    rounded = (x.astype(dtypes.bfloat16()).astype(np.float32) for x in (a, b))
+    assert_same(code.run(code.prepare([a.shape]), [a]), interpret(graph, *rounded), roundings=32)
+
+
+@pytest.mark.parametrize(
+    ("depth", "precision", "used"), [(128, "bfloat16", True), (100, "bfloat16", False), (128, "float32", False)]
+)
+def test_only_products_that_fill_them_are_rounded(depth, precision, used, caplog):
+    a, b = np.ones((40, depth), np.float32), np.ones((depth, 64), np.float32)
+    with caplog.at_level(ASSEMBLY, "plait.llvm"):
+        build(traced(ops.matmul, [a, b]), {1: b}, Options(AMX_BFLOAT16, 1, precision=precision))
+    assert ("\ttdpbf16ps" in caplog.text, "\tvfmadd" in caplog.text) == (used, not used)
 
 
 def test_only_code_that_uses_them_asks_the_system_for_them(monkeypatch):

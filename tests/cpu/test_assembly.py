@@ -17,7 +17,7 @@ from plait.lowering.arithmetic import Arithmetic
 from plait.lowering.contraction import Dot
 from plait.lowering.scalar_code import register_type
 
-MULTIPLY = re.compile(r"\b(vfmadd\w+|mulps|v?pmaddwd|vdpbf16ps|vpdpbusd|fmla|u?sdot|mul\s+v\d+)")
+MULTIPLY = re.compile(r"\b(vfmadd\w+|mulps|v?pmaddwd|vdpbf16ps|vpdpbusd|fmla|u?sdot|bfdot|mul\s+v\d+)")
 VECTOR_ON_STACK = re.compile(r"%[xyz]mm.*\(%r[sb]p\)|\(%r[sb]p\).*%[xyz]mm|\bq\d+, \[sp")
 
 

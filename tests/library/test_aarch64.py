@@ -38,3 +38,19 @@ def test_products_of_bytes_are_exact(emulator, target, frozen):
     a[0], a[1], b[:, 0], b[:, 1] = 255, 0, 127, -128
     arrays = [a, b, codes("int8", 2, 6, 5, 9), codes("uint8", 20, 6, 3, 3), codes("uint8", 1)]
     emulator.check(products, arrays, target=target, frozen=frozen)
+
+
+@pytest.mark.parametrize(
+    ("function", "left", "right", "frozen"),
+    [
+        (ops.matmul, (13, 64), (64, 100), [1]),
+        (lambda a, b: a @ b.mT, (2, 9, 77), (2, 19, 77), []),
+        (lambda x, w: ops.conv(x, w, [ops.Slide(1, 1, 1, 1)] * 2), (2, 17, 6, 7), (20, 17, 3, 3), [1]),
+        (lambda x, w: ops.conv(x, w, [ops.Slide(2, 1, 3, 3)] * 2), (2, 34, 9, 8), (64, 34, 5, 5), [1]),
+    ],
+)
+def test_bfloat16(emulator, function, left, right, frozen):
+    if "aarch64+bf16" not in ARM_TARGETS:
+        pytest.skip("this processor has no BF16")
+    arrays = [np.random.default_rng(0).standard_normal(shape, np.float32) for shape in (left, right)]
+    emulator.check_bfloat16(function, arrays, frozen=frozen, symbolic=not frozen)

@@ -159,6 +159,7 @@ PROCESSORS = {
     "aarch64": ([], "cortex-a53"),
     "aarch64+dotprod": (["cortex-a53"], "cortex-a76"),
     "aarch64+i8mm": (["cortex-a53", "cortex-a76"], "max"),
+    "aarch64+bf16": (["cortex-a76"], "max"),
 }  # fmt: skip
 
 

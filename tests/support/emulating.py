@@ -20,6 +20,7 @@ import plait
 from plait.backends.cpu.image import Options
 from plait.backends.cpu.library import library
 from plait.backends.cpu.library.interface import Interface, Status
+from plait.ir import dtypes
 from plait.ir.graph import calls_python
 from plait.kernel.target import STANDARD, standard_on_host
 from plait.ops.interpreter import interpret
@@ -55,6 +56,17 @@ class Emulator:
         for run in self.runs(graph, constants, Options(STANDARD[target], 2), [arrays] * 2):
             assert run.status is Status.OK, run.message
             assert_same(run.outputs, wanted, exact=exact)
+
+    def check_bfloat16(self, function, arrays, *, symbolic=False, frozen=()):
+        """Against the same function of rounded operands."""
+        graph, constants = traced(function, arrays, symbolic=symbolic), {i: arrays[i] for i in frozen}
+        wanted = interpret(graph, *(x.astype(dtypes.bfloat16()).astype(x.dtype) for x in arrays))
+        for run in self.runs(
+            graph, constants, Options(STANDARD["aarch64+bf16"], 2, precision="bfloat16"), [arrays] * 2
+        ):
+            assert run.status is Status.OK, run.message
+            # BFDOT rounds each sum to odd, which errs twice as far.
+            assert_same(run.outputs, wanted, roundings=64)
 
     def check_example(self, op, number, dtype, symbolic):
         example = op.examples()[number]

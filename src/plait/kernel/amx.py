@@ -51,5 +51,10 @@ def add_byte_products(function: Function, unsigned: int, signed: int, total: int
     _run(function, "tdpbusd", [total, unsigned, signed])
 
 
+def add_bfloat16_products(function: Function, left: int, right: int, total: int) -> None:
+    """A product of matrices whose words multiply as in `dots.add_bfloat16_products`."""
+    _run(function, "tdpbf16ps", [total, left, right])
+
+
 def _run(function: Function, instruction: str, registers: list[int], *operands: Value) -> None:
     function.run_external(f"llvm.x86.{instruction}", *(function.constant(U8, n) for n in registers), *operands)

@@ -7,7 +7,7 @@ from plait.kernel.conversion import to_bfloat16
 from plait.kernel.target import Target
 from plait.kernel.values import F32, I32, U16, Type, Value, joined, unify
 
-_I8, _I16 = Type("i", 8), Type("i", 16)
+_I8, _I16, _BFLOAT16 = Type("i", 8), Type("i", 16), Type("h", 16)
 _INT8_PAIRS = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
 _OF_HALVES = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
 
@@ -87,18 +87,23 @@ def _signed_dot(total: Value, a: Value, b: Value) -> Value:
 def add_bfloat16_products(a: Value, b: Value, total: Value) -> Value:
     """`total` plus the two products in each lane. Subnormal operands and sums count as zeros."""
     words = (x.splat(total.lanes) for x in (a, b))
+    if not total.function.target.is_x86:
+        halves = (x.viewed(_BFLOAT16) for x in words)
+        return total.function.call_external("llvm.aarch64.neon.bfdot.v4f32.v8bf16", total.type, total, *halves)
     return total.function.call_external(f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}", total.type, total, *words)
 
 
 def round_for_products(x: Value) -> Value:
     """The bits of the nearest bfloat16. Subnormals may become zeros, as they will in the products."""
-    if x.lanes != 16 or not x.function.target.has_bfloat16_dots:
+    if x.lanes != 16 or "avx512bf16" not in x.function.target.features:
         return to_bfloat16(x)
     return x.function.call_external("llvm.x86.avx512bf16.cvtneps2bf16.512", U16.times(16), x)
 
 
 def round_to_pairs(x: Value) -> Value:
     """Two registers of float32 as one of the nearest bfloat16, in their order."""
+    if not x.function.target.is_x86:
+        return to_bfloat16(x)
     assert x.type == F32.times(32)
     low, high = x.shuffle(range(16)), x.shuffle(range(16, 32))
     return x.function.call_external("llvm.x86.avx512bf16.cvtne2ps2bf16.512", U16.times(32), high, low)

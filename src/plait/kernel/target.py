@@ -84,10 +84,16 @@ class Target:
 
     @property
     def has_bfloat16_dots(self) -> bool:
-        return {"avx512bf16", "avx512vl"} <= self.features
+        return {"avx512bf16", "avx512vl"} <= self.features or {"bf16", "neon"} <= self.features
+
+    @property
+    def has_bfloat16_amx(self) -> bool:
+        return self.has_amx and self.has_bfloat16_dots and "amx-bf16" in self.features
 
     def without_amx(self) -> "Target":
-        return replace(self, features=frozenset(name for name in self.features if not name.startswith("amx-")))
+        """On a processor with AMX, the vector products of bfloat16 are no faster than float32's, and go too."""
+        dropped = {name for name in self.features if name.startswith("amx-")}
+        return replace(self, features=self.features - dropped - ({"avx512bf16"} if dropped else set()))
 
     @property
     def converts_float16(self) -> bool:
@@ -111,7 +117,10 @@ STANDARD = {
     "aarch64": Target(_ARM, "generic", frozenset({"neon"})),
     "aarch64+dotprod": Target(_ARM, "generic", frozenset({"neon", "dotprod"})),
     "aarch64+i8mm": Target(_ARM, "generic", frozenset({"neon", "dotprod", "i8mm"})),
+    "aarch64+bf16": Target(_ARM, "generic", frozenset({"neon", "dotprod", "i8mm", "bf16"})),
 }
+#: Linux's entries in the auxiliary vector, and the bit of each of Arm's features there.
+ARM_BITS = {16: {"neon": 1, "dotprod": 20}, 26: {"i8mm": 13, "bf16": 14}}
 
 
 def gpu(name: str) -> Target:
@@ -130,13 +139,22 @@ def host() -> Target:
     if architecture not in (_X86, _ARM) or platform is None:
         raise UnsupportedError(f"plait makes code for x86-64 and AArch64 on Linux and macOS, not for {triple}.")
     features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-    if "sse4a" not in features:
+    if architecture == _ARM and platform == LINUX:
+        features |= _arm_features()
+    if features.isdisjoint({"sse4a", "amx-bf16"}):
         # Only AMD's cores issue as many dot products of bfloat16 as multiply-adds. On Intel's they gain nothing.
         features -= {"avx512bf16"}
     target = Target(architecture, llvm.get_host_cpu_name(), features, platform)
     if target.has_amx and not (target.is_linux and _system_has_matrices()):
         target = target.without_amx()
     return replace(target, level2=_cache_size(2) or target.level2)
+
+
+def _arm_features() -> set[str]:
+    """LLVM's own list leaves these out."""
+    read = ctypes.CDLL(None).getauxval
+    read.argtypes, read.restype = [ctypes.c_ulong], ctypes.c_ulong
+    return {name for entry, bits in ARM_BITS.items() for name, bit in bits.items() if read(entry) >> bit & 1}
 
 
 # Linux's `arch_prctl`, two of its requests, and its number for the state of AMX's registers.

@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 class Type(NamedTuple):
-    """A scalar, or a vector of `lanes` of them. The kinds are b(ool), i(nt), u(nsigned), f(loat), p(ointer)."""
+    """A scalar, or a vector of `lanes` of them. The kinds are b(ool), i(nt), u(nsigned), f(loat), p(ointer).
+
+    One more, h, is bfloat16, on which only intrinsics work.
+    """
 
     kind: str
     bits: int
@@ -31,11 +34,12 @@ class Type(NamedTuple):
 
     @cache  # noqa: B019
     def __str__(self) -> str:
-        element = "ptr" if self.kind == "p" else _FLOATS[self.bits] if self.kind == "f" else f"i{self.bits}"
+        element = _FLOATS[self.bits] if self.kind == "f" else _OTHERS.get(self.kind, f"i{self.bits}")
         return element if self.lanes == 1 else f"<{self.lanes} x {element}>"
 
 
 _FLOATS = {16: "half", 32: "float", 64: "double"}
+_OTHERS = {"p": "ptr", "h": "bfloat"}
 BOOL, PTR = Type("b", 1), Type("p", 64)
 U8, U16, U32, I32, I64 = Type("u", 8), Type("u", 16), Type("u", 32), Type("i", 32), Type("i", 64)
 F16, F32, F64 = Type("f", 16), Type("f", 32), Type("f", 64)

@@ -128,7 +128,7 @@ class Argsort(AlongAxes):
             order = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(keys, axis), axis, kind="stable"), axis)
         else:
             order = np.argsort(keys, axis, kind="stable")
-        return order.take(np.arange(axes[axis].size), axis).astype(dtypes.int64)
+        return np.asarray(order.take(np.arange(axes[axis].size), axis), dtypes.int64)
 
     def examples(self) -> Sequence[Example]:
         def first_few(x: Tensor) -> list[Tensor]:

@@ -13,6 +13,7 @@ from plait.backends.cpu.tiles import choose_tile
 from plait.backends.cpu.winograd import square_side, winograd
 from plait.ir import dtypes, sizes
 from plait.ir.sizes import Size, typical
+from plait.kernel import amx
 from plait.kernel.dots import must_widen
 from plait.kernel.target import Target
 from plait.lowering.contraction import Dot, bfloat16_pairs, contract, words
@@ -28,6 +29,8 @@ class Products:
         self._target, self._use_winograd = target, use_winograd
         # Without instructions for it, rounding would only cost time.
         self._rounds = precision == "bfloat16" and target.has_bfloat16_dots
+        # Beside AMX, vectors of bfloat16 gain nothing. So only what fills its registers is rounded.
+        self._rounds_as_read = self._rounds and not target.has_bfloat16_amx
 
     def lower_matmul(self, call: Call) -> Tensor:
         a, b = call.operands
@@ -54,7 +57,9 @@ class Products:
 
     def _rounds_ahead(self, x: Tensor, channels: Size) -> bool:
         """Whether an operand is best rounded once, by the kernel that makes it, and not by each that reads it."""
-        has_pairs = channels % 2 == 0 and sizes.at_most(2 * tuning.SHALLOW_DEPTH, channels)
+        has_pairs = channels % (2 if self._rounds_as_read else 2 * amx.SIDE) == 0 and sizes.at_most(
+            2 * tuning.SHALLOW_DEPTH, channels
+        )
         return bool(self._rounds and x.dtype == dtypes.float32 and has_pairs)
 
     def _is_better_turned(self, a: Tensor, b: Tensor) -> bool:
@@ -89,6 +94,8 @@ class Products:
     def _winograd_side(self, x: Tensor, kernel: Tensor, slides: Sequence[Slide], groups: int) -> int | None:
         """Its transforms magnify errors, so it stays float32. Small squares then save no more than rounding does."""
         side = square_side(x, kernel, slides, groups, self._target.lanes) if self._use_winograd else None
+        if self._target.has_bfloat16_amx:
+            return None if self._rounds_ahead(x, kernel.shape[1]) else side
         return None if self._rounds and side == 2 else side
 
     def _contract(self, a: Tensor, b: Tensor, batch: int, dot: Dot | None = None, *, skips: bool = False) -> Tensor:
@@ -96,7 +103,7 @@ class Products:
             return as_sums(a, b, batch)
         if dot is None:
             is_shallow = sizes.at_most(sizes.product(b.shape[batch:-1]), tuning.SHALLOW_DEPTH)
-            dot = Dot.ROUNDING if self._rounds and a.dtype == dtypes.float32 and not is_shallow else Dot.PLAIN
+            dot = Dot.ROUNDING if self._rounds_as_read and a.dtype == dtypes.float32 and not is_shallow else Dot.PLAIN
         width = choose_tile(b.shape[-1], a.dtype, self._target, dot).columns
         return contract(a, b, batch, width, dot, skips_padding=skips and dot is not Dot.ROUNDING)
 

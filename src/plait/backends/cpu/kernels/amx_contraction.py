@@ -1,4 +1,4 @@
-"""Contractions of bytes in matrix registers. They read the same panels as those in vector registers do."""
+"""Contractions of bytes and of bfloat16 in matrix registers. They read the same panels as those in vectors do."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -32,9 +32,9 @@ _SHARES = 4
 
 
 def suits_amx(program: Program, target: Target) -> bool:
-    """Whether a contraction is of bytes, which lie in runs that fill the rows of a register."""
+    """Whether a contraction is of bytes or bfloat16, which lie in runs that fill the rows of a register."""
     assert program.anchor is not None
-    if not (target.has_amx and program.anchor.attrs["dot"] is Dot.INT8):
+    if not {Dot.INT8: target.has_amx, Dot.BFLOAT16: target.has_bfloat16_amx}.get(program.anchor.attrs["dot"]):
         return False
     _, depth = first_operand(program)
     is_fixed = isinstance(count := depth.nest.count, int) and count > 0
@@ -50,7 +50,7 @@ class AmxContraction(Contraction):
 
     def __init__(self, kernel: Kernel, program: Program) -> None:
         super().__init__(kernel, program)
-        self._tile = self._tile._replace(rows=_ROWS)
+        self._tile, self._skips = self._tile._replace(rows=_ROWS), False
         self._sum_bytes = _ROWS * self._tile.columns * self._size
         self._step_bytes = SIDE * self._tile.columns * self._size
         self._steps = int(self._depth.nest.count) // SIDE
@@ -97,7 +97,7 @@ class AmxContraction(Contraction):
         registers = arithmetic.value(ceil_divide(rows[1] - rows[0], SIDE))
         for height in (1, 2):
             with function.when(registers.eq(height)):
-                name = MatrixMicrokernel(height, self._tile.vectors).name(function.module)
+                name = MatrixMicrokernel(height, self._tile.vectors, self._dot).name(function.module)
                 function.run(name, copy, panel, sums, ahead, arithmetic.value(steps[0]) > 0, arithmetic.value(count))
 
 
@@ -106,6 +106,7 @@ class MatrixMicrokernel(NamedTuple):
 
     height: int
     width: int
+    dot: Dot
 
     def name(self, module: Module) -> str:
         def define() -> str:
@@ -119,6 +120,7 @@ class MatrixMicrokernel(NamedTuple):
     def _write(self, function: Function, columns: range) -> None:
         copy, panel, sums, ahead, resume, steps = function.parameters
         stride, share = self.width * ROW_BYTES, amx.BYTES // _SHARES
+        accumulate = amx.add_byte_products if self.dot is Dot.INT8 else amx.add_bfloat16_products
         totals = {(row, column): 2 * row + column % 2 for row, column in product(range(self.height), columns)}
         places = {total: sums.offset(row * SIDE * stride + c * ROW_BYTES) for (row, c), total in totals.items()}
         with amx.summing(places, stride, resume), function.loop(0, steps) as step:
@@ -130,4 +132,4 @@ class MatrixMicrokernel(NamedTuple):
                     amx.load(right, panel.offset(step, SIDE * stride).offset(column * ROW_BYTES), stride)
                     for line in range(column * share, (column + 1) * share, CACHE_LINE):
                         memory.prefetch(ahead.offset(step, self.width * share).offset(line))
-                amx.add_byte_products(function, left, right, total)
+                accumulate(function, left, right, total)

@@ -25,7 +25,8 @@ _ROWS = COMMON_HEIGHT
 
 
 def _contraction(stage: Node) -> Node:
-    return next(node for node in stage.attrs["body"].nodes if node.op is CONTRACT)
+    body: Graph = stage.attrs["body"]
+    return next(node for node in body.nodes if node.op is CONTRACT)
 
 
 def _dimensions(body: Graph) -> Dimensions:

@@ -20,10 +20,14 @@ from plait.ops.elementwise import CAST, WHERE
 def bounds_of(scores: Program) -> list[Size]:
     """Sizes, in the loops of the program, that are negative only where the score is minus infinity."""
     result, key = scores.result()[0], scores.space[-1]
+    if not isinstance(key, Symbol):
+        return []
     guards = (guard for scalar in scores.walk([result]) if isinstance(scalar, Guarded) for guard in scalar.guards)
     found = []
-    for guard in dict.fromkeys(guards) if isinstance(key, Symbol) else ():
-        if stride(guard, key) in (1, -1) and sizes.symbols_in([guard]).isdisjoint(scores.lookups):
+    for guard in dict.fromkeys(guards):
+        if (stride(guard, key) == 1 or stride(guard, key) == -1) and sizes.symbols_in([guard]).isdisjoint(
+            scores.lookups
+        ):
             found += [size for size in (guard, -1 - guard) if _value_if(scores, result, size) == -math.inf]
     return found
 

@@ -4,7 +4,7 @@ from functools import reduce
 
 from plait.kernel import memory
 from plait.kernel.function import Function
-from plait.kernel.target import STANDARD, Target
+from plait.kernel.target import ARM_BITS, STANDARD, Target
 from plait.kernel.values import I32, I64, Value
 
 # `cpuid(leaf + (subleaf << 32), registers)`: push rbx; mov eax, edi; shr rdi, 32; mov ecx, edi; cpuid;
@@ -28,8 +28,6 @@ _X86_BITS = {
     (_EXTENDED, _ECX): {"lzcnt": 5},
 }  # fmt: skip
 _OSXSAVE, _SAVES_AVX, _SAVES_AVX512 = 1 << 27, 0x06, 0xE6
-#: Linux's entries in the auxiliary vector, and the bit of each feature there.
-_ARM_BITS = {16: {"neon": 1, "dotprod": 20}, 26: {"i8mm": 13}}
 
 
 def baseline(target: Target) -> Target:
@@ -47,7 +45,7 @@ def return_unless_suited(function: Function, status: Value) -> None:
         return reduce(int.__or__, (1 << bit for name, bit in bits.items() if name in target.features), 0)
 
     if not target.is_x86:
-        for entry, bits in _ARM_BITS.items():
+        for entry, bits in ARM_BITS.items():
             require(function.call_external("getauxval", I64, function.index(entry)), mask_of(bits))
         return
     registers = function.stack(16)
