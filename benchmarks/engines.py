@@ -22,6 +22,13 @@ def load_plait(path: Path, threads: int, precision: str = "float32") -> Runner:
     return lambda inputs: list(compiled.run(inputs).values())
 
 
+def load_file(path: Path, threads: int) -> Runner:
+    import plait
+
+    compiled = plait.load_compiled(path, threads=threads)
+    return lambda inputs: list(compiled.run(inputs).values())
+
+
 def load_onnxruntime(path: Path, threads: int, precision: str = "float32", *, exact: bool = False) -> Runner:
     """On x86 it has only float32. Without `exact`, its products of bytes saturate on a processor that lacks VNNI."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"

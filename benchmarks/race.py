@@ -19,18 +19,14 @@ Results = dict[str, Measurement | None]
 
 
 def run_race(race: Race, threads: int, rounds: int, precision: str) -> Results:
-    model = race.source.path()
-    inputs = race.make_inputs(*race.arguments)
     history: dict[str, list[Measurement | None]] = {engine: [] for engine in ENGINES}
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        np.savez(folder / INPUTS_FILE, **inputs)
-        np.savez(folder / EXPECTED_FILE, *load_reference(race.reference, model)(inputs))
+        prepare(race, folder := Path(scratch))
         # The engines alternate, so that a drift in the machine's speed falls on all of them.
         for _ in range(rounds):
             for engine, measurements in history.items():
                 if all(map(was_timed, measurements)):
-                    measurements.append(_measure(engine, model, threads, folder, race.quantized, precision))
+                    measurements.append(measured(engine, race, threads, folder, precision))
     return {engine: _best(measurements) for engine, measurements in history.items()}
 
 
@@ -38,10 +34,17 @@ def was_timed(measurement: Measurement | None) -> bool:
     return measurement is not None and measurement.median_seconds is not None
 
 
-def _measure(
-    engine: str, model: Path, threads: int, folder: Path, quantized: bool, precision: str
+def prepare(race: Race, folder: Path) -> None:
+    np.savez(folder / INPUTS_FILE, **(inputs := race.make_inputs(*race.arguments)))
+    np.savez(folder / EXPECTED_FILE, *load_reference(race.reference, race.source.path())(inputs))
+
+
+def measured(
+    engine: str, race: Race, threads: int, folder: Path, precision: str = "float32", *, timed: bool = True
 ) -> Measurement | None:
-    arguments = map(str, [engine, model, threads, folder, time.monotonic(), quantized, precision])
+    """In a new process. Without `timed`, it runs the model only once."""
+    model = race.source.path()
+    arguments = map(str, [engine, model, threads, folder, time.monotonic(), race.quantized, precision, timed])
     command = [sys.executable, "-m", "benchmarks.worker", *arguments]
     environment = os.environ | {"PLAIT_CACHE_DIR": str(folder / "cache")}
     if status := subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, stdout=sys.stderr).returncode:

@@ -25,6 +25,7 @@ MODULES = ["plait", *sorted(f"plait.{name}" for name in (*plait._SUBMODULES, "nn
 #: Classes that users are given, but neither import nor make.
 RESULTS = [
     "plait.model.compiled:CompiledModel",
+    "plait.model.compiled_file:CompiledFile",
     "plait.quantization.models:TrainableModel",
     "plait.quantization.report:Report",
     "plait.quantization.report:LayerReport",

@@ -7,6 +7,7 @@ import typing as _typing
 from plait.errors import (
     ArgumentError,
     CancelledError,
+    DeadlineError,
     DeviceError,
     DivergenceError,
     DTypeError,
@@ -19,13 +20,6 @@ from plait.errors import (
     TracingError,
     UnsupportedError,
 )
-from plait.ir import dtypes as _dtypes
-from plait.model.loading import load
-from plait.model.model import Model
-from plait.model.registration import register_operator
-from plait.ops import Tensor
-from plait.ops.special import digamma, lgamma
-from plait.state.variable import Parameter, Variable
 
 if _typing.TYPE_CHECKING:
     from plait import backend, data, debug, fft, linalg, models, nn, onnxruntime, optim, random, testing
@@ -48,23 +42,32 @@ if _typing.TYPE_CHECKING:
     from plait.api.vmap import vmap
     from plait.array import *  # noqa: F403
     from plait.exporting import export
+    from plait.ir import dtypes as _dtypes
+    from plait.model.compiled_file import load_compiled
+    from plait.model.loading import load
+    from plait.model.model import Model
+    from plait.model.registration import register_operator
     from plait.model.tracing import spec, trace
+    from plait.ops import Tensor
+    from plait.ops.special import digamma, lgamma
     from plait.quantization.quantize import quantize
+    from plait.runtime.cancellation import Cancellation
+    from plait.state.variable import Parameter, Variable
     from plait.streaming.stream import Stream, stream
     from plait.training import fit
 
     bfloat16: _dtypes.DType
 
 __all__ = [
-    "ArgumentError", "CancelledError", "DTypeError", "DeviceError", "DivergenceError", "Error", "FormatError",
-    "MissingFileError", "Model", "OutOfMemoryError", "OutOfRangeError", "Parameter", "ShapeError", "Stream", "Tensor",
-    "TracingError", "UnsupportedError", "Variable", "bfloat16", "callback", "checkpoint", "cond", "custom_jvp",
-    "custom_vjp", "data", "debug", "digamma", "elementwise", "export", "fft", "fit", "grad", "hessian", "hvp", "jacfwd",
-    "jacrev", "jit", "jvp", "lgamma", "linalg", "linearize", "load", "models", "nn", "optim", "quantize", "random",
-    "register_operator", "scan", "spec", "stop_gradient", "stream", "testing", "trace", "typed", "value_and_grad",
-    "vjp", "vmap", "while_loop",
+    "ArgumentError", "Cancellation", "CancelledError", "DTypeError", "DeadlineError", "DeviceError", "DivergenceError",
+    "Error", "FormatError", "MissingFileError", "Model", "OutOfMemoryError", "OutOfRangeError", "Parameter",
+    "ShapeError", "Stream", "Tensor", "TracingError", "UnsupportedError", "Variable", "bfloat16", "callback",
+    "checkpoint", "cond", "custom_jvp", "custom_vjp", "data", "debug", "digamma", "elementwise", "export", "fft", "fit",
+    "grad", "hessian", "hvp", "jacfwd", "jacrev", "jit", "jvp", "lgamma", "linalg", "linearize", "load",
+    "load_compiled", "models", "nn", "optim", "quantize", "random", "register_operator", "scan", "spec",
+    "stop_gradient", "stream", "testing", "trace", "typed", "value_and_grad", "vjp", "vmap", "while_loop",
 ]  # fmt: skip
-#: The array namespace, the submodules and these come on first use, so a process that only runs a model is spared them.
+#: The array namespace, the submodules and these come on first use, so a process pays only for what it uses.
 _LATE = {
     "api.annotations": "typed",
     "api.control": "checkpoint cond scan while_loop",
@@ -78,6 +81,14 @@ _LATE = {
     "model.tracing": "spec trace",
     "api.vmap": "vmap",
     "training": "fit",
+    "model.compiled_file": "load_compiled",
+    "model.loading": "load",
+    "model.model": "Model",
+    "model.registration": "register_operator",
+    "ops": "Tensor",
+    "ops.special": "digamma lgamma",
+    "runtime.cancellation": "Cancellation",
+    "state.variable": "Parameter Variable",
 }
 _HOMES = {name: module for module, names in _LATE.items() for name in names.split()}
 _SUBMODULES = ("backend", "data", "debug", "fft", "linalg", "models", "nn", "onnxruntime", "optim", "random", "testing")
@@ -89,7 +100,7 @@ def _late(name: str) -> _typing.Any:
     if name == "__all__":
         return [*_OWN_NAMES, *_importlib.import_module("plait.array").NAMES]
     if name == "bfloat16":
-        return _dtypes.bfloat16()
+        return _importlib.import_module("plait.ir.dtypes").bfloat16()
     if name in _SUBMODULES:
         return _importlib.import_module(f"plait.{name}")
     # `from plait import ops` asks here first, and must not bring in the arrays that are written on it.

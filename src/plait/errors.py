@@ -56,5 +56,12 @@ class CancelledError(Error, RuntimeError):
         super().__init__(message)
 
 
+class DeadlineError(CancelledError, TimeoutError):
+    """A run has taken longer than its `timeout`."""
+
+    def __init__(self, message: str = "the run took longer than its timeout.") -> None:
+        super().__init__(message)
+
+
 class DeviceError(Error, RuntimeError):
     """A GPU or its driver is missing, or has failed."""

@@ -11,7 +11,7 @@ from plait.backends.cpu.library.interface import Interface
 from plait.backends.cpu.library.linking import Linker
 from plait.errors import ArgumentError
 from plait.formats.files import destination, flush, replacing
-from plait.kernel.target import STANDARD, Target, host, standard_on_host
+from plait.kernel.target import named
 from plait.model.inputs import require_plain
 from plait.model.model import Model, definition_of
 from plait.model.variants import Variant
@@ -42,7 +42,7 @@ def export(
     """
     model = model.model if isinstance(model, Stream) else model
     variant = exportable(model)
-    options = resolved(CompileOptions(threads, precision, winograd), steady_states(model), _target(target, precision))
+    options = resolved(CompileOptions(threads, precision, winograd), steady_states(model), named(target, precision))
     with destination(path, "library") as path:
         linker, interface = (
             Linker(path, options),
@@ -73,16 +73,6 @@ def exportable(model: Model) -> Variant:
         require_native(general.graph)
     require_plain("a C library", model.inputs, model.outputs)
     return definition_of(model).general
-
-
-def _target(name: str | None, precision: str) -> Target:
-    if name is None and host().is_linux:
-        # A library should not demand instructions that it does not use.
-        usable = [x for x in standard_on_host().values() if precision == "bfloat16" or not x.has_bfloat16_dots]
-        return usable[-1]
-    if not isinstance(name, str) or name not in STANDARD:
-        raise ArgumentError(f"target must be one of {', '.join(STANDARD)}, but got {name!r}.")
-    return STANDARD[name]
 
 
 def library_name(path: Path, given: str | None) -> str:

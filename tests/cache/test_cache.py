@@ -20,7 +20,7 @@ from plait import ops
 from plait.cache import entries, store
 from plait.ir import sizes
 from plait.ir.sizes import Symbol
-from plait.model import inputs, loading
+from plait.model import loading
 
 X = np.ones((3, 600), np.float32)
 
@@ -65,22 +65,22 @@ def test_an_equal_model_is_not_compiled_again_and_keeps_its_errors(folder, compi
     assert folder.stat().st_mode & 0o777 == 0o700
 
 
-def test_any_difference_is_compiled_anew(folder, compilations):
+def test_any_difference_but_the_thread_count_is_compiled_anew(folder, compilations):
     assert_right(model(), threads=1)
     assert_right(model(), threads=2)
     assert_right(model(last=-1), threads=2)
     assert_right(model(function=ops.sin), threads=2)
-    assert compilations() == 4
+    assert compilations() == 3
 
 
 def test_a_warm_start_imports_neither_onnx_nor_the_compiler(folder, tmp_path):
     model().save(tmp_path / "model.onnx")
     script = f"""if True:
-        import sys, numpy, plait
+        import sys, numpy, plait.cache.store
         plait.cache.store.SECONDS_WORTH_KEEPING = 0
         model = plait.load({str(tmp_path / "model.onnx")!r})
         print(model.run({{"x": numpy.ones((2, 600)), "i": 3}})["output"].sum(), model.inputs)
-        print(sorted({{"onnx", "plait.passes", "plait.formats.onnx.operators"}} & sys.modules.keys()))
+        print(sorted({{"onnx", "llvmlite.binding", "plait.passes", "plait.formats.onnx"}} & sys.modules.keys()))
     """
     cold, warm = (subprocess.check_output([sys.executable, "-c", script], text=True).splitlines() for _ in range(2))
     assert warm == [cold[0], "[]"] != cold
@@ -110,10 +110,26 @@ def test_a_settled_file_is_read_again_only_if_it_has_changed(folder, tmp_path, m
     assert digest.call_count == 2
 
 
+def test_a_model_with_data_files_is_read_again_only_if_they_have_changed(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "_CLOCK_TICK_NANOSECONDS", 0)
+    monkeypatch.setattr(loading, "_import", read := Mock(wraps=loading._import))
+    path, feeds = tmp_path / "model.onnx", {"x": X, "i": 599}
+    for last in (1, -1):
+        (original := model(last)).save(path)
+        (tmp_path / "weights").unlink(missing_ok=True)
+        onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights")
+        for _ in range(2):
+            assert_array_equal(plait.load(path).interpret(feeds)["output"], original.interpret(feeds)["output"])
+    assert read.call_count == 2
+    (tmp_path / "weights").unlink()
+    with pytest.raises(plait.MissingFileError):
+        plait.load(path)
+
+
 def test_a_model_from_the_cache_takes_inputs_as_they_are(folder, tmp_path, monkeypatch):
     model().save(path := tmp_path / "model.onnx")
     fast = [plait.load(path) for _ in range(2)][-1].compile()
-    monkeypatch.setattr(inputs, "on_host", convert := Mock())
+    monkeypatch.setattr(ops.residence, "on_host", convert := Mock())
     fast.run({"x": X, "i": np.array(599)})
     convert.assert_not_called()
 

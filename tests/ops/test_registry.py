@@ -1,5 +1,7 @@
 """Walks the registry, and tries every rule of every primitive on its own examples."""
 
+import subprocess
+import sys
 from itertools import combinations
 
 import numpy as np
@@ -187,3 +189,33 @@ def test_batching_matches_a_loop(op, number):
         graph = traced(plait.vmap(function), stacked)
         assert_same(interpret(graph, *stacked), want)
     assert_same(run_compiled(graph, stacked), want)
+
+
+def test_each_operator_unpickles_in_a_process_that_has_imported_nothing():
+    """As from the cache."""
+    script = """if True:
+        import importlib, os, pickle, pkgutil, sys
+        import plait.ops
+
+        reading, writing = os.pipe()
+        if not os.fork():
+            for module in pkgutil.walk_packages(plait.__path__, "plait."):
+                if not module.name.startswith(("plait.__main__", "plait.cli", "plait.models")):
+                    importlib.import_module(module.name)
+            classes = {}
+            for op in plait.ir.graph._OPERATORS.values():
+                classes.setdefault(type(op).__module__, []).append(op)
+            os.write(writing, pickle.dumps(list(map(pickle.dumps, classes.values()))))
+            os._exit(0)
+        os.close(writing)
+        groups = pickle.load(os.fdopen(reading, "rb"))
+        os.wait()
+        for pickled in groups:
+            if not os.fork():
+                pickle.loads(pickled)
+                print("loaded", flush=True)
+                os._exit(0)
+            os.wait()
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (set(done.stdout.split()), done.stderr) == ({"loaded"}, "")

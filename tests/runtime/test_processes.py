@@ -194,6 +194,8 @@ def test_code_needs_only_the_c_library(target, tmp_path):
     script = f"""
         from plait.backends.cpu import frame, pool, runtime
         from plait.backends.cpu.driver import Driver
+        from plait.backends.cpu.support import from_heap
+        from plait.kernel.values import I64, PTR
         from plait.backends.cpu.building import lower
         from plait.ir import dtypes
         from plait.ir.graph import TensorType
@@ -224,7 +226,8 @@ def test_code_needs_only_the_c_library(target, tmp_path):
         Driver(module, Plan(lower(record(everything, types), {{}}, target), frame.RESERVED), 2)
         support = Module(target)
         pool.Pool(support, lambda words: words, grows=True)
-        runtime._write_reserve(support)
+        with support.function("reserve", [PTR, I64], PTR, export=True) as function:
+            function.return_(from_heap(*function.parameters))
         for path, part in zip(sys.argv[1:], (module, support)):
             with open(path, "wb") as file:
                 file.write(jit.machine_code(part))
@@ -241,13 +244,14 @@ def test_code_is_dropped_while_another_thread_holds_the_lock():
     script = """
         import gc
 
-        from plait.kernel import linking
+        from plait.kernel import jitlink, linking
 
+        linking.linked = lambda objects, exports: (objects, exports)  # As on macOS.
         runs = [square()]
-        with linking.llvm_lock:
+        with jitlink.llvm_lock:
             (dropper := threading.Thread(target=lambda: (runs.clear(), gc.collect()))).start()
             dropper.join()
-        print(len(linking._dropped), square()(), len(linking._dropped))
+        print(len(jitlink._dropped), square()(), len(jitlink._dropped))
     """
     assert output_of(script) == ["2", "300", "0"]
 
@@ -284,17 +288,16 @@ def test_code_links_however_the_address_space_is_taken_up():
     script = """
         import mmap
 
-        from plait.backends.cpu import runtime
         from plait.kernel import linking
 
-        image = Executable(record(lambda x: ops.exp(x @ x), [type_of(x)]), {}, Options(host(), 1))._image
+        made = Executable(record(lambda x: ops.exp(x @ x), [type_of(x)]), {}, Options(host(), 1))
         large, libraries = [], []
         for _ in range(20):
             pages = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(50)]
             large.append(mmap.mmap(-1, 5 << 30, mmap.MAP_PRIVATE, prot=0))
             del pages[::2]
             large.append(pages)
-            libraries += [linking.Library(image.code, ["plait_run"], runtime.symbols()) for _ in range(20)]
+            libraries += [linking.loaded(made._image.code, made._imports()) for _ in range(20)]
         print(len(libraries), square()())
     """
     assert output_of(script) == ["400", "300"]

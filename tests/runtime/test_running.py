@@ -241,8 +241,8 @@ def test_the_default_of_threads_follows_a_quota(own, files, threads, tmp_path, m
     for name, text in {**files, "own": own}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr("plait.backends.cpu.pool._CGROUPS", tmp_path)
-    monkeypatch.setattr("plait.backends.cpu.pool._OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("plait.backends.cpu.cores._CGROUPS", tmp_path)
+    monkeypatch.setattr("plait.backends.cpu.cores._OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
     assert resolved(CompileOptions()).threads == threads
 

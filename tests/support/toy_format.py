@@ -27,4 +27,4 @@ def read(source, inner):
     )
     inputs = (Declaration("x", np.dtype("float32"), ("batch", model["width"])),)
     graph = SourceGraph(inputs, (Declaration(nodes[-1].name, None, None),), weights, nodes)
-    return SourceModel(graph, Metadata(), {}, uses_other_files=False)
+    return SourceModel(graph, Metadata(), {})

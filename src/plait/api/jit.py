@@ -19,7 +19,8 @@ from plait.ir.dtypes import Array
 from plait.ir.locks import fork_safe_lock
 from plait.ops.tracing import current_trace
 from plait.options import CompileOptions
-from plait.runtime.dispatch import BoundedCache, FastPath, run_or_specialize
+from plait.runtime.bounded import BoundedCache
+from plait.runtime.dispatch import FastPath, run_or_specialize
 from plait.runtime.program import backend_for
 from plait.settings import require_functions
 from plait.state.variable import epoch

@@ -1,7 +1,6 @@
 """What the runtime asks of a back end: code for a graph, and a way for tensors to reach that code and come back."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -15,10 +14,8 @@ from plait.options import CompileOptions
 
 #: What a back end's code reads and writes: an ndarray, or an array on a device.
 Buffer: TypeAlias = Any
-#: `Executable.run` for inputs of certain shapes. It takes `inputs`, and optionally `into`.
+#: `Executable.run` for inputs of certain shapes. It takes `inputs`, and optionally `into` or `offered`.
 Entry: TypeAlias = Callable[..., list[Buffer]]
-#: One byte, which ends a run as soon as it is not zero. See `runtime.cancellation`.
-cancel_flag: ContextVar[Array] = ContextVar("cancel flag", default=np.zeros(1, np.uint8))  # noqa: B039
 
 
 class Executable(Protocol):
@@ -27,8 +24,17 @@ class Executable(Protocol):
     def prepare(self, shapes: Sequence[Sequence[int]]) -> Any:
         """All that a run needs to know about inputs of these shapes, which must fit the graph's types."""
 
-    def run(self, prepared: Any, inputs: Sequence[Buffer], into: Mapping[int, Buffer] | None = None) -> list[Buffer]:
-        """`into` gives the memory for some outputs. It may be an input's only as the `Updates` allow."""
+    def run(
+        self,
+        prepared: Any,
+        inputs: Sequence[Buffer],
+        into: Mapping[int, Buffer] | None = None,
+        offered: Mapping[int, Array] | None = None,
+    ) -> list[Buffer]:
+        """`into` gives the memory for some outputs. It may be an input's only as the `Updates` allow.
+
+        What is `offered` is used only where it turns out to suit.
+        """
 
 
 class Backend(Protocol):

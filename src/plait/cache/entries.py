@@ -11,11 +11,10 @@ from typing import IO, Any
 import numpy as np
 
 from plait.cache.keys import LARGE_ARRAY, array_digest, remember_digest
+from plait.ir.buffers import ALIGNMENT, aligned_bytes, padded
 from plait.ir.dtypes import Array, DType
-from plait.ir.graph import TensorType
 from plait.ir.sizes import Atom
 
-ALIGNMENT = 64
 # The checksum of all that follows the header, and the length of the pickle.
 _HEADER = struct.Struct("<IQ")
 _CHUNK = 1 << 18
@@ -23,21 +22,6 @@ _CHUNK = 1 << 18
 
 class DamagedError(Exception):
     """An entry is not what was written."""
-
-
-def aligned_bytes(size: int) -> Array:
-    """Memory that starts on a cache line. NumPy backs a large allocation with huge pages where it can."""
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + size]
-
-
-def aligned_array(type: TensorType) -> Array:
-    return aligned_bytes(int(type.nbytes)).view(type.dtype).reshape(type.static_shape or ())
-
-
-def padded(size: int) -> int:
-    return size + -size % ALIGNMENT
 
 
 def atoms_in(item: object) -> list[Atom]:

@@ -20,6 +20,7 @@ MOST_BYTES = 4 << 30
 SECONDS_WORTH_KEEPING = 0.02
 _T = TypeVar("_T")
 _SUFFIX = ".plait"
+_FOREIGN = "it belongs to another user (to ship compiled code, use `plait compile`)"
 _log = logging.getLogger("plait.cache")
 
 
@@ -38,7 +39,7 @@ def folder() -> Path | None:
         _do_without(given, error.strerror)
         return None
     if not _is_private(status):
-        _do_without(given, "other users can write to it")
+        _do_without(given, "other users can write to it" if status.st_uid == os.geteuid() else _FOREIGN)
         return None
     return Path(given)
 
@@ -90,18 +91,14 @@ def put(key: str, item: object, *, mapped: bool = False) -> None:
         _trim(place)
 
 
-def remembered(
-    key: str, make: Callable[[], _T], keeps: Callable[[_T], bool] = lambda item: True, *, mapped: bool = False
-) -> _T:
+def remembered(key: str, make: Callable[[], _T], keeps: Callable[[_T], bool] = lambda item: True) -> _T:
     """What is under `key`. Failing that it is made, and put there if that was slow and `keeps` agrees."""
-    item: _T | None = get(key, mapped=mapped)
+    item: _T | None = get(key)
     if item is None:
         started = time.perf_counter()
         item = make()
         if time.perf_counter() - started > SECONDS_WORTH_KEEPING and keeps(item):
-            put(key, item, mapped=mapped)
-            # Its arrays should lie as they will next time, since compiled plans are keyed by that too.
-            item = (mapped and get(key, mapped=True)) or item
+            put(key, item)
     return item
 
 

@@ -9,6 +9,7 @@ import typer
 import plait
 from plait.cli.bench import bench
 from plait.cli.compare import compare
+from plait.cli.compile import compile
 from plait.cli.export import export
 from plait.cli.generate import generate
 from plait.cli.grad import grad
@@ -33,6 +34,7 @@ app.command()(compare)
 app.command()(grad)
 app.command()(quantize)
 app.command()(stream)
+app.command()(compile)
 app.command()(export)
 app.command()(generate)
 

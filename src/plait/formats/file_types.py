@@ -18,6 +18,7 @@ class FileType(Enum):
     LFS_POINTER = "a Git LFS pointer", "Run `git lfs pull`."
     HTML = "an HTML page", "Download the raw file, not the page about it."
     ORT = "in onnxruntime's own .ort format", "Give the .onnx file that it was converted from."
+    COMPILED = "a compiled file", 'Name it ".plait", and open it with plait.load_compiled.'
     TFLITE = "a TensorFlow Lite model", _CONVERT
     GGUF = "a GGUF file", _CONVERT
     HDF5 = "an HDF5 file, as Keras writes", _CONVERT
@@ -40,6 +41,7 @@ _MAGIC = {
     FileType.LFS_POINTER: rb"version https://git-lfs",
     FileType.HTML: rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|!--|html|head|body|\?xml)",
     FileType.ORT: rb".{4}ORTM",
+    FileType.COMPILED: rb"\x89PLAIT",
     FileType.TFLITE: rb".{4}TFL3",
     FileType.GGUF: rb"GGUF",
     FileType.HDF5: rb"\x89HDF",

@@ -16,8 +16,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from plait.cache.entries import aligned_bytes
 from plait.errors import FormatError, OutOfMemoryError
+from plait.ir.buffers import aligned_bytes
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any, NamedTuple, TypeAlias
 
 from plait.errors import ShapeError
@@ -69,9 +71,18 @@ def quoted(name: object) -> str:
 _OPERATORS: dict[str, Operator] = {}
 
 
-def _operator_named(kind: type[Operator], name: str) -> Operator:
-    """Unpickling `kind` has imported the module that makes the operator."""
+def _operator_named(module: str, name: str) -> Operator:
+    if name not in _OPERATORS:
+        import_module(module)
     return _OPERATORS[name]
+
+
+def _calling_module() -> str:
+    """As with a named tuple, a pickle must name the module that makes an operator, which need not be its class's."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__"))
 
 
 class Operator:
@@ -88,10 +99,10 @@ class Operator:
 
     def __init__(self, name: str) -> None:
         assert name not in _OPERATORS, f"two operators are called {name}"
-        self.name, _OPERATORS[name] = name, self
+        self.name, self._module, _OPERATORS[name] = name, _calling_module(), self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _operator_named, (type(self), self.name)
+        return _operator_named, (self._module, self.name)
 
     def infer(self, *operands: Any, **attrs: Any) -> TensorType | tuple[TensorType, ...]:
         """The type rule: from the operands' types to the results'."""

@@ -1,49 +1,36 @@
-"""From machine code to something that Python can call."""
+"""From object files to something that Python can call: by plait's own linker for ELF, and by LLVM's for Mach-O."""
 
-import weakref
-from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Protocol, TypeAlias
 
-import llvmlite.binding as llvm
+from plait.kernel.code import Code, Mapped
 
-from plait.ir.locks import llvm_lock
-
-# Code that is no longer needed, and waits to be unloaded.
-_dropped: deque[Any] = deque()
+#: What can be stored, and loaded later. Object files stay as they are if only LLVM can link them.
+Linked: TypeAlias = Code | tuple[Sequence[bytes], Sequence[str]]
 
 
-class Library:
-    """Linked machine code. Whatever holds one of its addresses must hold the library too."""
+class Library(Protocol):
+    """Whatever holds one of its addresses must hold the library too."""
 
-    def __init__(self, code: bytes | Sequence[bytes], exports: Sequence[str], imports: Mapping[str, int]) -> None:
-        builder = llvm.JITLibraryBuilder().add_current_process()
-        for part in [code] if isinstance(code, bytes) else code:
-            builder.add_object_img(part)
-        for name, address in imports.items():
-            builder.import_symbol(name, address)
-        for name in exports:
-            builder.export_symbol(name)
-        _unload()
-        with llvm_lock:
-            llvm.initialize_native_target()
-            llvm.initialize_native_asmprinter()
-            # The linker frees nothing until it is closed, so each library has its own.
-            # JITLink lays it out as one block. The older linker maps each section wherever there is room, and
-            # aborts the process if that puts two of them over 2 GB apart.
-            linker = llvm.create_lljit_compiler(use_jit_link=True)
-            tracker = builder.link(linker, "plait")
-        self.addresses: dict[str, int] = {name: tracker[name] for name in exports}
-        # At exit the code stays where it is, since other threads may still be running it.
-        weakref.finalize(self, _unload, tracker, linker).atexit = False
+    addresses: dict[str, int]
 
 
-def _unload(*handles: Any) -> None:
-    """The collector may call this on a thread for which the lock's holder is waiting, so it must not wait itself."""
-    _dropped.extend(handles)
-    if llvm_lock.acquire(blocking=False):
-        try:
-            while _dropped:
-                _dropped.popleft().close()
-        finally:
-            llvm_lock.release()
+def linked(objects: Sequence[bytes], exports: Sequence[str]) -> Linked:
+    if not objects[0].startswith(b"\x7fELF"):
+        return objects, exports
+    from plait.kernel import elf
+
+    return elf.link(objects, exports)
+
+
+def loaded(code: Linked, imports: Mapping[str, int]) -> Library:
+    if isinstance(code, Code):
+        return Mapped(code, imports)
+    from plait.kernel import jitlink
+
+    return jitlink.Library(*code, imports)
+
+
+def library(code: bytes, exports: Sequence[str]) -> Library:
+    """For one object file that needs only what the process has."""
+    return loaded(linked([code], exports), {})

@@ -7,7 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from plait.errors import UnsupportedError
+from plait.errors import ArgumentError, UnsupportedError
+from plait.kernel import processor
 
 
 class Platform(NamedTuple):
@@ -100,11 +101,11 @@ class Target:
         return not self.is_x86 or "f16c" in self.features
 
 
-_SSE2 = frozenset({"sse", "sse2", "cmov", "64bit"})
+_SSE2 = processor.X86_BASELINE
 _SSE4 = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16"}
 _AVX2 = _SSE4 | {"avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
 _AVX512 = _AVX2 | {"avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512cd"}
-_X86, _ARM = "x86_64", "aarch64"
+_X86, _ARM = processor.X86, processor.ARM
 #: The instruction sets that have names. Within each family, later ones are better.
 STANDARD = {
     "x86-64": Target(_X86, "x86-64", _SSE2),
@@ -119,8 +120,11 @@ STANDARD = {
     "aarch64+i8mm": Target(_ARM, "generic", frozenset({"neon", "dotprod", "i8mm"})),
     "aarch64+bf16": Target(_ARM, "generic", frozenset({"neon", "dotprod", "i8mm", "bf16"})),
 }
-#: Linux's entries in the auxiliary vector, and the bit of each of Arm's features there.
-ARM_BITS = {16: {"neon": 1, "dotprod": 20}, 26: {"i8mm": 13, "bf16": 14}}
+
+
+def baseline(target: Target) -> Target:
+    """What every processor of the same architecture runs, on the same platform."""
+    return replace(STANDARD["x86-64" if target.is_x86 else "aarch64"], platform=target.platform)
 
 
 def gpu(name: str) -> Target:
@@ -140,7 +144,7 @@ def host() -> Target:
         raise UnsupportedError(f"plait makes code for x86-64 and AArch64 on Linux and macOS, not for {triple}.")
     features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     if architecture == _ARM and platform == LINUX:
-        features |= _arm_features()
+        features |= processor.features()  # LLVM's own list leaves most of them out.
     if features.isdisjoint({"sse4a", "amx-bf16"}):
         # Only AMD's cores issue as many dot products of bfloat16 as multiply-adds. On Intel's they gain nothing.
         features -= {"avx512bf16"}
@@ -148,13 +152,6 @@ def host() -> Target:
     if target.has_amx and not (target.is_linux and _system_has_matrices()):
         target = target.without_amx()
     return replace(target, level2=_cache_size(2) or target.level2)
-
-
-def _arm_features() -> set[str]:
-    """LLVM's own list leaves these out."""
-    read = ctypes.CDLL(None).getauxval
-    read.argtypes, read.restype = [ctypes.c_ulong], ctypes.c_ulong
-    return {name for entry, bits in ARM_BITS.items() for name, bit in bits.items() if read(entry) >> bit & 1}
 
 
 # Linux's `arch_prctl`, two of its requests, and its number for the state of AMX's registers.
@@ -184,6 +181,17 @@ def standard_on_host() -> dict[str, Target]:
         for name, level in STANDARD.items()
         if level.is_x86 == machine.is_x86 and level.features <= machine.features
     }
+
+
+def named(name: str | None, precision: str) -> Target:
+    """A standard target, for code that will run elsewhere. By default it is the best that this machine runs."""
+    if name is None and host().is_linux:
+        # Such code should not demand instructions that it does not use.
+        usable = [x for x in standard_on_host().values() if precision == "bfloat16" or not x.has_bfloat16_dots]
+        return usable[-1]
+    if not isinstance(name, str) or name not in STANDARD:
+        raise ArgumentError(f"target must be one of {', '.join(STANDARD)}, but got {name!r}.")
+    return STANDARD[name]
 
 
 def runnable() -> dict[str, Target]:

@@ -184,6 +184,10 @@ class Value:
             return Value(self.function, new, self.name, self.depth, self.number if new == self.type else None)
         return self.function.pure(new, f"bitcast {self} to {new}", self)
 
+    def address(self) -> Value:
+        """This pointer as an integer."""
+        return self.function.pure(I64, f"ptrtoint {self} to i64", self)
+
     def offset(self, count: Value | int, bytes_each: int = 1) -> Value:
         """This pointer, `count` items on. It may point anywhere so long as it is not followed."""
         steps = self.function.constant(I64, count) if isinstance(count, int) else count

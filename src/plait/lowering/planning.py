@@ -7,8 +7,9 @@ values that are never alive together share a slot.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import NamedTuple
 
 from plait.ir import sizes
@@ -22,6 +23,8 @@ from plait.ops.control import COND
 from plait.ops.dynamic_loops import DYNAMIC_WHILE, resized_axes
 from plait.ops.nesting import HoldsGraphs
 from plait.ops.sources import CONSTANT
+
+_SMALL_NUMBER = 3
 
 
 @dataclass(eq=False)
@@ -75,11 +78,18 @@ class Plan:
 
     The frame starts with `reserved` words. Then come the words that a caller fills for each run: the
     addresses of the inputs and of the `provided` outputs, and the values of the `given` symbols.
-    `scratch` gives the bytes of working memory that a node needs.
+    `scratch` gives the bytes of working memory that a node needs. Those may depend on the `known` symbols, which are
+    small numbers in reserved words, such as a count of threads.
     """
 
     def __init__(
-        self, graph: Graph, reserved: int, scratch: Callable[[Node], Size] = lambda node: 0, *, share: bool = True
+        self,
+        graph: Graph,
+        reserved: int,
+        scratch: Callable[[Node], Size] = lambda node: 0,
+        *,
+        share: bool = True,
+        known: Mapping[Symbol, int] = MappingProxyType({}),
     ) -> None:
         self.graph, self.words, self.scratch, self.share = graph, reserved, scratch, share
         self.given = bare_symbols(graph.input_types)
@@ -87,10 +97,11 @@ class Plan:
         self.provided = [i for i, type in enumerate(graph.output_types) if _is_bound(type.shape, self.given)]
         inputs = [self.new_words() for _ in graph.inputs]
         provided = {position: self.new_words() for position in self.provided}
-        self.symbols = {symbol: self.new_words() for symbol in self.given}
+        self.symbols = {**known, **{symbol: self.new_words() for symbol in self.given}}
+        self.guesses = dict.fromkeys(known, _SMALL_NUMBER)
         self.outputs = [provided.get(position) or self.new_words() for position in range(len(graph.outputs))]
         self.constants: dict[int, Array] = {}
-        self.stages = _Scope(self, graph, inputs, self.outputs, set(provided.values()), frozenset(self.given)).stages
+        self.stages = _Scope(self, graph, inputs, self.outputs, set(provided.values()), frozenset(self.symbols)).stages
 
     def add_symbols(self, symbols: Iterable[Symbol]) -> None:
         self.symbols.update({symbol: self.new_words() for symbol in symbols})
@@ -196,7 +207,7 @@ class _Scope:
         return bodies
 
     def _slot(self, nbytes: Size) -> Slot:
-        need = typical(nbytes)
+        need = typical(sizes.substitute(nbytes, self._plan.guesses))
         usable = [slot for slot in reversed(self._free) if _is_bound([nbytes], slot.bound)]
         # The slot freed last is the likeliest to be in the cache; but one far too big is better kept.
         snug = (slot for slot in usable if need <= slot.typical_bytes <= 4 * need)

@@ -41,7 +41,7 @@ class Loaded(NamedTuple):
     inputs: dict[str, Port]
     outputs: dict[str, Port]
     general: Imported | None
-    #: False if other files, or functions that the user has registered, have gone into it.
+    #: False if functions that the user has registered have gone into it.
     is_self_contained: bool
     weights: Weights
 

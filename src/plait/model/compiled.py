@@ -1,66 +1,67 @@
 """A model as native code, with its weights frozen."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+import os
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from plait.backends.interface import Entry
-from plait.errors import UnsupportedError
 from plait.ir.dtypes import Array
 from plait.model.boundary import enter
-from plait.model.inputs import Port
-from plait.model.variants import Variant, Variants
-from plait.ops import Tensor
+from plait.model.serving import Served
+from plait.model.variants import Definition, Variant, Variants
 from plait.options import CompileOptions
 from plait.runtime.dispatch import FastPath
 from plait.runtime.program import Dispatcher, compiling
-from plait.state.variable import Variable
 
 
-class CompiledModel:
+class CompiledModel(Served):
     """What `Model.compile` returns. It may be run from several threads at once."""
 
-    inputs: dict[str, Port]
-    outputs: dict[str, Port]
-
-    def __init__(
-        self,
-        inputs: Mapping[str, Port],
-        outputs: Mapping[str, Port],
-        variants: Variants,
-        weights: Mapping[Variable, Tensor],
-        options: CompileOptions,
-    ) -> None:
-        self.inputs, self.outputs = dict(inputs), dict(outputs)
-        self._variants, self._weights, self._options = variants, weights, options
+    def __init__(self, model: Definition, options: CompileOptions) -> None:
+        self.inputs, self.outputs = dict(model.inputs), dict(model.outputs)
+        self._model, self._variants, self._options = model, model.variants, options
+        self._weights = {weight: weight.value for weight in model.weights.values()}
         self._dispatchers: WeakKeyDictionary[Variant, Dispatcher] = WeakKeyDictionary()
         self._fast_path: FastPath[tuple[Variant, Entry]] = FastPath()
-        if variants.general:
-            self._dispatcher(variants.general)
+        if model.variants.general:
+            self._dispatcher(model.variants.general)
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """From a dict of arrays by input name to one by output name, in the model's order."""
+    def save(self, path: str | os.PathLike[str], *, targets: Collection[str] | None = None) -> None:
+        """Writes a file for `plait.load_compiled`. `targets` is by default the best that this machine runs."""
+        from plait.model.shipping import save_compiled
+
+        save_compiled(self._model, self._weights, path, targets, self._options)
+
+    def _serve(self, inputs: Mapping[str, Any], offered: Mapping[int, Array] | None) -> dict[str, Array]:
         variants = self._variants
-        if type(variants) is Variants and type(inputs) is dict and len(inputs) == len(variants.declared):
+        if type(variants) is not Variants:
+            offered = None  # The graph's outputs are not the model's.
+        elif type(inputs) is dict and len(inputs) == len(variants.declared):
             # Arrays like those of an earlier call need no conversion, and no check.
             known, arrays = self._fast_path.find(map(inputs.get, variants.declared), variants)
             if known and arrays is not None:
-                return dict(zip(self.outputs, self._run(variants, arrays, known)[1], strict=True))
-        return dict(zip(self.outputs, variants.serve(inputs, self._execute), strict=True))
+                return dict(zip(self.outputs, self._run(variants, arrays, known, offered)[1], strict=True))
 
-    def _execute(self, variants: Variants, arrays: Sequence[Array]) -> tuple[Variant, Sequence[Array]]:
-        return self._run(variants, arrays, self._fast_path.find(arrays, variants)[0])
+        def execute(variants: Variants, arrays: Sequence[Array]) -> tuple[Variant, Sequence[Array]]:
+            return self._run(variants, arrays, self._fast_path.find(arrays, variants)[0], offered)
+
+        return dict(zip(self.outputs, variants.serve(inputs, execute), strict=True))
 
     def _run(
-        self, variants: Variants, arrays: Sequence[Array], known: tuple[Variant, Entry] | None
+        self,
+        variants: Variants,
+        arrays: Sequence[Array],
+        known: tuple[Variant, Entry] | None,
+        offered: Mapping[int, Array] | None,
     ) -> tuple[Variant, Sequence[Array]]:
         def attempt(variant: Variant) -> tuple[Variant, Sequence[Array]]:
             enter(variant)
             if known and known[0] is variant:
-                return variant, known[1](arrays)
+                return variant, known[1](arrays, None, offered)
             dispatcher = self._dispatcher(variant)
             entry = dispatcher.backend.to_host(dispatcher.entry([array.shape for array in arrays]))
-            results = entry(arrays)
+            results = entry(arrays, None, offered)
             if not variant.pinned:
                 self._fast_path.remember(list(arrays), (variant, entry), variants)
             return variant, results
@@ -79,9 +80,6 @@ class CompiledModel:
     def _compile_ahead(self) -> None:
         for dispatcher in self._dispatchers.values():
             dispatcher.compile_ahead()
-
-    def __reduce__(self) -> NoReturn:
-        raise UnsupportedError("native code does not pickle. Pickle the Model, and compile it where it arrives.")
 
     def _is_current(self) -> bool:
         return all(weight.value is frozen for weight, frozen in self._weights.items())

@@ -1,7 +1,6 @@
 """Checks and converts what a user feeds to a model."""
 
 from collections.abc import Mapping, Sequence
-from difflib import get_close_matches
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,8 +11,6 @@ from plait.ir import dtypes
 from plait.ir.dtypes import Array, DType
 from plait.ir.graph import TensorType, quoted
 from plait.ir.sizes import Size
-from plait.ops.exchange import ExchangeError
-from plait.ops.residence import on_host
 
 
 class Spec(NamedTuple):
@@ -74,6 +71,8 @@ def in_order(ports: Mapping[str, Port], feeds: Mapping[str, Any]) -> list[Any]:
         raise DTypeError(f"the inputs must be a dict from name to array, but got a {type(feeds).__name__}.")
     if feeds.keys() == ports.keys():
         return [feeds[name] for name in ports]
+    from difflib import get_close_matches
+
     missing = [name for name in ports if name not in feeds]
     problems = [f"input {quoted(name)} is missing" for name in missing]
     for name in map(str, feeds.keys() - ports.keys()):
@@ -103,6 +102,10 @@ def as_input(name: str, port: Port, value: Any) -> Array:
         and flags.aligned
     ):
         return value
+    # A compiled file that is given its arrays ready never pays for importing the operators.
+    from plait.ops.exchange import ExchangeError
+    from plait.ops.residence import on_host
+
     try:
         array = on_host(value, f"input {quoted(name)}")
         have = dtypes.as_dtype(array.dtype)

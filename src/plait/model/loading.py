@@ -2,12 +2,12 @@
 
 import os
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from plait.cache import store
 from plait.cache.keys import Stamp, file_digest, file_stamp, graph_digest, key_of
@@ -65,22 +65,38 @@ def load(
     def imported() -> Loaded:
         return _import(source, starts, ends, pins, overrides)
 
-    stamp = file_stamp(source.path) if isinstance(source, Place) and store.folder() else None
-    if not stamp or not (digest := _digest(source.path, stamp)):
+    if not isinstance(source, Place) or not store.folder():
         return Model(assembled(imported()))
-    key = key_of("model", digest, starts, ends, list(pins.items()), list(overrides.values()), registrations())
+    return Model(assembled(_cached(source, imported, starts, ends, list(pins.items()), list(overrides.values()))))
 
-    def is_whole(loaded: Loaded) -> bool:
-        """Whether the key stands for all that went into the model, and a file can hold all of that."""
-        holds_functions = loaded.general is not None and calls_python(loaded.general.graph)
-        if loaded.general:
-            graph_digest(loaded.general.graph)  # It is then kept with the graph, which spares each start the work.
-        if holds_functions or not loaded.is_self_contained:
-            return False
-        # A write in the same tick of the clock as the one before leaves the stamp as it was.
-        return file_stamp(source.path) == stamp and _digest(source.path, stamp) == digest
 
-    return Model(assembled(store.remembered(key, imported, is_whole, mapped=True)))
+def _cached(place: Place, imported: Callable[[], Loaded], *arguments: Any) -> Loaded:
+    """The model's own file is known by its content, and its data files, which may be far larger, by their stamps."""
+    if not (stamp := file_stamp(place.path)) or not (digest := _digest(place.path, stamp)):
+        return imported()
+    key = key_of("model", digest, *arguments, registrations())
+    with suppress(Error):  # The reader says what is wrong.
+        stamps = [file_stamp(place.find(location)) for location in store.get(key_of(key, "data files")) or ()]
+        if found := store.get(key_of(key, stamps), mapped=True):
+            return cast(Loaded, found)
+    started, loaded = time.time_ns(), imported()
+    if time.time_ns() - started <= store.SECONDS_WORTH_KEEPING * 1e9 or not loaded.is_self_contained:
+        return loaded
+    stamps = [file_stamp(file.path) for file in place.data_files.values()]
+    # A write in the same tick of the clock as the one before leaves the stamp as it was.
+    are_settled = all(x and started - x.changed > _CLOCK_TICK_NANOSECONDS for x in stamps)
+    is_unchanged = are_settled and file_stamp(place.path) == stamp and _digest(place.path, stamp) == digest
+    # The cache must also have room for the compiled plan, which holds the weights again.
+    fits = sum(x.size for x in stamps if x) < store.MOST_BYTES // 2
+    if not is_unchanged or not fits or (loaded.general and calls_python(loaded.general.graph)):
+        return loaded
+    if loaded.general:
+        graph_digest(loaded.general.graph)  # It is then kept with the graph, which spares each start the work.
+    if stamps:
+        store.put(key_of(key, "data files"), list(place.data_files))
+    store.put(key_of(key, stamps), loaded, mapped=True)
+    # Its arrays should lie as they will next time, since compiled plans are keyed by that too.
+    return store.get(key_of(key, stamps), mapped=True) or loaded
 
 
 def _digest(path: Path, stamp: Stamp) -> str | None:
@@ -112,7 +128,7 @@ def _import(
     require_inputs(overrides, [*file.graph.inputs, *graph.inputs])
     require_pins(pins, [*labels, *labels_in(graph.inputs)])
     require_supported(graph)
-    is_self_contained = not file.uses_other_files and not uses_registered(file.graph)
+    is_self_contained = not uses_registered(file.graph)
     shapes = {**file.metadata.shapes, **{name: item.shape for name, item in overrides.items()}}
     return with_general_graph(pinned(graph, pins), replace(file.metadata, shapes=shapes), is_self_contained)
 

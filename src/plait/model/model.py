@@ -138,18 +138,19 @@ class Model(Module):
         return compiled
 
     def _compile(self, options: CompileOptions) -> CompiledModel:
-        weights = {weight: weight.value for weight in self._weights.values()}
-        return CompiledModel(self.inputs, self.outputs, self._variants, weights, options)
+        return CompiledModel(definition_of(self), options)
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """Runs native code. It is compiled on first use, and again after a weight has changed."""
+    def run(
+        self, inputs: Mapping[str, Any], *, out: Mapping[str, Array] | None = None, timeout: float | None = None
+    ) -> dict[str, Array]:
+        """As `CompiledModel.run`. The code is compiled on first use, and again after a weight has changed."""
         now, last = epoch.now, self._compiled
         if last is None or last[0] != now:
             with compiling:
                 last = self._compiled
                 compiled = last[1] if last and last[1]._is_current() else self._compile(CompileOptions())
                 last = self._compiled = now, compiled
-        return last[1].run(inputs)
+        return last[1].run(inputs, out=out, timeout=timeout)
 
     def interpret(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Runs the model with NumPy alone: slow, and meant for checking."""

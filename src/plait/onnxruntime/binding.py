@@ -25,7 +25,7 @@ class IOBinding:
         self._preallocated: set[str] = set()
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
-        if name not in self._session._model.inputs and name not in self._session._overridable:
+        if name not in self._session._inputs and name not in self._session._overridable:
             raise misuse(f"there is no input {quoted(str(name))} to bind.")
         self._inputs[name] = arr_on_cpu
 

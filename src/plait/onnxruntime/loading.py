@@ -45,6 +45,19 @@ def loaded(source: Any, options: SessionOptions) -> Model:
     return model
 
 
+def require_unchanged(options: SessionOptions) -> None:
+    """For a compiled file, which has no graph left to change."""
+    asked = {
+        "add_initializer": options._initializers,
+        "add_external_initializers": options._external_initializers or options._files,
+        "add_free_dimension_override": options._sizes or options._denoted_sizes,
+        "optimized_model_filepath": options.optimized_model_filepath,
+        "set_seed": process.is_seeded,
+    }
+    for name in filter(asked.get, asked):
+        raise refusal(name, "a compiled file has no graph to apply it to.")
+
+
 def source_graph(model: Model) -> SourceGraph:
     file = definition_of(model).file
     assert file is not None

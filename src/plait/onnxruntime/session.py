@@ -9,12 +9,15 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from plait.errors import ArgumentError, CancelledError, DTypeError, Error
+from plait.formats.source.graph import Metadata
 from plait.ir.dtypes import Array
 from plait.ir.graph import quoted
 from plait.model.assembling import declared_port
 from plait.model.compiled import CompiledModel
+from plait.model.compiled_file import load_compiled
 from plait.model.inputs import Port
-from plait.model.model import definition_of
+from plait.model.model import Model, definition_of
+from plait.model.serving import Served
 from plait.onnxruntime.binding import IOBinding
 from plait.onnxruntime.descriptions import (
     ModelMetadata,
@@ -26,7 +29,7 @@ from plait.onnxruntime.descriptions import (
 )
 from plait.onnxruntime.environment import process
 from plait.onnxruntime.errors import WHILE_LOADING, WHILE_RUNNING, ModelLoadCanceled, also, misuse, translated
-from plait.onnxruntime.loading import loaded, source_graph, with_inputs
+from plait.onnxruntime.loading import loaded, require_unchanged, source_graph, with_inputs
 from plait.onnxruntime.options import RunOptions, SessionOptions
 from plait.onnxruntime.profiling import Profiler
 from plait.onnxruntime.providers import (
@@ -41,7 +44,7 @@ from plait.onnxruntime.providers import (
 )
 from plait.onnxruntime.values import OrtValue, OrtValueVector, plain
 from plait.options import MOST_THREADS
-from plait.runtime.dispatch import BoundedCache
+from plait.runtime.bounded import BoundedCache
 
 # Each holds native code, and a packed copy of the weights.
 _MOST_OVERRIDINGS = 4
@@ -74,21 +77,36 @@ class InferenceSession:
         self._start_time_ns = self._profiler.start_time_ns if self._profiler else 0
         try:
             self._stop_if_cancelled()
-            with self._timing("model_loading_uri" if self._model_path else "model_loading_array"):
-                self._model = loaded(path_or_bytes, options)
-            self._stop_if_cancelled()
-            with self._timing("session_initialization"):
-                if options.optimized_model_filepath:
-                    self._model.save(options.optimized_model_filepath)
-                self._compiled = self._model.compile(threads=self._threads)
+            # Such a file is code, so only its name can ask for it to be run, and never its content.
+            if self._model_path and os.fsdecode(self._model_path).lower().endswith(".plait"):
+                self._open(self._model_path)
+            else:
+                self._compile(path_or_bytes)
             self._stop_if_cancelled()
         except Error as error:
             raise translated(error, WHILE_LOADING) from error.__cause__
-        self._overridable = {item.name: item for item in definition_of(self._model).metadata.overridable}
+        self._overridable = {item.name: item for item in self._metadata.overridable}
         #: For each set of initializers that a run has overridden, the code that takes them as inputs.
         self._overriding: BoundedCache[frozenset[str], CompiledModel] = BoundedCache(_MOST_OVERRIDINGS)
         self._overriding_lock = threading.Lock()
         self._pool = ThreadPoolExecutor(thread_name_prefix="plait-run-async")  # It starts threads only on demand.
+
+    def _compile(self, source: Any) -> None:
+        with self._timing("model_loading_uri" if self._model_path else "model_loading_array"):
+            model = loaded(source, self._sess_options)
+        self._stop_if_cancelled()
+        with self._timing("session_initialization"):
+            if self._sess_options.optimized_model_filepath:
+                model.save(self._sess_options.optimized_model_filepath)
+            self._compiled: Served = model.compile(threads=self._threads)
+        self._model: Model | None = model
+        self._inputs, self._metadata = definition_of(model).variants.declared, definition_of(model).metadata
+
+    def _open(self, path: str) -> None:
+        require_unchanged(self._sess_options)
+        with self._timing("model_loading_uri"):
+            self._compiled = file = load_compiled(path, threads=self._threads)
+        self._model, self._inputs, self._metadata = None, file.inputs, Metadata(**file._contents.metadata)
 
     def _stop_if_cancelled(self) -> None:
         if self._sess_options._is_cancelled:
@@ -105,8 +123,8 @@ class InferenceSession:
         try:
             names = as_list(output_names)
             for name in names:
-                if not isinstance(name, str) or name not in self._model.outputs:
-                    known = ", ".join(map(quoted, self._model.outputs))
+                if not isinstance(name, str) or name not in self._compiled.outputs:
+                    known = ", ".join(map(quoted, self._compiled.outputs))
                     raise ArgumentError(f"there is no output {quoted(str(name))}. The model has {known}.")
             if run_options is None and self._profiler is None:  # A small model would notice the two `with`.
                 results = self._results(input_feed)
@@ -122,7 +140,11 @@ class InferenceSession:
             raise DTypeError(f"the inputs must be a dict from name to array, but got a {type(feeds).__name__}.")
         if OrtValue in map(type, feeds.values()):
             feeds = {name: plain(value) for name, value in feeds.items()}
-        if not (self._overridable and (overridden := frozenset(feeds).intersection(self._overridable))):
+        if not (
+            self._model is not None
+            and self._overridable
+            and (overridden := frozenset(feeds).intersection(self._overridable))
+        ):
             return self._compiled.run(feeds)
         with self._overriding_lock:
             if (compiled := self._overriding.get(overridden)) is None:
@@ -203,32 +225,32 @@ class InferenceSession:
         return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type)
 
     def get_inputs(self) -> list[NodeArg]:
-        return self._described(definition_of(self._model).variants.declared)
+        return self._described(self._inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return self._described(self._model.outputs)
+        return self._described(self._compiled.outputs)
 
     def _described(self, ports: Mapping[str, Port]) -> list[NodeArg]:
-        return [node_arg(name, port, definition_of(self._model).metadata.shapes[name]) for name, port in ports.items()]
+        return [node_arg(name, port, self._metadata.shapes.get(name)) for name, port in ports.items()]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """They are compiled in as constants. The first run that feeds some of them compiles again."""
         return [node_arg(name, declared_port(item, None), item.shape) for name, item in self._overridable.items()]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return model_metadata(definition_of(self._model).metadata)
+        return model_metadata(self._metadata)
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
 
     def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
-        return [CPU_MEMORY for _ in self._model.inputs]
+        return [CPU_MEMORY for _ in self._inputs]
 
     def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
-        return [CPU_MEMORY for _ in self._model.outputs]
+        return [CPU_MEMORY for _ in self._compiled.outputs]
 
     def get_input_epdevices(self) -> list[OrtEpDevice]:
-        return [OrtEpDevice() for _ in self._model.inputs]
+        return [OrtEpDevice() for _ in self._inputs]
 
     def get_providers(self) -> list[str]:
         return [CPU]
@@ -237,8 +259,9 @@ class InferenceSession:
         return {CPU: {}}
 
     def get_provider_graph_assignment_info(self) -> list[OrtEpAssignedSubgraph]:
-        """All the nodes, as one subgraph."""
-        nodes = (OrtEpAssignedNode(node.name, node.domain, node.op_type) for node in source_graph(self._model).nodes)
+        """All the nodes, as one subgraph. A compiled file has none."""
+        own = () if self._model is None else source_graph(self._model).nodes
+        nodes = (OrtEpAssignedNode(node.name, node.domain, node.op_type) for node in own)
         return [OrtEpAssignedSubgraph(CPU, tuple(nodes))]
 
     def set_providers(
@@ -279,6 +302,4 @@ def _cancellable(options: RunOptions | None) -> AbstractContextManager[object]:
         return nullcontext()
     if not isinstance(options, RunOptions):
         raise DTypeError(f"run_options must be a RunOptions, but got a {type(options).__name__}.")
-    if options.terminate:  # Code for a small model never looks.
-        raise CancelledError
     return options._cancellation

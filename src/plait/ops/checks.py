@@ -96,7 +96,7 @@ def ragged() -> Error:
     return complain("vmap", "results of one size for the whole batch", "a size that depends on batched data")
 
 
-def bad_size(count: int) -> Complaint:
+def bad_size(count: Size) -> Complaint:
     return Complaint("a size computed", "to be from 0 to 2**48", (count,))
 
 

@@ -13,27 +13,12 @@ from plait.errors import ShapeError
 from plait.ir import dtypes
 from plait.ir.dtypes import Array
 from plait.ops import Tensor
+from plait.runtime.bounded import BoundedCache
 
-_K = TypeVar("_K")
-_V = TypeVar("_V")
-#: An entry takes a few hundred bytes. A server sees about so many different lengths.
-MOST_CALLS = 256
 _Code = TypeVar("_Code")
 _Result = TypeVar("_Result")
 # NumPy's flags for "contiguous" and "aligned".
 _READY = 0x101
-
-
-class BoundedCache(dict[_K, _V]):
-    """A dict that forgets its oldest entries. A lookup costs what a dict's does, and threads need no lock."""
-
-    def __init__(self, capacity: int = MOST_CALLS) -> None:
-        self._capacity = capacity
-
-    def __setitem__(self, key: _K, value: _V) -> None:
-        super().__setitem__(key, value)
-        for oldest in list(self)[: -self._capacity] if len(self) > self._capacity else ():
-            self.pop(oldest, None)
 
 
 class FastPath(Generic[_Code]):

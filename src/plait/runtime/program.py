@@ -41,23 +41,23 @@ class Program:
     def suited_to(self, shapes: Shapes) -> "Program":
         """Narrow weights are unpacked in each run, unless the code knows that there is only one row to multiply."""
         ones = {symbol for symbol, (position, axis) in self._free_sizes.items() if shapes[position][axis] == 1}
-        return self.for_one_row if ones and self._narrow_rows <= ones else self
+        return self.for_one_row if ones and self.narrow_rows <= ones else self
 
     @cached_property
     def _free_sizes(self) -> Mapping[Symbol, tuple[int, int]]:
         return bare_symbols([type for i, type in enumerate(self.graph.input_types) if i not in self.weights])
 
     @cached_property
-    def _narrow_rows(self) -> frozenset[Symbol]:
+    def narrow_rows(self) -> frozenset[Symbol]:
         from plait.passes.narrow import narrow_rows  # A start that finds its code in the cache may need no pass.
 
         return narrow_rows(self.graph, self.weights, self._free_sizes.keys())
 
     @cached_property
     def for_one_row(self) -> "Program":
-        if not self._free_sizes or not self._narrow_rows:
+        if not self._free_sizes or not self.narrow_rows:
             return self
-        return replace(self, graph=with_sizes(self.graph, dict.fromkeys(self._narrow_rows, 1)))
+        return replace(self, graph=with_sizes(self.graph, dict.fromkeys(self.narrow_rows, 1)))
 
 
 class Dispatcher:

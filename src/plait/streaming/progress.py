@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from plait.cache.entries import aligned_array
 from plait.errors import Error, FormatError
 from plait.formats import weights
 from plait.ir import sizes
+from plait.ir.buffers import aligned_array
 from plait.ir.dtypes import Array
 from plait.ir.graph import TensorType, bare_symbols, quoted, type_of, with_sizes
 from plait.ir.sizes import Size, Symbol

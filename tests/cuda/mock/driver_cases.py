@@ -35,7 +35,7 @@ def pytest_configure():
         launches = [[launch for each in image.launches.values() for launch in each] for image in (real, twin)]
         assert repr(launches[0]) == repr(launches[1]), "the simulation has another plan"
         if names := {launch.name for launch in launches[1]}:
-            _twins.append(linking.Library(jit.machine_code(twin.module), list(names), {}))
+            _twins.append(linking.library(jit.machine_code(twin.module), list(names)))
         return real
 
     executable.build = build_both

@@ -21,7 +21,7 @@ from plait.ir.locks import fork_safe_lock
 from plait.ops import Tensor
 from plait.ops.sources import asarray, with_number
 from plait.ops.tracing import Trace
-from plait.runtime.dispatch import BoundedCache
+from plait.runtime.bounded import BoundedCache
 from plait.state.variable import epoch
 
 _MOST_ENVIRONMENTS = 16

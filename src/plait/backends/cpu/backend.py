@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from plait.backends.interface import Entry, Executable, host_array
-from plait.cache.entries import aligned_array
+from plait.ir.buffers import aligned_array
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, TensorType, Updates
 from plait.ops import Tensor
@@ -54,9 +54,10 @@ CPU = Cpu()
 
 def resolved(options: CompileOptions, updates: Updates = (), target: Target | None = None) -> Options:
     """The options with all that they leave to this machine filled in."""
+    from plait.backends.cpu.cores import available_threads
     from plait.backends.cpu.image import Options
-    from plait.backends.cpu.pool import available_threads
-    from plait.kernel.target import host
+    from plait.backends.cpu.runtime import this_machine
 
     threads = int(options.threads or available_threads())
-    return Options(target or host(), threads, bool(options.winograd), updates, bool(options.repack), options.precision)
+    target = target or this_machine()
+    return Options(target, threads, bool(options.winograd), updates, bool(options.repack), options.precision)

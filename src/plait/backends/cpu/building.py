@@ -4,25 +4,28 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 
 from plait import passes
 from plait.backends.cpu import frame, kernels
 from plait.backends.cpu.driver import Driver
 from plait.backends.cpu.fusion.joining import join_kernels
-from plait.backends.cpu.image import Image, Options
+from plait.backends.cpu.image import RUN_ARRAYS, Image, Options
 from plait.backends.cpu.kernels.blocking import reads_in_place
 from plait.backends.cpu.layout import layout_rules
 from plait.backends.cpu.repacking import repacked
-from plait.cache.entries import aligned_bytes, padded
 from plait.diagnostics import timed_pass
 from plait.ir import sizes
+from plait.ir.buffers import aligned_bytes, padded
 from plait.ir.dtypes import Array
 from plait.ir.garbage import collecting_rarely
 from plait.ir.graph import Graph
+from plait.ir.sizes import Size
 from plait.ir.verifier import verify
-from plait.kernel import amx, jit
+from plait.kernel import amx, jit, linking
 from plait.kernel.function import Module
 from plait.kernel.target import Target
 from plait.lowering.fusion import Device, fuse
@@ -34,6 +37,8 @@ from plait.passes.integers import keep_integers
 _log = logging.getLogger("plait.compile")
 # A frozen input this large that needs no change, such as an embedding table, is used where it lies.
 _LARGE_CONSTANT = 4 << 10
+# A constant is compared in full with the first few others that agree with it in a sample of elements.
+_SAMPLES, _MOST_TWINS = 61, 4
 _SECONDS_BEFORE_PROGRESS = 1.0
 
 
@@ -42,7 +47,6 @@ def lower(
     constants: Mapping[int, Array],
     target: Target,
     *,
-    threads: int = 1,
     winograd: bool = True,
     repacks: bool = False,
     precision: str = "float32",
@@ -53,16 +57,17 @@ def lower(
         simple = passes.simplify(graph, constants, layout_rules(target, use_winograd=winograd, precision=precision))
     with timed_pass("fusing"):
         fused = fuse(hoisted(simple), Device(target.lanes, reads_in_place))
-        return join_kernels(repacked(fused) if repacks else fused, target.level2, threads)
+        return join_kernels(repacked(fused) if repacks else fused, target.level2)
 
 
-def plan_of(graph: Graph, constants: Mapping[int, Array], options: Options, *, checked: bool = False) -> Plan:
+def plan_of(
+    graph: Graph, constants: Mapping[int, Array], options: Options, threads: Size, *, checked: bool = False
+) -> Plan:
     """With `checked`, graphs are verified and no two values share memory."""
     lowered = lower(
         graph,
         constants,
         options.target,
-        threads=options.threads,
         winograd=options.winograd,
         repacks=options.repacks,
         precision=options.precision,
@@ -73,22 +78,26 @@ def plan_of(graph: Graph, constants: Mapping[int, Array], options: Options, *, c
         verify(graph)
         verify(lowered)
     with timed_pass("planning"):
-        return Plan(lowered, frame.RESERVED, lambda n: kernels.scratch_bytes(n, options.threads), share=not checked)
+        scratch, known = partial(kernels.scratch_bytes, threads=threads), {frame.HELPER_COUNT: frame.HELPERS}
+        return Plan(
+            lowered, frame.RESERVED, scratch, share=not checked, known={} if isinstance(threads, int) else known
+        )
 
 
 @collecting_rarely()
 def build(
     graph: Graph, constants: Mapping[int, Array], options: Options, *, checked: bool = False, timed: bool = False
 ) -> Image:
-    started = time.perf_counter()
+    """The image runs on any number of threads. Those of the options only help to make it."""
+    started, threads = time.perf_counter(), frame.HELPER_COUNT + 1
     with _progress() as stage:
         stage[0] = "simplifying the graph"
-        lowered = (plan := plan_of(graph, constants, options, checked=checked)).graph
+        lowered = (plan := plan_of(graph, constants, options, threads, checked=checked)).graph
         stage[0] = "writing kernels"
         module = Module(options.target)
         with timed_pass("writing kernels and making machine code"), jit.compiling(module, options.threads) as code:
             modes = {"separate": checked, "timed": timed, "updates_in_place": bool(options.updates)}
-            driver = Driver(module, plan, options.threads, heeds_signals=True, **modes)
+            driver = Driver(module, plan, threads, heeds_signals=True, **modes)
             driver.write_run_arrays()
             stage[0] = f"making machine code for {driver.kernel_count} kernels"
     sizes.forget()
@@ -107,9 +116,9 @@ def build(
     storage, stored = gathered({word: array for word, array in plan.constants.items() if word not in borrowed})
     outputs = list(zip(plan.outputs, lowered.output_types, strict=True))
     return Image(
-        code, plan.words, plan.given, plan.symbols, outputs, plan.provided, storage, stored, borrowed,
-        driver.blocks, driver.failures, driver.python_steps, driver.timers or {}, lowered if timed else None,
-        amx.are_used_in(module),
+        linking.linked(code, [RUN_ARRAYS]), plan.words, plan.given, plan.symbols, outputs, plan.provided,
+        storage, stored, borrowed, driver.blocks, driver.failures, driver.python_steps, driver.timers or {},
+        lowered if timed else None, amx.are_used_in(module),
     )  # fmt: skip
 
 
@@ -118,15 +127,33 @@ def _bytes_of(array: Array) -> tuple[int, int]:
 
 
 def gathered(constants: Mapping[int, Array]) -> tuple[Array, dict[int, tuple[int, int]]]:
-    """The constants in one allocation, in order of use, so that fetching ahead runs on into the next."""
-    storage = aligned_bytes(sum(padded(array.nbytes) for array in constants.values()))
-    places, start = {}, 0
+    """The constants in one allocation, in order of use, so that fetching ahead runs on into the next.
+
+    Equal ones, such as those of the two branches of a merged decoder, share their bytes.
+    """
+    places, starts, end = {}, {}, 0
+    alike: defaultdict[Hashable, list[int]] = defaultdict(list)
     for word, array in constants.items():
+        sample = array.flat[:: max(array.size // _SAMPLES, 1)].tobytes()
+        others = alike[array.dtype, array.shape, sample]
+        if (
+            twin := next((other for other in others[:_MOST_TWINS] if _same_bits(constants[other], array)), None)
+        ) is None:
+            others.append(word)
+            starts[word], end = end, end + padded(array.nbytes)
+        start = starts[word if twin is None else twin]
         places[word] = start, start + array.nbytes
+    storage = aligned_bytes(end)
+    for word, start in starts.items():
+        array = constants[word]
         storage[slice(*places[word])].view(array.dtype).reshape(array.shape)[...] = array
-        start += padded(array.nbytes)
-        storage[places[word][1] : start] = 0
+        storage[places[word][1] : start + padded(array.nbytes)] = 0
     return storage, places
+
+
+def _same_bits(a: Array, b: Array) -> bool:
+    bits = f"u{a.itemsize}"
+    return bool((a.view(bits) == b.view(bits)).all())
 
 
 @contextmanager

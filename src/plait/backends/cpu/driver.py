@@ -6,9 +6,9 @@ from functools import partial, reduce
 from itertools import islice
 from typing import TypeAlias, cast
 
-from plait.backends.cpu import frame, pool, reentry, runtime, tuning
+from plait.backends.cpu import frame, image, pool, reentry, support, tuning
 from plait.backends.cpu.fusion.horizontal import fused_groups
-from plait.backends.cpu.image import CANCELLED, DO_STEP, PYTHON_RAISED, RUN, RUN_ARRAYS, RUN_HANDLERS, PythonStep
+from plait.backends.cpu.image import DO_STEP, PYTHON_RAISED, RUN, RUN_ARRAYS, RUN_HANDLERS, PythonStep
 from plait.backends.cpu.launches import Kernels
 from plait.ir import sizes
 from plait.ir.graph import Node, Operator, TensorType, bare_symbols, detached
@@ -30,8 +30,6 @@ _STEPS_PER_FUNCTION = 64
 _CYCLES_PER_ITERATION = reentry.CYCLES_BETWEEN_LOOKS // 64
 ALIGNMENT = 64
 _GREATEST_INTEGER = 2**63 - 1
-# Where a tuple keeps its items, and an ndarray its address. Python's and NumPy's C interfaces fix both.
-_TUPLE_ITEMS, _NDARRAY_DATA = tuple.__basicsize__, object.__basicsize__
 
 
 class Saturating(Arithmetic):
@@ -92,7 +90,23 @@ class _Part:
 
     def leave_if_cancelled(self) -> None:
         with self.function.when(memory.atomic_load(U8, self.address(frame.CANCEL)).ne(0)):
-            self.function.return_(self.function.constant(I32, CANCELLED))
+            self.function.return_(self.function.constant(I32, image.CANCELLED))
+
+    def leave_if_stopped(self) -> None:
+        """Reading the clock takes longer than the cheapest iteration of a loop, so those only look at the flag."""
+        module = self.function.module
+
+        def define() -> str:
+            with module.function("stopped", [PTR], I32) as function:
+                part = _Part(function, self._plan)
+                part.leave_if_cancelled()
+                deadline = frame.read(I64, part.frame, frame.DEADLINE)
+                with function.when(deadline.ne(0)), function.when(pool.now(function) >= deadline):
+                    function.return_(function.constant(I32, image.TIMED_OUT))
+                function.return_(function.constant(I32, 0))
+            return function.name
+
+        self.pass_on(self.function.call(module.once("stopped", define), I32, self.frame))
 
     def spend(self, cycles: Size) -> Value:
         """Returns how many have been spent since the last look at the clock."""
@@ -139,7 +153,7 @@ class Driver:
         self,
         module: Module,
         plan: Plan,
-        threads: int,
+        threads: Size,
         *,
         separate: bool = False,
         timed: bool = False,
@@ -168,18 +182,24 @@ class Driver:
             self._run_arrays(function)
 
     def _run_arrays(self, function: Function) -> None:
+        items, elements = (
+            function.address_of(self._module.declare(name, None, [])).address()
+            for name in (image.TUPLE_ITEMS, image.NDARRAY_DATA)
+        )
+
         def data(item: Value | int) -> Value:
-            array = memory.load(PTR, function.parameters[0].offset(_TUPLE_ITEMS).offset(item, 8))
-            return memory.load(PTR, array.offset(_NDARRAY_DATA))
+            array = memory.load(PTR, function.parameters[0].offset(items).offset(item, 8))
+            return memory.load(PTR, array.offset(elements))
 
         words, symbols, count = data(0), data(1), len(self._plan.graph.inputs) + len(self._plan.provided)
-        for word in (frame.FAILED, frame.CYCLES, frame.DUE):
+        for word in (frame.FAILED, frame.CYCLES, frame.DUE, frame.GREW):
             frame.write(function.index(0), words, word)
         with function.loop(0, count) as i:
             memory.store(data(i + 2), frame.word(words, i + frame.RESERVED))
         for position, symbol in enumerate(self._plan.given):
             frame.write(memory.load(I64, symbols.offset(position, 8)), words, self._plan.symbols[symbol])
-        function.return_(function.call(f"@{RUN}", I32, words))
+        status = function.call(f"@{RUN}", I32, words)
+        function.return_(select(status.eq(0) & frame.read(I64, words, frame.GREW).ne(0), image.GREW, status))
 
     @property
     def kernel_count(self) -> int:
@@ -233,14 +253,14 @@ class Driver:
             frame.write(block.offset(offset), part.frame, word)
 
     def _new_block(self, needs: list[dict[Size, None]]) -> int:
-        self.blocks.append(self._plan.new_words(runtime.BLOCK_WORDS))
+        self.blocks.append(self._plan.new_words(support.BLOCK_WORDS))
         self.block_needs.append(needs)
         return self.blocks[-1]
 
     def _reserve(self, part: _Part, block: Value | int, size: Value) -> Value:
         """The address of a block with room for `size` bytes. What it held may be lost."""
         frame.write(size, part.frame, frame.CULPRIT)
-        address = part.function.call_external(runtime.RESERVE, PTR, part.frame, frame.word(part.frame, block), size)
+        address = part.function.call_external(image.RESERVE, PTR, part.frame, frame.word(part.frame, block), size)
         self._fail_if(part, address.eq(0), None)
         return address
 
@@ -337,6 +357,7 @@ class Driver:
             if self._heeds_signals:
                 part.leave_if_cancelled()
                 with part.function.when(part.spend(_CYCLES_PER_ITERATION) > reentry.CYCLES_BETWEEN_LOOKS):
+                    part.leave_if_stopped()
                     part.call_python(reentry.HEED_SIGNALS, RUN_HANDLERS)
 
         yield iterate
@@ -358,11 +379,11 @@ class Driver:
             arguments = (part.frame, function.address_of(self._module.table(I32, launch.words)))
             tasks, threads = part.exact.value(launch.tasks), launch.cycles // tuning.CYCLES_PER_THREAD
             if self._cancellable and not sizes.at_most(launch.cycles, reentry.CYCLES_BETWEEN_LOOKS):
-                part.leave_if_cancelled()
+                part.leave_if_stopped()
             if self._threads == 1 or sizes.at_most(threads, 1):
                 function.run(launch.kernel, *arguments, function.index(0), tasks, function.index(0))
             else:
-                count = minimum(part.exact.value(threads), self._threads)
+                count = minimum(part.exact.value(threads), part.exact.value(self._threads))
                 function.run_external(pool.LAUNCH, function.address_of(launch.kernel), *arguments, tasks, count)
             if self._heeds_signals and self._loop_depth and not sizes.at_most(launch.cycles, _CYCLES_PER_ITERATION):
                 part.spend(launch.cycles)

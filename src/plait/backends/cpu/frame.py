@@ -1,5 +1,6 @@
 """The frame: an array of 64-bit words that holds all the state of one run. Code holds no addresses."""
 
+from plait.ir.sizes import Symbol
 from plait.kernel import memory
 from plait.kernel.values import Type, Value
 
@@ -11,8 +12,16 @@ CYCLES, DUE = 2, 3
 RAISED = 4, 5, 6
 #: The address of the byte by which another thread cancels the run.
 CANCEL = 7
-#: The words before those of the plan.
-RESERVED = 8
+#: The time on the monotonic clock, in nanoseconds, at which the run is to end. 0 for none.
+DEADLINE = 8
+#: How many threads may work beside the caller's.
+HELPERS = 9
+#: Set to 1 when the arena has grown.
+GREW = 10
+#: The words before those of the plan. Compiled files depend on the numbers above.
+RESERVED = 11
+#: In sizes, the value of the word HELPERS.
+HELPER_COUNT = Symbol("helpers")
 
 
 def word(frame: Value, number: Value | int) -> Value:

@@ -9,8 +9,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from plait.backends.cpu.runtime import libc
 from plait.ir.dtypes import Array
+from plait.kernel.code import libc
 
 #: Which end of a buffer touches its guard. A buffer is seldom a whole number of pages, so not both.
 Side: TypeAlias = Literal["start", "end"]
@@ -25,7 +25,7 @@ def guarded_bytes(size: int, side: Side) -> Array:
     pages = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
     pages[:] = POISON
     for start in (0, inner + mmap.PAGESIZE):
-        if libc.mprotect(ctypes.c_void_p(pages.ctypes.data + start), ctypes.c_size_t(mmap.PAGESIZE), _PROT_NONE):
+        if libc.mprotect(pages.ctypes.data + start, mmap.PAGESIZE, _PROT_NONE):
             raise MemoryError("no guard page could be made")
     start = mmap.PAGESIZE + (0 if side == "start" else inner - size)
     return pages[start : start + size]

@@ -24,7 +24,7 @@ class Launch(NamedTuple):
 
 
 class Kernels:
-    def __init__(self, module: Module, plan: Plan, threads: int) -> None:
+    def __init__(self, module: Module, plan: Plan, threads: Size) -> None:
         self._module, self._plan, self._threads = module, plan, threads
         self._written: dict[Hashable, list[Launch]] = {}
         self._stand_ins: list[Symbol] = []

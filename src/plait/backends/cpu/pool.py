@@ -6,20 +6,14 @@ waits for a worker that has not begun: it withdraws the offer. While one run hol
 on its own thread.
 """
 
-import math
-import os
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable
 
 from plait.backends.cpu import tuning
 from plait.kernel import memory
 from plait.kernel.function import Function, Module, Variable
 from plait.kernel.values import I32, I64, PTR, Value, maximum, minimum
-from plait.options import MOST_THREADS
 
 LAUNCH = "plait_launch"
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _SPINS_PER_LOOK = 64
 
 # Byte offsets in the pool's state. What different threads write lies 128 bytes apart, for prefetchers pair lines.
@@ -29,29 +23,6 @@ _SEAT_BYTES = 256
 _STATE, _KERNEL, _FRAME, _TABLE, _THREADS, _CLAIM, _NEXT, _END = 0, 8, 16, 24, 32, 40, 128, 136
 _NUMBER, _HANDLE = 48, 56
 _IDLE, _OFFERED, _WORKING = 0, 1, 2
-
-
-def available_threads() -> int:
-    """The cores that this process may use, within its affinity mask and its cgroup's quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in _quota_files():
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join(file.read_text() for file in files).split())
-            count = min(count, math.ceil(quota / period)) if quota > 0 else count
-    return min(count, MOST_THREADS)
-
-
-def _quota_files() -> Iterator[list[Path]]:
-    """Those of the process's own groups and of all above them, in either version of cgroups."""
-    groups = {Path()}
-    with suppress(OSError, ValueError):
-        for _, controllers, name in (line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()):
-            if not controllers or "cpu" in controllers.split(","):
-                own = Path(name.lstrip("/"))
-                groups.update([own, *own.parents])
-    for group in groups:
-        yield [_CGROUPS / group / "cpu.max"]
-        yield [_CGROUPS / "cpu" / group / f"cpu.cfs_{part}_us" for part in ("quota", "period")]
 
 
 def state_bytes(threads: int) -> int:

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from plait import ops
+from plait.backends.cpu.cores import available_threads
 from plait.backends.cpu.executable import Executable, build
 from plait.backends.cpu.image import Image, Options
-from plait.backends.cpu.pool import available_threads
 from plait.ir.dtypes import Array
 from plait.ir.graph import Graph, Node, type_of
 from plait.ir.sizes import Symbol
@@ -66,9 +66,8 @@ class TimedExecutable(Executable):
         # A kernel can be quicker than the clock's tick.
         kernels = {node: (max(nanoseconds, 1) / 1e9, math.ceil(count)) for node, (nanoseconds, count) in means if count}
         assert image.timed_graph is not None
-        return Timings(
-            float(np.take(seconds, middle).mean()), image.timed_graph, kernels, self._symbol_values(state), outputs
-        )
+        values = {symbol: int(state.words[word]) for symbol, word in image.symbols.items()}
+        return Timings(float(np.take(seconds, middle).mean()), image.timed_graph, kernels, values, outputs)
 
 
 @cache
@@ -95,6 +94,6 @@ def peak_loop() -> tuple[Callable[[], object], int]:
             for chain in chains:
                 chain.set(multiply_add(x, x, chain.get()))
         function.return_(fold_lanes(reduce(Value.__add__, (chain.get() for chain in chains)), Value.__add__))
-    library = linking.Library(jit.machine_code(module), ["peak"], {})
+    library = linking.library(jit.machine_code(module), ["peak"])
     call = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)(library.addresses["peak"])
     return lambda: (library, call(0.5)), 2 * host().lanes * len(chains) * _ITERATIONS

@@ -46,8 +46,8 @@ MOST_GUARDED_TAPS = 24
 MANY_CHANNELS = 256
 #: Winograd's three steps are fused where what they hand on would fill this many second-level caches.
 CACHES_BEFORE_FUSING = 4
-#: With fewer squares for each thread, the blocks of a fused Winograd convolution are too few to even out.
-SQUARES_PER_THREAD = 48
+#: With fewer squares, the blocks of a fused Winograd convolution are too few to even out between threads.
+FEWEST_FUSED = 96
 #: Taps that fall wholly in the padding are looked for, and skipped, where they are at least this share of all.
 PADDING_WORTH_SKIPPING = 0.15
 #: With this many channels, a gather reads whole vectors of a transposed copy, rather than single elements.

@@ -36,7 +36,11 @@ class Executable:
         return {symbol: shapes[position][axis] for symbol, (position, axis) in self._image.plan.given.items()}
 
     def run(
-        self, prepared: Prepared, inputs: Sequence[Array | DeviceArray], into: Mapping[int, DeviceArray] | None = None
+        self,
+        prepared: Prepared,
+        inputs: Sequence[Array | DeviceArray],
+        into: Mapping[int, DeviceArray] | None = None,
+        offered: Mapping[int, Array] | None = None,
     ) -> list[DeviceArray]:
         """It returns when the device has finished, so the inputs may then change."""
         device = self._device

@@ -7,11 +7,10 @@ from typing import cast
 
 import numpy as np
 
+from plait.backends import limits
 from plait.backends.cuda.building import Image, is_entropy
 from plait.backends.cuda.device import Device, DeviceArray, Launcher
 from plait.backends.cuda.kernels.kernel import ALL_WELL, STATUS, Argument
-from plait.backends.interface import cancel_flag
-from plait.errors import CancelledError
 from plait.ir import dtypes, sizes
 from plait.ir.dtypes import Array
 from plait.ir.graph import Node, TensorType, bare_symbols, with_sizes
@@ -122,8 +121,7 @@ class Frame:
         for (old, *_), first in zip(carried, step.operands, strict=False):
             words[old] = words[first]
         for _ in iterations:
-            if cancel_flag.get()[0]:
-                raise CancelledError
+            limits.current.get().check()
             for old, new, result, spare in carried:
                 words[new] = words[spare if words[old] == words[result] else result]
             self.run(body.stages)

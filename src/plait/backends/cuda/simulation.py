@@ -31,7 +31,7 @@ class Simulation(Device):
         self._memory: dict[int, Array] = {}
 
     def load(self, module: Module, names: Sequence[str]) -> Mapping[str, Launcher]:
-        library = linking.Library(jit.machine_code(module), names, {})
+        library = linking.library(jit.machine_code(module), names)
         return {name: partial(self._launch, library, name) for name in names}
 
     def _launch(self, library: linking.Library, name: str, blocks: int, arguments: Sequence[int]) -> None:

@@ -39,7 +39,7 @@ def read(source: Any, inner: Collection[str] = ()) -> SourceModel:
         if info.name in inner:
             with suppress(FormatError, UnsupportedError):
                 declared[info.name] = declaration(info, info.name, "tensor")
-    return SourceModel(graph, _metadata(parsed.model, graph), declared, bool(parsed.place and parsed.place.data_files))
+    return SourceModel(graph, _metadata(parsed.model, graph), declared)
 
 
 def _metadata(model: onnx.ModelProto, graph: SourceGraph) -> Metadata:

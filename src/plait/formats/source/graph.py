@@ -116,4 +116,3 @@ class SourceModel:
     metadata: Metadata
     #: What the file says of the inner tensors that the reader was asked about. It is often wrong.
     inner: Mapping[str, Declaration]
-    uses_other_files: bool

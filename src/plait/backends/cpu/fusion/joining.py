@@ -111,7 +111,7 @@ def square_at(place: Sequence[Size], side: Size, channels: Size) -> tuple[Index,
     return (image, down * side + i, across * side + j, channel), (i, j, channel)
 
 
-def winograd_ending_in(last: Node, uses: Counter[Value], cache: int, threads: int) -> tuple[Node, Node, Node] | None:
+def winograd_ending_in(last: Node, uses: Counter[Value], cache: int) -> tuple[Node, Node, Node] | None:
     """Only where it hands on more than the threads' caches hold. Small images are shared out better in three steps."""
     if not _mixes(last) or last.result.type.ndim != 4:
         return None
@@ -125,11 +125,7 @@ def winograd_ending_in(last: Node, uses: Counter[Value], cache: int, threads: in
         squares, handed_on = sizes.product(counts), first.result.type.nbytes + products.type.nbytes
         is_large = typical(handed_on) >= tuning.CACHES_BEFORE_FUSING * cache
         # Where the size is free, small squares were chosen for an image that is likely to be small.
-        if (
-            not is_large
-            or typical(squares) < tuning.SQUARES_PER_THREAD * threads
-            or (side == 4 and not isinstance(squares, int))
-        ):
+        if not is_large or typical(squares) < tuning.FEWEST_FUSED or (side == 4 and not isinstance(squares, int)):
             continue
         place = any_index(tuple(counts))
         program = Program(last.attrs["body"], space=square_at(place, side - 2, last.result.type.shape[-1])[0])
@@ -179,7 +175,7 @@ def placeable(node: Node, uses: Counter[Value]) -> list[Node]:
     ]
 
 
-def join_kernels(graph: Graph, cache: int, threads: int) -> Graph:
+def join_kernels(graph: Graph, cache: int) -> Graph:
     """The fused graph, with each set of kernels that work together as one node, at the place of the last."""
     uses = Counter(owner(value) for node in graph.nodes if node.op not in ALIASES for value in node.operands)
     uses.update(map(owner, graph.outputs))
@@ -190,7 +186,7 @@ def join_kernels(graph: Graph, cache: int, threads: int) -> Graph:
         if (stages := attention_ending_in(node, uses)) and joined.isdisjoint(stages):
             joined.update(stages)
             new = _joined(ATTENTION, stages, moved)
-        elif stages := winograd_ending_in(node, uses, cache, threads):
+        elif stages := winograd_ending_in(node, uses, cache):
             new = _joined(WINOGRAD, stages, moved)
         elif makers := [maker for maker in placeable(node, uses) if maker not in joined]:
             new = _joined(CONCAT_IN_PLACE, [*makers, node], moved)
@@ -198,9 +194,7 @@ def join_kernels(graph: Graph, cache: int, threads: int) -> Graph:
             new = _joined(PACKING, [packer, node], moved)
         else:
             inner = (
-                (lambda graph: join_kernels(graph, cache, threads))
-                if isinstance(node.op, HoldsGraphs)
-                else lambda graph: graph
+                (lambda graph: join_kernels(graph, cache)) if isinstance(node.op, HoldsGraphs) else lambda graph: graph
             )
             attrs = {name: map_attr(attr, lambda size: size, inner) for name, attr in node.attrs.items()}
             new = Node(node.op, tuple(moved[value] for value in node.operands), attrs, node.types, node.origin)

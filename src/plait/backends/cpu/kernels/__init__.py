@@ -83,7 +83,7 @@ def _write_in_place(kernel: Kernel, body: Graph, piece: int) -> None:
         _write_anchored(kernel, Program(stage.attrs["body"], partial(place_in, concat, piece)))
 
 
-def scratch_bytes(node: Node, threads: int) -> Size:
+def scratch_bytes(node: Node, threads: Size) -> Size:
     """The working memory that a node's kernel needs."""
     if node.op in _STAGED:
         each: Size = _STAGED[node.op].scratch_bytes(node.attrs["body"])

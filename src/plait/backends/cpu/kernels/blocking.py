@@ -122,12 +122,12 @@ class Blocking:
         if self.depth_blocks != 1:
             self._most_tiles = minimum(self._most_tiles, MOST_SUM_BYTES // (step_bytes * tile.rows))
 
-    def row_blocks(self, batch: Size, threads: int, shared_by: Size = 1) -> Size:
+    def row_blocks(self, batch: Size, threads: Size, shared_by: Size = 1) -> Size:
         """Threads that share out the panels each read only their own, so rows are cut only as far as needed.
 
         A block is smaller if it is `shared_by` several members of the batch, which all find it in the cache.
         """
         most_tiles = maximum(self._most_tiles // maximum(shared_by, 1), minimum(self._most_tiles, tuning.FEWEST_TILES))
-        tasks = 1 if threads == 1 else threads * (8 if self.groups == 1 else 2)
+        tasks = maximum(minimum(threads - 1, 1) * threads * (8 if self.groups == 1 else 2), 1)
         for_threads = minimum(ceil_divide(tasks, maximum(batch * self.groups, 1)), self.tiles)
         return maximum(ceil_divide(self.tiles, self._most_tiles if shared_by == 1 else most_tiles), for_threads)

@@ -88,7 +88,7 @@ class Columns(Reducing):
         kernel, length = self._kernel, extent(grid.column)
         across = sizes.ceil_divide(length, grid.width)
         # Each thread gets a strip, even of a single row of results.
-        fewest = -(-kernel.threads // max(typical(self._kept.count // length), 1))
+        fewest = sizes.ceil_divide(kernel.threads, max(typical(self._kept.count // length), 1))
         strips = sizes.ceil_divide(sizes.ceil_divide(across, _STRIP_VECTORS), fewest) * fewest
         cycles = self._kept.count * self._reduced.count * (self._cycles // 3) // kernel.target.lanes
         with grid.strips(kernel, cycles, sizes.ceil_divide(across, sizes.maximum(strips, 1))) as patch:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple
 
+from plait.backends.cpu import tuning
 from plait.backends.cpu.kernels.blocking import MOST_SUM_BYTES, Blocking, Depth
 from plait.backends.cpu.kernels.grid import cycles_per_vector
 from plait.backends.cpu.kernels.interleaving import interleaved
@@ -93,7 +94,8 @@ class Contraction:
     def write(self) -> None:
         kernel, blocking, opaque = self._kernel, self._blocking, self._arithmetic.opaque
         members, interleaves = sizes.product(self._batch_shape), self._members_interleave()
-        blocks = blocking.row_blocks(members, kernel.threads, shared_by=members if interleaves else 1)
+        threads = 1 if sizes.at_most(self._cycles(), tuning.CYCLES_PER_THREAD) else kernel.threads
+        blocks = blocking.row_blocks(members, threads, shared_by=members if interleaves else 1)
         counts = [blocks, *self._batch_shape] if interleaves else [*self._batch_shape, blocks]
         with kernel.tasks([*counts, blocking.groups], self._cycles()) as (*task, group):
             block = task.pop(0 if interleaves else -1)

@@ -29,7 +29,7 @@ Range: TypeAlias = tuple[Size, Size]
 class Kernel:
     """A function being written, which does a range of independent tasks."""
 
-    def __init__(self, function: Function, buffers: int, symbols: Sequence[Symbol], threads: int) -> None:
+    def __init__(self, function: Function, buffers: int, symbols: Sequence[Symbol], threads: Size) -> None:
         self.function, self.target, self.threads = function, function.target, threads
         self.arithmetic = Arithmetic(function)
         self.frame, table, self._first, self._last, thread = function.parameters
@@ -39,6 +39,8 @@ class Kernel:
         self.buffers = [frame.read(PTR, self.frame, word) for word in words[:buffers]]
         for symbol, word in zip(symbols, words[buffers:], strict=True):
             self.arithmetic.bind(symbol, frame.read(I64, self.frame, word))
+        if not isinstance(threads, int):
+            self.arithmetic.bind(frame.HELPER_COUNT, frame.read(I64, self.frame, frame.HELPERS))
         self.task_count: Size = 1
         #: A rough time for all tasks, from which the number of threads is chosen.
         self.cycles: Size = 0

@@ -48,7 +48,7 @@ class _Sizes:
         self.bytes_each = 2 * self.capacity * _bytes(self.record)
 
 
-def scratch_bytes(node: Node, threads: int) -> Size:
+def scratch_bytes(node: Node, threads: Size) -> Size:
     shape = _Sizes(node)
     return sizes.minimum(shape.lines, threads) * shape.bytes_each
 
@@ -64,7 +64,7 @@ def write(kernel: Kernel, program: Program) -> None:
     with grid.patches(kernel, width, terms=terms) as patch, arithmetic.loop(*patch.rows) as row:
         at = grid.at(patch, row, 0)
         line = arithmetic.value(grid.number(patch, row))
-        seat = select(arithmetic.value(shape.lines) < kernel.threads, line, arithmetic.value(kernel.thread))
+        seat = select(arithmetic.value(shape.lines - kernel.threads) < 0, line, arithmetic.value(kernel.thread))
         buffer = _Records(scratch.offset(seat * arithmetic.value(shape.bytes_each)), record)
         count, bar = Variable(function.index(0)), Variable(function.constant(record.times(1), 0))
 

@@ -4,7 +4,7 @@ from plait.backends.cpu.fusion.joining import square_at
 from plait.backends.cpu.kernels import pointwise
 from plait.backends.cpu.kernels.contraction import Contraction
 from plait.backends.cpu.kernels.kernel import Kernel
-from plait.backends.cpu.tiles import COMMON_HEIGHT
+from plait.backends.cpu.tiles import COMMON_HEIGHT, tile_of_width
 from plait.ir import sizes
 from plait.ir.graph import Graph, Node
 from plait.ir.sizes import Size, ceil_divide
@@ -15,6 +15,7 @@ from plait.lowering.scalars import Program
 
 # So many squares repay reading the weights from the last level of cache.
 _SQUARES = COMMON_HEIGHT
+_BLOCKS_PER_THREAD = 4
 
 
 def _square_bytes(stage: Node) -> Size:
@@ -34,8 +35,14 @@ def write(kernel: Kernel, body: Graph) -> None:
     assert products.anchor is not None
     squares, shape = sizes.product(counts), dimensions(products.anchor)
     cycles = sizes.product(shape) // (2 * kernel.target.lanes)
-    with kernel.tasks([ceil_divide(squares, _SQUARES)], cycles) as (block,):
-        start, stop = kernel.chunk(block, _SQUARES, squares)
+    # With many threads, blocks are smaller, so that each gets a few.
+    height = tile_of_width(int(products.anchor.operands[1].type.shape[-1]), first.result.type.dtype, kernel.target).rows
+    each = sizes.minimum(
+        sizes.maximum(squares // (_BLOCKS_PER_THREAD * height * kernel.threads), 1), _SQUARES // height
+    )
+    with kernel.tasks([ceil_divide(squares, each * height)], cycles) as (block,):
+        start = arithmetic.opaque(block * each) * height
+        stop = kernel.least(arithmetic.opaque(start + each * height), squares)
         # A stage counts from the start of a whole value. So each block is moved back by the offset of its own squares.
         own = kernel.thread * scratch_bytes(body)
         for stage, offset in ((first, own), (middle, own + _SQUARES * _square_bytes(first))):

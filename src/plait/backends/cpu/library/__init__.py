@@ -28,7 +28,10 @@ def library(
     graph: Graph, constants: Mapping[int, Array], options: Options, interface: Interface, *, embed: bool
 ) -> Library:
     """The graph must be one that `require_native` accepts."""
-    plan, module = plan_of(graph, constants, options), Module(options.target, public=f"{interface.name}_")
+    plan, module = (
+        plan_of(graph, constants, options, options.threads),
+        Module(options.target, public=f"{interface.name}_"),
+    )
     weights = Weights(plan.constants, embed=embed)
     Context(module, plan, options.threads, weights)
     write_descriptions(module, plan, interface)

@@ -1,8 +1,8 @@
 """The functions that make, run and end a context: the frame of a run, with a few fields and a pool before it."""
 
-from plait.backends.cpu import frame, pool, runtime
+from plait.backends.cpu import frame, pool, support
 from plait.backends.cpu.driver import ALIGNMENT, Driver, Saturating, laid_out
-from plait.backends.cpu.image import RUN
+from plait.backends.cpu.image import RESERVE, RUN
 from plait.backends.cpu.library import interface as abi
 from plait.backends.cpu.library.descriptions import return_shape
 from plait.backends.cpu.library.entries import entry, free_sizes, is_misaligned, number_at, return_if, text, text_at
@@ -33,7 +33,7 @@ class Context:
         if threads > 1:
             self._frame += pool.state_bytes(threads)
             self._pool = pool.Pool(module, lambda words: words.offset(_POOL - self._frame), grows=False)
-        with module.function(runtime.RESERVE, [PTR, PTR, I64], PTR, export=True) as function:
+        with module.function(RESERVE, [PTR, PTR, I64], PTR, export=True) as function:
             self._reserve(function)
         self._driver = Driver(module, plan, threads)
 
@@ -148,7 +148,7 @@ class Context:
         words, block, size = function.parameters
         context = words.offset(-self._frame)
         with function.when(~_has_arena(context)):
-            function.return_(runtime.from_heap(block, size))
+            function.return_(support.from_heap(block, size))
         with function.when(size >= memory.load(I64, block.offset(8))):
             used = memory.load(I64, context.offset(_ARENA_USED))
             memory.store(used + _padded(size), context.offset(_ARENA_USED))

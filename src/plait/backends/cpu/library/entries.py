@@ -7,10 +7,10 @@ from functools import reduce
 from itertools import accumulate
 
 from plait.backends.cpu.library.interface import Status
-from plait.backends.cpu.library.processor import baseline
 from plait.ir.sizes import Symbol
 from plait.kernel import memory
 from plait.kernel.function import Function, Module
+from plait.kernel.target import baseline
 from plait.kernel.values import I32, I64, Type, Value
 from plait.ops.checks import GREATEST_SIZE
 
@@ -29,11 +29,7 @@ def return_if(condition: Value, result: Value | Status) -> None:
 
 
 def is_misaligned(pointer: Value, alignment: int) -> Value:
-    return (as_integer(pointer) & (alignment - 1)).ne(0)
-
-
-def as_integer(pointer: Value) -> Value:
-    return pointer.function.pure(I64, f"ptrtoint {pointer} to i64", pointer)
+    return (pointer.address() & (alignment - 1)).ne(0)
 
 
 def free_sizes(array: Value, symbols: Iterable[Symbol], failure: Value | Status) -> dict[Symbol, Value]:

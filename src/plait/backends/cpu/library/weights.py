@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from plait.backends.cpu import frame
 from plait.backends.cpu.building import gathered
-from plait.backends.cpu.library.entries import as_integer, number_at
+from plait.backends.cpu.library.entries import number_at
 from plait.errors import UnsupportedError
 from plait.ir.dtypes import Array
 from plait.kernel import memory
@@ -73,7 +73,7 @@ class Weights:
             with function.when(file >= 0):
                 with function.when(call("lseek", I64, file, zero, small(_SEEK_END)).eq(size)):
                     mapping = call("mmap", PTR, path.like(0), size, small(_PROT_READ), small(_MAP_PRIVATE), file, zero)
-                    with function.when(as_integer(mapping).ne(-1)):
+                    with function.when(mapping.address().ne(-1)):
                         memory.store(mapping, holder)
                         mark = function.address_of(function.module.text(self._mark))
                         is_right.set(call("memcmp", I32, mapping, mark, function.index(len(self._mark))).eq(0).to(I64))

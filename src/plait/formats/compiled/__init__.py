@@ -1,0 +1,1 @@
+"""Compiled files: machine code and packed weights, which run without the compiler. docs/serving.md has the format."""
