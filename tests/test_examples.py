@@ -100,3 +100,16 @@ def test_characters_learns_a_refrain(tmp_path):
     report = run_example("characters.py", tmp_path / "text.txt", "--epochs", "40", folder=tmp_path)
     assert float(re.search(r"costs (\S+) bits", report)[1]) < 0.3
     assert "one two three. one two three." in report
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="compiled files are for Linux")
+def test_the_server_answers_and_names_a_bad_input(tmp_path, monkeypatch):
+    from fastapi.testclient import TestClient
+
+    monkeypatch.chdir(tmp_path)
+    plait.trace(lambda x: x * 2, x=plait.spec("float32", "n")).compile().save("model.plait")
+    with TestClient(runpy.run_path(str(EXAMPLES / "serve.py"))["app"]) as client:
+        assert client.post("/run", json={"x": [1, 2]}).json() == {"output": [2, 4]}
+        refusal = client.post("/run", json={"x": [[1]]})
+    assert refusal.status_code == 422
+    assert "needs float32[n]" in refusal.json()["detail"]

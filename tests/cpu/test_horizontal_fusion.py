@@ -35,7 +35,7 @@ def moments(x, rate):
 def test_only_kernels_that_read_in_order_are_fused(function, longest, symbolic):
     arrays = [X, np.array(0.1, np.float32)]
     graph = traced(function, arrays, symbolic=symbolic)
-    (stage,) = plan_of(graph, {}, OPTIONS).stages
+    (stage,) = plan_of(graph, {}, OPTIONS, 2).stages
     assert max(map(len, fused_groups(stage.steps))) == longest
     executable = Executable(graph, {}, OPTIONS)
     assert_same(executable.run(executable.prepare([x.shape for x in arrays]), arrays), interpret(graph, *arrays))

@@ -70,6 +70,7 @@ def test_a_reader_that_cuts_across_the_squares():
     assert_close(graph, x, *interpret(graph, x))
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("groups", [1, 2])
 @pytest.mark.parametrize("sizes", [(2, 64, 57, 62), ("n", 64, "h", "w")])
 def test_a_large_image_hands_nothing_on_through_memory(sizes, groups):

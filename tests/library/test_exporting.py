@@ -169,3 +169,14 @@ def test_the_command_s_errors(command, line, text):
     status, out, err = command(f"-o model.o {line}")
     assert (status, out, os.listdir()) == (1, "", ["smooth.onnx"])
     assert err.startswith("ArgumentError") and text in err
+
+
+def test_weights_that_both_branches_use_are_stored_once(tmp_path):
+    weight = plait.Parameter(np.random.default_rng(0).standard_normal((512, 512), np.float32))
+
+    def merged(x, flag):
+        return plait.cond(flag, lambda: plait.tanh(x @ weight.value), lambda: (x + 1) @ weight.value)
+
+    model = plait.trace(merged, x=plait.spec("float32", "n", 512), flag=plait.spec("bool"))
+    library, _ = plait.export(model, tmp_path / "model.o")
+    assert 1 < library.stat().st_size / (512 * 512 * 4) < 1.1

@@ -33,6 +33,7 @@ def probe(results, convert):
     return sum((y * convert(noise(*y.shape, seed=9))).sum() for y in optree.tree_leaves(results))
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("case", LAYERS, ids=str)
 def test_layer_over_three_steps_and_in_eval_mode(case):
     torch.manual_seed(0)

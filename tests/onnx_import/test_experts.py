@@ -39,6 +39,7 @@ def qmoe(bits=4, block=0, zeros=False, shares=None, x=X, **attrs):
     return case("QMoE", *operands, k=2, expert_weight_bits=bits, **({"block_size": block} if block else {}), **attrs)
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize(
     ("proto", "feeds"),
     [

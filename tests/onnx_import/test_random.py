@@ -52,6 +52,7 @@ def test_a_seed_gives_the_same_numbers_in_another_process(tmp_path):
     assert json.loads(other.stdout) == pytest.approx(plait.load(proto).run({})["y0"].tolist(), abs=1e-6)
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("seed", ["", "<seed = 1.0>"])
 @pytest.mark.parametrize(
     "loop",

@@ -104,6 +104,7 @@ def test_one_native_graph_serves_every_length_and_number_of_beams():
     assert ended == {False, True}
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize(
     ("proto", "feeds"),
     [

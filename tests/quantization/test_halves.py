@@ -51,6 +51,7 @@ def in_onnxruntime(path, x):
     return onnxruntime.InferenceSession(model.SerializeToString()).run(None, {given.name: x})[0]
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize(
     ("dtype", "method", "size"),
     [
