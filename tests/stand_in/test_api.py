@@ -293,7 +293,7 @@ def test_terminate_stops_a_run_that_has_begun(ort):
     options = ort.RunOptions()
     threading.Timer(0.2, setattr, (options, "terminate", True)).start()
     with pytest.raises(ort.capi.onnxruntime_pybind11_state.Fail):
-        session.run(None, {"n": np.array(2**31), "x": X}, options)
+        session.run(None, {"n": np.array(2**47), "x": X}, options)
     options.terminate = False
     np.testing.assert_allclose(session.run(None, {"n": np.array(1), "x": X}, options)[0], np.sin(X), 1e-5)
 

@@ -150,8 +150,13 @@ class _Loop:
     def _rolled(self, start: int, going: Tensor, body: "_FlatBody") -> list[Value]:
         if self._limit is not None and self._is_scan(body):
             trips = ops.as_size(ops.where(going, ops.maximum(self.most, start) - start, 0), "trips")
-            numbers = ops.iota(trips) + start if start else ops.iota(trips)
-            last, stacked = ops.scan(lambda old, row: body(row[0], old)[1:], body.first, [numbers], trips)
+
+            def counted(carry: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+                # The number is carried, since a list of them all would take memory for each trip.
+                _, new, pieces = body(carry[0], carry[1:])
+                return [carry[0] + 1, *new], pieces
+
+            (_, *last), stacked = ops.scan(counted, [ops.asarray(start), *body.first], [], trips)
             return body.results(last, [ops.reshape(y, (trips * y.shape[1], *y.shape[2:])) for y in stacked])
 
         def step(carry: Tensors) -> tuple[Tensors, Tensors]:
