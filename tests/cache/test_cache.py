@@ -157,11 +157,11 @@ def test_the_entries_unused_for_longest_go_first(folder, monkeypatch):
     monkeypatch.setattr(store, "MOST_BYTES", 250_000)
     for age, key in enumerate("ab"):
         store.put(key, np.zeros(100_000, np.uint8))
-        os.utime(folder / f"{key}.plait", (age, age))
-    (folder / "notes.txt").write_bytes(bytes(300_000))
+        os.utime(folder / f"{key}.plait-cache", (age, age))
+    (folder / "model.plait").write_bytes(bytes(300_000))
     store.get("a")
     store.put("c", np.zeros(100_000, np.uint8))
-    assert sorted(path.name for path in folder.iterdir()) == ["a.plait", "c.plait", "notes.txt"]
+    assert sorted(path.name for path in folder.iterdir()) == ["a.plait-cache", "c.plait-cache", "model.plait"]
 
 
 @pytest.mark.parametrize("spoil", [lambda path: path.write_text(""), lambda path: (path.mkdir(), path.chmod(0o777))])
@@ -203,7 +203,7 @@ def test_a_killed_writer_spoils_nothing_and_what_it_leaves_is_trimmed(folder, mo
     assert store.get("key") == "old" and len(os.listdir(folder)) == 2
     monkeypatch.setattr(store, "MOST_BYTES", 100_000)
     store.put("key", "new")
-    assert store.get("key") == "new" and os.listdir(folder) == ["key.plait"]
+    assert store.get("key") == "new" and os.listdir(folder) == ["key.plait-cache"]
 
 
 def refusing(code):
@@ -246,8 +246,8 @@ def test_entries_are_private_and_no_others_are_trusted(folder, monkeypatch):
         store.put("key", "item")
     finally:
         os.umask(previous)
-    assert [path.stat().st_mode & 0o777 for path in (folder, folder / "key.plait")] == [0o700, 0o600]
-    (folder / "key.plait").chmod(0o666)
+    assert [path.stat().st_mode & 0o777 for path in (folder, folder / "key.plait-cache")] == [0o700, 0o600]
+    (folder / "key.plait-cache").chmod(0o666)
     assert store.get("key") is None
     monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
     assert store.folder() is None

@@ -19,7 +19,8 @@ MOST_BYTES = 4 << 30
 #: What is made faster than this is not worth a file.
 SECONDS_WORTH_KEEPING = 0.02
 _T = TypeVar("_T")
-_SUFFIX = ".plait"
+# Not that of compiled files, which trimming must leave alone if a user keeps them here.
+_SUFFIX = ".plait-cache"
 _FOREIGN = "it belongs to another user (to ship compiled code, use `plait compile`)"
 _log = logging.getLogger("plait.cache")
 
